@@ -1,0 +1,68 @@
+"""Keeps statistics and probes between jobs, as files under opaque keys."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+DEFAULT_CAPACITY = 8 * 2**30
+
+
+class Cache(Protocol):
+    """Keys are short and safe as file names. An entry may vanish at any time."""
+
+    def fetch(self, key: str, destination: Path) -> bool:
+        """Make the entry appear at `destination`, which the caller will only read."""
+
+    def store(self, key: str, source: Path) -> None:
+        """Keep `source`, replacing an earlier entry. The caller will not change the file."""
+
+
+class NoCache:
+    def fetch(self, key: str, destination: Path) -> bool:
+        return False
+
+    def store(self, key: str, source: Path) -> None:
+        """Keep nothing."""
+
+
+class FolderCache:
+    """A folder that drops its least recently used entries beyond `capacity` bytes."""
+
+    def __init__(self, folder: Path, *, capacity: int = DEFAULT_CAPACITY) -> None:
+        self._folder, self._capacity = folder, capacity
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def fetch(self, key: str, destination: Path) -> bool:
+        try:
+            os.utime(self._folder / key)
+            _link_or_copy(self._folder / key, destination)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def store(self, key: str, source: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=self._folder) as staging:
+            _link_or_copy(source, Path(staging, key))
+            Path(staging, key).replace(self._folder / key)
+        self._evict()
+
+    def _evict(self) -> None:
+        try:
+            entries = [(path.stat(), path) for path in self._folder.iterdir() if path.is_file()]
+        except FileNotFoundError:  # another job is evicting
+            return
+        total = 0
+        for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            total += stat.st_size
+            if total > self._capacity:
+                path.unlink(missing_ok=True)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    destination.unlink(missing_ok=True)
+    try:
+        destination.hardlink_to(source)
+    except OSError:  # another file system
+        shutil.copyfile(source, destination)

@@ -1,0 +1,43 @@
+"""Every exception that Narrowcast raises on purpose.
+
+NarrowcastError
+├── InputError          the caller can fix it: exit code 2, HTTP 4xx
+│   ├── ModelError
+│   ├── DataError
+│   ├── SpecError
+│   └── LimitError
+├── DeviceError         the target's hardware is missing or did not run the model
+└── ServerError         a Narrowcast server failed, or could not be reached
+"""
+
+
+class NarrowcastError(Exception):
+    """The root of the tree."""
+
+
+class InputError(NarrowcastError):
+    """Something the caller gave is wrong. The message names the cause and the remedy."""
+
+
+class ModelError(InputError):
+    """The file is not a usable ONNX model."""
+
+
+class DataError(InputError):
+    """The samples cannot be read, or do not fit the model."""
+
+
+class SpecError(InputError):
+    """An option, rule or plan is invalid."""
+
+
+class LimitError(InputError):
+    """An input is larger than a configured limit."""
+
+
+class DeviceError(NarrowcastError):
+    """The target's device is missing, or ONNX Runtime fell back from it."""
+
+
+class ServerError(NarrowcastError):
+    """A server failed, or could not be reached."""

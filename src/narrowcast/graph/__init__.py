@@ -1,0 +1,1 @@
+"""Load, validate, normalise and save ONNX models."""

@@ -1,0 +1,80 @@
+"""The interface of a metric. Outputs stream past it; only a few terms per sample are kept."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.dataset import Batch
+
+Array = NDArray[Any]
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One output of a candidate and of fp32, for one batch.
+
+    Both have the same shape and are finite. Axis 0 runs over `batch.samples`: a whole feed that
+    is one sample gets a leading axis of 1. Padding that Narrowcast added is zero in both, and
+    False in `valid`. So are positions that hold the same NaN or infinity in both.
+    """
+
+    tuned: Array
+    fp32: Array
+    batch: Batch
+    valid: Array | None = None
+    """Broadcasts against the outputs; None when every value counts."""
+
+    def flat(self) -> tuple[Array, Array]:
+        """Both outputs as float64 [samples, values]."""
+        shape = len(self.fp32), self.fp32[0].size
+        return (
+            self.tuned.reshape(shape).astype(np.float64),
+            self.fp32.reshape(shape).astype(np.float64),
+        )
+
+
+class Metric(ABC):
+    """A score over samples. A subclass gives `terms` and `score`; the rest has defaults."""
+
+    name: ClassVar[str]
+    higher_is_better: ClassVar[bool] = True
+    needs_labels: ClassVar[bool] = False
+    reads_every_output: ClassVar[bool] = False
+    """Without a named output: True takes the worst of all outputs, False reads the first."""
+    always_absolute: ClassVar[bool] = False
+    """fp32 scores 0, so the tolerance is a plain upper bound."""
+    counts_labels: ClassVar[bool] = False
+    """The score moves in jumps, so the search steers by `stand_in`."""
+    is_proportion: ClassVar[bool] = False
+    """`terms` are [hits, tries] and the score is their ratio: score bounds apply."""
+    drift_power: ClassVar[float] = 1.0
+    """The loss grows about as the mean drift to this power."""
+
+    @abstractmethod
+    def terms(self, pair: Pair) -> Array:
+        """One row per sample, from which `score` can be computed for any subset of samples.
+
+        fp32's own terms come from a pair that holds its output twice. Rows of uneven size go in
+        an object array.
+        """
+
+    @abstractmethod
+    def score(self, terms: Array) -> float:
+        """The metric over the samples whose rows are given."""
+
+    def drift(self, pair: Pair) -> Array:
+        """Per sample, a smooth distance from fp32 that is quadratic in small errors.
+
+        Drifts caused by different ops add up, which lets the solver sum them.
+        """
+        tuned, fp32 = pair.flat()
+        energy = np.square(fp32).sum(1)
+        return np.asarray(np.square(tuned - fp32).sum(1) / max(float(energy.mean()), TINY))
+
+    def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array | None:
+        """Per sample, a smooth estimate of the absolute loss, with less noise than the score."""
+        return None

@@ -1,0 +1,184 @@
+"""What a job answers. Reports are stored, so a field added later needs a default.
+
+Losses are in the tolerance's unit: relative to the fp32 score unless the requirement is absolute.
+A figure that is not finite is None.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from narrowcast.spec import Precision, Spec, TargetName
+
+Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
+Stage = Literal[
+    "normalise", "split", "observe", "list", "probe", "price", "solve", "verify", "confirm"
+]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Progress(_Record):
+    """Where a running search is."""
+
+    stage: Stage
+    fraction: float = Field(ge=0, le=1, description="Of the whole job; it never goes back")
+    message: str = ""
+
+
+class MetricResult(_Record):
+    """One requirement, measured on the held-out samples."""
+
+    name: str
+    output: str = Field(description="The output that was read; the worst one if several were")
+    tolerance: float
+    absolute: bool
+    fp32: float | None
+    tuned: float | None
+    loss: float | None
+    loss_lower: float | None = Field(description="One-sided bound at the report's confidence")
+    loss_upper: float | None = Field(description="One-sided bound at the report's confidence")
+    samples: int
+    verdict: Verdict
+    samples_to_confirm: int | None = Field(
+        None, description="Held-out samples that would settle a verdict short of confirmed"
+    )
+
+
+class BucketResult(_Record):
+    """The held-out results for samples of similar length."""
+
+    name: str
+    samples: int
+    share: float
+    pooled: list[str] = Field([], description="Buckets with too few samples, merged into this one")
+    metrics: list[MetricResult]
+
+
+class Latency(_Record):
+    """Median time of one batch. All None when the target was emulated."""
+
+    fp32_ms: float | None = None
+    tuned_ms: float | None = None
+    speedup: float | None = None
+
+
+class Size(_Record):
+    fp32_bytes: int
+    tuned_bytes: int
+    ratio: float
+
+
+class OpResult(_Record):
+    """The choice for one op."""
+
+    name: str
+    op_type: str
+    precision: Precision
+    recipe: str
+    reason: str
+    error_share: float = Field(0, description="Of the plan's predicted error")
+    time_saved_ms: float | None = Field(None, description="None when the target was emulated")
+    bytes_saved: int = 0
+    precisions: list[Precision] = Field([], description="What this op could be pinned to")
+    merged: list[str] = Field([], description="Sibling nodes computed in this op's product")
+    provider: str | None = Field(None, description="Where the node ran, on a real GPU")
+
+
+class Plan(_Record):
+    """A recipe per op, by node name. An op that is not listed stays as it is."""
+
+    format_version: Literal[1] = 1
+    target: TargetName
+    recipes: dict[str, str]
+    full_range_int8: bool = False
+    keep_fp32_weights: bool = False
+    lower_io: bool = False
+
+
+class Trial(_Record):
+    """One plan, measured whole on the steering samples. Losses are the first requirement's."""
+
+    number: int
+    predicted_loss: float | None
+    loss: float | None
+    loss_upper: float | None
+    passed: bool
+    size_bytes: int
+    latency_ms: float | None = Field(None, description="Only finalists are timed")
+    precisions: dict[Precision, int] = Field(description="Ops per precision")
+    seconds: float
+    note: str = ""
+
+
+class FrontierPoint(_Record):
+    """A trade of accuracy against cost: either a trial, or the solver's prediction."""
+
+    loss: float
+    tolerance: float = Field(description="A job with this tolerance aims at this point")
+    speedup: float | None = Field(description="None when emulated, or for a trial not timed")
+    size_ratio: float
+    coverage: float
+    measured: bool
+    chosen: bool = False
+    trial: int | None = None
+
+
+class ChangedSample(_Record):
+    """A held-out sample whose output moved most."""
+
+    index: int
+    name: str
+    change: float = Field(description="Relative L2 distance from fp32's output")
+
+
+class HoldoutUse(_Record):
+    """How often these held-out samples have been looked at."""
+
+    steering_samples: int
+    held_out_samples: int
+    candidates: int = Field(description="Plans that this job tested on them")
+    jobs: int = Field(description="Jobs known to have tested on them, this one included")
+
+
+class Environment(_Record):
+    cpu: str
+    instruction_sets: list[str]
+    cores: int
+    gpu: str | None = None
+    platform: str
+    versions: dict[str, str]
+
+
+class Report(_Record):
+    """The evidence for a tuned model."""
+
+    format_version: Literal[1] = 1
+    accepted: bool = Field(description="False: no lowering helped, and the model is unlowered")
+    verdict: Verdict | None = Field(description="None when no plan was accepted")
+    summary: str = Field(description="The outcome in one sentence")
+    warnings: list[str] = []
+    notes: list[str] = Field([], description="Choices made for the user, such as the metric")
+    emulated: bool = Field(False, description="True: emulated, latency not measured")
+    confidence: float = Field(description="Level of the bounds, over all candidates together")
+    metrics: list[MetricResult]
+    buckets: list[BucketResult] = Field([], description="Empty when all samples share one bucket")
+    latency: Latency
+    size: Size
+    coverage: float = Field(description="Share of the arithmetic done in low precision")
+    ops: list[OpResult] = Field(description="In graph order")
+    rewrites: dict[str, int] = Field({}, description="Exact graph rewrites applied, with counts")
+    plan: Plan
+    trials: list[Trial]
+    frontier: list[FrontierPoint] = []
+    changed_samples: list[ChangedSample] = []
+    holdout: HoldoutUse
+    spec: Spec
+    environment: Environment
+    model_sha256: str
+    data_sha256: str | None
+    reused_cache: bool = False
+    stage_seconds: dict[Stage, float]
+    seconds: float

@@ -1,0 +1,1 @@
+"""Targets, their kernels, sessions and timing."""

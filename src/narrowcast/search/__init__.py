@@ -1,0 +1,1 @@
+"""Probe, price, solve and verify."""

@@ -1,0 +1,128 @@
+"""What a job asks: one definition for the library, the CLI, the API and the dashboard."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from narrowcast.errors import SpecError
+from narrowcast.preprocessing import Preprocessing
+
+Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
+Objective = Literal["latency", "size", "coverage"]
+TargetName = Literal["cpu", "cuda", "tensorrt"]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# On the CPU, fp16 is a storage format only: the arithmetic stays fp32.
+TARGET_PRECISIONS: Mapping[TargetName, tuple[Precision, ...]] = {
+    "cpu": ("fp16", "int8", "int4"),
+    "cuda": ("fp16", "bf16", "int8", "int4"),
+    "tensorrt": ("fp16", "bf16", "fp8", "int8"),
+}
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class MetricSpec(_Frozen):
+    """One accuracy requirement."""
+
+    name: str
+    tolerance: Tolerance = 0.01
+    absolute: bool = False
+    output: str | None = Field(None, description="An output's name, or a slice of it: `y[..., 4:]`")
+
+
+class Rule(_Frozen):
+    """Restricts the ops that match every given field to `precisions`. One precision pins them."""
+
+    name: str | None = Field(None, description="A node's exact name")
+    pattern: str | None = Field(None, description="A shell-style pattern over node names")
+    op_type: str | None = None
+    attributes: dict[str, int | float | str | list[int]] = {}
+    precisions: tuple[Precision, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _selects_something(self) -> Self:
+        if self.name is None and self.pattern is None and self.op_type is None:
+            raise ValueError("a rule needs a name, a pattern or an op_type")
+        return self
+
+
+class Spec(_Frozen):
+    """The options of a job."""
+
+    metric: str | None = Field(None, description="Chosen from the outputs and labels if omitted")
+    tolerance: Tolerance = 0.01
+    absolute: bool = Field(False, description="The tolerance is not relative to the fp32 score")
+    output: str | None = Field(None, description="The output, or slice of one, that `metric` reads")
+    metrics: tuple[MetricSpec, ...] = Field((), description="Further requirements; all must hold")
+    confidence: float | None = Field(
+        None, ge=0.5, lt=1, description="Accept only a plan that is confirmed at this level"
+    )
+    holdout: float = Field(0.25, gt=0, lt=1, description="Share of samples kept for the verdict")
+    objective: Objective = "latency"
+    target: TargetName = "cpu"
+    precisions: tuple[Precision, ...] | None = Field(None, description="Default: all the target's")
+    batch_size: int = Field(1, ge=1, le=65536, description="Of the deployment")
+    threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
+    timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
+    max_trials: int | None = Field(None, ge=1, le=10_000)
+    seed: int = Field(0, ge=0, lt=2**63)
+    full_range_int8: bool = Field(False, description="8-bit weights, for CPUs that do not saturate")
+    rules: tuple[Rule, ...] = ()
+    buckets: Literal["auto", "none"] | dict[str, int] = Field(
+        "auto", description="Each bucket's name with the longest sample length that it takes"
+    )
+    keep_fp32_weights: bool = Field(False, description="Cast weights to half precision at run time")
+    lower_io: bool = Field(False, description="Let inputs and outputs become half precision")
+    emulate: bool = Field(False, description="Emulate a GPU target even where there is a GPU")
+    require_device: bool = Field(False, description="Never emulate a GPU target")
+    preprocessing: Preprocessing = Preprocessing()
+
+    @field_validator("precisions", mode="before")
+    @classmethod
+    def _split_commas(cls, value: object) -> object:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        offered = TARGET_PRECISIONS[self.target]
+        pinned = [precision for rule in self.rules for precision in rule.precisions]
+        for precision in [*(self.precisions or ()), *pinned]:
+            if precision != "fp32" and precision not in offered:
+                raise ValueError(
+                    f'target "{self.target}" cannot run {precision}: '
+                    f"choose from fp32, {', '.join(offered)}, or another target"
+                )
+        if self.emulate and self.require_device:
+            raise ValueError("emulate and require_device contradict each other: give one")
+        return self
+
+    @property
+    def allowed_precisions(self) -> frozenset[Precision]:
+        chosen = TARGET_PRECISIONS[self.target] if self.precisions is None else self.precisions
+        return frozenset({"fp32", *chosen})
+
+
+def parse_spec(options: Mapping[str, Any]) -> Spec:
+    """Validate options from a user, raising `SpecError` with every fault named."""
+    try:
+        return Spec.model_validate(options)
+    except ValidationError as error:
+        raise SpecError(describe_faults(error)) from None
+
+
+def describe_faults(error: ValidationError) -> str:
+    """Pydantic's findings on one line, without its links."""
+    faults = []
+    for fault in error.errors():
+        where = ".".join(map(str, fault["loc"]))
+        what = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            what = "there is no such option"
+        elif isinstance(fault["input"], str | int | float):
+            what += f", but it is {fault['input']!r}"
+        faults.append(f"{where}: {what}" if where else what)
+    return "; ".join(faults)
