@@ -1,0 +1,36 @@
+"""The `narrowcast` command.
+
+Every command's module is imported at start-up, so each imports its heavy dependencies inside
+the command's function.
+"""
+
+import sys
+
+import typer
+
+from narrowcast.errors import InputError, NarrowcastError
+
+EXIT_FAILURE = 1
+EXIT_BAD_INPUT = 2
+
+app = typer.Typer(
+    name="narrowcast",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _root() -> None:
+    """Tune the precision of each op in an ONNX model, within an accuracy tolerance."""
+
+
+def main() -> None:
+    """Run a command. A fault that Narrowcast foresaw is one line, without a traceback."""
+    try:
+        app()
+    except NarrowcastError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILURE)
