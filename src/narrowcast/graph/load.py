@@ -1,0 +1,153 @@
+"""Reads a user's model file, or zip of models, into the IR."""
+
+import mmap
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from narrowcast import sniff
+from narrowcast.archive import unpack_zip
+from narrowcast.errors import ModelError
+from narrowcast.graph.stored_tensors import check_tensors
+from narrowcast.graph.structure import check_structure
+from narrowcast.hashing import hash_file, hash_files
+from narrowcast.limits import DEFAULT_LIMITS, Limits
+from narrowcast.wording import quoted
+
+PROTOBUF_LIMIT = 2**31
+_EXPORT = "export the model to ONNX first, for instance with `torch.onnx.export` or `optimum-cli`"
+_FOREIGN_ZIPS = {
+    "data.pkl": "a PyTorch checkpoint",
+    "model.weights.h5": "a Keras model",
+    "saved_model.pb": "a TensorFlow SavedModel",
+}
+
+
+@dataclass(frozen=True)
+class ModelSet:
+    """One model, or several that are tuned together."""
+
+    models: dict[str, ir.Model]
+    """By file name. External data stays on disk until it is read."""
+    paths: dict[str, Path]
+    """Each model on disk, with its external data beside it."""
+    size_bytes: int
+    sha256: str
+    """The file's own digest for a single file; else one over all names and contents."""
+    external_data: tuple[Path, ...] = ()
+
+
+def load_models(
+    path: Path, work_dir: Path, *, limits: Limits = DEFAULT_LIMITS, filename: str | None = None
+) -> ModelSet:
+    """Load and validate what `path` holds. The result reads from `work_dir` while it is in use."""
+    models, paths = {}, {}
+    files: dict[Path, str] = {}
+    external: list[Path] = []
+    sources = _find_models(path.absolute(), filename or path.name, work_dir, limits)
+    for source, shown in sources.items():
+        name = source.name if source.suffix.lower() == ".onnx" else "model.onnx"
+        if name in models:
+            raise ModelError(f'the zip holds two models named "{name}": rename one')
+        proto = _parse(source, shown)
+        data = check_tensors(proto, source, shown, limits)
+        files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
+        paths[name] = _without_links(source, data, work_dir)
+        external += [paths[name].parent / location for location in data]
+        models[name] = _deserialize(proto, paths[name].parent, shown)
+    alone = len(files) == 1
+    return ModelSet(
+        models=models,
+        paths=paths,
+        size_bytes=sum(file.stat().st_size for file in files),
+        sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
+        external_data=tuple(dict.fromkeys(external)),
+    )
+
+
+def _find_models(path: Path, name: str, work_dir: Path, limits: Limits) -> dict[Path, str]:
+    """Each model's file, with what errors call it."""
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder: name one .onnx file, or a zip of several")
+    if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
+        return {path: name}
+    folder = _new_folder(work_dir)
+    members = unpack_zip(path, folder, name=name, limits=limits, error=ModelError)
+    models = {folder / m: str(m) for m in members if m.suffix.lower() == ".onnx"}
+    if not models:
+        raise ModelError(_explain_zip(name, members))
+    return models
+
+
+def _explain_zip(name: str, members: list[PurePosixPath]) -> str:
+    for member in members:
+        if kind := _FOREIGN_ZIPS.get(member.name):
+            return f"{name} is not an ONNX model but {kind}: {_EXPORT}"
+    if members and all(member.suffix in (".npy", ".npz") for member in members):
+        return f"{name} is not an ONNX model but NumPy arrays: give it as the data"
+    return f"{name} is a zip with no .onnx file in it, only {quoted(members)}: add the ONNX model"
+
+
+def _parse(path: Path, name: str) -> onnx.ModelProto:
+    head = sniff.read_head(path, name, ModelError)
+    proto, size = onnx.ModelProto(), path.stat().st_size
+    if size < PROTOBUF_LIMIT:
+        # Parsing from a mapping spares a second copy of the weights in memory.
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            try:
+                with memoryview(mapped) as view:
+                    proto.ParseFromString(view)
+            except DecodeError:
+                proto.Clear()
+    if proto.HasField("graph"):
+        return proto
+    kind = sniff.looks_like(head) or ("a text file" if sniff.is_text(head) else None)
+    if kind is not None:
+        remedy = _EXPORT if kind in (sniff.PICKLE, sniff.SAFETENSORS) else "give the .onnx file"
+        raise ModelError(f"{name} is not an ONNX model; it looks like {kind}: {remedy}")
+    if size >= PROTOBUF_LIMIT:
+        raise ModelError(
+            f"{name} has {size:,} bytes but an ONNX file holds at most 2 GB: "
+            "save the model with external data"
+        )
+    if head[0] == 0x08:  # every exporter writes the IR version first
+        raise ModelError(
+            f"{name} starts like an ONNX model but is truncated or damaged ({size:,} bytes): "
+            "download or export it again"
+        )
+    raise ModelError(f"{name} is not an ONNX model: {_EXPORT}")
+
+
+def _without_links(model: Path, data: dict[str, Path], work_dir: Path) -> Path:
+    """ONNX's libraries refuse external data behind a link, so such a model is copied."""
+    if not any(file.is_symlink() or file.stat().st_nlink > 1 for file in data.values()):
+        return model
+    folder = _new_folder(work_dir)
+    for location, file in {model.name: model, **data}.items():
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / location)
+    return folder / model.name
+
+
+def _deserialize(proto: onnx.ModelProto, folder: Path, name: str) -> ir.Model:
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ModelError(f"{name} is not a valid ONNX model: {cause}") from None
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        ir.external_data.set_base_dir(graph, folder)
+    check_structure(model, name)
+    return model
+
+
+def _new_folder(work_dir: Path) -> Path:
+    work_dir.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="model-", dir=work_dir)).absolute()

@@ -1,0 +1,59 @@
+"""What a model takes and gives. This module is light enough for the API process."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Dim = int | str | None
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ValueInfo(_Record):
+    """One input or output."""
+
+    name: str
+    kind: Literal["tensor", "sequence", "map", "sparse", "unknown"] = "tensor"
+    dtype: str | None = Field(description="Of the elements, as NumPy names it, or `string`")
+    shape: list[Dim] | None = Field(description="Sizes, symbols or nulls; null for any rank")
+    optional: bool = Field(False, description="An input that may be left out")
+    producer: str | None = Field(None, description="The op type that computes an output")
+
+    @property
+    def batch_axis(self) -> int:
+        """The axis that is named as the batch; by convention, 0."""
+        named = (axis for axis, dim in enumerate(self.shape or ()) if is_batch_symbol(dim))
+        return next(named, 0)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in (self.dtype or "")
+
+
+class MemberInfo(_Record):
+    """One ONNX file."""
+
+    name: str
+    inputs: list[ValueInfo] = Field(description="Without weights that are listed as inputs")
+    outputs: list[ValueInfo]
+    opset: int | None = Field(description="Of the default domain")
+    op_counts: dict[str, int]
+    parameters: int = Field(0, description="Elements in all initializers")
+
+
+class ModelInfo(_Record):
+    """A model, or a set of models that are tuned together."""
+
+    members: list[MemberInfo] = Field(min_length=1)
+    size_bytes: int = Field(description="With external data")
+    sha256: str
+
+    def member(self, name: str | None) -> MemberInfo:
+        """The member with this file name; the first for None."""
+        return next(member for member in self.members if name in (None, member.name))
+
+
+def is_batch_symbol(dim: Dim) -> bool:
+    return isinstance(dim, str) and "batch" in dim.lower()

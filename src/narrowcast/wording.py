@@ -1,0 +1,31 @@
+"""Small pieces of error messages."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MOST_LISTED = 8
+
+
+def quoted(names: Iterable[object]) -> str:
+    """`"a", "b" and 3 more`."""
+    items = [f'"{name}"' for name in names]
+    more = f" and {len(items) - MOST_LISTED} more" if len(items) > MOST_LISTED else ""
+    return (", ".join(items[:MOST_LISTED]) or "nothing") + more
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A question to append to a message, or nothing if no name is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f' (did you mean "{by_folded[near[0]]}"?)' if near else ""
+
+
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def excerpt(text: str, width: int = 60) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 1]}…"
