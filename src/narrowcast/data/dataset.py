@@ -23,6 +23,8 @@ class Batch:
     """[rows, length], False where Narrowcast itself added padding."""
     member: str | None = None
     """In a set of models, the file name of the one that takes this feed."""
+    filler_rows: int = 0
+    """Rows after the samples that only fill a fixed batch size. They are not scored."""
 
 
 class Dataset(Protocol):

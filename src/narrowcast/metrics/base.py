@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowcast.data.dataset import Batch
+from narrowcast.graph.signature import MemberInfo, ValueInfo
 
 Array = NDArray[Any]
 TINY = 1e-30
@@ -27,6 +28,28 @@ class Pair:
     batch: Batch
     valid: Array | None = None
     """Broadcasts against the outputs; None when every value counts."""
+    declared: ValueInfo | None = None
+    """What the model says about this output."""
+
+    def as_run(self, array: Array) -> Array:
+        """One of this pair's arrays with the axes that the model gave it."""
+        return np.asarray(array[0]) if len(self.batch.samples) == 1 else array
+
+    def moments(self) -> tuple[Array, Array, Array]:
+        """Per sample ‖f‖², ‖d‖² and f·d, where f is fp32's output and d the error.
+
+        Working on the error keeps float32 exact enough, which halves the time on large outputs.
+        """
+        shape = len(self.fp32), self.fp32[0].size
+        for dtype in (np.result_type(self.fp32, np.float32), np.dtype(np.float64)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                fp32 = self.fp32.reshape(shape).astype(dtype, copy=False)
+                error = self.tuned.reshape(shape).astype(dtype, copy=False) - fp32
+                products = np.vecdot(fp32, fp32), np.vecdot(error, error), np.vecdot(fp32, error)
+            energy, squared_error, overlap = np.array(products, np.float64)
+            if np.isfinite(products).all():
+                break
+        return energy, squared_error, overlap
 
     def flat(self) -> tuple[Array, Array]:
         """Both outputs as float64 [samples, values]."""
@@ -40,7 +63,7 @@ class Pair:
 class Metric(ABC):
     """A score over samples. A subclass gives `terms` and `score`; the rest has defaults."""
 
-    name: ClassVar[str]
+    name: str
     higher_is_better: ClassVar[bool] = True
     needs_labels: ClassVar[bool] = False
     reads_every_output: ClassVar[bool] = False
@@ -50,9 +73,13 @@ class Metric(ABC):
     counts_labels: ClassVar[bool] = False
     """The score moves in jumps, so the search steers by `stand_in`."""
     is_proportion: ClassVar[bool] = False
-    """`terms` are [hits, tries] and the score is their ratio: score bounds apply."""
+    """`terms` start with [hits, tries] and the score is their ratio: score bounds apply."""
     drift_power: ClassVar[float] = 1.0
     """The loss grows about as the mean drift to this power."""
+
+    def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:
+        """Why this metric cannot read `output`, as far as the signature tells."""
+        return None
 
     @abstractmethod
     def terms(self, pair: Pair) -> Array:
@@ -71,10 +98,15 @@ class Metric(ABC):
 
         Drifts caused by different ops add up, which lets the solver sum them.
         """
-        tuned, fp32 = pair.flat()
-        energy = np.square(fp32).sum(1)
-        return np.asarray(np.square(tuned - fp32).sum(1) / max(float(energy.mean()), TINY))
+        energy, squared_error, _ = pair.moments()
+        return squared_error / max(float(energy.mean()), TINY)
 
     def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array | None:
         """Per sample, a smooth estimate of the absolute loss, with less noise than the score."""
         return None
+
+
+def ratio_of_sums(terms: Array, *, empty: float) -> float:
+    """Column 0 over column 1, each summed over the samples."""
+    total, count = terms[:, :2].sum(0)
+    return float(total / count) if count else empty

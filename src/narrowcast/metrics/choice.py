@@ -1,0 +1,42 @@
+"""Picks a metric for a user who named none."""
+
+import re
+
+from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.metrics.perplexity import TOKENS
+
+_SMALLEST_VOCABULARY = 1000
+_CLASS_NAMES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)
+_EMBEDDING_NAMES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
+
+
+def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> tuple[str, str]:
+    """A metric's name, and the reason for it."""
+    about = f'"{output.name}"'
+    if _predicts_tokens(model, output):
+        return "perplexity", f"{about} looks like a language model's logits"
+    if _EMBEDDING_NAMES.search(output.name):
+        return "cosine", f"{about} looks like an embedding"
+    if has_labels and _may_classify(output):
+        return "accuracy", f"the data has labels and {about} looks like class scores"
+    named_so = _CLASS_NAMES.search(output.name) or output.producer in ("Softmax", "LogSoftmax")
+    if named_so and _may_classify(output) and len(model.outputs) == 1:
+        return "agreement", f"{about} looks like class scores and the data has no labels"
+    return "relative_l2", "nothing more is known about the outputs"
+
+
+def _predicts_tokens(model: MemberInfo, output: ValueInfo) -> bool:
+    inputs = {value.name for value in model.inputs}
+    if TOKENS not in inputs or "logits" not in output.name or len(output.shape or ()) != 3:
+        return False
+    if inputs & {"token_type_ids", "decoder_input_ids"}:  # a masked or an encoder-decoder model
+        return False
+    classes = (output.shape or [None])[-1]
+    return not isinstance(classes, int) or classes >= _SMALLEST_VOCABULARY
+
+
+def _may_classify(output: ValueInfo) -> bool:
+    if output.kind != "tensor" or not output.is_float or output.shape is None:
+        return True
+    dims = [dim for dim in output.shape[1:] if dim != 1]
+    return len(dims) == 1 or (not dims and output.producer == "Sigmoid")

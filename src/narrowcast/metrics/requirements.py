@@ -1,0 +1,106 @@
+"""From a job's options to what must hold: a metric, its tolerance and what it reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from narrowcast.data.dataset import Batch
+from narrowcast.errors import DataError, SpecError
+from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.metrics import get_metric
+from narrowcast.metrics.base import Metric, Pair
+from narrowcast.metrics.choice import choose_metric
+from narrowcast.metrics.pairing import make_pair
+from narrowcast.metrics.selection import Selection, parse_selection
+from narrowcast.spec import MetricSpec, Spec
+
+
+@dataclass(frozen=True)
+class Requirement:
+    metric: Metric
+    tolerance: float
+    absolute: bool
+    output: str | None = None
+    """As the user wrote it."""
+    model: ModelInfo | None = field(default=None, compare=False, repr=False)
+
+    def pairs(
+        self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch
+    ) -> dict[str, Pair | None]:
+        """A pair for each output or slice that is read, or None where the candidate fails outright.
+
+        In a set of models, a member without the named output gives nothing.
+        """
+        declared: dict[str, ValueInfo] = {}
+        if self.model is not None:
+            declared = {value.name: value for value in self.model.member(batch.member).outputs}
+        if self.output is not None:
+            selections = [parse_selection(self.output, _outputs(self.model) or fp32)]
+        else:
+            names = list(declared or fp32)[: None if self.metric.reads_every_output else 1]
+            selections = [Selection(name, name) for name in names]
+        return {
+            each.text: make_pair(
+                tuned[each.name], fp32[each.name], batch, each, declared.get(each.name)
+            )
+            for each in selections
+            if each.name in fp32
+        }
+
+
+def resolve_requirements(
+    spec: Spec, model: ModelInfo, *, has_labels: bool, custom: Metric | None = None
+) -> tuple[list[Requirement], list[str]]:
+    """The requirements of a job, the main one first, and notes on what was chosen for the user."""
+    requirements, notes = [], []
+    main = custom or (None if spec.metric is None else get_metric(spec.metric))
+    if main is None and not _lists_all_metrics(spec):
+        member, output = _read_outputs(model, spec.output)[0]
+        name, reason = choose_metric(member, output, has_labels=has_labels)
+        main = get_metric(name)
+        notes.append(f"The metric is {name}, because {reason}.")
+    wanted: list[tuple[Metric, Spec | MetricSpec]] = [] if main is None else [(main, spec)]
+    wanted += [(get_metric(further.name), further) for further in spec.metrics]
+    for metric, options in wanted:
+        _check(metric, model, options.output, has_labels)
+        absolute = options.absolute or metric.always_absolute
+        requirements.append(Requirement(metric, options.tolerance, absolute, options.output, model))
+    return requirements, notes
+
+
+def _lists_all_metrics(spec: Spec) -> bool:
+    """Whether `metrics` stands alone: nothing was said about a main metric."""
+    fields = ("tolerance", "absolute", "output")
+    untouched = all(getattr(spec, name) == Spec.model_fields[name].default for name in fields)
+    return bool(spec.metrics) and untouched
+
+
+def _check(metric: Metric, model: ModelInfo, output: str | None, has_labels: bool) -> None:
+    for member, value in _read_outputs(model, output):
+        if reason := metric.misfit(member, value):
+            raise SpecError(
+                f'metric "{metric.name}" cannot read output "{value.name}": {reason}; '
+                "choose another metric or output"
+            )
+    if metric.needs_labels and not has_labels:
+        raise DataError(
+            f'metric "{metric.name}" needs labels but the data has none: add a "label" array or '
+            "column, or choose a metric that compares with fp32, such as agreement or cosine"
+        )
+
+
+def _read_outputs(model: ModelInfo, text: str | None) -> list[tuple[MemberInfo, ValueInfo]]:
+    """The named output in each member that has it; without a name, each member's first."""
+    if text is None:
+        return [(member, member.outputs[0]) for member in model.members]
+    selection = parse_selection(text, _outputs(model))
+    found = [(m, v) for m in model.members for v in m.outputs if v.name == selection.name]
+    for _, value in found:
+        if value.kind == "tensor" and value.shape:
+            selection.check(value.shape)
+    return found
+
+
+def _outputs(model: ModelInfo | None) -> list[str]:
+    members = [] if model is None else model.members
+    return list(dict.fromkeys(value.name for member in members for value in member.outputs))
