@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from narrowcast.graph.ir_gaps import MAP_DOMAIN
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.limits import DEFAULT_LIMITS, Limits
@@ -50,13 +51,17 @@ def _describe_value(value: ir.Value) -> ValueInfo:
         ir.TensorType: "tensor",
         ir.SequenceType: "sequence",
         ir.SparseTensorType: "sparse",
-        type(None): "unknown",
     }
-    dtype = getattr(held, "dtype", None)
+    leaf = held
+    while isinstance(leaf, ir.SequenceType):
+        leaf = leaf.elem_type
+    if isinstance(leaf, ir.OpaqueType):
+        kind: Any = "map" if leaf.domain == MAP_DOMAIN else "unknown"
+        return ValueInfo(name=value.name or "", kind=kind, dtype=None, shape=None)
     return ValueInfo(
         name=value.name or "",
-        kind=kinds.get(type(held), "map"),
-        dtype=_dtype_name(dtype),
+        kind=kinds.get(type(held), "unknown"),
+        dtype=_dtype_name(None if leaf is None else leaf.dtype),
         shape=None if value.shape is None else [_dim(dim) for dim in value.shape],
         optional=optional,
         producer=_producer(value),

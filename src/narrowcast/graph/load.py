@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from narrowcast import sniff
 from narrowcast.archive import unpack_zip
 from narrowcast.errors import ModelError
+from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.stored_tensors import check_tensors
 from narrowcast.graph.structure import check_structure
 from narrowcast.hashing import hash_file, hash_files
@@ -33,7 +34,8 @@ class ModelSet:
     """One model, or several that are tuned together."""
 
     models: dict[str, ir.Model]
-    """By file name. External data stays on disk until it is read."""
+    """By file name. External data stays on disk until it is read. Map types are hidden: see
+    `ir_gaps.restore_map_types`."""
     paths: dict[str, Path]
     """Each model on disk, with its external data beside it."""
     size_bytes: int
@@ -59,6 +61,8 @@ def load_models(
         files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
         paths[name] = _without_links(source, data, work_dir)
         external += [paths[name].parent / location for location in data]
+        hide_map_types(proto)
+        densify_initializers(proto, shown, limits)
         models[name] = _deserialize(proto, paths[name].parent, shown)
     alone = len(files) == 1
     return ModelSet(
@@ -98,7 +102,10 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
     proto, size = onnx.ModelProto(), path.stat().st_size
     if size < PROTOBUF_LIMIT:
         # Parsing from a mapping spares a second copy of the weights in memory.
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        with (
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        ):
             try:
                 with memoryview(mapped) as view:
                     proto.ParseFromString(view)
@@ -137,7 +144,7 @@ def _without_links(model: Path, data: dict[str, Path], work_dir: Path) -> Path:
 def _deserialize(proto: onnx.ModelProto, folder: Path, name: str) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+    except (ir.serde.SerdeError, ValueError, TypeError, NotImplementedError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__

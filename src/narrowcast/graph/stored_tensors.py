@@ -15,9 +15,7 @@ from narrowcast.sniff import read_head
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
-def check_tensors(
-    model: onnx.ModelProto, path: Path, name: str, limits: Limits
-) -> dict[str, Path]:
+def check_tensors(model: onnx.ModelProto, path: Path, name: str, limits: Limits) -> dict[str, Path]:
     """Return the external data files by location. None is opened before it is known to be safe."""
     extents: dict[str, int] = {}
     for tensor in _tensors(model, name, limits):

@@ -2,8 +2,8 @@
 
 import re
 
+from narrowcast.data.implied import TOKENS
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.metrics.perplexity import TOKENS
 
 _SMALLEST_VOCABULARY = 1000
 _CLASS_NAMES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from narrowcast.data.implied import TOKENS
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, Pair, ratio_of_sums
@@ -11,7 +12,6 @@ from narrowcast.metrics.classes import RULED_OUT
 from narrowcast.metrics.softmax import cross_entropy, divergence
 from narrowcast.wording import quoted, shape_text
 
-TOKENS = "input_ids"
 _LARGEST_LOSS = 700.0  # its exponential still fits a float
 
 

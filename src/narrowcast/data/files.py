@@ -1,0 +1,117 @@
+"""Lists a dataset's files, whether it came as one file, a folder or a zip."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from narrowcast import sniff
+from narrowcast.archive import is_clutter, open_zip, unpack_zip
+from narrowcast.errors import DataError
+from narrowcast.limits import Limits
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    name: str
+    """Its path inside the dataset, with forward slashes."""
+    suffix: str
+    """In lower case. A lone file's comes from its content, since uploads lose their names."""
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return PurePosixPath(self.name).parts[:-1]
+
+    @property
+    def base_name(self) -> str:
+        return PurePosixPath(self.name).name
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+
+@dataclass(frozen=True)
+class Files:
+    name: str
+    """What errors call the whole dataset."""
+    all: tuple[File, ...]
+    work_dir: Path
+    limits: Limits
+
+    def ending(self, *suffixes: str) -> list[File]:
+        return [file for file in self.all if file.suffix in suffixes]
+
+    def named(self, *names: str) -> File | None:
+        """The shallowest file with one of these names, in any case."""
+        found = [file for file in self.all if file.base_name.casefold() in names]
+        return min(found, key=lambda file: len(file.folders), default=None)
+
+    def scratch(self) -> Path:
+        """A new empty folder."""
+        return Path(tempfile.mkdtemp(prefix="data-", dir=self.work_dir))
+
+
+def list_files(path: Path, name: str, work_dir: Path, limits: Limits) -> Files:
+    work_dir.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        root, members = path, walk(path)
+    elif suffix := lone_suffix(path, name, limits):
+        return Files(name, (File(path, name, suffix),), work_dir, limits)
+    else:
+        root = Path(tempfile.mkdtemp(prefix="data-", dir=work_dir))
+        members = unpack_zip(path, root, name=name, limits=limits, error=DataError)
+    files = [File(root / member, str(member), member.suffix.lower()) for member in members]
+    files.sort(key=lambda file: natural_order(file.name))
+    return Files(name, tuple(files), work_dir, limits)
+
+
+def walk(folder: Path) -> list[PurePosixPath]:
+    """The files under a folder, through links, without the clutter."""
+    members = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        above = {ancestor.resolve() for ancestor in (here, *here.parents)}
+        folders[:] = [
+            name
+            for name in folders
+            if not is_clutter(PurePosixPath(name)) and (here / name).resolve() not in above
+        ]
+        members += [PurePosixPath((here / name).relative_to(folder).as_posix()) for name in names]
+    return sorted(member for member in members if not is_clutter(member))
+
+
+def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:
+    """The suffix that a file's content calls for; None for a zip of other files."""
+    head = sniff.read_head(path, name, DataError)
+    if head.startswith(b"\x93NUMPY"):
+        return ".npy"
+    if sniff.is_zip(head):
+        with open_zip(path, name, limits, DataError) as archive:
+            members = archive.namelist()
+        if "[Content_Types].xml" in members:
+            raise DataError(f"{name} is an Excel or Word document: save the table as CSV")
+        if any(member.endswith("/data.pkl") for member in members):
+            raise DataError(f"{name} is a PyTorch pickle: save the tensors with `numpy.savez`")
+        return ".npz" if members and all(_is_npz_member(member) for member in members) else None
+    kind = sniff.looks_like(head)
+    if kind == sniff.IMAGE:
+        raise DataError(f"{name} is a single image: give a folder or a zip of images")
+    if kind is None and sniff.is_text(head):
+        return ".csv"
+    raise DataError(
+        f"{name} is not a dataset{f'; it looks like {kind}' if kind else ''}: "
+        "give a .npz, .npy, CSV or JSON Lines file, or a folder or zip of files"
+    )
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `2` before `10`."""
+    parts = re.split(r"([0-9]{1,18})", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def _is_npz_member(member: str) -> bool:
+    return member.endswith(".npy") and not member.startswith("__MACOSX/")

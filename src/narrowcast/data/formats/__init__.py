@@ -1,0 +1,27 @@
+"""The data formats. A new one is a file and a line in `FORMATS`; the first match reads."""
+
+from narrowcast.data.files import Files
+from narrowcast.data.formats.arrays import Arrays
+from narrowcast.data.formats.base import Format
+from narrowcast.data.formats.npz_feeds import NpzFeeds
+from narrowcast.errors import DataError
+from narrowcast.wording import quoted
+
+FORMATS: dict[str, type[Format]] = {
+    each.name: each
+    for each in (
+        NpzFeeds,
+        Arrays,
+    )
+}
+
+
+def read_format(files: Files) -> Format:
+    for each in FORMATS.values():
+        if each.matches(files):
+            return each(files)
+    raise DataError(
+        f"{files.name} holds no samples in a known format, but {quoted(f.name for f in files.all)}: "
+        "give .npz or .npy files, images, CSV, JSON Lines, text with its tokenizer.json, "
+        "or test_data_set_N folders"
+    )

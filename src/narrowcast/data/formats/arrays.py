@@ -1,0 +1,42 @@
+"""One .npz, or .npy files named after the inputs, with samples along axis 0."""
+
+from narrowcast.data.binding import find_label
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.files import Files
+from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.numpy_files import describe_arrays, map_npy, map_npz
+from narrowcast.data.stacked import StackedDataset, StackedFit
+from narrowcast.data.summary import DatasetInfo, Layout
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.spec import Spec
+
+
+class Arrays(Format):
+    name = "arrays"
+
+    @staticmethod
+    def matches(files: Files) -> bool:
+        return len(files.ending(".npz")) == 1 or bool(files.ending(".npy"))
+
+    def __init__(self, files: Files) -> None:
+        if archives := files.ending(".npz"):
+            shown, self._arrays = archives[0].name, map_npz(archives[0], files)
+        elif len(found := files.ending(".npy")) == 1:
+            shown, self._arrays = found[0].name, {"arr_0": map_npy(found[0])}
+        else:
+            shown, self._arrays = files.name, {file.stem: map_npy(file) for file in found}
+        arrays = describe_arrays(self._arrays)
+        self.info = DatasetInfo(
+            format=self.name,
+            samples=next((array.shape[0] for array in arrays.values() if array.shape), 1),
+            has_labels=find_label(list(arrays)) is not None,
+            layouts=[Layout(file=shown, arrays=arrays)],
+        )
+
+    @staticmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        fit = StackedFit(model, info.layouts[0])
+        return Fit(fit.samples, fit.binding.label is not None, fit.notes)
+
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset:
+        return StackedDataset(self._arrays, model, file=self.info.layouts[0].file)

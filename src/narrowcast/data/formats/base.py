@@ -1,0 +1,68 @@
+"""The interface of a data format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.feeds import FeedDataset, FeedFit, FeedIndex
+from narrowcast.data.files import Files
+from narrowcast.data.summary import DatasetInfo
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.spec import Spec
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a dataset amounts to for one model."""
+
+    samples: int
+    has_labels: bool
+    notes: Sequence[str] = ()
+
+
+class Format(ABC):
+    """A dataset's files, read as far as is possible without a model.
+
+    The API process imports every format, so each imports heavy libraries where it uses them.
+    """
+
+    name: ClassVar[str]
+    info: DatasetInfo
+
+    @abstractmethod
+    def __init__(self, files: Files) -> None:
+        """Validate the files and set `info`."""
+
+    @staticmethod
+    @abstractmethod
+    def matches(files: Files) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        """Raise `DataError` unless such data can feed the model. Reads no file."""
+
+    @abstractmethod
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset: ...
+
+
+class FeedFormat(Format):
+    """A format whose samples are complete feeds. A subclass only lists them."""
+
+    def __init__(self, files: Files) -> None:
+        self._index = FeedIndex()
+        self.list_feeds(files, self._index)
+        self.info = self._index.summary(self.name)
+
+    @abstractmethod
+    def list_feeds(self, files: Files, index: FeedIndex) -> None: ...
+
+    @staticmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        fit = FeedFit(model, info.layouts)
+        return Fit(info.samples, fit.has_labels, fit.notes)
+
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset:
+        return FeedDataset(self._index, model)

@@ -1,0 +1,123 @@
+"""Samples along axis 0 of one array per input."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.batching import chunks, fixed_batch_size, member_name, unfed_notes
+from narrowcast.data.binding import Binding, Source, bind_best, free_extents
+from narrowcast.data.dataset import Batch
+from narrowcast.data.numpy_files import describe_array
+from narrowcast.data.summary import Layout
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import ModelInfo
+
+
+class Rows(Protocol):
+    """An array, or something that makes its rows on demand."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+class StackedFit:
+    """How stacked arrays feed a model. Raises `DataError` if they cannot."""
+
+    def __init__(self, model: ModelInfo, layout: Layout) -> None:
+        self.binding: Binding = bind_best(model, layout, stacked=True)[0]
+        self.notes = [*self.binding.notes, *unfed_notes(model, [self.binding.member.name])]
+        self.varying = [s for s in self.binding.sources if layout.arrays[s.keys[0]].shape]
+        self.samples = self._count(layout)
+        self.one_at_a_time = any(source.whole_rows for source in self.varying)
+        batched = [source.input for source in self.varying if not source.whole_rows]
+        self.fixed_size = fixed_batch_size(batched)
+        if self.one_at_a_time and self.fixed_size not in (None, 1):
+            raise DataError(
+                f"{layout.file} has a complete input in each row of some arrays but not of "
+                f'"{batched[0].name}": give a folder of .npz files, each one complete feed'
+            )
+
+    def _count(self, layout: Layout) -> int:
+        keys = [key for source in self.varying for key in source.keys]
+        keys += [self.binding.label] if self.binding.label else []
+        counts = {key: (layout.arrays[key].shape or (1,))[0] for key in keys}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f'"{key}" has {count}' for key, count in counts.items())
+            raise DataError(
+                f"the arrays of {layout.file} disagree on the number of samples ({listed}): "
+                "give each the same length along axis 0"
+            )
+        return next(iter(counts.values()), 1)
+
+
+class StackedDataset:
+    def __init__(
+        self,
+        arrays: Mapping[str, Rows],
+        model: ModelInfo,
+        *,
+        file: str,
+        notes: Sequence[str] = (),
+        name: Callable[[int], str] = "row {}".format,
+        generated: bool = False,
+    ) -> None:
+        described = {key: describe_array(rows.dtype, rows.shape) for key, rows in arrays.items()}
+        self._fit = StackedFit(model, Layout(file=file, arrays=described))
+        self._arrays, self._name = arrays, name
+        self._member = member_name(model, self._fit.binding.member)
+        self.generated = generated
+        self.has_labels = self._fit.binding.label is not None
+        self.notes = [*notes, *self._fit.notes]
+        self._length = max(map(self._free_extent, self._fit.varying), default=1)
+
+    def __len__(self) -> int:
+        return self._fit.samples
+
+    def name(self, index: int) -> str:
+        return self._name(index)
+
+    def length(self, index: int) -> int:
+        return self._length
+
+    def member(self, index: int) -> str | None:
+        return self._member
+
+    def batches(self, indexes: Sequence[int], batch_size: int) -> Iterator[Batch]:
+        fit, label = self._fit, self._fit.binding.label
+        for samples, rows in chunks(indexes, batch_size, fit.one_at_a_time or fit.fixed_size):
+            arrays = {
+                key: self._take(source, key, rows)
+                for source in fit.binding.sources
+                for key in source.keys
+            }
+            yield Batch(
+                feed=fit.binding.feed(arrays),
+                samples=samples,
+                labels=None if label is None else np.array(self._arrays[label][list(samples)]),
+                member=self._member,
+                filler_rows=len(rows) - len(samples),
+            )
+
+    def _take(self, source: Source, key: str, rows: list[int]) -> NDArray[Any]:
+        array = self._arrays[key]
+        if not array.shape:
+            return np.asarray(array[...])
+        taken = np.asarray(array[rows])
+        if source.whole_rows:
+            return taken.reshape(taken.shape[1:])
+        return np.moveaxis(taken, 0, source.input.batch_axis)
+
+    def _free_extent(self, source: Source) -> int:
+        shape = list(self._arrays[source.keys[0]].shape[1:])
+        if not source.whole_rows:
+            shape.insert(source.input.batch_axis, 1)
+        if source.new_axis is not None:
+            shape.insert(source.new_axis, 1)
+        return max(free_extents(source, tuple(shape)).values(), default=1)
