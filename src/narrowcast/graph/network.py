@@ -1,0 +1,69 @@
+"""The normalised model, or set of models, that a job works on."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from narrowcast.graph.normalise import normalise, settle, share_names
+from narrowcast.graph.types import infer_types
+from narrowcast.graph.walk import name_of, opset_of
+from narrowcast.graph.weights import WeightFile
+
+logger = logging.getLogger("narrowcast")
+Models = Mapping[str, ir.Model]
+"""By file name. Most jobs have one."""
+
+
+class Network:
+    """Candidates are edited copies of `models`, which no longer change once the search begins."""
+
+    def __init__(self, models: Models, folder: Path, *, overridden: Collection[str] = ()) -> None:
+        """Takes `models` over, and keeps their weights in `folder`."""
+        self.weights = WeightFile(folder)
+        self.models = dict(models)
+        for model in self.models.values():
+            normalise(model, self.weights, overridden=overridden)
+        self.original_names = share_names(self.models) if len(self.models) > 1 else {}
+        self._raised: dict[tuple[str, int], ir.Model | None] = {}
+
+    def nodes(self) -> Iterator[tuple[str, ir.Node]]:
+        """Each node with its member, in graph order, bodies included."""
+        for member, model in self.models.items():
+            for node in model.graph.all_nodes():
+                yield member, node
+
+    def original_name(self, named: ir.Node | ir.Value) -> str:
+        return self.original_names.get(name_of(named), name_of(named))
+
+    def at_opset(self, member: str, opset: int) -> ir.Model | None:
+        """The member at `opset` or later; None if ONNX cannot convert it."""
+        model = self.models[member]
+        if opset <= opset_of(model):
+            return model
+        if (member, opset) not in self._raised:
+            self._raised[member, opset] = self._raise(model, opset)
+        return self._raised[member, opset]
+
+    def _raise(self, model: ir.Model, opset: int) -> ir.Model | None:
+        try:
+            proto = onnx.version_converter.convert_version(ir.to_proto(model), opset)
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            logger.info("the model cannot be raised to opset %d: %s", opset, error)
+            return None
+        raised = model.clone()
+        raised.graph = ir.from_proto(proto).graph
+        raised.graph.metadata_props.update(model.graph.metadata_props)
+        needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+        raised.ir_version = max(model.ir_version, needed)
+        for name, value in raised.graph.initializers.items():
+            if name in model.graph.initializers:
+                value.const_value = model.graph.initializers[name].const_value
+        # The converter runs shape inference, which would narrow the declared dynamic axes.
+        for new, old in zip(raised.graph.outputs, model.graph.outputs, strict=True):
+            new.shape = old.shape
+        settle(raised, self.weights)
+        infer_types(raised)
+        return raised

@@ -1,0 +1,162 @@
+"""Bring any valid model into the one shape that the recipes expect.
+
+Afterwards there are no local functions or Constant nodes, every weight is an initializer of the
+main graph, and every node and value has a name of its own. Users' node names are kept.
+"""
+
+import hashlib
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript.optimizer import fold_constants
+
+from narrowcast.graph.types import infer_types
+from narrowcast.graph.walk import all_values, inputs_of, name_of, readers
+from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of
+
+_MIN_IR_VERSION = 4  # before it, every initializer had to be an input
+# Exporters leave these between a stored weight and its op.
+_FOLDABLE = frozenset(
+    {
+        *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Cast"),
+        *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "ReduceL2", "Identity"),
+    }
+)
+
+
+def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[str] = ()) -> None:
+    """Rewrite `model` in place. Initializers named in `overridden` stay inputs."""
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    fed = [v for v in model.graph.inputs if not v.is_initializer() or v.name in overridden]
+    model.graph.inputs.clear()
+    model.graph.inputs.extend(fed)
+    passes.TopologicalSortPass()(model)
+    passes.InlinePass()(model)
+    settle(model, weights)
+    if _fold_weights(model):
+        settle(model, weights)
+    for value in all_values(model):
+        if not value.is_graph_input() and not value.is_graph_output():
+            value.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # exporters' stack traces: megabytes in each candidate
+    infer_types(model)
+
+
+def settle(model: ir.Model, weights: WeightFile) -> None:
+    """Lift constants into the weight file, drop what is unused, and name everything."""
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _name_values(model)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    passes.OutputFixPass()(model)
+    drop_unused(model)
+    _name_values(model)
+    _name_nodes(model)
+    for value in model.graph.initializers.values():
+        tensor = value.const_value
+        stored = isinstance(tensor, ir.ExternalTensor) and tensor.base_dir == weights.folder
+        if tensor is not None and not stored:
+            value.const_value = weights.add(tensor)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.as_tensor()))
+
+
+def drop_unused(model: ir.Model) -> None:
+    """Remove nodes and initializers that no output depends on."""
+    for graph in reversed(list(model.graphs())):
+        for node in reversed(graph):
+            used = any(value.uses() or value.is_graph_output() for value in node.outputs)
+            has_body = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+            if not used and not has_body:
+                graph.remove(node, safe=True)
+    for name, value in list(model.graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del model.graph.initializers[name]
+
+
+def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
+    """Make names unique across a set of models, except that equal weights get one name.
+
+    Returns each new name's original.
+    """
+    originals: dict[str, str] = {}
+    by_content: dict[bytes, str] = {}
+    for member, model in models.items():
+        for named in [*all_values(model), *model.graph.all_nodes()]:
+            if not named.name:
+                continue
+            name = f"{member}:{named.name}"
+            originals[name] = named.name
+            tensor = constant_of(named) if isinstance(named, ir.Value) else None
+            if tensor is not None and tensor.nbytes >= INLINE_BYTES:
+                digest = hashlib.sha256(tensor.tobytes()).digest() + str(tensor.shape).encode()
+                shared = by_content.setdefault(digest, name)
+                name = name if shared in model.graph.initializers else shared
+            named.name = name  # type: ignore[attr-defined]
+    return originals
+
+
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor
+    return ir.tensor(tensor.numpy().copy(), dtype=tensor.dtype, name=tensor.name)
+
+
+def _fold_weights(model: ir.Model) -> bool:
+    def worthwhile(node: ir.Node) -> bool:
+        if node.domain or node.op_type not in _FOLDABLE:
+            return False
+        large = [
+            (value, value.const_value)
+            for value in inputs_of(node)
+            if value.const_value is not None and value.const_value.nbytes >= INLINE_BYTES
+        ]
+        # Folding would store a tied weight twice, or widen one that was stored narrow.
+        tied = any(len(readers(value)) > 1 for value, _ in large)
+        narrow = node.op_type == "Cast" and any(t.dtype.bitwidth < 32 for _, t in large)
+        return not tied and not narrow
+
+    def feeds_on_weights(node: ir.Node) -> bool:
+        tensors = [constant_of(value) for value in inputs_of(node)]
+        large = any(t is not None and t.nbytes >= INLINE_BYTES for t in tensors)
+        return large and all(t is not None for t in tensors) and worthwhile(node)
+
+    if not any(map(feeds_on_weights, model.graph.all_nodes())):
+        return False
+    limit = 2**62
+    result = fold_constants(
+        model, input_size_limit=limit, output_size_limit=limit, should_fold=worthwhile
+    )
+    return result.modified
+
+
+def _unique(wanted: str, taken: set[str]) -> str:
+    name, count = wanted, 1
+    while name in taken:
+        name, count = f"{wanted}_{count}", count + 1
+    taken.add(name)
+    return name
+
+
+def _name_values(model: ir.Model) -> None:
+    """Sibling subgraphs may reuse names. Omitted optional outputs keep their empty ones."""
+    values = list(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *all_values(model)]))
+    taken, seen = {name_of(value) for value in values}, set[str]()
+    for value in values:
+        if value.name in seen or (not value.name and (value.uses() or value.is_graph_output())):
+            value.name = _unique(value.name or "value", taken)
+        if value.name:
+            seen.add(value.name)
+
+
+def _name_nodes(model: ir.Model) -> None:
+    nodes = list(model.graph.all_nodes())
+    taken, seen = {name_of(node) for node in nodes}, set[str]()
+    for index, node in enumerate(nodes):
+        if not node.name or node.name in seen:
+            node.name = _unique(node.name or f"{node.op_type}_{index}", taken)
+        seen.add(node.name)

@@ -1,0 +1,55 @@
+"""Write models: as drafts that point into the weight file, or as files for the user."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+
+from narrowcast.graph.walk import all_values, name_of
+from narrowcast.graph.weights import INLINE_BYTES
+
+SINGLE_FILE_LIMIT = 2**31 - 2**20
+"""Protocol buffers end at 2 GiB."""
+
+
+def save_draft(model: ir.Model, path: Path) -> int:
+    """Write the graph alone, beside the weight file. Returns the bytes of the whole model."""
+    graph_bytes = path.write_bytes(ir.to_proto(model).SerializeToString())
+    return graph_bytes + sum(tensor.nbytes for tensor in _external_tensors(model))
+
+
+def save_final(
+    model: ir.Model, path: Path, original_names: Mapping[str, str], *, limit: int = SINGLE_FILE_LIMIT
+) -> list[Path]:
+    """Write one self-contained file, or two if the model is too large. Changes `model`."""
+    _restore_names(model, original_names)
+    if save_draft(model, path) > limit:
+        data = path.with_name(f"{path.name}.data")
+        ir.save(model, path, external_data=data.name, size_threshold_bytes=INLINE_BYTES)
+        return [path, data]
+    proto = ir.to_proto(model)
+    for stored in proto.graph.initializer:
+        tensor = model.graph.initializers[stored.name].const_value
+        if isinstance(tensor, ir.ExternalTensor):
+            stored.ClearField("external_data")
+            stored.ClearField("data_location")
+            stored.raw_data = tensor.tobytes()
+            tensor.release()
+    path.write_bytes(proto.SerializeToString())
+    return [path]
+
+
+def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+
+
+def _restore_names(model: ir.Model, originals: Mapping[str, str]) -> None:
+    """Constants keep their new names: a shared one may have been named by another member."""
+    if not originals:
+        return
+    for value in all_values(model):
+        if not value.is_initializer() or value.is_graph_input():
+            value.name = originals.get(name_of(value), value.name)
+    for node in model.graph.all_nodes():
+        node.name = originals.get(name_of(node), node.name)

@@ -1,0 +1,68 @@
+"""Small questions about nodes and values."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+SHAPE_READERS = frozenset({"Shape", "Size"})
+
+
+def name_of(named: ir.Value | ir.Node | None) -> str:
+    """Every node and value of a normalised model has a name; an omitted input has none."""
+    return "" if named is None else named.name or ""
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The value's producer, if it is a standard op of one of these types."""
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """One entry per use of the value's contents."""
+    return [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
+
+
+def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The only node that can see the value, if it is of one of these types and in its graph."""
+    uses = value.uses()
+    if len(uses) != 1 or value.is_graph_output():
+        return None
+    node = next(iter(uses)).node
+    return node if is_op(node, *op_types) and node.graph is value.graph else None
+
+
+def other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
+    """The other operand of a binary node."""
+    return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
+
+
+def last_dim(value: ir.Value | None) -> int | None:
+    if value is None or not value.shape:
+        return None
+    dim = value.shape[-1]
+    return dim if isinstance(dim, int) else None
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+        for node in graph:
+            yield from node.outputs
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)

@@ -1,0 +1,73 @@
+"""Weights live in one scratch file, so that a candidate model is only a small graph.
+
+ONNX Runtime maps the file, and a weight that many candidates share is written once.
+"""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+INLINE_BYTES = 1024
+"""Smaller tensors stay in the graph, where shape inference can read them."""
+_ALIGNMENT = 64
+
+
+class WeightFile:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._path = folder / "weights.bin"
+        self._path.touch()
+        self._lock = threading.Lock()
+
+    def add(self, source: Array | ir.TensorProtocol) -> ir.TensorProtocol:
+        """The same tensor, backed by the file if it is large."""
+        tensor = ir.tensor(source) if isinstance(source, np.ndarray) else source
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        content = tensor.tobytes()
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.release()
+        if len(content) < INLINE_BYTES:
+            # A copy, because a tensor from a parsed model keeps the whole model alive.
+            return ir.tensor(np.array(tensor.numpy()), dtype=tensor.dtype)
+        with self._lock, self._path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(content)
+        return ir.ExternalTensor(
+            self._path.name,
+            offset,
+            len(content),
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.numpy()),
+            name=tensor.name or "",
+            base_dir=self.folder,
+        )
+
+
+def read(tensor: ir.TensorProtocol) -> Array:
+    """A tensor's values. Unlike a memory map, they leave memory when the caller drops them."""
+    if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype.bitwidth < 8:
+        return tensor.numpy()
+    values = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
+    return values.reshape(tensor.shape.numpy())
+
+
+def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of an initializer that a caller cannot override."""
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    """The number held by a one-element constant of rank 0 or 1."""
+    tensor = constant_of(value)
+    if tensor is None or tensor.size != 1 or len(tensor.shape) > 1:
+        return None
+    return float(tensor.numpy().item())
