@@ -1,0 +1,111 @@
+"""Connections and transactions that behave alike on SQLite and PostgreSQL."""
+
+import errno
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from narrowcast.errors import InputError
+from narrowcast.service.errors import StorageFullError, StorageUnavailableError
+from narrowcast.service.settings import Settings
+
+_POSTGRES_DISK_FULL = "53100"
+_SQLITE_SET_UP = (
+    "PRAGMA busy_timeout = 30000",
+    "PRAGMA foreign_keys = ON",
+    f"PRAGMA journal_size_limit = {16 * 2**20}",
+)
+# A frozen process must not hold its row locks for longer than it takes to replace it.
+_POSTGRES_SET_UP = ("SET idle_in_transaction_session_timeout = '20s'",)
+_POSTGRES_TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+
+
+def database_url(settings: Settings) -> sa.URL:
+    if settings.database_url is None:
+        return sa.URL.create("sqlite", database=str(settings.home / "narrowcast.db"))
+    try:
+        url = sa.make_url(settings.database_url)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unreadable")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url
+    raise InputError(
+        "NARROWCAST_DATABASE_URL must look like postgresql://user:password@host/database; "
+        "leave it unset for SQLite"
+    )
+
+
+class Database:
+    def __init__(self, url: sa.URL) -> None:
+        self.url = url
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        timeouts = {name: v for name, v in _POSTGRES_TIMEOUTS.items() if name not in url.query}
+        self.engine = sa.create_engine(
+            url,
+            connect_args={} if self.is_sqlite else timeouts,
+            pool_pre_ping=not self.is_sqlite,
+            pool_size=10,
+            hide_parameters=True,
+        )
+        sa.event.listen(self.engine, "connect", self._set_up)
+
+    def _set_up(self, connection: Any, record: object) -> None:
+        for statement in _SQLITE_SET_UP if self.is_sqlite else _POSTGRES_SET_UP:
+            connection.execute(statement)
+        connection.commit()
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with storage_faults(), Session(self.engine, expire_on_commit=False) as session:
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        """One transaction, committed unless the block raises."""
+        with self.read() as session, session.begin():
+            if self.is_sqlite:  # it has no FOR UPDATE, so lock before the first read
+                session.execute(sa.text("BEGIN IMMEDIATE"))
+            yield session
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def now(session: Session) -> datetime:
+    """The time by the database's clock, on which all machines agree."""
+    if session.get_bind().dialect.name == "sqlite":
+        return datetime.now(UTC)
+    moment: datetime = session.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
+    return moment.astimezone(UTC)
+
+
+@contextmanager
+def storage_faults() -> Iterator[None]:
+    """Turn a full disk or a lost database into an error that says so."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StorageFullError("the disk is full: free some space and try again") from error
+        raise
+    except sa.exc.TimeoutError as error:
+        raise StorageUnavailableError("the database is overloaded: try again") from error
+    except sa.exc.DBAPIError as error:
+        if (
+            getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            or getattr(error.orig, "sqlstate", None) == _POSTGRES_DISK_FULL
+        ):
+            raise StorageFullError(
+                "the database's disk is full: free some space and try again"
+            ) from error
+        if error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
+            cause = str(error.orig).partition("\n")[0]
+            raise StorageUnavailableError(f"the database is unavailable: {cause}") from error
+        raise

@@ -1,0 +1,213 @@
+"""The schema as the code sees it. Only migrations create it; a test checks that the two agree."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from narrowcast.report import Stage
+from narrowcast.resources import Access, ErrorCode, JobStatus
+from narrowcast.service.storage.columns import AnyText, Counter, UtcTime, new_id
+from narrowcast.spec import TargetName
+
+BlobLocation = Literal["database", "s3"]
+
+
+class Row(DeclarativeBase):
+    metadata = sa.MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+        }
+    )
+    type_annotation_map = {  # noqa: RUF012
+        str: AnyText,
+        Literal: AnyText,
+        int: sa.BigInteger,
+        float: sa.Double,
+        datetime: UtcTime,
+        dict[str, Any]: sa.JSON(none_as_null=True),
+        list[str]: sa.JSON,
+        list[TargetName]: sa.JSON,
+    }
+
+
+class ListedRow(Row):
+    __abstract__ = True
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+
+
+class BlobRow(ListedRow):
+    """Being written while `sha256` is null, and being removed once `touched_at` is null too."""
+
+    __tablename__ = "blobs"
+
+    sha256: Mapped[str | None] = mapped_column(unique=True)
+    size_bytes: Mapped[int]
+    location: Mapped[BlobLocation]
+    touched_at: Mapped[datetime | None]
+
+
+class ChunkRow(Row):
+    """On SQLite this table has a file of its own, so it has no foreign key."""
+
+    __tablename__ = "chunks"
+
+    blob_id: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    data: Mapped[bytes]
+
+
+class UploadRow(ListedRow):
+    __abstract__ = True
+
+    name: Mapped[str]
+    sha256: Mapped[str] = mapped_column(sa.ForeignKey("blobs.sha256"))
+    size_bytes: Mapped[int]
+    info: Mapped[dict[str, Any]] = mapped_column()
+    created_at: Mapped[datetime]
+
+
+class ModelRow(UploadRow):
+    __tablename__ = "models"
+    __table_args__ = (sa.UniqueConstraint("sha256", "name"),)
+
+
+class DatasetRow(UploadRow):
+    __tablename__ = "datasets"
+    __table_args__ = (sa.UniqueConstraint("sha256", "name"),)
+
+
+class JobRow(ListedRow):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        sa.Index(None, "status", "id"),
+        sa.Index(None, "model_id", "id"),
+        sa.Index(None, "dataset_id", "id"),
+    )
+
+    model_id: Mapped[str | None] = mapped_column(sa.ForeignKey("models.id", ondelete="SET NULL"))
+    model_name: Mapped[str]
+    dataset_id: Mapped[str | None] = mapped_column(
+        sa.ForeignKey("datasets.id", ondelete="SET NULL")
+    )
+    dataset_name: Mapped[str | None]
+    spec: Mapped[dict[str, Any]]
+    target: Mapped[TargetName]
+    priority: Mapped[int]
+    device: Mapped[str | None]
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    request_sha256: Mapped[str]
+    retry_of: Mapped[str | None]
+
+    status: Mapped[JobStatus] = mapped_column(default="queued")
+    attempts: Mapped[int] = mapped_column(default=0)
+    lost_workers: Mapped[int] = mapped_column(default=0)
+    worker_id: Mapped[str | None]
+    stage: Mapped[Stage | None]
+    progress: Mapped[float] = mapped_column(default=0.0)
+    message: Mapped[str] = mapped_column(default="")
+
+    error: Mapped[str | None]
+    error_code: Mapped[ErrorCode | None]
+    result: Mapped[dict[str, Any] | None]
+    result_sha256: Mapped[str | None] = mapped_column(sa.ForeignKey("blobs.sha256"), index=True)
+    created_at: Mapped[datetime]
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+
+def _job_key() -> sa.ForeignKey:
+    return sa.ForeignKey("jobs.id", ondelete="CASCADE")
+
+
+class ReportRow(Row):
+    """Apart from the job's row, which is polled and must stay small."""
+
+    __tablename__ = "reports"
+
+    job_id: Mapped[str] = mapped_column(_job_key(), primary_key=True)
+    report: Mapped[dict[str, Any]]
+
+
+class TrialRow(Row):
+    __tablename__ = "trials"
+
+    job_id: Mapped[str] = mapped_column(_job_key(), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    trial: Mapped[dict[str, Any]]
+
+
+class LogRow(Row):
+    __tablename__ = "job_logs"
+    __table_args__ = (sa.Index(None, "job_id", "number"),)
+
+    number: Mapped[int] = mapped_column(Counter, primary_key=True)
+    job_id: Mapped[str] = mapped_column(_job_key())
+    time: Mapped[datetime]
+    level: Mapped[str]
+    message: Mapped[str]
+
+
+class JobTotalRow(Row):
+    """A histogram of finished jobs, so that metrics neither scan jobs nor drop on deletion."""
+
+    __tablename__ = "job_totals"
+
+    status: Mapped[JobStatus] = mapped_column(primary_key=True)
+    up_to_seconds: Mapped[float] = mapped_column(primary_key=True)
+    jobs: Mapped[int]
+    seconds: Mapped[float]
+
+
+class CacheRow(Row):
+    """Statistics or probes. They derive from a model and a dataset, and go when either does."""
+
+    __tablename__ = "cache_entries"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(sa.ForeignKey("blobs.sha256"), index=True)
+    size_bytes: Mapped[int]
+    model_id: Mapped[str] = mapped_column(sa.ForeignKey("models.id", ondelete="CASCADE"))
+    dataset_id: Mapped[str | None] = mapped_column(sa.ForeignKey("datasets.id", ondelete="CASCADE"))
+    used_at: Mapped[datetime]
+
+
+class WorkerRow(ListedRow):
+    __tablename__ = "workers"
+
+    host: Mapped[str]
+    device: Mapped[str]
+    hardware: Mapped[str]
+    memory_bytes: Mapped[int]
+    labels: Mapped[list[str]]
+    targets: Mapped[list[TargetName]]
+    version: Mapped[str]
+    gone: Mapped[bool]
+    """It stopped, or was found dead, and its job has been taken from it."""
+    started_at: Mapped[datetime]
+    last_seen_at: Mapped[datetime]
+
+
+class KeyRow(ListedRow):
+    __tablename__ = "api_keys"
+
+    name: Mapped[str]
+    access: Mapped[Access]
+    secret_sha256: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[datetime]
+    revoked_at: Mapped[datetime | None]
+
+
+class SignInRow(Row):
+    """A browser's stand-in for a key, so that no cookie holds the key itself."""
+
+    __tablename__ = "sign_ins"
+
+    token_sha256: Mapped[str] = mapped_column(primary_key=True)
+    key_id: Mapped[str] = mapped_column(sa.ForeignKey("api_keys.id", ondelete="CASCADE"))
+    expires_at: Mapped[datetime]

@@ -1,0 +1,150 @@
+"""What the HTTP API sends and receives: one definition for the server and the client."""
+
+from datetime import datetime
+from typing import Annotated, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from narrowcast.data.summary import DatasetInfo
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.report import Stage, Verdict
+from narrowcast.spec import Spec, TargetName
+
+JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ErrorCode = Literal[
+    "bad_input", "device", "memory", "time", "crash", "storage", "workers_lost", "internal"
+]
+Access = Literal["read-only", "read-write"]
+WorkerStatus = Literal["idle", "busy", "away"]
+Identifier = Annotated[str, Field(min_length=1, max_length=64)]
+
+ACTIVE_STATUSES: tuple[JobStatus, ...] = ("queued", "running")
+MAX_PRIORITY = 100
+
+Item = TypeVar("Item")
+
+
+class _Resource(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Page(_Resource, Generic[Item]):
+    """Part of a collection, newest first."""
+
+    items: list[Item]
+    next_cursor: str | None = Field(description="Pass as `cursor` for the next page; null at last")
+
+
+class Upload(_Resource):
+    """A stored file."""
+
+    id: str
+    name: str
+    sha256: str
+    size_bytes: int
+    created_at: datetime
+
+
+class StoredModel(Upload):
+    info: ModelInfo
+
+
+class StoredDataset(Upload):
+    info: DatasetInfo
+
+
+class JobRequest(Spec):
+    """The options of `tune`, with what to tune and where."""
+
+    model_id: Identifier
+    dataset_id: Identifier | None = Field(None, description="Without it, inputs are generated")
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first")
+    device: str | None = Field(
+        None,
+        min_length=1,
+        max_length=200,
+        description="A worker's label, or whole words of its hardware's name, such as `A100`",
+    )
+
+    @model_validator(mode="after")
+    def _is_unicode(self) -> Self:
+        try:
+            self.model_dump_json()
+        except ValueError:  # JSON can spell a lone surrogate, which UTF-8 cannot
+            raise ValueError("a string is not valid Unicode") from None
+        return self
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(**{name: getattr(self, name) for name in Spec.model_fields})
+
+
+class JobResult(_Resource):
+    """The headline of a report."""
+
+    accepted: bool
+    verdict: Verdict | None
+    summary: str
+    speedup: float | None = Field(description="Null when the target was emulated")
+    size_ratio: float
+    emulated: bool
+    format: Literal["onnx", "zip"] = Field(description="Of the download")
+    sha256: str = Field(description="Of the download")
+    size_bytes: int = Field(description="Of the download")
+
+
+class JobState(_Resource):
+    """A job as it stands."""
+
+    id: str
+    status: JobStatus
+    progress: float = Field(ge=0, le=1, description="Of the current attempt")
+    stage: Stage | None
+    message: str = Field(description="What a running job is doing, or why a queued one waits")
+    error: str | None
+    error_code: ErrorCode | None
+    result: JobResult | None
+    model_id: str | None = Field(description="Null once the model has been deleted")
+    model_name: str
+    dataset_id: str | None = Field(description="Null without a dataset, or once it is deleted")
+    dataset_name: str | None
+    spec: Spec
+    priority: int
+    device: str | None
+    attempts: int = Field(description="Times that a worker has started this job")
+    worker_id: str | None
+    retry_of: str | None
+    created_at: datetime
+    started_at: datetime | None = Field(description="Of the current attempt")
+    finished_at: datetime | None
+
+
+class LogLine(_Resource):
+    number: int = Field(description="Pass the last one seen as `after` to read on")
+    time: datetime
+    level: str
+    message: str
+
+
+class WorkerState(_Resource):
+    id: str
+    status: WorkerStatus
+    host: str
+    device: str = Field(description="`cpu` or `cuda:N`")
+    hardware: str = Field(description="The name of the CPU or GPU")
+    memory_bytes: int
+    labels: list[str]
+    targets: list[TargetName] = Field(description="What it runs for real")
+    job_id: str | None
+    version: str
+    started_at: datetime
+    last_seen_at: datetime
+
+
+class Problem(_Resource):
+    """An error, as RFC 9457 has it."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str = Field(description="The cause and the remedy")
