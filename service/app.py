@@ -1,0 +1,45 @@
+"""Assembles the API."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import APIRouter, Depends, FastAPI
+
+from narrowcast.service import problems
+from narrowcast.service.access import routes as access
+from narrowcast.service.access.guard import Guard
+from narrowcast.service.backend import Backend
+from narrowcast.service.dashboard import routes as dashboard
+from narrowcast.service.datasets import routes as datasets
+from narrowcast.service.jobs import results
+from narrowcast.service.jobs import routes as jobs
+from narrowcast.service.models import routes as models
+from narrowcast.service.monitoring import routes as monitoring
+from narrowcast.service.uploads.intake import Intake
+from narrowcast.service.workers import routes as workers
+
+
+def create_app(backend: Backend, scratch: Path) -> FastAPI:
+    """`scratch` holds uploads until they have been validated."""
+    app = FastAPI(
+        title="Narrowcast",
+        version=version("narrowcast"),
+        summary="Accuracy-aware mixed-precision tuning for ONNX models",
+        docs_url=None,  # these two pages load scripts from a CDN
+        redoc_url=None,
+        responses=problems.DOCUMENTED,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.backend = backend
+    app.state.intake = Intake(backend, scratch)
+    app.add_middleware(Guard, loopback_only=not backend.settings.require_keys)
+    problems.answer_with_problems(app)
+
+    guarded = APIRouter(dependencies=[Depends(access.authorize)])
+    for feature in (jobs, results, models, datasets, workers, monitoring):
+        guarded.include_router(feature.router)
+    app.include_router(guarded)
+    app.include_router(access.router)
+    app.include_router(monitoring.health_router)
+    dashboard.mount(app)
+    return app

@@ -1,0 +1,1 @@
+"""The web pages, as static files that poll the API."""

@@ -1,0 +1,1 @@
+"""Jobs: their submission, routing, life cycle and results."""

@@ -1,0 +1,103 @@
+"""What a job has produced: its trials and log so far, then its report and model."""
+
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Query, Request, Response
+from sqlalchemy.orm import Session
+
+from narrowcast.report import Plan, Report, Trial
+from narrowcast.resources import JobResult, LogLine
+from narrowcast.service.dependencies import TheBackend
+from narrowcast.service.downloads import attachment, send_blob
+from narrowcast.service.errors import ConflictError
+from narrowcast.service.jobs.ops_csv import ops_as_csv
+from narrowcast.service.storage.queries import find
+from narrowcast.service.storage.tables import JobRow, LogRow, ReportRow, TrialRow
+
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
+
+_MEDIA_TYPES = {"onnx": "application/octet-stream", "zip": "application/zip"}
+_FILE: dict[str, Any] = {"content": {media_type: {} for media_type in _MEDIA_TYPES.values()}}
+
+
+@router.get("/report")
+def get_report(backend: TheBackend, job_id: str) -> Report:
+    with backend.database.read() as session:
+        return _report(session, _succeeded(session, job_id))
+
+
+@router.get("/plan")
+def get_plan(backend: TheBackend, job_id: str, response: Response) -> Plan:
+    """The recipe of each op, for `narrowcast convert`."""
+    with backend.database.read() as session:
+        job = _succeeded(session, job_id)
+        response.headers.update(attachment(_file_name(job, "plan.json")))
+        return _report(session, job).plan
+
+
+@router.get("/ops.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+def get_ops(backend: TheBackend, job_id: str) -> Response:
+    """The report's ops, for a spreadsheet."""
+    with backend.database.read() as session:
+        job = _succeeded(session, job_id)
+        table = ops_as_csv(_report(session, job).ops)
+    return Response(table, media_type="text/csv", headers=attachment(_file_name(job, "ops.csv")))
+
+
+@router.head("/model", include_in_schema=False)
+@router.get("/model", response_class=Response, responses={200: _FILE, 206: _FILE})
+def get_tuned_model(backend: TheBackend, job_id: str, request: Request) -> Response:
+    """The tuned model, or a zip if it is several files. `ETag` is its SHA-256; `Range` works."""
+    with backend.database.read() as session:
+        job = _succeeded(session, job_id)
+    result = JobResult.model_validate(job.result)
+    return send_blob(
+        backend.blobs,
+        request,
+        sha256=result.sha256,
+        size=result.size_bytes,
+        name=_file_name(job, f"tuned.{result.format}"),
+        media_type=_MEDIA_TYPES[result.format],
+    )
+
+
+@router.get("/trials")
+def list_trials(backend: TheBackend, job_id: str) -> list[Trial]:
+    """The plans measured so far."""
+    with backend.database.read() as session:
+        find(session, JobRow, job_id)
+        query = sa.select(TrialRow.trial).filter_by(job_id=job_id).order_by(TrialRow.number)
+        return [Trial.model_validate(trial) for trial in session.scalars(query)]
+
+
+@router.get("/log")
+def get_log(
+    backend: TheBackend, job_id: str, after: Annotated[int, Query(ge=0, lt=2**53)] = 0
+) -> list[LogLine]:
+    """The log of every attempt, oldest line first."""
+    with backend.database.read() as session:
+        find(session, JobRow, job_id)
+        query = sa.select(LogRow).where(LogRow.job_id == job_id, LogRow.number > after)
+        lines = session.scalars(query.order_by(LogRow.number))
+        return [LogLine.model_validate(line, from_attributes=True) for line in lines]
+
+
+def _succeeded(session: Session, job_id: str) -> JobRow:
+    job = find(session, JobRow, job_id)
+    if job.status != "succeeded":
+        remedy = "retry it" if job.finished_at else "wait until it has succeeded"
+        raise ConflictError(f"job {job.id} has status {job.status}, so it has no result: {remedy}")
+    return job
+
+
+def _report(session: Session, job: JobRow) -> Report:
+    stored = session.get(ReportRow, job.id)
+    if stored is None:
+        raise ConflictError(f"job {job.id} has just been deleted")
+    return Report.model_validate(stored.report)
+
+
+def _file_name(job: JobRow, ending: str) -> str:
+    return f"{PurePosixPath(job.model_name).stem}.{ending}"

@@ -1,0 +1,113 @@
+"""Submitting, watching, cancelling and deleting jobs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Response
+from sqlalchemy.orm import Session
+
+from narrowcast.admission import Admission
+from narrowcast.resources import ACTIVE_STATUSES, JobRequest, JobState, JobStatus, Page
+from narrowcast.service.backend import Backend
+from narrowcast.service.dependencies import PageSize, TheBackend
+from narrowcast.service.errors import ConflictError
+from narrowcast.service.jobs import lifecycle, submission
+from narrowcast.service.storage.queries import find, list_newest
+from narrowcast.service.storage.tables import JobRow
+from narrowcast.service.workers.registry import load_fleet
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        min_length=1,
+        max_length=255,
+        description="A repeated request with the same key answers with the first one's job",
+    ),
+]
+
+
+@router.post("", status_code=202)
+def create_job(
+    backend: TheBackend,
+    request: JobRequest,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> JobState:
+    """Check that the data and options fit the model, and queue the job."""
+    return _accepted(backend, submission.submit(backend, request, idempotency_key), response)
+
+
+@router.post("/check")
+def check_job(backend: TheBackend, request: JobRequest) -> Admission:
+    """Make the checks of submission and say which metric the job would use. Queues nothing."""
+    return submission.check(backend, request)
+
+
+@router.get("")
+def list_jobs(
+    backend: TheBackend,
+    status: JobStatus | None = None,
+    model_id: str | None = None,
+    dataset_id: str | None = None,
+    limit: PageSize = 50,
+    cursor: str | None = None,
+) -> Page[JobState]:
+    with backend.database.read() as session:
+        jobs, next_cursor = list_newest(
+            session, JobRow, limit, cursor, status=status, model_id=model_id, dataset_id=dataset_id
+        )
+        return Page[JobState](items=_states(backend, session, jobs), next_cursor=next_cursor)
+
+
+@router.get("/{job_id}")
+def get_job(backend: TheBackend, job_id: str) -> JobState:
+    with backend.database.read() as session:
+        return _states(backend, session, [find(session, JobRow, job_id)])[0]
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(backend: TheBackend, job_id: str) -> JobState:
+    """Stop a queued or running job."""
+    with backend.database.write() as session:
+        job = find(session, JobRow, job_id, lock=True)
+        lifecycle.cancel(session, job)
+    return JobState.model_validate(job, from_attributes=True)
+
+
+@router.post("/{job_id}/retry", status_code=202)
+def retry_job(
+    backend: TheBackend, job_id: str, response: Response, idempotency_key: IdempotencyKey = None
+) -> JobState:
+    """Queue a failed or cancelled job's request again, as a new job."""
+    return _accepted(backend, submission.retry(backend, job_id, idempotency_key), response)
+
+
+@router.delete("/{job_id}", status_code=204)
+def delete_job(backend: TheBackend, job_id: str) -> None:
+    """Delete a finished job with its report, log and tuned model."""
+    with backend.database.write() as session:
+        job = find(session, JobRow, job_id, lock=True)
+        if job.status in ACTIVE_STATUSES:
+            raise ConflictError(f"job {job.id} is {job.status}: cancel it first")
+        session.delete(job)
+    backend.blobs.release([job.result_sha256] if job.result_sha256 else [])
+
+
+def _accepted(backend: Backend, job: JobRow, response: Response) -> JobState:
+    response.headers["Location"] = f"{router.prefix}/{job.id}"
+    with backend.database.read() as session:
+        return _states(backend, session, [job])[0]
+
+
+def _states(backend: Backend, session: Session, jobs: list[JobRow]) -> list[JobState]:
+    states = [JobState.model_validate(job, from_attributes=True) for job in jobs]
+    if all(job.status != "queued" for job in jobs):
+        return states
+    fleet = load_fleet(session, backend.settings)
+    return [
+        state.model_copy(update={"message": fleet.why_waiting(job)})
+        if job.status == "queued"
+        else state
+        for job, state in zip(jobs, states, strict=True)
+    ]

@@ -1,0 +1,95 @@
+"""Which workers may run a job, and why a queued job waits."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from narrowcast.errors import SpecError
+from narrowcast.service.storage.tables import JobRow, WorkerRow
+from narrowcast.spec import Spec
+
+
+def pool_of(worker: WorkerRow) -> str:
+    """Workers that may run exactly the same jobs share a queue."""
+    traits = json.dumps([worker.hardware, sorted(worker.labels), sorted(worker.targets)])
+    return f"{worker.device.partition(':')[0]}-{hashlib.sha256(traits.encode()).hexdigest()[:12]}"
+
+
+def spec_for(worker: WorkerRow, spec: Spec) -> Spec:
+    """Routing has settled whether to emulate, so the engine must not decide again."""
+    if spec.target == "cpu":
+        return spec
+    emulate = worker.device == "cpu"
+    return spec.model_copy(update={"emulate": emulate, "require_device": not emulate})
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Every registered worker, present or away, at one moment."""
+
+    workers: list[WorkerRow]
+    time: datetime
+    grace: timedelta
+
+    def is_away(self, worker: WorkerRow) -> bool:
+        return worker.gone or self.time - worker.last_seen_at > self.grace
+
+    def may_run(self, worker: WorkerRow, job: JobRow) -> bool:
+        if job.device is not None and not _is_device(worker, job.device):
+            return False
+        return ("cpu" if self._is_emulated(job) else job.target) in worker.targets
+
+    def pools_for(self, job: JobRow) -> set[str]:
+        """Pools that are away pick up their queued jobs when they return."""
+        present = [worker for worker in self._candidates(job) if not self.is_away(worker)]
+        return {pool_of(worker) for worker in present}
+
+    def check_device(self, job: JobRow) -> None:
+        """A mistyped `device` would wait for ever."""
+        if job.device is not None and not self._candidates(job):
+            known = sorted({name for w in self.workers for name in (w.hardware, *w.labels)})
+            raise SpecError(
+                f'no registered worker for target "{job.target}" matches device "{job.device}": '
+                f"the workers' hardware and labels are {json.dumps(known, ensure_ascii=False)}"
+            )
+
+    def why_waiting(self, job: JobRow) -> str:
+        candidates = self._candidates(job)
+        needs_gpu = job.target != "cpu" and not self._is_emulated(job)
+        wanted = f"{job.target} worker" if needs_gpu else "CPU worker"
+        if job.device is not None:
+            wanted += f' that matches "{job.device}"'
+        if any(not self.is_away(worker) for worker in candidates):
+            return f"waiting for a free {wanted}"
+        remedy = "start `narrowcast worker`"
+        if needs_gpu:
+            remedy = "start `narrowcast worker --device cuda:0`, or submit the job with `emulate`"
+        if not candidates:
+            return f"waiting for a {wanted}, but none is registered: {remedy}"
+        last = max(candidates, key=lambda worker: worker.last_seen_at)
+        return (
+            f"waiting for a {wanted}, but {last.hardware} on {last.host} has been away since "
+            f"{last.last_seen_at:%Y-%m-%d %H:%M:%S} UTC: {remedy}"
+        )
+
+    def _candidates(self, job: JobRow) -> list[WorkerRow]:
+        return [worker for worker in self.workers if self.may_run(worker, job)]
+
+    def _is_emulated(self, job: JobRow) -> bool:
+        if job.target == "cpu" or job.spec["require_device"]:
+            return False
+        return job.spec["emulate"] or all(worker.device == "cpu" for worker in self.workers)
+
+
+def _is_device(worker: WorkerRow, device: str) -> bool:
+    """Whole words only, or `A10` would also mean an A100."""
+    if device.casefold() in map(str.casefold, worker.labels):
+        return True
+    words = _words(device)
+    return bool(words) and f" {words} " in f" {_words(worker.hardware)} "
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", name.casefold()))

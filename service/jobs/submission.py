@@ -1,0 +1,113 @@
+"""Checks a request for a job, and queues it exactly once."""
+
+import hashlib
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from narrowcast.admission import Admission, check_job
+from narrowcast.data.summary import DatasetInfo
+from narrowcast.errors import SpecError
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.resources import JobRequest
+from narrowcast.service.backend import Backend
+from narrowcast.service.errors import ConflictError, QueueFullError
+from narrowcast.service.jobs.lifecycle import note
+from narrowcast.service.storage.database import now
+from narrowcast.service.storage.queries import find
+from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
+from narrowcast.service.workers.registry import load_fleet
+
+
+def check(backend: Backend, request: JobRequest) -> Admission:
+    with backend.database.read() as session:
+        return _admit(backend, session, request)[1]
+
+
+def submit(
+    backend: Backend, request: JobRequest, idempotency_key: str | None, retry_of: str | None = None
+) -> JobRow:
+    # Without defaults, so that a release which adds an option still knows a repeated request.
+    content = f"{retry_of} {request.model_dump_json(exclude_defaults=True)}"
+    fingerprint = hashlib.sha256(content.encode()).hexdigest()
+    try:
+        return _submit(backend, request, idempotency_key, fingerprint, retry_of)
+    except sa.exc.IntegrityError:  # a twin request or a deletion won a race; now it is visible
+        return _submit(backend, request, idempotency_key, fingerprint, retry_of)
+
+
+def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
+    """A retry is a new job: the old one stays final, with its error and its log."""
+    with backend.database.read() as session:
+        job = find(session, JobRow, job_id)
+    if job.status not in ("failed", "cancelled"):
+        raise ConflictError(
+            f"job {job.id} has status {job.status}: only a failed or cancelled job can be retried"
+        )
+    if job.model_id is None or (job.dataset_name is not None and job.dataset_id is None):
+        raise ConflictError(
+            f"the model or dataset of job {job.id} was deleted: upload it and submit a new job"
+        )
+    request = JobRequest(
+        **job.spec,
+        model_id=job.model_id,
+        dataset_id=job.dataset_id,
+        priority=job.priority,
+        device=job.device,
+    )
+    return submit(backend, request, idempotency_key, retry_of=job.id)
+
+
+def _submit(
+    backend: Backend, request: JobRequest, key: str | None, fingerprint: str, retry_of: str | None
+) -> JobRow:
+    with backend.database.write() as session:
+        if key and (earlier := session.scalar(sa.select(JobRow).filter_by(idempotency_key=key))):
+            if earlier.request_sha256 != fingerprint:
+                raise SpecError(
+                    f"this Idempotency-Key made job {earlier.id} from a different request: "
+                    "use a new key for a new job"
+                )
+            return earlier
+        job, _ = _admit(backend, session, request)
+        _check_room(session, backend.settings.max_queued_jobs)
+        job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
+        session.add(job)
+        session.flush()
+        for pool in load_fleet(session, backend.settings).pools_for(job):
+            backend.queue.offer(session, job, pool)
+        note(session, job, f"queued: {job.model_name} for {job.target}")
+        return job
+
+
+def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[JobRow, Admission]:
+    model = find(session, ModelRow, request.model_id)
+    dataset = find(session, DatasetRow, request.dataset_id) if request.dataset_id else None
+    admission = check_job(
+        ModelInfo.model_validate(model.info),
+        DatasetInfo.model_validate(dataset.info) if dataset else None,
+        request.spec,
+    )
+    job = JobRow(
+        model_id=model.id,
+        model_name=model.name,
+        dataset_id=dataset.id if dataset else None,
+        dataset_name=dataset.name if dataset else None,
+        spec=request.spec.model_dump(mode="json"),
+        target=request.target,
+        priority=request.priority,
+        device=request.device,
+        created_at=now(session),
+    )
+    load_fleet(session, backend.settings).check_device(job)
+    return job, admission
+
+
+def _check_room(session: Session, limit: int) -> None:
+    queued = session.execute(sa.select(sa.func.count()).where(JobRow.status == "queued"))
+    if queued.scalar_one() >= limit:
+        raise QueueFullError(
+            f"the queue is at its limit of {limit} jobs: wait, cancel some, "
+            "or raise NARROWCAST_MAX_QUEUED_JOBS",
+            headers={"Retry-After": "30"},
+        )

@@ -1,0 +1,40 @@
+"""Uploading, listing and deleting models."""
+
+from fastapi import APIRouter, Request
+
+from narrowcast.resources import Page, StoredModel, Upload
+from narrowcast.service.dependencies import PageSize, TheBackend
+from narrowcast.service.storage.queries import find
+from narrowcast.service.storage.tables import ModelRow
+from narrowcast.service.uploads.intake import TheIntake
+from narrowcast.service.uploads.multipart import REQUEST_BODY
+from narrowcast.service.uploads.queries import delete_upload, list_uploads
+
+router = APIRouter(prefix="/v1/models", tags=["models"])
+
+
+@router.post("", status_code=201, openapi_extra={"requestBody": REQUEST_BODY})
+async def upload_model(intake: TheIntake, request: Request) -> StoredModel:
+    """Store an ONNX file, or a zip of a model with its external data, or of several models."""
+    return StoredModel.model_validate(await intake.accept(request, ModelRow), from_attributes=True)
+
+
+@router.get("")
+def list_models(
+    backend: TheBackend, sha256: str | None = None, limit: PageSize = 50, cursor: str | None = None
+) -> Page[Upload]:
+    """Filter by `sha256` to learn whether an upload can be skipped."""
+    return list_uploads(backend, ModelRow, sha256, limit, cursor)
+
+
+@router.get("/{model_id}")
+def get_model(backend: TheBackend, model_id: str) -> StoredModel:
+    """The model with its signature."""
+    with backend.database.read() as session:
+        return StoredModel.model_validate(find(session, ModelRow, model_id), from_attributes=True)
+
+
+@router.delete("/{model_id}", status_code=204)
+def delete_model(backend: TheBackend, model_id: str) -> None:
+    """Delete a model that no queued or running job uses."""
+    delete_upload(backend, ModelRow, model_id)

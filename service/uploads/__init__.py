@@ -1,0 +1,1 @@
+"""What models and datasets share: receiving, validating, storing and deleting a file."""

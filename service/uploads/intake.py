@@ -1,0 +1,128 @@
+"""Takes an upload from the wire to the database. A file that fails on the way leaves nothing."""
+
+import errno
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import anyio
+import sqlalchemy as sa
+from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
+from sqlalchemy.orm import Session
+
+from narrowcast.errors import InputError, LimitError
+from narrowcast.service.backend import Backend
+from narrowcast.service.storage.blobs import HashedFile
+from narrowcast.service.storage.database import now, storage_faults
+from narrowcast.service.storage.queries import noun
+from narrowcast.service.storage.tables import UploadRow
+from narrowcast.service.subprocesses import (
+    describe_exit,
+    environment_without_secrets,
+    module_command,
+)
+from narrowcast.service.uploads.inspector import Answer, Question
+from narrowcast.service.uploads.multipart import receive_file, safe_suffix
+
+Stored = TypeVar("Stored", bound=UploadRow)
+
+logger = logging.getLogger(__name__)
+
+
+class Intake:
+    def __init__(self, backend: Backend, scratch: Path) -> None:
+        self._backend, self._scratch = backend, scratch
+        # Apart from the routes' threads, so that slow uploads cannot starve polling.
+        self._limiter = anyio.CapacityLimiter(4)
+
+    async def accept(self, request: Request, table: type[Stored]) -> Stored:
+        with storage_faults():
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+            try:
+                limit = self._backend.settings.max_upload_bytes
+                name, file = await receive_file(request, folder, limit)
+                return await anyio.to_thread.run_sync(
+                    self._store, table, name, file, limiter=self._limiter
+                )
+            finally:
+                await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)
+
+    def _store(self, table: type[Stored], name: str, file: HashedFile) -> Stored:
+        """The same file under the same name is one record, so a client may safely repeat itself."""
+        twin = sa.select(table).filter_by(sha256=file.sha256, name=name)
+        with self._backend.database.read() as session:
+            if known := session.scalar(twin):
+                return known
+        path = file.path.rename(file.path.with_suffix(safe_suffix(name)))
+        info = self._inspect(table, name, path)
+
+        def link(session: Session) -> Stored:
+            row = session.scalar(twin) or table(
+                name=name,
+                sha256=file.sha256,
+                size_bytes=file.size_bytes,
+                info=info,
+                created_at=now(session),
+            )
+            session.add(row)
+            return row
+
+        row = self._backend.blobs.put(HashedFile(path, file.sha256, file.size_bytes), link)
+        logger.info("stored %s %s: %s", noun(table), row.id, name)
+        return row
+
+    def _inspect(self, table: type[UploadRow], name: str, path: Path) -> dict[str, Any]:
+        settings = self._backend.settings
+        # Beside the upload's folder, where a model's external data cannot name it.
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            question = Question(
+                kind=table.__tablename__,
+                path=path,
+                name=name,
+                limits=settings.limits,
+                answer_path=Path(folder, "answer.json"),
+            )
+            _run_inspector(question, settings.max_inspection_seconds)
+            answer = Answer.model_validate_json(question.answer_path.read_bytes())
+        if answer.info is None:
+            raise (LimitError if answer.over_limit else InputError)(answer.refusal)
+        return answer.info
+
+
+def _run_inspector(question: Question, timeout: float) -> None:
+    try:
+        subprocess.run(
+            module_command("narrowcast.service.uploads.inspector"),
+            input=question.model_dump_json().encode(),
+            capture_output=True,
+            env=environment_without_secrets() | {"TMPDIR": str(question.answer_path.parent)},
+            timeout=timeout,
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise LimitError(
+            f"reading {question.name} took over {timeout:g} seconds: send a smaller file, "
+            "or raise NARROWCAST_MAX_INSPECTION_SECONDS"
+        ) from None
+    except subprocess.CalledProcessError as error:
+        output = error.stderr.decode(errors="replace")
+        logger.error("the reader of %s crashed: %s", question.name, output[-4000:])
+        if os.strerror(errno.ENOSPC) in output:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+        raise InputError(
+            f"{question.name} made its reader crash with {describe_exit(error.returncode)}: "
+            "the file is probably damaged, so export it again"
+        ) from None
+
+
+async def _intake(request: Request) -> Intake:
+    intake: Intake = request.app.state.intake
+    return intake
+
+
+TheIntake = Annotated[Intake, Depends(_intake)]

@@ -1,0 +1,1 @@
+"""The workers, as the database and the API know them."""
