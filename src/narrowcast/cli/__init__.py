@@ -8,6 +8,7 @@ import sys
 
 import typer
 
+from narrowcast.cli import jobs, keys, migrate, serve, worker
 from narrowcast.errors import InputError, NarrowcastError
 
 EXIT_FAILURE = 1
@@ -20,6 +21,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(serve.serve)
+app.command()(worker.worker)
+app.command()(migrate.migrate)
+app.add_typer(jobs.app)
+app.add_typer(keys.app)
 
 
 @app.callback()
