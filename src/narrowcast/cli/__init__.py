@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from narrowcast.cli import jobs, keys, migrate, serve, worker
+from narrowcast.cli import jobs, keys, migrate, serve, tune, worker
 from narrowcast.errors import InputError, NarrowcastError
 
 EXIT_FAILURE = 1
@@ -21,6 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(tune.tune)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(migrate.migrate)

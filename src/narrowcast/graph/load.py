@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from narrowcast import sniff
 from narrowcast.archive import unpack_zip
-from narrowcast.errors import ModelError
+from narrowcast.errors import InputError, ModelError
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.stored_tensors import check_tensors
 from narrowcast.graph.structure import check_structure
@@ -74,6 +74,14 @@ def load_models(
     )
 
 
+def external_data_files(path: Path) -> list[Path]:
+    """The files beside a model that hold its weights; none if it is not a readable model."""
+    try:
+        return list(check_tensors(_parse(path, path.name), path, "", DEFAULT_LIMITS).values())
+    except InputError:
+        return []
+
+
 def _find_models(path: Path, name: str, work_dir: Path, limits: Limits) -> dict[Path, str]:
     """Each model's file, with what errors call it."""
     if path.is_dir():
@@ -108,7 +116,7 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
         ):
             try:
                 with memoryview(mapped) as view:
-                    proto.ParseFromString(view)
+                    proto.ParseFromString(view)  # type: ignore[arg-type]
             except DecodeError:
                 proto.Clear()
     if proto.HasField("graph"):

@@ -64,8 +64,8 @@ class Metric(ABC):
     """A score over samples. A subclass gives `terms` and `score`; the rest has defaults."""
 
     name: str
-    higher_is_better: ClassVar[bool] = True
-    needs_labels: ClassVar[bool] = False
+    higher_is_better: bool = True
+    needs_labels: bool = False
     reads_every_output: ClassVar[bool] = False
     """Without a named output: True takes the worst of all outputs, False reads the first."""
     always_absolute: ClassVar[bool] = False

@@ -76,7 +76,7 @@ def read_decisions(pair: Pair, *, labelled: bool = False) -> Decisions:
         return Decisions(tuned, fp32, np.ones(fp32.shape[:2], bool))
     valid = by_rows(valid)
     tuned, fp32 = (np.where(valid, logits, RULED_OUT) for logits in (tuned, fp32))
-    return Decisions(tuned, fp32, valid.any(-1))
+    return Decisions(tuned, fp32, np.asarray(valid.any(-1)))
 
 
 def read_labelled(pair: Pair, *, ignored: int = IGNORED_LABEL) -> tuple[Decisions, Array]:
@@ -206,7 +206,7 @@ def kept_margins(terms: Array) -> Array:
 def thin(values: Array) -> Array:
     if len(values) <= KEPT_MARGINS:
         return values
-    return values[np.linspace(0, len(values) - 1, KEPT_MARGINS).astype(int)]
+    return np.asarray(values[np.linspace(0, len(values) - 1, KEPT_MARGINS).astype(int)])
 
 
 def near_width(fp32_margins: Array) -> float:

@@ -21,7 +21,8 @@ def read_format(files: Files) -> Format:
         if each.matches(files):
             return each(files)
     raise DataError(
-        f"{files.name} holds no samples in a known format, but {quoted(f.name for f in files.all)}: "
+        f"{files.name} holds no samples in a known format, "
+        f"only {quoted(file.name for file in files.all)}: "
         "give .npz or .npy files, images, CSV, JSON Lines, text with its tokenizer.json, "
         "or test_data_set_N folders"
     )

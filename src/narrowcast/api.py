@@ -1,0 +1,114 @@
+"""`narrowcast.tune`: one job, run in this process."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from narrowcast.cache import Cache, FolderCache, NoCache
+from narrowcast.destinations import check_destination
+from narrowcast.errors import InputError
+from narrowcast.packing import place_files, write_zip
+from narrowcast.report import Progress, Report
+from narrowcast.sources import DataSource, ModelSource, StrPath, gather_sources
+from narrowcast.spec import parse_spec
+
+if TYPE_CHECKING:
+    from narrowcast.metrics.base import Metric
+
+
+class Result:
+    """A tuned model and its report. The model lies in a temporary folder until `save`."""
+
+    def __init__(self, report: Report, files: Sequence[Path], inputs: Sequence[Path]) -> None:
+        self.report = report
+        self._inputs = inputs
+        folder = Path(tempfile.mkdtemp(prefix="narrowcast-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._files = [Path(shutil.move(file, folder / file.name)) for file in files]
+
+    def save(self, path: StrPath) -> list[Path]:
+        """Write the model, and return the files written.
+
+        External data, or the members of a set of models, go beside `path`. A name that ends in
+        `.zip` gets one zip. The job's own inputs are never overwritten.
+        """
+        destination = Path(path)
+        check_destination(destination, self._inputs)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent) as staging:
+            if destination.suffix.lower() == ".zip":
+                copies = [Path(staging, destination.name)]
+                write_zip(copies[0], {file.name: file for file in self._files})
+            else:
+                copies = [shutil.copyfile(file, Path(staging, file.name)) for file in self._files]
+            return place_files(copies, destination)
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.report.summary}>"
+
+
+def tune(
+    model: ModelSource,
+    data: DataSource | None = None,
+    *,
+    metric: str | Callable[..., float] | None = None,
+    higher_is_better: bool = True,
+    home: StrPath | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Find the best model within a tolerance. If there is none, `report.accepted` is False.
+
+    Args:
+        model: An ONNX file, a zip, `hf://owner/repo/path.onnx` or a `ModelProto`.
+        data: A file, folder or zip; a dict of arrays with samples along axis 0; or a list of such
+            dicts, each one complete feed. Without it the result is `unverified`.
+        metric: A metric's name, or a function `(output, fp32_output[, label])` that scores one
+            sample. The scores are averaged.
+        higher_is_better: False if that function measures an error.
+        home: A folder that keeps statistics and probes for later jobs.
+        on_progress: Called as the search moves on.
+        options: The other fields of `Spec`, such as `tolerance`, `objective` and `target`.
+    """
+    custom: Metric | None = None
+    if callable(metric):
+        from narrowcast.metrics.custom import CustomMetric
+
+        custom = CustomMetric(metric, higher_is_better=higher_is_better)
+    elif metric is not None:
+        options["metric"] = metric
+    spec = parse_spec(options)
+
+    from narrowcast.search.job import Job
+    from narrowcast.search.run import run_search
+
+    with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
+        sources = gather_sources(model, data, Path(scratch))
+        work_dir = Path(scratch, "work")
+        work_dir.mkdir()
+        outcome = run_search(
+            Job(
+                model=sources.model,
+                data=sources.data,
+                spec=spec,
+                work_dir=work_dir,
+                cache=_open_cache(home),
+                custom_metric=custom,
+                on_progress=on_progress or (lambda progress: None),
+            )
+        )
+        return Result(outcome.report, outcome.files, sources.originals)
+
+
+def _open_cache(home: StrPath | None) -> Cache:
+    if home is None:
+        return NoCache()
+    try:
+        return FolderCache(Path(home).expanduser() / "cache")
+    except OSError as error:
+        raise InputError(
+            f"cannot keep a cache in {home} ({error.strerror}): choose another home"
+        ) from None

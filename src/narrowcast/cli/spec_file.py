@@ -1,0 +1,63 @@
+"""Reads the options of a job from `--spec` and from flags."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from narrowcast.errors import SpecError
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec import Spec, parse_spec
+from narrowcast.wording import did_you_mean
+
+
+def build_spec(file: Path | None, flags: Mapping[str, Any]) -> Spec:
+    """Flags that were given win over the file. `flags` may hold others, which are passed over."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    options = {} if file is None else read_spec_file(file)
+    options |= {name: given[name] for name in Spec.model_fields if name in given}
+    if "=" in given.get("buckets", ""):
+        named = (part.partition("=") for part in given["buckets"].split(","))
+        options["buckets"] = {name.strip(): length for name, _, length in named}
+    if steps := {name: given[name] for name in Preprocessing.model_fields if name in given}:
+        options["preprocessing"] = _part(options, "preprocessing", {}) | steps
+    if further := [_parse_requirement(text) for text in given.get("also", ())]:
+        options["metrics"] = _part(options, "metrics", []) + further
+    return parse_spec(options)
+
+
+def read_spec_file(path: Path) -> dict[str, Any]:
+    """A YAML or JSON mapping of `Spec`'s fields, spelled with underscores or as flags are."""
+    try:
+        content = path.read_bytes()
+        try:
+            options = json.loads(content)  # JSON may be indented with tabs, which YAML forbids
+        except ValueError:
+            options = yaml.safe_load(content)
+    except OSError as error:
+        raise SpecError(f"cannot read {path} ({error.strerror}): check the path") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        fault = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise SpecError(f"{path} is not valid YAML or JSON: {fault}") from None
+    if not isinstance(options, dict | None):
+        raise SpecError(f"{path} must map options to values, such as `tolerance: 0.01`")
+    options = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
+    for name in options:
+        if name not in Spec.model_fields:
+            raise SpecError(
+                f'{path}: there is no option "{name}"{did_you_mean(name, Spec.model_fields)}'
+            )
+    return options
+
+
+def _part(options: Mapping[str, Any], name: str, empty: Any) -> Any:
+    part = options.get(name) or empty
+    if not isinstance(part, type(empty)):
+        raise SpecError(f"{name}: it should be a {type(empty).__name__}, but it is {part!r:.60}")
+    return part
+
+
+def _parse_requirement(text: str) -> dict[str, str]:
+    return dict(zip(("name", "tolerance", "output"), text.split(":", 2), strict=False))

@@ -1,0 +1,70 @@
+"""The short account of a report that commands print."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from narrowcast.cli.tables import print_table, printable
+from narrowcast.report import MetricResult, Report
+
+
+def print_summary(report: Report) -> None:
+    print(printable(report.summary), end="\n\n")
+    print_table(["", "fp32", "tuned", ""], _rows(report))
+    print()
+    for line in _details(report):
+        print(printable(line))
+
+
+def _rows(report: Report) -> Iterator[list[str]]:
+    several = len(report.metrics) > 1
+    for result in report.metrics:
+        yield _metric_row(f"{result.name} of {result.output}" if several else result.name, result)
+    for bucket in report.buckets:
+        for result in bucket.metrics[:1]:
+            yield _metric_row(f"  {bucket.name} ({bucket.samples} samples)", result)
+    latency, size = report.latency, report.size
+    if report.emulated:
+        yield ["latency", "-", "-", "emulated, latency not measured"]
+    elif latency.speedup is not None:
+        times = [f"{_number(ms, 3)} ms" for ms in (latency.fp32_ms, latency.tuned_ms)]
+        yield [
+            "latency",
+            *times,
+            f"{latency.speedup:.2f}× the speed at batch {report.spec.batch_size}",
+        ]
+    yield ["size", _bytes(size.fp32_bytes), _bytes(size.tuned_bytes), f"{size.ratio:.2f}× the size"]
+
+
+def _metric_row(title: str, result: MetricResult) -> list[str]:
+    bound = "" if result.loss_upper is None else f" (at most {_number(result.loss_upper, 2)})"
+    judged = f"loss {_number(result.loss, 2)}{bound}, tolerance {result.tolerance:g}"
+    return [title, _number(result.fp32, 5), _number(result.tuned, 5), f"{judged}: {result.verdict}"]
+
+
+def _details(report: Report) -> Iterator[str]:
+    counts = Counter(op.precision for op in report.ops).most_common()
+    if counts:
+        listed = ", ".join(f"{count} {precision}" for precision, count in counts)
+        yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
+    yield (
+        f"Trials: {len(report.trials)}, in {report.seconds:.0f} s. "
+        f"Held-out samples: {report.holdout.held_out_samples}, "
+        f"with bounds at {report.confidence * 100:g}%."
+    )
+    if needed := [r.samples_to_confirm for r in report.metrics if r.samples_to_confirm]:
+        yield f"About {max(needed):,} held-out samples would settle the verdict."
+    yield from (f"Note: {note}" for note in report.notes)
+    yield from (f"Warning: {warning}" for warning in report.warnings)
+
+
+def _number(value: float | None, digits: int) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def _bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,115 @@
+"""`narrowcast tune`: its flags. `tune_run` does the work."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from narrowcast.cli.options import AsJson, Home, resolve_home
+
+
+def _option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
+def _switch(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def tune(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, a zip or hf://OWNER/REPO/FILE.")
+    ],
+    data: Annotated[
+        Path | None, _option("PATH", "Samples: a file, folder or zip. [default: generated]")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        _option("OUT.onnx", "The tuned model. [default: MODEL.tuned.onnx]", "-o", "--out"),
+    ] = None,
+    report: Annotated[
+        list[Path] | None, _option("FILE", "Write the report, as .json or .html. May be repeated.")
+    ] = None,
+    plan: Annotated[Path | None, _option("FILE", "Write the plan as JSON.")] = None,
+    spec: Annotated[Path | None, _option("FILE", "Options as YAML or JSON. Flags win.")] = None,
+    server: Annotated[
+        str | None, _option("URL", "Run there. Its key comes from NARROWCAST_API_KEY.")
+    ] = None,
+    device: Annotated[
+        str | None, _option("NAME", "With --server: a worker's label or hardware.")
+    ] = None,
+    priority: Annotated[int | None, _option("N", "With --server: higher runs first.")] = None,
+    home: Home = None,
+    as_json: AsJson = False,
+    min_speedup: Annotated[
+        float | None, _option("X", "Exit with 3 unless the measured speed-up reaches X.")
+    ] = None,
+    metric: Annotated[str | None, _option("NAME", "[default: chosen from the outputs]")] = None,
+    tolerance: Annotated[float | None, _option("T", "The loss allowed. [default: 0.01]")] = None,
+    absolute: Annotated[
+        bool | None, _switch("--absolute", "T is not relative to the fp32 score.")
+    ] = None,
+    output: Annotated[
+        str | None, _option("NAME", "The model's output, or slice of one, that the metric reads.")
+    ] = None,
+    also: Annotated[
+        list[str] | None, _option("METRIC[:T[:OUTPUT]]", "A further requirement. May be repeated.")
+    ] = None,
+    confidence: Annotated[
+        float | None, _option("LEVEL", "Accept only a plan confirmed at this level, such as 0.95.")
+    ] = None,
+    holdout: Annotated[
+        float | None, _option("SHARE", "Samples kept for the verdict. [default: 0.25]")
+    ] = None,
+    buckets: Annotated[
+        str | None, _option("auto|none|NAME=LENGTH,...", "Groups by length. [default: auto]")
+    ] = None,
+    objective: Annotated[str | None, _option("latency|size|coverage", "[default: latency]")] = None,
+    target: Annotated[str | None, _option("cpu|cuda|tensorrt", "[default: cpu]")] = None,
+    precisions: Annotated[
+        str | None, _option("P,P,...", "Of fp16, bf16, fp8, int8, int4. [default: the target's]")
+    ] = None,
+    batch_size: Annotated[int | None, _option("N", "Of the deployment. [default: 1]")] = None,
+    threads: Annotated[int | None, _option("N", "Of the deployment. [default: all cores]")] = None,
+    timeout: Annotated[float | None, _option("SECONDS", "Limit the search's time.")] = None,
+    max_trials: Annotated[int | None, _option("N", "Limit the whole-model trials.")] = None,
+    seed: Annotated[int | None, _option("N", "Decides the split. [default: 0]")] = None,
+    full_range_int8: Annotated[
+        bool | None, _switch("--full-range-int8", "8-bit weights, for CPUs that do not saturate.")
+    ] = None,
+    keep_fp32_weights: Annotated[
+        bool | None, _switch("--keep-fp32-weights", "Cast weights to half precision at run time.")
+    ] = None,
+    lower_io: Annotated[
+        bool | None, _switch("--lower-io", "Let inputs and outputs become half precision.")
+    ] = None,
+    emulate: Annotated[
+        bool | None, _switch("--emulate", "Emulate a GPU target even where there is a GPU.")
+    ] = None,
+    require_device: Annotated[
+        bool | None, _switch("--require-device", "Never emulate a GPU target.")
+    ] = None,
+) -> None:
+    """Find the fastest or smallest model within an accuracy tolerance.
+
+    Exits with 0 for an accepted model, 2 for bad input, and 3 when no lowering both meets the
+    tolerance and gains enough. With 3 the model and the report are still written.
+    """
+    from narrowcast.cli.spec_file import build_spec
+    from narrowcast.cli.tune_run import Remote, Request, run_tune
+
+    request = Request(
+        model=model,
+        data=data,
+        spec=build_spec(spec, context.params),
+        spec_file=spec,
+        out=out,
+        reports=report or [],
+        plan=plan,
+        remote=Remote(server, device, priority),
+        home=resolve_home(home),
+        as_json=as_json,
+        min_speedup=min_speedup,
+    )
+    raise typer.Exit(run_tune(request))

@@ -1,0 +1,173 @@
+"""Runs the job of `narrowcast tune`, here or on a server, and writes its results."""
+
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowcast import api
+from narrowcast.cli.progress import Show, show_progress
+from narrowcast.cli.summary import print_summary
+from narrowcast.cli.tables import printable
+from narrowcast.destinations import check_destination
+from narrowcast.errors import InputError, SpecError
+from narrowcast.report import Report
+from narrowcast.sources import Sources, gather_sources
+from narrowcast.spec import Spec
+
+EXIT_NO_GAIN = 3
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str | None
+    device: str | None
+    priority: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: str
+    data: Path | None
+    spec: Spec
+    spec_file: Path | None
+    out: Path | None
+    reports: Sequence[Path]
+    plan: Path | None
+    remote: Remote
+    home: Path
+    as_json: bool
+    min_speedup: float | None
+
+    @property
+    def model_destination(self) -> Path:
+        return self.out or Path(f"{Path(self.model).stem}.tuned.onnx")
+
+
+@dataclass(frozen=True)
+class _Done:
+    report: Report
+    files: list[Path]
+    job_id: str | None = None
+
+
+def run_tune(request: Request) -> int:
+    """Returns the exit code."""
+    _check_flags(request)
+    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
+        sources = gather_sources(request.model, request.data, Path(scratch))
+        _check_destinations(request, sources)
+        with show_progress() as show:
+            run = _run_here if request.remote.url is None else _run_on_server
+            done = run(request, sources, show)
+    files = [*done.files, *_write_evidence(request, done.report)]
+    shortfall = _shortfall(done.report, request.min_speedup)
+    passed = done.report.accepted and shortfall is None
+    if request.as_json:
+        answer = {"passed": passed, "files": list(map(str, files)), "job_id": done.job_id}
+        print(json.dumps(answer | {"report": done.report.model_dump(mode="json")}))
+    else:
+        print_summary(done.report)
+        print(printable(f"Wrote {', '.join(map(str, files))}"))
+    if shortfall is not None:
+        print(shortfall, file=sys.stderr)
+    return 0 if passed else EXIT_NO_GAIN
+
+
+def _check_flags(request: Request) -> None:
+    remote, least = request.remote, request.min_speedup
+    if remote.url is None and (remote.device, remote.priority) != (None, None):
+        raise SpecError("--device and --priority choose among a server's workers: add --server")
+    if least is not None and not 0 < least < math.inf:
+        raise SpecError(f"--min-speedup is {least:g}: give a ratio above 0, such as 1.3")
+    if least is not None and request.spec.emulate:
+        raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
+    if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
+        raise SpecError(f"--output names one of the model's outputs: to write {output}, use -o")
+
+
+def _check_destinations(request: Request, sources: Sources) -> None:
+    inputs = [*sources.originals, *filter(None, [request.spec_file])]
+    paths = [request.model_destination, *request.reports, *filter(None, [request.plan])]
+    for position, path in enumerate(paths):
+        check_destination(path, inputs)
+        if path.resolve() in [earlier.resolve() for earlier in paths[:position]]:
+            raise InputError(f"{path} is named for two results: give each its own file")
+
+
+def _run_here(request: Request, sources: Sources, show: Show) -> _Done:
+    result = api.tune(
+        sources.model,
+        sources.data,
+        home=request.home,
+        on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
+        **request.spec.model_dump(exclude_unset=True),
+    )
+    return _Done(result.report, result.save(request.model_destination))
+
+
+def _run_on_server(request: Request, sources: Sources, show: Show) -> _Done:
+    from narrowcast.client import Client, OnBytes
+
+    def transfer(stage: str, name: str) -> OnBytes:
+        return lambda done, total: show(stage, done / max(total, 1), name)
+
+    remote, destination = request.remote, request.model_destination
+    with Client(remote.url or "") as client:
+        model = client.upload_model(sources.model, on_progress=transfer("upload", "the model"))
+        dataset_id = None
+        if sources.data is not None:
+            sent = transfer("upload", "the data")
+            dataset_id = client.upload_dataset(sources.data, on_progress=sent).id
+        job = client.submit(
+            model.id, dataset_id, request.spec, priority=remote.priority or 0, device=remote.device
+        )
+        show("submit", 0, f"job {job.id}")
+        try:
+            client.wait(
+                job.id,
+                on_progress=lambda job: show(job.stage or job.status, job.progress, job.message),
+            )
+        except KeyboardInterrupt:
+            print(
+                f"Job {job.id} goes on. To stop it: "
+                f"narrowcast jobs cancel {job.id} --server {remote.url}",
+                file=sys.stderr,
+            )
+            raise
+        files = client.download(job.id, destination, on_progress=transfer("download", "the model"))
+        return _Done(client.report(job.id), files, job.id)
+
+
+def _write_evidence(request: Request, report: Report) -> list[Path]:
+    texts = {path: _render(report, path) for path in request.reports}
+    if request.plan is not None:
+        texts[request.plan] = report.plan.model_dump_json(indent=2)
+    for path, text in texts.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n", encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return list(texts)
+
+
+def _render(report: Report, path: Path) -> str:
+    if path.suffix.lower() not in (".html", ".htm"):
+        return report.model_dump_json(indent=2)
+    from narrowcast.service.dashboard.standalone import render_report
+
+    return render_report(report)
+
+
+def _shortfall(report: Report, least: float | None) -> str | None:
+    if least is None:
+        return None
+    if (speedup := report.latency.speedup) is None:
+        return f"Latency was not measured, so --min-speedup {least:g} is not met."
+    if speedup < least:
+        return f"The speed-up of {speedup:.3f}× is below --min-speedup {least:g}."
+    return None
