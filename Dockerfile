@@ -1,0 +1,25 @@
+# docker build --target cpu .    or    docker build --target cuda .
+# CUDA and cuDNN come as wheels, so the host needs only NVIDIA's driver and container toolkit.
+
+FROM python:3.11-slim AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /dist /source && cp /source/constraints.txt /dist
+
+FROM python:3.11-slim AS base
+RUN useradd --create-home --uid 1000 narrowcast && install --directory --owner narrowcast /data
+ENV NARROWCAST_HOME=/data PIP_NO_CACHE_DIR=1
+VOLUME /data
+EXPOSE 8000
+ENTRYPOINT ["narrowcast"]
+CMD ["serve", "--host", "0.0.0.0"]
+
+FROM base AS cuda
+RUN --mount=from=wheel,source=/dist,target=/dist \
+    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3,cuda]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER narrowcast
+
+FROM base AS cpu
+RUN --mount=from=wheel,source=/dist,target=/dist \
+    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3]"
+USER narrowcast
