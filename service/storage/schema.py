@@ -1,5 +1,6 @@
 """Brings a database to this release's schema."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -42,6 +43,7 @@ def migrate(settings: Settings, *, upgrade: bool = True) -> str:
                 f"the database has schema {current}, not {head}: run `narrowcast migrate`"
             )
         if upgrade or current is None:
+            connection.commit()
             migrate_queue(database)
             _upgrade(connection)
     return head
@@ -52,8 +54,11 @@ def migration_connection(database: Database) -> Iterator[sa.Connection]:
     """A connection on which no other process is migrating. SQLite's chunk file is `bulk`."""
     if not database.is_sqlite:
         with database.engine.connect() as connection:
-            connection.exec_driver_sql("SET idle_in_transaction_session_timeout = 0")
-            connection.execute(sa.select(sa.func.pg_advisory_lock(_ADVISORY_LOCK)))
+            # DBOS builds indexes concurrently, which waits for every open transaction. So none
+            # stays open here, not even one that waits for the lock.
+            while not connection.scalar(sa.select(sa.func.pg_try_advisory_lock(_ADVISORY_LOCK))):
+                connection.commit()
+                time.sleep(0.1)
             yield connection  # the lock ends with the connection
         return
     with FileLock(f"{database.url.database}.lock"), database.engine.connect() as connection:
