@@ -13,7 +13,7 @@ from narrowcast.resources import JobRequest
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError, QueueFullError
 from narrowcast.service.jobs.lifecycle import note
-from narrowcast.service.storage.database import now
+from narrowcast.service.storage.database import now, take_turn
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
 from narrowcast.service.workers.registry import load_fleet
@@ -32,7 +32,7 @@ def submit(
     fingerprint = hashlib.sha256(content.encode()).hexdigest()
     try:
         return _submit(backend, request, idempotency_key, fingerprint, retry_of)
-    except sa.exc.IntegrityError:  # a twin request or a deletion won a race; now it is visible
+    except sa.exc.IntegrityError:  # the model or dataset was deleted meanwhile, as this will say
         return _submit(backend, request, idempotency_key, fingerprint, retry_of)
 
 
@@ -62,6 +62,7 @@ def _submit(
     backend: Backend, request: JobRequest, key: str | None, fingerprint: str, retry_of: str | None
 ) -> JobRow:
     with backend.database.write() as session:
+        take_turn(session, "submission")
         if key and (earlier := session.scalar(sa.select(JobRow).filter_by(idempotency_key=key))):
             if earlier.request_sha256 != fingerprint:
                 raise SpecError(

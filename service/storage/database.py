@@ -86,6 +86,12 @@ def now(session: Session) -> datetime:
     return moment.astimezone(UTC)
 
 
+def take_turn(session: Session, name: str) -> None:
+    """Wait until no other write transaction has taken this turn. On SQLite they all take turns."""
+    if session.get_bind().dialect.name != "sqlite":
+        session.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(name))))
+
+
 @contextmanager
 def storage_faults() -> Iterator[None]:
     """Turn a full disk or a lost database into an error that says so."""
