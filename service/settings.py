@@ -48,4 +48,5 @@ def load_settings(home: Path) -> Settings:
     try:
         return Settings(home=home)
     except ValidationError as error:
-        raise InputError(f"a NARROWCAST_ variable is invalid: {describe_faults(error)}") from None
+        names = (f"NARROWCAST_{str(fault['loc'][0]).upper()}" for fault in error.errors())
+        raise InputError(f"correct {' and '.join(names)}: {describe_faults(error)}") from None

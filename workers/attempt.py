@@ -25,7 +25,7 @@ from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import storage_faults
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow, UploadRow, WorkerRow
 from narrowcast.service.subprocesses import describe_exit
-from narrowcast.service.uploads.multipart import safe_suffix
+from narrowcast.service.uploads.multipart import disk_name
 from narrowcast.spec import Spec
 from narrowcast.workers import messages
 from narrowcast.workers.messages import Failed, Finished, Order
@@ -119,8 +119,7 @@ class Attempt:
                 upload = session.get(table, upload_id)
             if upload is None:  # only the upload of a cancelled job can be deleted
                 raise LostJobError
-            kind = "model" if table is ModelRow else "dataset"
-            path = self._folder / kind / f"{kind}{safe_suffix(upload.name)}"
+            path = self._folder / table.__tablename__ / disk_name(upload.name)
             path.parent.mkdir(exist_ok=True)
             self._backend.blobs.fetch(upload.sha256, path, self._checkpoint)
             return path

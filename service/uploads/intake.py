@@ -27,7 +27,7 @@ from narrowcast.service.subprocesses import (
     module_command,
 )
 from narrowcast.service.uploads.inspector import Answer, Question
-from narrowcast.service.uploads.multipart import receive_file, safe_suffix
+from narrowcast.service.uploads.multipart import disk_name, receive_file
 
 Stored = TypeVar("Stored", bound=UploadRow)
 
@@ -58,7 +58,7 @@ class Intake:
         with self._backend.database.read() as session:
             if known := session.scalar(twin):
                 return known
-        path = file.path.rename(file.path.with_suffix(safe_suffix(name)))
+        path = file.path.rename(file.path.with_name(disk_name(name)))
         info = self._inspect(table, name, path)
 
         def link(session: Session) -> Stored:

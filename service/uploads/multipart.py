@@ -6,7 +6,7 @@ Starlette's own parser would take a body of any size, and leave it in a file wit
 import hashlib
 import re
 import unicodedata
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import BinaryIO
 
 from fastapi import Request
@@ -34,6 +34,7 @@ _HOW = "send multipart/form-data with one field named `file`, as `curl -F file=@
 _ENVELOPE_BYTES = 16 * 2**10
 _BATCH_BYTES = 2**20
 _NAME_LENGTH = 200
+_DISK_NAME_LENGTH = 50  # characters, of up to four bytes each
 
 
 async def receive_file(request: Request, folder: Path, limit: int) -> tuple[str, HashedFile]:
@@ -65,10 +66,9 @@ async def receive_file(request: Request, folder: Path, limit: int) -> tuple[str,
     return form.name, HashedFile(path, form.digest.hexdigest(), path.stat().st_size)
 
 
-def safe_suffix(name: str) -> str:
-    """All of an upload's name that ever reaches the file system."""
-    suffix = PurePosixPath(name).suffix.lower()
-    return suffix if re.fullmatch(r"\.[a-z0-9]{1,10}", suffix) else ""
+def disk_name(name: str) -> str:
+    """All of an upload's name that ever reaches the file system, where messages pick it up."""
+    return re.sub(r"[^\w.-]", "_", name)[-_DISK_NAME_LENGTH:].strip(".") or "upload"
 
 
 class _Form:

@@ -84,7 +84,7 @@ def cancel(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
 def download(
     job_id: JobId,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT.onnx", help="[default: ID.onnx]")
+        Path | None, typer.Option("--out", "-o", metavar="OUT.onnx", help="[default: ID.onnx]")
     ] = None,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
