@@ -1,0 +1,63 @@
+import pytest
+
+from narrowcast.service.jobs.routing import pool_of, spec_for
+from narrowcast.spec import Spec
+from tests.service.site import problem
+
+A100 = {"device": "cuda:0", "hardware": "NVIDIA A100-SXM4-80GB", "targets": ["cuda", "tensorrt"]}
+A10 = {"device": "cuda:0", "hardware": "NVIDIA A10", "targets": ["cuda"], "labels": ["Edge"]}
+ON_GPU = {"target": "cuda", "precisions": ["fp16"]}
+
+
+@pytest.fixture
+def offers(local_site):
+    """Submits a job, and tells which of the workers it is offered to, and why it waits."""
+
+    def submit(workers, **options):
+        job = local_site.submit(**options)
+        waiting = local_site.backend.queue.waiting_offers
+        offered = {worker.id for worker in workers if job in waiting(pool_of(worker)).values()}
+        return offered, local_site.job(job)["message"]
+
+    return submit
+
+
+def test_a_gpu_job_is_emulated_where_no_gpu_worker_is_registered(local_site, offers):
+    fleet = [local_site.register_worker("cpu")]
+    assert offers(fleet, **ON_GPU) == ({"cpu"}, "waiting for a free CPU worker")
+    offered, reason = offers(fleet, **ON_GPU, require_device=True)
+    assert offered == set()
+    assert "cuda worker, but none is registered" in reason
+
+
+def test_jobs_go_by_target_and_device(local_site, offers):
+    traits = {"cpu": {}, "a100": A100, "a10": A10}
+    fleet = [local_site.register_worker(name, **each) for name, each in traits.items()]
+    assert offers(fleet)[0] == {"cpu"}
+    assert offers(fleet, **ON_GPU)[0] == {"a100", "a10"}
+    assert offers(fleet, **ON_GPU, emulate=True)[0] == {"cpu"}
+    assert offers(fleet, target="tensorrt")[0] == {"a100"}
+    assert offers(fleet, **ON_GPU, device="a10")[0] == {"a10"}
+    assert offers(fleet, **ON_GPU, device="A100")[0] == {"a100"}
+    assert offers(fleet, **ON_GPU, device="edge")[0] == {"a10"}
+    assert "NVIDIA A10" in problem(local_site.post_job(**ON_GPU, device="H100"), 422)
+
+
+def test_a_gpu_job_waits_for_its_worker_until_that_is_deleted(local_site, offers):
+    fleet = [local_site.register_worker("cpu"), local_site.register_worker("gpu", gone=True, **A10)]
+    offered, reason = offers(fleet, **ON_GPU)
+    assert offered == set()
+    assert "NVIDIA A10 on box has been away since" in reason
+    assert local_site.get("/v1/workers/gpu")["status"] == "away"
+
+    assert "stop it first" in problem(local_site.http.delete("/v1/workers/cpu"), 409)
+    assert local_site.http.delete("/v1/workers/gpu").status_code == 204
+    assert [worker["id"] for worker in local_site.get("/v1/workers")["items"]] == ["cpu"]
+    assert offers(fleet, **ON_GPU)[0] == {"cpu"}
+
+
+def test_the_worker_that_gets_a_gpu_job_settles_whether_it_is_emulated(local_site):
+    on_cpu = spec_for(local_site.register_worker("cpu"), Spec(target="cuda"))
+    on_gpu = spec_for(local_site.register_worker("gpu", **A10), Spec(target="cuda"))
+    assert (on_cpu.emulate, on_cpu.require_device) == (True, False)
+    assert (on_gpu.emulate, on_gpu.require_device) == (False, True)

@@ -1,0 +1,147 @@
+"""Real workers and real jobs, with the faults that they must survive."""
+
+import signal
+
+import pytest
+import sqlalchemy as sa
+
+from narrowcast.service.storage.tables import CacheRow, JobTotalRow
+from tests.service.processes import has_ended, run_command, wait_for
+from tests.service.samples import cosine_between
+from tests.service.site import problem
+
+IMPATIENT = {"worker_grace_seconds": 2}
+
+
+def hold_job(worker):
+    """Freeze the worker's job as it starts, so that no test has to race it."""
+    process = worker.job_process()
+    process.suspend()
+    return process
+
+
+def times_finished(site) -> int:
+    with site.database.read() as session:
+        return session.scalar(sa.select(sa.func.sum(JobTotalRow.jobs)))
+
+
+def assert_succeeded(site, job_id: str, *, attempts: int) -> None:
+    job = site.ended(job_id)
+    assert (job["status"], job["attempts"]) == ("succeeded", attempts), site.log(job_id)
+    tuned = site.http.get(f"/v1/jobs/{job_id}/model").content
+    assert 0.99 < cosine_between(site.folder / "model.onnx", tuned) < 1
+
+
+def test_jobs_run_by_priority_and_a_worker_outlives_cancels_and_crashes(site):
+    low, high, middle = (site.submit(priority=priority) for priority in (-1, 5, 0))
+    worker = site.start_worker("--label", "edge")
+
+    process = hold_job(worker)
+    [listed] = site.get("/v1/workers")["items"]
+    assert (listed["status"], listed["job_id"], listed["labels"]) == ("busy", high, ["edge"])
+    assert not [name for name in process.environ() if name.startswith("NARROWCAST_")]
+    site.http.post(f"/v1/jobs/{high}/cancel")
+    wait_for(lambda: has_ended(process))
+
+    worker.job_process().send_signal(signal.SIGSEGV)
+    crashed = site.ended(middle)
+    assert (crashed["status"], crashed["error_code"]) == ("failed", "crash")
+    assert "Segmentation fault" in crashed["error"]
+
+    assert_succeeded(site, low, attempts=1)
+    assert site.job(high)["status"] == "cancelled"
+    assert "already succeeded" in problem(site.http.post(f"/v1/jobs/{low}/cancel"), 409)
+    assert times_finished(site) == 3
+    assert f'"job_id": "{low}"' in worker.log
+
+
+@pytest.mark.parametrize(
+    ("cap", "code"), [({"max_job_seconds": 0.1}, "time"), ({"max_job_memory_bytes": 1}, "memory")]
+)
+def test_a_job_over_its_cap_fails_with_that_cause_and_the_worker_goes_on(local_site, cap, code):
+    jobs = [local_site.submit(), local_site.submit()]
+    local_site.start_worker(**cap)
+    for job in map(local_site.ended, jobs):
+        assert (job["status"], job["error_code"]) == ("failed", code)
+        assert f"{code} cap" in job["error"]
+
+
+def test_sigterm_hands_the_job_back(local_site):
+    job, worker = local_site.submit(), local_site.start_worker()
+    process = hold_job(worker)
+    assert worker.stop() == 0
+    assert has_ended(process)
+    assert local_site.job(job)["status"] == "queued"
+    assert local_site.get("/v1/workers")["items"][0]["status"] == "away"
+
+
+def test_a_job_that_is_killed_again_and_again_is_given_up(local_site):
+    job, worker = local_site.submit(), local_site.start_worker(max_lost_workers=2, **IMPATIENT)
+    for _ in range(2):
+        process = worker.job_process()
+        process.kill()
+        wait_for(lambda process=process: has_ended(process))
+    assert local_site.ended(job)["error_code"] == "workers_lost"
+
+
+def test_another_worker_takes_over_from_a_killed_one_and_resumes(open_site, database):
+    site = open_site(**database, **IMPATIENT).serve()
+    earlier, job = site.submit(priority=1), site.submit()
+    first = site.start_worker(home="first")
+    assert_succeeded(site, earlier, attempts=1)  # leaves the statistics that `job` needs
+    wait_for(lambda: site.job(job)["status"] == "running")
+    process = hold_job(first)
+    first.popen.kill()
+    process.resume()
+    wait_for(lambda: has_ended(process))
+
+    site.start_worker(home="second")
+    assert_succeeded(site, job, attempts=2)
+    assert site.get(f"/v1/jobs/{job}/report")["reused_cache"]
+    assert times_finished(site) == 2
+
+    assert site.count(CacheRow) > 0
+    site.http.delete(f"/v1/models/{site.inputs['model_id']}")
+    assert site.count(CacheRow) == 0
+
+
+def test_a_frozen_worker_that_wakes_cannot_overwrite_the_result(open_site, postgres):
+    site = open_site(database_url=postgres.create_database(), **IMPATIENT).serve()
+    job, frozen = site.submit(), site.start_worker(home="frozen")
+    process = hold_job(frozen)
+    frozen.popen.suspend()
+    site.start_worker(home="awake")
+    assert_succeeded(site, job, attempts=2)
+    before = site.job(job), site.log(job)
+
+    process.resume()
+    frozen.popen.resume()
+    wait_for(lambda: has_ended(process))
+    assert frozen.stop() == 0
+    assert (site.job(job), site.log(job)) == before
+    assert times_finished(site) == 1
+
+
+def test_a_database_restart_neither_loses_nor_repeats_a_job(open_site, postgres):
+    site = open_site(database_url=postgres.create_database()).serve()
+    running, worker = site.submit(), site.start_worker()
+    process = hold_job(worker)
+    queued = site.submit()
+    postgres.crash()
+    try:
+        assert "database is unavailable" in problem(site.http.get("/healthz"), 503)
+        problem(site.post_job(), 503)
+        process.resume()
+        worker.wait_for_line("database is unavailable")
+    finally:
+        postgres.start()
+    assert_succeeded(site, running, attempts=1)
+    assert_succeeded(site, queued, attempts=1)
+    assert len(site.get("/v1/jobs")["items"]) == times_finished(site) == 2
+
+
+def test_a_worker_for_a_missing_gpu_says_so_and_does_not_register(local_site):
+    result = run_command("worker", "--device", "cuda:63", "--home", local_site.settings.home)
+    assert result.returncode == 1
+    assert "there is no cuda:63" in result.stderr
+    assert local_site.get("/v1/workers")["items"] == []
