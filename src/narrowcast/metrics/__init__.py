@@ -1,11 +1,19 @@
 """The metrics by name. A new one is a file and a line in `METRICS`."""
 
+import re
+
 from narrowcast.errors import SpecError
 from narrowcast.metrics.accuracy import Accuracy
 from narrowcast.metrics.agreement import Agreement
+from narrowcast.metrics.allclose import AllClose
 from narrowcast.metrics.base import Metric
 from narrowcast.metrics.cosine import Cosine
+from narrowcast.metrics.kl import KlDivergence
+from narrowcast.metrics.mean_ap import MeanAveragePrecision
+from narrowcast.metrics.overlap import F1, MeanIou
 from narrowcast.metrics.perplexity import Perplexity
+from narrowcast.metrics.ranks import Auc, Spearman
+from narrowcast.metrics.regression import MeanError
 from narrowcast.metrics.relative_l2 import RelativeL2
 from narrowcast.wording import did_you_mean
 
@@ -14,16 +22,31 @@ METRICS: dict[str, Metric] = {
     for metric in (
         Cosine(),
         RelativeL2(),
+        AllClose(),
+        KlDivergence(),
         Agreement(),
         Accuracy(),
+        Accuracy(k=5),
+        F1(),
+        Auc(),
+        MeanError("mae", power=1),
+        MeanError("rmse", power=2),
+        Spearman(),
         Perplexity(),
+        MeanIou(),
+        MeanAveragePrecision("map", overlaps=tuple(step / 20 for step in range(10, 20))),
+        MeanAveragePrecision("map50", overlaps=(0.5,)),
     )
 }
 
 
 def get_metric(name: str) -> Metric:
-    if name in METRICS:
-        return METRICS[name]
+    """In any case. Besides `top5` there is `topK` for any K."""
+    plain = name.strip().casefold().replace("-", "_")
+    if plain in METRICS:
+        return METRICS[plain]
+    if match := re.fullmatch(r"top_?([1-9][0-9]{0,5})", plain):
+        return Accuracy(k=int(match[1]))
     raise SpecError(
         f'there is no metric "{name}"{did_you_mean(name, METRICS)}: '
         f"choose from {', '.join(METRICS)}"

@@ -11,6 +11,7 @@ from narrowcast.metrics.classes import (
     near_width,
     per_sample,
     read_labelled,
+    scores_misfit,
     soft_hits,
 )
 
@@ -26,12 +27,10 @@ class Accuracy(HitRate):
     def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:
         if self.k == 1 or output.kind != "tensor":
             return None
-        if not output.is_float:
-            return f"it needs class scores, and this output holds {output.dtype}"
         classes = output.shape[-1] if output.shape and len(output.shape) == 2 else None
         if isinstance(classes, int) and classes <= self.k:
             return f"with {classes} classes every label is among the best {self.k}"
-        return None
+        return scores_misfit(output)
 
     def terms(self, pair: Pair) -> Array:
         decisions, labels = read_labelled(pair)

@@ -1,6 +1,7 @@
 """The interface of a metric. Outputs stream past it; only a few terms per sample are kept."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -68,17 +69,21 @@ class Metric(ABC):
     needs_labels: bool = False
     reads_every_output: ClassVar[bool] = False
     """Without a named output: True takes the worst of all outputs, False reads the first."""
-    always_absolute: ClassVar[bool] = False
+    always_absolute: bool = False
     """fp32 scores 0, so the tolerance is a plain upper bound."""
     counts_labels: ClassVar[bool] = False
     """The score moves in jumps, so the search steers by `stand_in`."""
     is_proportion: ClassVar[bool] = False
     """`terms` start with [hits, tries] and the score is their ratio: score bounds apply."""
-    drift_power: ClassVar[float] = 1.0
+    drift_power: float = 1.0
     """The loss grows about as the mean drift to this power."""
 
     def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:
         """Why this metric cannot read `output`, as far as the signature tells."""
+        return None
+
+    def against_fp32(self) -> "Metric | None":
+        """For data without labels: this metric with fp32's own output as the truth."""
         return None
 
     @abstractmethod
@@ -104,6 +109,14 @@ class Metric(ABC):
     def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array | None:
         """Per sample, a smooth estimate of the absolute loss, with less noise than the score."""
         return None
+
+
+def uneven_terms(rows: Sequence[object]) -> Array:
+    """An object array with one item per sample, whatever the items' shapes."""
+    terms = np.empty(len(rows), object)
+    for sample, row in enumerate(rows):
+        terms[sample] = row
+    return terms
 
 
 def ratio_of_sums(terms: Array, *, empty: float) -> float:

@@ -4,9 +4,12 @@ import re
 
 from narrowcast.data.implied import TOKENS
 from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.metrics.detections import looks_like_detector
 
 _SMALLEST_VOCABULARY = 1000
 _CLASS_NAMES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)
+_SCORE_NAMES = re.compile(r"logit|score|similarity", re.IGNORECASE)
+_MASK_NAMES = re.compile(r"logit|seg|class", re.IGNORECASE)
 _EMBEDDING_NAMES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
 
 
@@ -15,10 +18,20 @@ def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> 
     about = f'"{output.name}"'
     if _predicts_tokens(model, output):
         return "perplexity", f"{about} looks like a language model's logits"
+    if looks_like_detector(model):
+        return "map", "the outputs look like a detector's boxes and scores"
     if _EMBEDDING_NAMES.search(output.name):
         return "cosine", f"{about} looks like an embedding"
     if has_labels and _may_classify(output):
         return "accuracy", f"the data has labels and {about} looks like class scores"
+    if has_labels and _is_one_number(output):
+        if _SCORE_NAMES.search(output.name):
+            return "spearman", f"the data has labels and {about} looks like a score to rank by"
+        return "rmse", f"the data has labels and {about} is one number"
+    if len(output.shape or ()) == 4 and _MASK_NAMES.search(output.name):
+        return "miou", f"{about} looks like class scores for each pixel"
+    if has_labels and len(output.shape or ()) == 3 and _CLASS_NAMES.search(output.name):
+        return "accuracy", f"the data has labels and {about} looks like class scores for each token"
     named_so = _CLASS_NAMES.search(output.name) or output.producer in ("Softmax", "LogSoftmax")
     if named_so and _may_classify(output) and len(model.outputs) == 1:
         return "agreement", f"{about} looks like class scores and the data has no labels"
@@ -33,6 +46,10 @@ def _predicts_tokens(model: MemberInfo, output: ValueInfo) -> bool:
         return False
     classes = (output.shape or [None])[-1]
     return not isinstance(classes, int) or classes >= _SMALLEST_VOCABULARY
+
+
+def _is_one_number(output: ValueInfo) -> bool:
+    return output.is_float and output.shape is not None and set(output.shape[1:]) <= {1}
 
 
 def _may_classify(output: ValueInfo) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.errors import DataError
+from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair, ratio_of_sums
 from narrowcast.wording import shape_text
 
@@ -106,6 +107,13 @@ def read_labelled(pair: Pair, *, ignored: int = IGNORED_LABEL) -> tuple[Decision
     return Decisions(decisions.tuned, decisions.fp32, counted), np.where(counted, labels, 0)
 
 
+def scores_misfit(output: ValueInfo) -> str | None:
+    """Why an output cannot be class scores. A map, such as ZipMap's, can."""
+    if output.dtype is None or output.is_float:
+        return None
+    return f"it needs class scores, and this output holds {output.dtype}"
+
+
 def string_codes(strings: Array) -> Array:
     """A number for each string, so that equal strings compare equal."""
     encoded = (s if isinstance(s, bytes) else str(s).encode() for s in strings.flat)
@@ -150,7 +158,7 @@ def _class_indexes(labels: Array, classes: int | None) -> Array:
         if classes is not None:
             raise DataError(
                 f'a label is the text "{labels.flat[0]}" but the output holds scores: '
-                "give class indexes, or the classes' names in order"
+                "give class indexes instead"
             )
         return string_codes(labels)
     if labels.dtype.kind == "f" and (fractions := labels[labels != np.rint(labels)]).size:
@@ -161,10 +169,8 @@ def _class_indexes(labels: Array, classes: int | None) -> Array:
     return labels.astype(np.int64)
 
 
-class LabelCounting(Metric):
-    """A metric of decisions. It moves in jumps, so its drift comes from the logits."""
-
-    counts_labels = True
+class OfLogits(Metric):
+    """A metric that reads class scores, and so takes its drift from the logits."""
 
     def drift(self, pair: Pair) -> Array:
         decisions = read_decisions(pair, labelled=self.needs_labels)
@@ -177,6 +183,12 @@ class LabelCounting(Metric):
             by_row = (decisions.tuned != decisions.fp32).astype(np.float64)
         counted = decisions.counted
         return np.asarray((by_row * counted).sum(1) / np.maximum(counted.sum(1), 1))
+
+
+class LabelCounting(OfLogits):
+    """A metric of decisions. It moves in jumps."""
+
+    counts_labels = True
 
 
 class HitRate(LabelCounting):
@@ -203,10 +215,10 @@ def kept_margins(terms: Array) -> Array:
     return np.where(np.arange(KEPT_MARGINS) < terms[:, 1:2], terms[:, 2:], np.nan)
 
 
-def thin(values: Array) -> Array:
-    if len(values) <= KEPT_MARGINS:
+def thin(values: Array, most: int = KEPT_MARGINS) -> Array:
+    if len(values) <= most:
         return values
-    return np.asarray(values[np.linspace(0, len(values) - 1, KEPT_MARGINS).astype(int)])
+    return np.asarray(values[np.linspace(0, len(values) - 1, most).astype(int)])
 
 
 def near_width(fp32_margins: Array) -> float:

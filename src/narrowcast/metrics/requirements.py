@@ -10,6 +10,7 @@ from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.choice import choose_metric
+from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.pairing import make_pair
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import MetricSpec, Spec
@@ -34,6 +35,8 @@ class Requirement:
         declared: dict[str, ValueInfo] = {}
         if self.model is not None:
             declared = {value.name: value for value in self.model.member(batch.member).outputs}
+        if isinstance(self.metric, MeanAveragePrecision):
+            return self.metric.pairs(tuned, fp32, batch, self.output)
         if self.output is not None:
             selections = [parse_selection(self.output, _outputs(self.model) or fp32)]
         else:
@@ -62,6 +65,9 @@ def resolve_requirements(
     wanted: list[tuple[Metric, Spec | MetricSpec]] = [] if main is None else [(main, spec)]
     wanted += [(get_metric(further.name), further) for further in spec.metrics]
     for metric, options in wanted:
+        if not has_labels and (unlabelled := metric.against_fp32()) is not None:
+            metric = unlabelled
+            notes.append(f"The data has no labels, so {metric.name} compares with fp32's output.")
         _check(metric, model, options.output, has_labels)
         absolute = options.absolute or metric.always_absolute
         requirements.append(Requirement(metric, options.tolerance, absolute, options.output, model))

@@ -6,6 +6,7 @@ import numpy as np
 
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.classes import read_decisions
+from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.requirements import Requirement
 
 SCALE_GAP = 30.0
@@ -62,6 +63,9 @@ def _small_block(arrays: list[Array], axis: int) -> tuple[str, float] | None:
 def preprocessing_warning(requirement: Requirement, fp32_score: float, example: Pair) -> str | None:
     """Warn if the original model does little better than guessing on this data."""
     name = requirement.metric.name
+    if np.isnan(fp32_score):
+        lacking = "only one class" if name == "auc" else "no object to detect"
+        return f"These samples hold {lacking}, so {name} cannot judge any plan: give other data."
     if name == "perplexity":
         vocabulary = example.fp32.shape[-1]
         if fp32_score < vocabulary / 10 or fp32_score < 100:
@@ -85,5 +89,7 @@ def _chance_score(requirement: Requirement, example: Pair) -> float | None:
         return 0.5 if metric.name == "auc" else 0.0
     if not (metric.needs_labels and metric.counts_labels):
         return None
+    if isinstance(metric, MeanAveragePrecision):
+        return 0.0
     decisions = read_decisions(example, labelled=True)
     return getattr(metric, "k", 1) / decisions.fp32.shape[-1] if decisions.has_scores else None
