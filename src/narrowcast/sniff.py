@@ -50,8 +50,18 @@ def is_zip(head: bytes) -> bool:
 
 
 def is_text(head: bytes) -> bool:
-    has_utf16_mark = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return has_utf16_mark or not re.search(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head)
+    """A stray control character, as old exports leave, does not make a file binary."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")) or unmarked_utf16(head):
+        return True
+    controls = re.findall(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", head)
+    return len(controls) <= len(head) // 32 and head[0] != 0x08
+
+
+def unmarked_utf16(head: bytes) -> str | None:
+    """The encoding of a file that starts with Latin text in UTF-16, without a byte-order mark."""
+    if re.match(rb"([\t-\r -~]\0){8}", head):
+        return "utf-16-le"
+    return "utf-16-be" if re.match(rb"(\0[\t-\r -~]){8}", head) else None
 
 
 def looks_like(head: bytes) -> str | None:

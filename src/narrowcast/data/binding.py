@@ -115,6 +115,7 @@ def implied_note(implied: list[ValueInfo]) -> str:
 def _assign_keys(member: MemberInfo, arrays: Mapping[str, ArrayInfo]) -> dict[str, tuple[str, ...]]:
     exact = {value.name for value in member.inputs}
     loose = {key.casefold(): key for key in arrays if key not in exact}
+    placed = {arrays[key].position: key for key in loose.values()}
     keys: dict[str, tuple[str, ...]] = {}
     for position, value in enumerate(member.inputs):
         if value.kind == "sequence":
@@ -127,6 +128,8 @@ def _assign_keys(member: MemberInfo, arrays: Mapping[str, ArrayInfo]) -> dict[st
             keys[value.name] = (value.name,)
         elif key := loose.get(value.name.casefold()) or loose.get(f"arr_{position}"):
             keys[value.name] = (key,)
+        elif position in placed:
+            keys[value.name] = (placed[position],)
     return keys
 
 
@@ -197,6 +200,8 @@ def _conversion_notes(source: Source, arrays: Mapping[str, ArrayInfo]) -> list[s
     name, key, notes = source.input.name, source.keys[0], []
     if _UNNAMED.match(key) and not key.startswith(name):
         notes.append(f'An array without a name feeds "{name}", by its position.')
+    elif arrays[key].position is not None and key.casefold() != name.casefold():
+        notes.append(f'The tensor "{key}" feeds "{name}", by its position.')
     if source.input.dtype not in (arrays[key].dtype, None):
         notes.append(f'"{name}" was converted from {arrays[key].dtype} to {source.input.dtype}.')
     if source.new_axis is not None:

@@ -72,10 +72,12 @@ class FeedFit:
 class FeedDataset:
     generated = False
 
-    def __init__(self, index: FeedIndex, model: ModelInfo) -> None:
+    def __init__(
+        self, index: FeedIndex, model: ModelInfo, *, notes: Sequence[str] | None = None
+    ) -> None:
         fit = FeedFit(model, index.layouts)
         self._feeds, self._model, self._fit = index.feeds, model, fit
-        self.has_labels, self.notes = fit.has_labels, fit.notes
+        self.has_labels, self.notes = fit.has_labels, fit.notes if notes is None else notes
         self._lengths = _lengths((each, fit.bindings[each.file][0]) for each in index.layouts)
 
     def __len__(self) -> int:

@@ -3,13 +3,16 @@
 import os
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from narrowcast import sniff
 from narrowcast.archive import is_clutter, open_zip, unpack_zip
 from narrowcast.errors import DataError
 from narrowcast.limits import Limits
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+_JSON_START = re.compile(r'(```\w*\s+|(//|#).*\s+)*(\{\s*["\']|\[\s*[-0-9\[{"])')
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,30 @@ def list_files(path: Path, name: str, work_dir: Path, limits: Limits) -> Files:
     else:
         root = Path(tempfile.mkdtemp(prefix="data-", dir=work_dir))
         members = unpack_zip(path, root, name=name, limits=limits, error=DataError)
-    files = [File(root / member, str(member), member.suffix.lower()) for member in members]
+    files = [_file(root / member, member) for member in members]
+    if len(inner := [file for file in files if file.suffix == ".zip"]) == 1:
+        # Samples that were zipped already, with the files that belong to them beside the zip.
+        files.remove(inner[0])
+        files += _unpack_beside(inner[0], files, work_dir, limits)
     files.sort(key=lambda file: natural_order(file.name))
     return Files(name, tuple(files), work_dir, limits)
+
+
+def _file(path: Path, member: PurePosixPath) -> File:
+    # A name that is not UTF-8 must still be fit for messages and reports.
+    return File(path, str(member).encode(errors="replace").decode(), member.suffix.lower())
+
+
+def _unpack_beside(archive: File, others: list[File], work_dir: Path, limits: Limits) -> list[File]:
+    """The files of a zip, under its own name. It shares the limits with the `others`."""
+    spent = sum(file.path.stat().st_size for file in others if file.path.exists())
+    left = replace(
+        limits, unpacked_bytes=limits.unpacked_bytes - spent, members=limits.members - len(others)
+    )
+    root = Path(tempfile.mkdtemp(prefix="data-", dir=work_dir))
+    sniff.read_head(archive.path, archive.name, DataError)
+    members = unpack_zip(archive.path, root, name=archive.name, limits=left, error=DataError)
+    return [_file(root / member, archive.stem / member) for member in members]
 
 
 def walk(folder: Path) -> list[PurePosixPath]:
@@ -100,7 +124,8 @@ def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:
     if kind == sniff.IMAGE:
         raise DataError(f"{name} is a single image: give a folder or a zip of images")
     if kind is None and sniff.is_text(head):
-        return ".csv"
+        start = head.replace(b"\0", b"").decode("ascii", errors="ignore").lstrip()
+        return ".jsonl" if _JSON_START.match(start) else ".csv"
     raise DataError(
         f"{name} is not a dataset{f'; it looks like {kind}' if kind else ''}: "
         "give a .npz, .npy, CSV or JSON Lines file, or a folder or zip of files"

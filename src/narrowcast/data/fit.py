@@ -6,6 +6,7 @@ from narrowcast.data.formats.base import Fit
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.metrics import get_metric
 from narrowcast.spec import Spec
 
 FEWEST_SAMPLES = 2
@@ -18,7 +19,15 @@ def fit_dataset(info: DatasetInfo | None, model: ModelInfo, spec: Spec) -> Fit:
         return Fit(generated.SAMPLES_PER_MEMBER * len(model.members), False, [generated.NOTE])
     fit = FORMATS[info.format].fit(info, model, spec)
     check_sample_count(fit.samples)
+    names = [name for name in (spec.metric, *(each.name for each in spec.metrics)) if name]
+    if fit.label_obstacle and any(map(_must_have_labels, names)):
+        raise DataError(fit.label_obstacle)
     return fit
+
+
+def _must_have_labels(name: str) -> bool:
+    metric = get_metric(name)
+    return metric.needs_labels and metric.against_fp32() is None
 
 
 def check_sample_count(samples: int) -> None:

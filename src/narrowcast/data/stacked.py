@@ -1,18 +1,21 @@
 """Samples along axis 0 of one array per input."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from narrowcast.data.batching import chunks, fixed_batch_size, member_name, unfed_notes
-from narrowcast.data.binding import Binding, Source, bind_best, free_extents
+from narrowcast.data.binding import LABEL_NAMES, Binding, Source, bind_best, free_extents
 from narrowcast.data.dataset import Batch
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.summary import Layout
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
+
+LABEL_KEY = LABEL_NAMES[0]
 
 
 class Rows(Protocol):
@@ -27,12 +30,25 @@ class Rows(Protocol):
     def __getitem__(self, rows: Any, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class MadeRows:
+    """Rows that a function makes one at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    make: Callable[[int], NDArray[Any]]
+
+    def __getitem__(self, rows: Sequence[int], /) -> NDArray[Any]:
+        return np.stack([self.make(row) for row in rows])
+
+
 class StackedFit:
     """How stacked arrays feed a model. Raises `DataError` if they cannot."""
 
     def __init__(self, model: ModelInfo, layout: Layout) -> None:
         self.binding: Binding = bind_best(model, layout, stacked=True)[0]
-        self.notes = [*self.binding.notes, *unfed_notes(model, [self.binding.member.name])]
+        self.unfed_notes = unfed_notes(model, [self.binding.member.name])
+        self.notes = [*self.binding.notes, *self.unfed_notes]
         self.varying = [s for s in self.binding.sources if layout.arrays[s.keys[0]].shape]
         self.samples = self._count(layout)
         self.one_at_a_time = any(source.whole_rows for source in self.varying)
@@ -58,23 +74,25 @@ class StackedFit:
 
 
 class StackedDataset:
+    """A reader that made the arrays itself gives its own `notes`, in place of the conversions."""
+
+    generated = False
+
     def __init__(
         self,
         arrays: Mapping[str, Rows],
         model: ModelInfo,
         *,
         file: str,
-        notes: Sequence[str] = (),
+        notes: Sequence[str] | None = None,
         name: Callable[[int], str] = "row {}".format,
-        generated: bool = False,
     ) -> None:
         described = {key: describe_array(rows.dtype, rows.shape) for key, rows in arrays.items()}
         self._fit = StackedFit(model, Layout(file=file, arrays=described))
         self._arrays, self._name = arrays, name
         self._member = member_name(model, self._fit.binding.member)
-        self.generated = generated
         self.has_labels = self._fit.binding.label is not None
-        self.notes = [*notes, *self._fit.notes]
+        self.notes = self._fit.notes if notes is None else notes
         self._length = max(map(self._free_extent, self._fit.varying), default=1)
 
     def __len__(self) -> int:

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from narrowcast.preprocessing import Preprocessing
+
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -10,6 +12,7 @@ class _Record(BaseModel):
 class ArrayInfo(_Record):
     dtype: str = Field(description="As NumPy names it, or `string`")
     shape: tuple[int, ...]
+    position: int | None = Field(None, description="The input it feeds if its name matches none")
 
 
 class Layout(_Record):
@@ -20,8 +23,12 @@ class Layout(_Record):
 
 
 class ColumnInfo(_Record):
-    name: str
+    name: str = Field(description="From the header; else its number, from 1")
     numeric: bool
+    whole: bool = Field(False, description="Every value is a whole number")
+    categorical: bool = Field(False, description="A few values, repeated")
+    values: list[str] | None = Field(None, description="The distinct texts, if they are few")
+    fault: str | None = Field(None, description="Why it cannot serve as numbers or as labels")
 
 
 class DatasetInfo(_Record):
@@ -31,6 +38,8 @@ class DatasetInfo(_Record):
     samples: int
     has_labels: bool = Field(description="Under the default options")
     layouts: list[Layout] = Field([], description="Of array data; at most the first few hundred")
-    columns: list[ColumnInfo] = Field([], description="Of a table")
+    columns: list[ColumnInfo] = Field([], description="Of a table, or of the images' labels")
     has_header: bool = Field(False, description="The columns' names come from the file")
     attachments: list[str] = Field([], description="Such as `tokenizer.json`")
+    defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")
+    notes: list[str] = Field([], description="Choices made while reading")

@@ -3,15 +3,25 @@
 from narrowcast.data.files import Files
 from narrowcast.data.formats.arrays import Arrays
 from narrowcast.data.formats.base import Format
+from narrowcast.data.formats.images import Images
+from narrowcast.data.formats.json_feeds import JsonFeeds
+from narrowcast.data.formats.npy_feeds import NpyFeeds
 from narrowcast.data.formats.npz_feeds import NpzFeeds
+from narrowcast.data.formats.onnx_tests import OnnxTests
+from narrowcast.data.formats.table import Tabular
 from narrowcast.errors import DataError
 from narrowcast.wording import quoted
 
 FORMATS: dict[str, type[Format]] = {
     each.name: each
     for each in (
+        OnnxTests,
         NpzFeeds,
+        NpyFeeds,
         Arrays,
+        Images,
+        JsonFeeds,
+        Tabular,
     )
 }
 

@@ -1,11 +1,11 @@
 """One .npz, or .npy files named after the inputs, with samples along axis 0."""
 
-from narrowcast.data.binding import find_label
+from narrowcast.data.binding import LABEL_NAMES, find_label
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.numpy_files import describe_arrays, map_npy, map_npz
-from narrowcast.data.stacked import StackedDataset, StackedFit
+from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
@@ -19,12 +19,17 @@ class Arrays(Format):
         return len(files.ending(".npz")) == 1 or bool(files.ending(".npy"))
 
     def __init__(self, files: Files) -> None:
+        found = files.ending(".npy")
+        labels = [file for file in found if file.stem.casefold() in LABEL_NAMES][:1]
+        inputs = [file for file in found if file not in labels]
         if archives := files.ending(".npz"):
             shown, self._arrays = archives[0].name, map_npz(archives[0], files)
-        elif len(found := files.ending(".npy")) == 1:
-            shown, self._arrays = found[0].name, {"arr_0": map_npy(found[0])}
+        elif len(inputs) == 1:
+            shown, self._arrays = inputs[0].name, {"arr_0": map_npy(inputs[0])}
         else:
-            shown, self._arrays = files.name, {file.stem: map_npy(file) for file in found}
+            shown, self._arrays = files.name, {file.stem: map_npy(file) for file in inputs}
+        if labels:
+            self._arrays[LABEL_KEY] = map_npy(labels[0])
         arrays = describe_arrays(self._arrays)
         self.info = DatasetInfo(
             format=self.name,

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedFit, FeedIndex
 from narrowcast.data.files import Files
+from narrowcast.data.labels import Labels
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
@@ -20,6 +21,12 @@ class Fit:
     samples: int
     has_labels: bool
     notes: Sequence[str] = ()
+    label_obstacle: str | None = None
+    """See `Labels.obstacle`."""
+
+    @classmethod
+    def labelled(cls, samples: int, labels: Labels, notes: Sequence[str]) -> Self:
+        return cls(samples, labels.column is not None, notes, labels.obstacle)
 
 
 class Format(ABC):

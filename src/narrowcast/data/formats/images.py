@@ -1,0 +1,144 @@
+"""Image files, labelled by their folders or by a labels file."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.batching import unfed_notes
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.feeds import FeedDataset, FeedIndex
+from narrowcast.data.files import IMAGE_SUFFIXES, Files
+from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.images.labelling import read_image_labels
+from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
+from narrowcast.data.images.settings import read_image_settings
+from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.numpy_files import describe_array
+from narrowcast.data.settings import IMAGE_SETTINGS, as_defaults, read_class_names
+from narrowcast.data.shelf import Shelf
+from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
+from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
+from narrowcast.data.tables.roles import named_label
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec import Spec
+from narrowcast.wording import quoted
+
+_DECODED_AT_ONCE = 32
+_UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".svg", ".dcm", ".jp2", ".jxl")
+
+
+class Images(Format):
+    name = "images"
+
+    @staticmethod
+    def matches(files: Files) -> bool:
+        # One image beside a table is more likely a figure than a dataset.
+        return len(files.ending(*IMAGE_SUFFIXES)) > 1
+
+    def __init__(self, files: Files) -> None:
+        from narrowcast.data.images.decode import check_image
+
+        self._files, self._images = files, files.ending(*IMAGE_SUFFIXES)
+        for image in self._images:
+            check_image(image)
+        table = self._table = read_image_labels(files, self._images)
+        columns = [] if table is None else table.columns
+        classes, attachments = read_class_names(files)
+        settings = {"classes": classes}
+        if (file := files.named(IMAGE_SETTINGS)) is not None:
+            settings |= read_image_settings(file)
+            attachments.append(IMAGE_SETTINGS)
+        notes = [] if table is None else list(table.notes)
+        if unread := [file.name for file in files.ending(*_UNREAD_SUFFIXES)]:
+            notes.append(f"Images in formats that are not read were left out: {quoted(unread)}.")
+        self.info = DatasetInfo(
+            format=self.name,
+            samples=len(self._images),
+            has_labels=_label_column(columns, Preprocessing()) is not None,
+            columns=columns,
+            has_header=True,
+            attachments=attachments,
+            defaults=as_defaults(settings, IMAGE_SETTINGS),
+            notes=notes,
+        )
+
+    @staticmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        _, labels, notes = _plan(info, model, spec)
+        return Fit.labelled(info.samples, labels, notes)
+
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset:
+        plan, labels, notes = _plan(self.info, model, spec)
+        shelf = Shelf(self._decode(plan), self._files.scratch() / "pixels")
+        names, encoded = [image.name for image in self._images], None
+        if self._table is not None and labels.column is not None:
+            at = self._table.positions[labels.column.name]
+            encoded = labels.encode(
+                (cells[at] for _, cells in self._table.rows()), self._table.number
+            )
+        if plan.size is None:
+            return FeedDataset(_index_feeds(shelf, plan, names, encoded), model, notes=notes)
+        shape = len(shelf), *plan.shape(plan.size)
+        arrays: dict[str, Rows] = {
+            plan.input.name: MadeRows(shape, plan.dtype, lambda row: plan.tensor(shelf[row]))
+        }
+        if plan.mask is not None:
+            arrays[PIXEL_MASK] = np.broadcast_to(True, (len(shelf), *plan.mask_shape(plan.size)))
+        if encoded is not None:
+            arrays[LABEL_KEY] = encoded
+        file = self._files.name
+        return StackedDataset(arrays, model, file=file, notes=notes, name=names.__getitem__)
+
+    def _decode(self, plan: ImagePlan) -> Iterator[NDArray[Any]]:
+        from narrowcast.data.images.decode import decode_image
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            for start in range(0, len(self._images), _DECODED_AT_ONCE):
+                chunk = self._images[start : start + _DECODED_AT_ONCE]
+                yield from pool.map(partial(decode_image, plan=plan), chunk)
+
+
+def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, Labels, list[str]]:
+    options, member = spec.preprocessing.over(info.defaults), model.members[0]
+    plan = plan_images(member, options)
+    column = _label_column(info.columns, options)
+    labels = plan_labels(column, options.classes, member)
+    notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
+    if column is None and info.columns and options.label_column is None:
+        names = quoted(each.name for each in info.columns)
+        notes.append(f"No labels were read: name one of {names} with --label-column.")
+    return plan, labels, notes
+
+
+def _label_column(columns: list[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:
+    if len(columns) == 1 and options.label_column is None:
+        return columns[0]
+    return named_label(columns, options)
+
+
+def _index_feeds(
+    shelf: Shelf, plan: ImagePlan, names: list[str], labels: NDArray[Any] | None
+) -> FeedIndex:
+    """Images of different sizes cannot share a batch."""
+
+    def others(row: int) -> dict[str, NDArray[Any]]:
+        height, width, _ = shelf.shape(row)
+        mask = {PIXEL_MASK: np.broadcast_to(True, plan.mask_shape((height, width)))}
+        return (mask if plan.mask else {}) | ({} if labels is None else {LABEL_KEY: labels[[row]]})
+
+    def load(row: int) -> dict[str, NDArray[Any]]:
+        return {plan.input.name: plan.tensor(shelf[row])} | others(row)
+
+    index = FeedIndex()
+    for row, name in enumerate(names):
+        height, width, _ = shelf.shape(row)
+        arrays = {plan.input.name: describe_array(plan.dtype, plan.shape((height, width)))}
+        arrays |= {key: describe_array(each.dtype, each.shape) for key, each in others(row).items()}
+        index.add(Layout(file=name, arrays=arrays), partial(load, row))
+    return index

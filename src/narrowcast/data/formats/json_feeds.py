@@ -1,0 +1,162 @@
+"""JSON Lines whose records hold nested lists of numbers: one sample each."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.binding import find_label
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.feeds import MOST_LAYOUTS, FeedDataset, FeedFit, FeedIndex
+from narrowcast.data.files import Files
+from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.numpy_files import describe_array
+from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.shelf import Shelf
+from narrowcast.data.stacked import MadeRows, StackedDataset, StackedFit
+from narrowcast.data.summary import DatasetInfo, Layout
+from narrowcast.data.tables.json_records import holds_arrays, read_records
+from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.numbers import parse_number
+from narrowcast.data.tables.sources import JSON_SUFFIXES, table_files
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.spec import Spec
+from narrowcast.wording import excerpt
+
+Shape = tuple[int, ...]
+
+
+class JsonFeeds(Format):
+    """Records of one shape are batched like stacked arrays; others are each a complete feed."""
+
+    name = "records"
+
+    @staticmethod
+    def matches(files: Files) -> bool:
+        found = table_files(files)
+        if len(found) != 1 or found[0].suffix not in JSON_SUFFIXES:
+            return False
+        first = dict(islice(read_records(TextFile(found[0])), 1))
+        values = {key: value for record in first.values() for key, value in record.items()}
+        has_text = any(isinstance(value, str) for value in values.values())
+        is_for_tokenizer = has_text and "input_ids" not in values and files.named(TOKENIZER)
+        return any(map(holds_arrays, values.values())) and not is_for_tokenizer
+
+    def __init__(self, files: Files) -> None:
+        self._files, self._text = files, TextFile(table_files(files)[0])
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._shapes: dict[tuple[Shape, ...], str] = {}
+        self._keys = self._common_keys()
+        count = 0
+        for place, arrays in self._read():
+            count += 1
+            self._shapes.setdefault(tuple(array.shape for array in arrays.values()), place)
+            for key, array in arrays.items():
+                self._note_type(key, array, place)
+        if len(self._shapes) == 1:
+            layouts = [self._layout([(count, *s) for s in next(iter(self._shapes))], None)]
+        else:
+            layouts = [self._layout(*each) for each in islice(self._shapes.items(), MOST_LAYOUTS)]
+        has_labels = find_label(self._keys) is not None
+        self.info = DatasetInfo(
+            format=self.name, samples=count, has_labels=has_labels, layouts=layouts
+        )
+
+    @staticmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        if len(info.layouts) > 1:
+            feeds = FeedFit(model, info.layouts)
+            return Fit(info.samples, feeds.has_labels, feeds.notes)
+        fit = StackedFit(model, info.layouts[0])
+        return Fit(fit.samples, fit.binding.label is not None, fit.notes)
+
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset:
+        places, width = [], len(self._keys)
+
+        def stored() -> Iterator[NDArray[Any]]:
+            for place, arrays in self._read():
+                places.append(place)
+                yield from (array.astype(self._dtypes[key]) for key, array in arrays.items())
+
+        shelf = Shelf(stored(), self._files.scratch() / "records")
+
+        def value(at: int, row: int) -> NDArray[Any]:
+            return shelf[row * width + at]
+
+        def load(row: int) -> dict[str, NDArray[Any]]:
+            return {key: value(at, row) for at, key in enumerate(self._keys)}
+
+        if len(self._shapes) == 1:
+            rows = {
+                key: MadeRows(
+                    (len(places), *shelf.shape(at)), self._dtypes[key], partial(value, at)
+                )
+                for at, key in enumerate(self._keys)
+            }
+            return StackedDataset(rows, model, file=self._text.name, name=places.__getitem__)
+        index = FeedIndex()
+        for row, place in enumerate(places):
+            shapes = [shelf.shape(row * width + at) for at in range(width)]
+            index.add(self._layout(shapes, place), partial(load, row))
+        return FeedDataset(index, model)
+
+    def _common_keys(self) -> list[str]:
+        """The keys of arrays and labels, which every record needs, and others that all have."""
+        needed: dict[str, None] = {}
+        common: set[str] | None = None
+        for _, record in read_records(self._text):
+            needed |= {k: None for k, v in record.items() if holds_arrays(v) or find_label([k])}
+            plain = {k for k, v in record.items() if isinstance(v, str | int | float)}
+            common = plain if common is None else common & plain
+        return sorted({*needed, *(common or ())})
+
+    def _read(self) -> Iterator[tuple[str, dict[str, NDArray[Any]]]]:
+        for place, record in read_records(self._text):
+            where = f"{self._text.name}, {place}"
+            yield place, {key: _as_array(record.get(key), key, where) for key in self._keys}
+
+    def _note_type(self, key: str, array: NDArray[Any], place: str) -> None:
+        known = self._dtypes.setdefault(key, array.dtype)
+        if (known.kind == "U") != (array.dtype.kind == "U"):
+            raise DataError(
+                f'{self._text.name}, {place}: "{key}" is text in some records and numbers in '
+                "others: write numbers without quotes"
+            )
+        self._dtypes[key] = np.promote_types(known, array.dtype)
+
+    def _layout(self, shapes: list[Shape] | tuple[Shape, ...], place: str | None) -> Layout:
+        pairs = zip(self._keys, shapes, strict=True)
+        return Layout(
+            file=self._text.name if place is None else f"{self._text.name}, {place}",
+            arrays={key: describe_array(self._dtypes[key], shape) for key, shape in pairs},
+        )
+
+
+def _as_array(value: Any, key: str, where: str) -> NDArray[Any]:
+    """Whole numbers become integers however they are spelled, so that they can feed any input."""
+    if value is None:
+        raise DataError(f'{where}: "{key}" is missing or null: fill it in, or remove the record')
+    if isinstance(value, str) and find_label([key]):
+        number = parse_number(value, None)
+        value = value if number is None else number
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise DataError(f'{where}: the lists of "{key}" differ in length: pad them') from None
+    is_mixed = array.dtype.kind == "U" and array.ndim > 0
+    if (
+        array.dtype.kind == "O"
+        or is_mixed
+        or (array.dtype.kind == "f" and not np.isfinite(array).all())
+    ):
+        raise DataError(
+            f'{where}: "{key}" holds something other than finite numbers '
+            f"({excerpt(repr(value), 40)}): correct it, or remove the record"
+        )
+    if array.dtype.kind == "f" and (array == np.rint(array)).all() and (abs(array) < 2**53).all():
+        return array.astype(np.int64)
+    return array

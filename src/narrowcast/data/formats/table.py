@@ -1,0 +1,116 @@
+"""CSV, flat JSON Lines or plain text: numbers for the inputs, or text for a tokenizer."""
+
+from dataclasses import dataclass
+
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.files import Files
+from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.settings import TOKENIZER, as_defaults, read_class_names
+from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
+from narrowcast.data.summary import ArrayInfo, DatasetInfo, Layout
+from narrowcast.data.tables.features import Feature, plan_features, read_feature
+from narrowcast.data.tables.roles import named_label, text_roles
+from narrowcast.data.tables.sources import read_table, table_files
+from narrowcast.data.text.dataset import TextDataset, plan_text
+from narrowcast.data.text.inputs import find_ids
+from narrowcast.data.text.tokenizer import Tokenizer
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec import Spec
+from narrowcast.wording import quoted
+
+
+class Tabular(Format):
+    name = "table"
+
+    @staticmethod
+    def matches(files: Files) -> bool:
+        return bool(table_files(files))
+
+    def __init__(self, files: Files) -> None:
+        self._files, self._table = files, read_table(files)
+        file = files.named(TOKENIZER) if len(files.all) > 1 else None
+        self._tokenizer = None if file is None else Tokenizer(file)
+        classes, attachments = read_class_names(files) if len(files.all) > 1 else (None, [])
+        max_length = self._tokenizer and self._tokenizer.max_length
+        self.info = DatasetInfo(
+            format=self.name,
+            samples=self._table.count,
+            has_labels=self._has_labels(),
+            columns=self._table.summary_columns(),
+            has_header=self._table.has_header,
+            attachments=[*attachments, *([TOKENIZER] if file else [])],
+            defaults=as_defaults({"classes": classes, "max_length": max_length}, TOKENIZER),
+            notes=self._table.notes,
+        )
+
+    @staticmethod
+    def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
+        is_text = _is_text(info, model)
+        plan = (plan_text if is_text else _plan_numbers)(info, model, spec.preprocessing)
+        return Fit.labelled(info.samples, plan.labels, [*info.notes, *plan.notes])
+
+    def open(self, model: ModelInfo, spec: Spec) -> Dataset:
+        table, scratch = self._table, self._files.scratch()
+        if self._tokenizer is not None and _is_text(self.info, model):
+            text = plan_text(self.info, model, spec.preprocessing)
+            return TextDataset(table, text, self._tokenizer, scratch)
+        plan = _plan_numbers(self.info, model, spec.preprocessing)
+        arrays = {
+            feature.input.name: read_feature(table, feature, scratch / str(number))
+            for number, feature in enumerate(plan.features)
+        }
+        if (label := plan.labels.column) is not None:
+            cells = (row[table.positions[label.name]] for _, row in table.rows())
+            arrays[LABEL_KEY] = plan.labels.encode(cells, table.number)
+        places = [place for place, _ in table.rows()]
+        notes = [*table.notes, *plan.notes]
+        return StackedDataset(arrays, model, file=table.name, notes=notes, name=places.__getitem__)
+
+    def _has_labels(self) -> bool:
+        columns, options = self._table.columns, Preprocessing()
+        try:
+            if self._tokenizer is not None:
+                return (
+                    text_roles(columns, options, has_header=self._table.has_header)[1] is not None
+                )
+        except DataError:  # the job's options may yet settle which column is the text
+            pass
+        return named_label(columns, options) is not None
+
+
+@dataclass(frozen=True)
+class _NumbersPlan:
+    features: list[Feature]
+    labels: Labels
+    notes: list[str]
+
+
+def _is_text(info: DatasetInfo, model: ModelInfo) -> bool:
+    by_name_only = TOKENIZER not in info.attachments
+    takes_tokens = any(find_ids(member, by_name_only=by_name_only) for member in model.members)
+    return takes_tokens and not all(column.numeric for column in info.columns)
+
+
+def _plan_numbers(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> _NumbersPlan:
+    options, member = given.over(info.defaults), model.members[0]
+    features, label = plan_features(info, member, options)
+    labels = plan_labels(label, options.classes, member)
+    arrays = {
+        each.input.name: ArrayInfo(dtype=each.dtype, shape=(info.samples, *each.sample_shape))
+        for each in features
+    }
+    fit = StackedFit(model, Layout(file="the table", arrays=arrays))
+    notes = [
+        f'Input "{each.input.name}" is from the columns {quoted(c.name for c in each.columns)}.'
+        for each in features
+        if len(each.columns) > 1
+    ]
+    if labels.column is not None:
+        notes.append(f'The labels are in column "{labels.column.name}".')
+    used = {column.name for each in features for column in each.columns} | {label and label.name}
+    if unused := [column.name for column in info.columns if column.name not in used]:
+        notes.append(f"Columns that were left out: {quoted(unused)}.")
+    return _NumbersPlan(features, labels, [*notes, *labels.notes, *fit.unfed_notes])

@@ -1,0 +1,96 @@
+"""Opens and resizes one image."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from narrowcast import sniff
+from narrowcast.data.files import File
+from narrowcast.data.images.plan import ImagePlan, Size
+from narrowcast.errors import DataError, LimitError
+
+MOST_PIXELS = 80_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+"""Whatever a file's name says, no other decoder sees it."""
+_LETTERBOX_GREY = 114
+
+
+def check_image(file: File) -> None:
+    """Read no more than the header."""
+    with warnings.catch_warnings(action="ignore"), _opened(file):
+        pass
+
+
+def decode_image(file: File, plan: ImagePlan) -> NDArray[Any]:
+    """[height, width, channels] bytes, upright and at their final size."""
+    with _opened(file) as stored:
+        image = _flatten(ImageOps.exif_transpose(stored)).convert(
+            "L" if plan.channels == 1 else "RGB"
+        )
+    height, width = _resized((image.height, image.width), plan)
+    _check_pixels(height * width, f"{file.name}, once resized,")
+    method = Image.Resampling[(plan.options.interpolation or "bilinear").upper()]
+    image = image.resize((width, height), method)
+    if plan.size is not None and plan.size != (height, width):
+        fill = (_LETTERBOX_GREY if plan.options.letterbox else 0,) * plan.channels
+        canvas = Image.new(image.mode, plan.size[::-1], fill)
+        canvas.paste(image, (-((width - canvas.width) // 2), -((height - canvas.height) // 2)))
+        image = canvas
+    return np.asarray(image).reshape(image.height, image.width, plan.channels)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    head = sniff.read_head(file.path, file.name, DataError)
+    try:
+        with Image.open(file.path, formats=_FORMATS) as image:
+            _check_pixels(image.width * image.height, file.name)
+            yield image
+    except UnidentifiedImageError:
+        kind = sniff.looks_like(head)
+        found = f"; it looks like {kind}" if kind not in (None, sniff.IMAGE) else ""
+        raise DataError(
+            f"{file.name} is not a readable image{found}: remove or replace it"
+        ) from None
+    except Image.DecompressionBombError:
+        raise LimitError(f"{file.name} has over {MOST_PIXELS:,} pixels: shrink it") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise DataError(f"{file.name} is damaged ({error}): remove or replace it") from None
+
+
+def _check_pixels(count: int, name: str) -> None:
+    if count > MOST_PIXELS:
+        raise LimitError(f"{name} has {count:,} pixels, over {MOST_PIXELS:,}: shrink it")
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """Eight bits a channel, and white where the image is transparent."""
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range")
+    if not image.has_transparency_data:
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def _resized(own: Size, plan: ImagePlan) -> Size:
+    options = plan.options
+    if plan.size is not None and (
+        options.letterbox or (options.resize, options.crop) == (None, None)
+    ):
+        ratios = [final / side for final, side in zip(plan.size, own, strict=True)]
+        ratio = min(ratios) if options.letterbox else max(ratios)
+        return max(round(own[0] * ratio), 1), max(round(own[1] * ratio), 1)
+    if options.resize is not None and not isinstance(options.resize, int):
+        return options.resize
+    # Rounding down, in whole numbers, is what torchvision and transformers do.
+    wanted, side = options.resize or min(own), min(own)
+    if options.max_side is not None and max(own) * wanted > options.max_side * side:
+        wanted, side = options.max_side, max(own)
+    return max(own[0] * wanted // side, 1), max(own[1] * wanted // side, 1)

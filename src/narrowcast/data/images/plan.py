@@ -1,0 +1,163 @@
+"""Decides from the options and the model's input how each image is sized and scaled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.wording import quoted, shape_text
+
+Size = tuple[int, int]
+"""Height and width."""
+
+PIXEL_MASK = "pixel_mask"
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    input: ValueInfo
+    mask: ValueInfo | None
+    channels: int
+    channels_last: bool
+    size: Size | None
+    """None where each image keeps its own proportions."""
+    options: Preprocessing
+    notes: list[str]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.input.is_float else np.uint8)
+
+    def shape(self, size: Size) -> tuple[int, ...]:
+        return (*size, self.channels) if self.channels_last else (self.channels, *size)
+
+    def mask_shape(self, size: Size) -> tuple[int, ...]:
+        declared = ((self.mask and self.mask.shape) or [None] * 3)[-2:]
+        return tuple(d if isinstance(d, int) else n for d, n in zip(declared, size, strict=True))
+
+    def tensor(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """From [height, width, channels] bytes to one sample of the input."""
+        options = self.options
+        pixels = pixels[..., ::-1] if options.bgr else pixels
+        if not self.channels_last:
+            pixels = np.moveaxis(pixels, -1, 0)
+        values = pixels.astype(self.dtype, order="C")
+        if self.input.is_float:
+            by_channel = (-1,) if self.channels_last else (-1, 1, 1)
+            values *= np.float32(options.scale or 1 / 255)
+            values -= np.array(options.mean or 0, np.float32).reshape(by_channel)
+            values /= np.array(options.std or 1, np.float32).reshape(by_channel)
+        return values
+
+
+def plan_images(member: MemberInfo, options: Preprocessing) -> ImagePlan:
+    value, mask = _image_input(member)
+    dims = (value.shape or [None] * 3)[-3:]
+    channels_last = dims[0] not in (1, 3) and dims[2] in (1, 3)
+    channels, sides = (dims[2], dims[:2]) if channels_last else (dims[0], dims[1:])
+    if isinstance(channels, int) and channels not in (1, 3):
+        raise DataError(
+            f'input "{value.name}" is {shape_text(value.shape)}, with neither 1 nor 3 channels, '
+            "so image files cannot feed it: give arrays instead"
+        )
+    channels = channels if isinstance(channels, int) else 3
+    size = _final_size(value, sides, options)
+    options, colour_note = _colours(member, value, options, channels, channels_last)
+    notes = [f"Images are {_geometry_text(options, size)}, and {colour_note}."]
+    return ImagePlan(value, mask, channels, channels_last, size, options, notes)
+
+
+def _as_size(sides: int | Size) -> Size:
+    return (sides, sides) if isinstance(sides, int) else sides
+
+
+def _image_input(member: MemberInfo) -> tuple[ValueInfo, ValueInfo | None]:
+    mask = next((value for value in member.inputs if value.name == PIXEL_MASK), None)
+    inputs = [value for value in member.inputs if not value.optional and value is not mask]
+    if len(inputs) != 1:
+        raise DataError(
+            f"image files feed one input but the model takes {quoted(v.name for v in inputs)}: "
+            "give arrays for all of them instead"
+        )
+    value = inputs[0]
+    is_numeric = value.is_float or value.dtype in ("uint8", "int32", "int64")
+    if value.kind != "tensor" or not is_numeric or len(value.shape or [0] * 4) not in (3, 4):
+        raise DataError(
+            f'the data is images but input "{value.name}" is {value.dtype} '
+            f"{shape_text(value.shape)}: check that the data belongs to this model"
+        )
+    return value, mask
+
+
+def _final_size(
+    value: ValueInfo, sides: list[int | str | None], options: Preprocessing
+) -> Size | None:
+    asked = options.crop or options.resize
+    if isinstance(asked, int) and options.crop is None and not options.letterbox:
+        asked = None  # only the shorter side is set
+    size = None if asked is None else _as_size(asked)
+    height, width = sides
+    if isinstance(height, int) and isinstance(width, int):
+        size = size or (height, width)
+    if size is None and (options.letterbox or isinstance(height, int) or isinstance(width, int)):
+        raise DataError(
+            f'input "{value.name}" is {shape_text(value.shape)}, which leaves the images\' size '
+            "open: give it with --resize HEIGHTxWIDTH"
+        )
+    if size and any(isinstance(d, int) and d != n for d, n in zip(sides, size, strict=True)):
+        raise DataError(
+            f'input "{value.name}" wants {shape_text(value.shape)} but the preprocessing makes '
+            f"images of {size[0]}x{size[1]}: correct --resize or --crop"
+        )
+    return size
+
+
+def _colours(
+    member: MemberInfo, value: ValueInfo, options: Preprocessing, channels: int, channels_last: bool
+) -> tuple[Preprocessing, str]:
+    if not value.is_float:
+        return options, f"stay 0..255, since the input is {value.dtype}"
+    for name, numbers in (("mean", options.mean), ("std", options.std)):
+        if len(numbers or ()) not in (0, 1, channels):
+            raise DataError(
+                f'{name} has {len(numbers or ())} values but input "{value.name}" has {channels} '
+                "channels: give one value, or one for each"
+            )
+    if options.scale is None and max(options.mean or (0,)) > 1:
+        raise DataError(
+            f"the mean {list(options.mean or ())} is for pixels of 0..255, but they are scaled to "
+            "0..1 first: add --scale 1, or divide the mean and std by 255"
+        )
+    advice = ""
+    if (options.scale, options.mean, options.std) == (None, None, None):
+        advice = ". That is a guess: give preprocessor_config.json, or --mean and --std"
+        classes = (member.outputs[0].shape or [None])[-1]
+        if classes == _IMAGENET_CLASSES and channels == 3 and not channels_last:
+            options = options.model_copy(update=_IMAGENET)
+    text = f"scaled to 0..{255 * (options.scale or 1 / 255):.4g}"
+    if options.mean or options.std:
+        mean, std = (
+            ",".join(f"{n:g}" for n in each) for each in (options.mean or [0], options.std or [1])
+        )
+        text += f" with mean {mean} and std {std}"
+    return options, text + advice
+
+
+def _geometry_text(options: Preprocessing, size: Size | None) -> str:
+    final = "" if size is None else f"{size[0]}x{size[1]}"
+    if options.letterbox:
+        return f"fitted into {final}"
+    if options.resize is None:
+        if options.crop is None and size is not None:
+            return f"resized to cover {final} and cropped to it"
+        return f"cropped to {final}" if size else "kept at their own size"
+    resized = f"resized to a shorter side of {options.resize}"
+    if not isinstance(options.resize, int):
+        resized = "resized to {}x{}".format(*options.resize)
+    return resized if size in (None, options.resize) else f"{resized}, cropped to {final}"

@@ -1,0 +1,93 @@
+"""Turns a column of labels into what the metrics compare with the model's output."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.summary import ColumnInfo
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import MemberInfo
+from narrowcast.wording import did_you_mean, quoted
+
+_REMEDY = "give the classes' names in the model's order with --classes, or number the labels"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """How a dataset's labels are read. Without `column` it has none."""
+
+    column: ColumnInfo | None = None
+    indexes: Mapping[str, int] | None = None
+    """For labels that are class names."""
+    notes: Sequence[str] = ()
+    obstacle: str | None = None
+    """Why the labels that the data has cannot serve. That stops only a metric that needs them."""
+
+    def encode(self, cells: Iterable[str], number: Callable[[str], float]) -> NDArray[Any]:
+        if self.indexes is not None:
+            return np.array([self.indexes[cell] for cell in cells], np.int64)
+        if self.column is None or not self.column.numeric:
+            return np.array(list(cells), str)
+        values = np.array([number(cell) for cell in cells])
+        is_whole = self.column.whole and np.abs(values).max() < 2**53
+        return values.astype(np.int64) if is_whole else values
+
+
+def plan_labels(
+    column: ColumnInfo | None, classes: Sequence[str] | None, member: MemberInfo
+) -> Labels:
+    """Numbers stand for themselves. Names are looked up in `classes`, or else sorted."""
+    if column is None:
+        return Labels()
+    if column.fault is not None:
+        raise DataError(column.fault)
+    if column.numeric or member.outputs[0].dtype == "string":
+        return Labels(column)
+    if column.values is None:
+        return _unusable(f'"{column.name}" holds neither numbers nor class names: name another')
+    known = _indexes_by_name(classes or ())
+    unknown = [name for name in column.values if _plain(name) not in known]
+    if not unknown:
+        return Labels(column, {name: known[_plain(name)] for name in column.values})
+    if len(unknown) < len(column.values):
+        return _unusable(
+            f'the label "{unknown[0]}" is none of the classes {quoted(classes or ())}'
+            f"{did_you_mean(unknown[0], classes or ())}: correct it, or {_REMEDY}"
+        )
+    count = len(classes) if classes else _class_count(member)
+    if count not in (None, len(column.values)):
+        return _unusable(
+            f"the labels name {len(column.values)} classes ({quoted(column.values)}) but the "
+            f"model has {count}: {_REMEDY}"
+        )
+    note = f"The classes were numbered from 0 in sorted order: {quoted(column.values)}."
+    return Labels(column, {name: index for index, name in enumerate(column.values)}, [note])
+
+
+def _unusable(obstacle: str) -> Labels:
+    return Labels(notes=[f"The labels were left out, because {obstacle}."], obstacle=obstacle)
+
+
+def _indexes_by_name(classes: Sequence[str]) -> dict[str, int]:
+    """ImageNet's names list synonyms, as in `tench, Tinca tinca`. One that is unique will do."""
+    synonyms: dict[str, set[int]] = {}
+    for index, name in enumerate(classes):
+        for part in name.split(","):
+            synonyms.setdefault(_plain(part), set()).add(index)
+    unique = {name: min(found) for name, found in synonyms.items() if len(found) == 1}
+    return unique | {_plain(name): index for index, name in enumerate(classes)}
+
+
+def _class_count(member: MemberInfo) -> int | None:
+    output = member.outputs[0]
+    if not output.is_float or not output.shape or len(output.shape) < 2:
+        return None
+    sizes = [dim for dim in output.shape[1:] if dim != 1] or [2]  # one score decides two classes
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) else None
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())

@@ -1,0 +1,57 @@
+"""Reads the files that travel with a model and say how its inputs are made."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from narrowcast.data.files import File, Files
+from narrowcast.data.tables.lines import TextFile
+from narrowcast.errors import DataError
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec import describe_faults
+
+TOKENIZER = "tokenizer.json"
+IMAGE_SETTINGS = "preprocessor_config.json"
+MODEL_SETTINGS = "config.json"
+CLASS_LIST = "classes.txt"
+_COMPANIONS = {
+    *(TOKENIZER, IMAGE_SETTINGS, MODEL_SETTINGS, CLASS_LIST),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("generation_config.json", "vocab.json", "vocab.txt", "merges.txt"),
+}
+_DOCUMENTS = {"readme", "license", "licence", "notice"}
+
+
+def is_companion(file: File) -> bool:
+    """Whether a text file describes the samples rather than holds them."""
+    return file.base_name.casefold() in _COMPANIONS or file.stem.casefold() in _DOCUMENTS
+
+
+def read_object(file: File) -> dict[str, Any]:
+    content = TextFile(file).json()
+    if not isinstance(content, dict):
+        raise DataError(f"{file.name} is not a JSON object: give the file that came with the model")
+    return content
+
+
+def read_class_names(files: Files) -> tuple[list[str] | None, list[str]]:
+    """The classes in the model's order, and the attachment that named them."""
+    if (file := files.named(CLASS_LIST)) is not None:
+        names = [line.strip() for line in TextFile(file).lines() if line.strip()]
+        return names or None, [CLASS_LIST]
+    file = files.named(MODEL_SETTINGS)
+    by_index = None if file is None else read_object(file).get("id2label")
+    if not isinstance(by_index, dict) or not by_index:
+        return None, []
+    return [str(by_index.get(str(index), index)) for index in range(len(by_index))], [
+        MODEL_SETTINGS
+    ]
+
+
+def as_defaults(options: dict[str, Any], source: str) -> Preprocessing:
+    try:
+        return Preprocessing.model_validate(options)
+    except ValidationError as error:
+        raise DataError(
+            f"{source} has a setting that is not valid: {describe_faults(error)}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Reads CSV, JSON Lines and plain text as rows of named cells."""

@@ -1,0 +1,104 @@
+"""Finds how a delimited file splits into fields."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.numbers import looks_numeric
+from narrowcast.errors import DataError
+
+WHITESPACE = " "
+UNSPLIT = "\x1f"
+"""A separator that text never holds, which leaves one column."""
+_SEPARATORS = ("\t", ";", ",", "|")
+"""Of those that split equally well the earliest wins, since commas also occur inside values."""
+_SAMPLED_LINES = 500
+_LONGEST_FIELD = 2**24
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    cells: list[str]
+    after_blank: bool
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
+
+    def records(self, lines: Iterable[str], name: str) -> Iterator[Record]:
+        """The records that hold anything."""
+        after_blank = False
+        for line, fields in self._split(lines, name):
+            cells = [field.strip() for field in fields]
+            is_hint = line == 1 and cells[:1] in (["sep="], [f"sep={self.separator}"])
+            if any(cells) and not is_hint:
+                yield Record(line, cells, after_blank)
+            after_blank = not any(cells)
+
+    def _split(self, lines: Iterable[str], name: str) -> Iterator[tuple[int, list[str]]]:
+        if not self.quoted:
+            separator = None if self.separator == WHITESPACE else self.separator
+            yield from ((at, line.split(separator)) for at, line in enumerate(lines, 1))
+            return
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        start = 1
+        try:
+            for fields in reader:
+                yield start, fields
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise DataError(f"{name}, line {start}: {error}; close the field's quote") from None
+
+
+def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialect:
+    """In `prose` commas are punctuation. With `spaced`, spaces may also separate words."""
+    sample = list(islice(text.lines(), _SAMPLED_LINES))
+    numbers = _holds_only_numbers(sample)
+    is_strict = prose and not numbers
+    candidates = [Dialect(each) for each in (("\t",) if is_strict else _SEPARATORS)]
+    candidates.append(Dialect("\t", quoted=False))
+    if numbers or spaced:
+        candidates.append(Dialect(WHITESPACE, quoted=False))
+    shares = {each: _even_rows(each, sample, text.name, is_strict) for each in candidates}
+    best = max(candidates, key=shares.__getitem__)
+    if not shares[best]:
+        return Dialect(UNSPLIT, quoted=not prose and _quotes_are_sound(text, UNSPLIT))
+    return Dialect("\t", _quotes_are_sound(text, "\t")) if best.separator == "\t" else best
+
+
+def usual_width(records: Iterable[Record]) -> int:
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _even_rows(dialect: Dialect, sample: list[str], name: str, all_or_none: bool) -> int:
+    """How many records split into the usual number of fields, if that is more than one."""
+    records = list(dialect.records(sample, name))
+    if not records:
+        return 0
+    # A title and a few lines of details may outnumber the rows of a short table.
+    width = usual_width(records[len(records) // 3 :])
+    even = sum(len(record.cells) == width for record in records)
+    return 0 if width == 1 or (all_or_none and even < len(records)) else even
+
+
+def _holds_only_numbers(sample: list[str]) -> bool:
+    lines = [line for line in sample if line.strip()][-20:]
+    spaced = str.maketrans("".join(_SEPARATORS), " " * len(_SEPARATORS))
+    return all(all(map(looks_numeric, line.translate(spaced).split())) for line in lines[1:])
+
+
+def _quotes_are_sound(text: TextFile, separator: str) -> bool:
+    """Many tab-separated files quote nothing, so a text may start with a quote of its own."""
+    try:
+        rows = csv.reader(text.lines(), delimiter=separator, strict=True, skipinitialspace=True)
+        return not any("\n" in field and separator in field for row in rows for field in row)
+    except csv.Error:
+        return False

@@ -1,0 +1,164 @@
+"""Feeds a model from a table's columns of numbers or categories."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowcast.data.summary import ColumnInfo, DatasetInfo
+from narrowcast.data.tables.roles import find_column, is_serial, named_label, text_roles
+from narrowcast.data.tables.table import Table
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.wording import did_you_mean, quoted, shape_text
+
+
+@dataclass(frozen=True)
+class Feature:
+    """The columns that make one input, in order."""
+
+    input: ValueInfo
+    columns: Sequence[ColumnInfo]
+
+    @property
+    def dtype(self) -> str:
+        if self.input.dtype == "string":
+            return "string"
+        return "float64" if self.input.is_float else "int64"
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        dims = _sample_dims(self.input)
+        fixed, free = _fixed_width(dims), [dim for dim in dims if not isinstance(dim, int)]
+        count = len(self.columns)
+        if len(free) > 1 or not fixed or count % fixed or (not free and count != fixed):
+            raise DataError(
+                f'input "{self.input.name}" is {shape_text(self.input.shape)}, which the table\'s '
+                f"{count} columns ({quoted(c.name for c in self.columns)}) do not fill: name the "
+                "right ones with --columns, and the labels with --label-column"
+            )
+        return tuple(dim if isinstance(dim, int) else count // fixed for dim in dims)
+
+    def check(self) -> None:
+        for column in self.columns if self.dtype != "string" else ():
+            if column.numeric and column.fault is not None:
+                raise DataError(column.fault)
+            if not column.numeric or (self.dtype == "int64" and not column.whole):
+                raise DataError(
+                    f'input "{self.input.name}" wants {self.input.dtype} but column '
+                    f'"{column.name}" holds {"fractions" if column.numeric else "text"}: convert it'
+                )
+
+
+def plan_features(
+    info: DatasetInfo, member: MemberInfo, options: Preprocessing
+) -> tuple[list[Feature], ColumnInfo | None]:
+    """Each input's columns, and the labels' column."""
+    inputs = [value for value in member.inputs if not value.optional]
+    if not inputs or any(value.kind != "tensor" for value in inputs):
+        raise DataError("a table can only feed a model's tensor inputs: give .npz files")
+    features = [Feature(value, _named_after(value, info)) for value in inputs]
+    if len(inputs) == 1 and (options.columns or not _fills(features[0])):
+        columns, label = _columns_of_one_input(info, inputs[0], options)
+        features = [Feature(inputs[0], columns)]
+    else:
+        taken = [column for feature in features for column in feature.columns]
+        label = named_label(info.columns, options, taken=taken)
+    for feature in features:
+        if not feature.columns:
+            name, names = feature.input.name, [column.name for column in info.columns]
+            raise DataError(
+                f'no column feeds input "{name}"{did_you_mean(name, names)}: the table has '
+                f'{quoted(names)}; name a column "{name}", or several "{name}_0", "{name}_1" and '
+                "so on. Text needs a model with token inputs, and its tokenizer.json"
+            )
+        feature.check()
+    return features, label
+
+
+def read_feature(table: Table, feature: Feature, path: Path) -> NDArray[Any]:
+    """[rows, ...], kept in the file `path` unless it is text."""
+    positions = [table.positions[column.name] for column in feature.columns]
+    rows = ([cells[at] for at in positions] for _, cells in table.rows())
+    shape = table.count, *feature.sample_shape
+    if feature.dtype == "string":
+        return np.array(list(rows), object).reshape(shape)
+    values = np.memmap(path, feature.dtype, "w+", shape=(table.count, len(positions)))
+    try:
+        for at, cells in enumerate(rows):
+            values[at] = [table.number(cell) for cell in cells]
+    except OverflowError:
+        raise DataError(
+            f'{table.name} holds a number too large for input "{feature.input.name}": correct it'
+        ) from None
+    return values.reshape(shape)
+
+
+def _named_after(value: ValueInfo, info: DatasetInfo) -> list[ColumnInfo]:
+    """The column with the input's name, or those numbered after it: `x_0`, `x_1`, ..."""
+    numbered = []
+    for column in info.columns if info.has_header else ():
+        pattern = rf"{re.escape(value.name)}(?:[._ ]?([0-9]{{1,9}}))?"
+        if match := re.fullmatch(pattern, column.name, re.IGNORECASE):
+            if match[1] is None:
+                return [column]
+            numbered.append((int(match[1]), column))
+    return [column for _, column in sorted(numbered, key=lambda each: each[0])]
+
+
+def _columns_of_one_input(
+    info: DatasetInfo, value: ValueInfo, options: Preprocessing
+) -> tuple[list[ColumnInfo], ColumnInfo | None]:
+    if value.dtype == "string" and _fixed_width(_sample_dims(value)) == 1:
+        return text_roles(info.columns, options, has_header=info.has_header)
+    given = [find_column(info.columns, name) for name in options.columns or ()]
+    label = named_label(info.columns, options, taken=given)
+    if given:
+        return given, label
+    numeric = [column for column in info.columns if column.numeric and not is_serial(column)]
+    features = [column for column in numeric if column is not label]
+    is_coordinate = label is not None and label.name.casefold() == "y" and not options.label_column
+    if is_coordinate and not _fills(Feature(value, features)):
+        return numeric, None
+    if label is None and options.label_column is None and not info.has_header:
+        return _split_off_label(info.columns, features, value)
+    return features, label
+
+
+def _split_off_label(
+    columns: Sequence[ColumnInfo], features: list[ColumnInfo], value: ValueInfo
+) -> tuple[list[ColumnInfo], ColumnInfo | None]:
+    """Without a header, a spare last column of classes holds labels, unless the first could."""
+    if _fills(Feature(value, features)):
+        names = [column for column in columns if column.categorical and not column.numeric]
+        return features, names[0] if len(names) == 1 else None
+    is_classes = [column.categorical for column in features[:1] + features[-1:]]
+    if is_classes == [False, True] and _fills(Feature(value, features[:-1])):
+        return features[:-1], features[-1]
+    return features, None
+
+
+def _fills(feature: Feature) -> bool:
+    try:
+        return bool(feature.columns) and feature.sample_shape is not None
+    except DataError:
+        return False
+
+
+def _sample_dims(value: ValueInfo) -> list[int | str | None]:
+    """Without the batch axis. An input of one fixed axis is a single sample."""
+    if value.shape is None:
+        return [None]
+    if len(value.shape) == 1 and isinstance(value.shape[0], int):
+        return list(value.shape)
+    return [dim for axis, dim in enumerate(value.shape) if axis != value.batch_axis]
+
+
+def _fixed_width(dims: Sequence[int | str | None]) -> int:
+    return math.prod(dim for dim in dims if isinstance(dim, int))

@@ -1,0 +1,66 @@
+"""Tells a table's header from its title, and from its first row of data."""
+
+import re
+from collections.abc import Sequence
+
+from narrowcast.data.tables.dialect import Record
+from narrowcast.data.tables.numbers import looks_numeric
+from narrowcast.data.tables.roles import is_known_name
+
+_SEARCHED_RECORDS = 20
+_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+)?")
+
+
+def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
+    """The position of the table's first record, and whether that is a header."""
+    body = [record.cells for record in sample if len(record.cells) == width]
+    columns = [[cell for cell in column if cell] for column in zip(*body, strict=True)]
+    filled = [at for at, cells in enumerate(columns) if 2 * len(cells) > len(body)]
+    numeric = [at for at in filled if _mostly_numbers(columns[at])]
+
+    def is_full(cells: Sequence[str]) -> bool:
+        # pandas leaves the name of its index, the first column, empty.
+        return len(cells) >= max(filled, default=0) + 1 and all(cells[at] for at in filled if at)
+
+    def is_data(cells: Sequence[str]) -> bool:
+        return len(cells) == width and any(looks_numeric(cells[at]) for at in numeric)
+
+    def is_header(cells: Sequence[str]) -> bool:
+        names = [cell for cell in cells if cell]
+        if not is_full(cells) or len(cells) > width + 1:
+            return False
+        if len(names) > 2 and names == [str(number) for number in range(len(names))]:
+            return True  # what pandas calls unnamed columns
+        if numeric:
+            return not any(looks_numeric(cells[at]) for at in numeric)
+        return _names_text_columns(cells, columns)
+
+    ranked = []
+    for at, record in enumerate(sample[:_SEARCHED_RECORDS]):
+        above = [each.cells for each in sample[:at] if is_full(each.cells)]
+        known = any(map(is_known_name, record.cells))
+        rows_above = sum(map(is_data, above)) if numeric else len(above)
+        if is_header(record.cells) and rows_above <= 2 * (known and record.after_blank) + known:
+            distinct = len(set(record.cells)) >= len(filled)
+            ranked.append(((known, distinct, record.after_blank, -at), at))
+    if ranked:
+        return max(ranked)[1], True
+    return next((at for at, r in enumerate(sample) if not _is_title(r.cells, filled)), 0), False
+
+
+def _mostly_numbers(cells: Sequence[str]) -> bool:
+    lower_half = cells[len(cells) // 2 :]
+    return 2 * sum(map(looks_numeric, lower_half)) >= max(len(lower_half), 1)
+
+
+def _names_text_columns(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    """Without numbers to go by: a usual name, or short names above longer texts."""
+    named = [(cell, column) for cell, column in zip(cells, columns, strict=False) if cell]
+    if not all(_NAME.fullmatch(cell) and column.count(cell) <= 1 for cell, column in named):
+        return False
+    lengths = [sum(map(len, column)) / len(column) / len(cell) for cell, column in named if column]
+    return any(map(is_known_name, cells)) or max(lengths, default=0) > 2
+
+
+def _is_title(cells: Sequence[str], filled: Sequence[int]) -> bool:
+    return len(filled) > 1 and len(cells) == 1 and not looks_numeric(cells[0])

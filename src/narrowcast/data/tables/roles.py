@@ -1,0 +1,124 @@
+"""Decides which columns of a table hold the labels and the text."""
+
+import re
+from collections.abc import Sequence
+
+from narrowcast.data.summary import ColumnInfo
+from narrowcast.errors import DataError
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.wording import did_you_mean, quoted
+
+NO_COLUMN = "none"
+_LABELS = (
+    "label",
+    "labels",
+    "goldlabel",
+    "target",
+    "class",
+    "classid",
+    "category",
+    "sentiment",
+    "y",
+)
+_TEXTS = ("text", "sentence", "review", "content", "document", "comment", "prompt", "question")
+_PAIRS = (
+    ("text", "textpair"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("sentence1", "sentence2"),
+    ("sentencea", "sentenceb"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "context"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("query", "document"),
+)
+_SERIALS = ("id", "idx", "index", "rowid")
+_FILES = ("file", "filename", "image", "path")
+_KNOWN = {*_LABELS, *_TEXTS, *_SERIALS, *_FILES, *(name for pair in _PAIRS for name in pair)}
+
+
+def is_known_name(name: str) -> bool:
+    return _plain(name) in _KNOWN
+
+
+def is_label_name(name: str) -> bool:
+    return _plain(name) in _LABELS
+
+
+def is_serial(column: ColumnInfo) -> bool:
+    return _plain(column.name) in _SERIALS
+
+
+def find_column(columns: Sequence[ColumnInfo], wanted: str) -> ColumnInfo:
+    """By name in any case, or else by number from 1."""
+    for column in columns:
+        if column.name.casefold() == wanted.strip().casefold():
+            return column
+    if re.fullmatch("[0-9]{1,9}", wanted) and 1 <= int(wanted) <= len(columns):
+        return columns[int(wanted) - 1]
+    names = [column.name for column in columns]
+    raise DataError(
+        f'the data has no column "{wanted}"{did_you_mean(wanted, names)}: '
+        f"choose from {quoted(names)}"
+    )
+
+
+def named_label(
+    columns: Sequence[ColumnInfo], options: Preprocessing, *, taken: Sequence[ColumnInfo] = ()
+) -> ColumnInfo | None:
+    """The column that the options name, or else one with a usual name for labels."""
+    if options.label_column is not None:
+        is_none = options.label_column.casefold() == NO_COLUMN
+        return None if is_none else find_column(columns, options.label_column)
+    by_name = {_plain(column.name): column for column in columns if column not in taken}
+    return next((by_name[name] for name in _LABELS if name in by_name), None)
+
+
+def text_roles(
+    columns: Sequence[ColumnInfo], options: Preprocessing, *, has_header: bool
+) -> tuple[list[ColumnInfo], ColumnInfo | None]:
+    """The column of text or the two of a pair, and the labels."""
+    given = [find_column(columns, name) for name in options.columns or ()]
+    if len(given) > 2:
+        raise DataError(f"{len(given)} text columns were named: name one, or the two of a pair")
+    label = named_label(columns, options, taken=given)
+    if label is None and options.label_column is None and len(columns) > 1:
+        label = _evident_label([c for c in columns if c not in given], has_header)
+    return given or _text_columns([c for c in columns if c is not label], has_header), label
+
+
+def _evident_label(columns: Sequence[ColumnInfo], has_header: bool) -> ColumnInfo | None:
+    """Without a header: the only column of classes, or the only one of numbers."""
+    if has_header:
+        return None
+    for found in ([c for c in columns if c.categorical], [c for c in columns if c.numeric]):
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _text_columns(columns: Sequence[ColumnInfo], has_header: bool) -> list[ColumnInfo]:
+    by_name = {_plain(column.name): column for column in columns}
+    for names in (*_PAIRS, *zip(_TEXTS)):
+        if all(name in by_name for name in names):
+            return [by_name[name] for name in names]
+    texts = [column for column in columns if not column.numeric and not is_serial(column)]
+    texts = [column for column in texts if not column.categorical] or texts
+    if len(texts) == 1 or (len(texts) == 2 and not has_header):
+        return texts
+    if not texts:
+        raise DataError(
+            f"the model takes text, but the columns {quoted(c.name for c in columns)} hold none: "
+            "give a table with a column of text"
+        )
+    raise DataError(
+        f"the columns {quoted(c.name for c in texts)} all hold text: name the one to read, or the "
+        "two of a pair, with --columns"
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())

@@ -1,0 +1,148 @@
+"""Texts as samples: tokenized once, and padded batch by batch."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowcast.data.batching import chunks, member_name, unfed_notes
+from narrowcast.data.binding import implied_note
+from narrowcast.data.dataset import Batch
+from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.shelf import Shelf
+from narrowcast.data.summary import ColumnInfo, DatasetInfo
+from narrowcast.data.tables.roles import text_roles
+from narrowcast.data.tables.table import Table
+from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
+from narrowcast.data.text.tokenizer import Tokenizer
+from narrowcast.errors import DataError
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.wording import excerpt, quoted
+
+DEFAULT_MAX_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class TextPlan:
+    """How a table's text will feed a model."""
+
+    model: ModelInfo
+    members: Sequence[TokenInputs]
+    """The shortest fixed length first."""
+    columns: Sequence[ColumnInfo]
+    labels: Labels
+    max_length: int
+
+    @property
+    def notes(self) -> list[str]:
+        source = f"The text is in column {quoted(column.name for column in self.columns)}"
+        if self.labels.column is not None:
+            source += f', and the labels in "{self.labels.column.name}"'
+        implied = dict.fromkeys(implied_note(list(m.implied)) for m in self.members if m.implied)
+        return [f"{source}.", *self.labels.notes, *implied]
+
+
+def plan_text(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> TextPlan:
+    options = given.over(info.defaults)
+    members = sorted(_token_members(model), key=lambda each: each.fixed_length or float("inf"))
+    columns, label = text_roles(info.columns, options, has_header=info.has_header)
+    if TOKENIZER not in info.attachments:
+        raise DataError(
+            f"the data is text but has no {TOKENIZER}: name the model's with --tokenizer, or put "
+            "the two in one folder or zip"
+        )
+    longest = members[-1].fixed_length
+    if longest is None:
+        max_length = options.max_length or DEFAULT_MAX_LENGTH
+    else:
+        max_length = min(longest, given.max_length or longest)
+    labels = plan_labels(label, options.classes, members[0].member)
+    return TextPlan(model, members, columns, labels, max_length)
+
+
+def _token_members(model: ModelInfo) -> list[TokenInputs]:
+    found, faults = [], []
+    for member in model.members:
+        try:
+            found.append(find_token_inputs(member))
+        except DataError as fault:
+            faults.append(fault)
+    if not found:
+        raise faults[0]
+    return found
+
+
+class TextDataset:
+    generated = False
+
+    def __init__(self, table: Table, plan: TextPlan, tokenizer: Tokenizer, scratch: Path) -> None:
+        self._plan, self._pad_id = plan, tokenizer.pad_id
+        self._names: list[str] = []
+        label_cells: list[str] = []
+        texts = self._read(table, label_cells)
+        self._tokens = Shelf(tokenizer.encode(texts, plan.max_length), scratch / "tokens")
+        self._kept = [row for row in range(len(self._tokens)) if self._tokens.shape(row)[1]]
+        self.has_labels = plan.labels.column is not None and bool(self._kept)
+        self._labels = plan.labels.encode(label_cells, table.number) if self.has_labels else None
+        self.notes = [*table.notes, *plan.notes, *self._counted_notes(table)]
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def name(self, index: int) -> str:
+        return self._names[self._kept[index]]
+
+    def length(self, index: int) -> int:
+        return self._tokens.shape(self._kept[index])[1]
+
+    def member(self, index: int) -> str | None:
+        return member_name(self._plan.model, self._plan.members[self._member_at(index)].member)
+
+    def batches(self, indexes: Sequence[int], batch_size: int) -> Iterator[Batch]:
+        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index in indexes:
+            inputs = self._plan.members[at := self._member_at(index)]
+            # A model without a mask would read the padding, so it gets texts of one length.
+            can_pad = inputs.mask is not None or inputs.fixed_length is not None
+            groups[at, 0 if can_pad else self.length(index)].append(index)
+        for (at, _), group in groups.items():
+            inputs = self._plan.members[at]
+            for samples, rows in chunks(group, batch_size, inputs.fixed_batch):
+                stored = [self._kept[row] for row in rows]
+                feed, real = inputs.feed([self._tokens[row] for row in stored], self._pad_id)
+                yield Batch(
+                    feed=feed,
+                    samples=samples,
+                    labels=None if self._labels is None else self._labels[stored[: len(samples)]],
+                    real_tokens=real,
+                    member=self.member(samples[0]),
+                    filler_rows=len(rows) - len(samples),
+                )
+
+    def _member_at(self, index: int) -> int:
+        length = self.length(index)
+        limits = (inputs.fixed_length or length for inputs in self._plan.members)
+        return next(at for at, limit in enumerate(limits) if length <= limit)
+
+    def _read(self, table: Table, label_cells: list[str]) -> Iterator[str | tuple[str, ...]]:
+        label = self._plan.labels.column
+        positions = [table.positions[column.name] for column in self._plan.columns]
+        for place, cells in table.rows():
+            texts = tuple(unicodedata.normalize("NFC", cells[at]) for at in positions)
+            if all(texts):
+                self._names.append(f"{place}: {excerpt(' | '.join(texts))}")
+                if label is not None:
+                    label_cells.append(cells[table.positions[label.name]])
+                yield texts if len(texts) > 1 else texts[0]
+
+    def _counted_notes(self, table: Table) -> Iterator[str]:
+        everyone, limit = range(len(self)), self._plan.max_length
+        if empty := table.count - len(self):
+            yield f"Rows without text were left out: {empty:,} of {table.count:,}."
+        if full := sum(self.length(index) == limit for index in everyone):
+            yield f"Texts were cut at {limit} tokens, which {full:,} of {len(self):,} reach."
+        fed = {self._plan.members[self._member_at(index)].member.name for index in everyone}
+        yield from unfed_notes(self._plan.model, fed)
