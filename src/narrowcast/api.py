@@ -12,7 +12,7 @@ from narrowcast.destinations import check_destination
 from narrowcast.errors import InputError
 from narrowcast.packing import place_files, write_zip
 from narrowcast.report import Progress, Report
-from narrowcast.sources import DataSource, ModelSource, StrPath, gather_sources
+from narrowcast.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
 from narrowcast.spec import parse_spec
 
 if TYPE_CHECKING:
@@ -56,6 +56,9 @@ def tune(
     *,
     metric: str | Callable[..., float] | None = None,
     higher_is_better: bool = True,
+    tokenizer: StrPath | None = None,
+    preprocessor: StrPath | None = None,
+    labels: StrPath | None = None,
     home: StrPath | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
@@ -69,6 +72,9 @@ def tune(
         metric: A metric's name, or a function `(output, fp32_output[, label])` that scores one
             sample. The scores are averaged.
         higher_is_better: False if that function measures an error.
+        tokenizer: The `tokenizer.json` for text, if it is not beside the data or the model.
+        preprocessor: Likewise the `preprocessor_config.json` for images.
+        labels: A table of file names and labels for images, or a `.npy` file for arrays.
         home: A folder that keeps statistics and probes for later jobs.
         on_progress: Called as the search moves on.
         options: The other fields of `Spec`, such as `tolerance`, `objective` and `target`.
@@ -86,7 +92,8 @@ def tune(
     from narrowcast.search.run import run_search
 
     with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
-        sources = gather_sources(model, data, Path(scratch))
+        attached = Attached(tokenizer, preprocessor, labels)
+        sources = gather_sources(model, data, Path(scratch), attached)
         work_dir = Path(scratch, "work")
         work_dir.mkdir()
         outcome = run_search(

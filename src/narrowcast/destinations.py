@@ -26,11 +26,11 @@ def _check_inputs_survive(path: Path, inputs: Iterable[Path]) -> None:
     replaced = [each for each in (path, path.with_name(f"{path.name}.data")) if each.exists()]
     if not replaced:
         return
-    from narrowcast.graph.load import external_data_files
+    from narrowcast.graph.load import external_data_locations
 
     for given in filter(Path.exists, inputs):
-        parts = external_data_files(given) if given.suffix.lower() == ".onnx" else []
-        for file in (given, *parts):
+        parts = external_data_locations(given) if given.suffix.lower() == ".onnx" else []
+        for file in filter(Path.exists, [given, *(given.parent / part for part in parts)]):
             if any(map(file.samefile, replaced)):
                 raise InputError(
                     f"writing {path} would overwrite the input {file}: choose another name"

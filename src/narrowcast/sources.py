@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from narrowcast import hub
 from narrowcast.errors import DataError, ModelError
 
 if TYPE_CHECKING:
     import onnx
+
+    from narrowcast.attachments import Bundle
 
 StrPath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = "StrPath | onnx.ModelProto"
@@ -25,15 +28,57 @@ class Sources:
     """The user's own files, which no result may replace."""
 
 
-def gather_sources(model: ModelSource, data: DataSource | None, scratch: Path) -> Sources:
-    """What exists only in memory is written to `scratch`."""
+@dataclass(frozen=True)
+class Attached:
+    """Files that explain the data, where they do not lie in it or beside it."""
+
+    tokenizer: StrPath | None = None
+    preprocessor: StrPath | None = None
+    labels: StrPath | None = None
+
+
+def gather_sources(
+    model: ModelSource, data: DataSource | None, scratch: Path, attached: Attached | None = None
+) -> Sources:
+    """What is in memory, or must be put together, is written to `scratch`."""
+    attached = attached or Attached()
+    if data is None and attached != Attached():
+        raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")
     model_path = _model_file(model, scratch)
-    data_path = None if data is None else _data_file(data, scratch)
-    originals = tuple(path.absolute() for path in (model_path, data_path) if path is not None)
-    return Sources(model_path, data_path, originals)
+    if data is None:
+        return Sources(model_path, None, (model_path.absolute(),))
+    data_path = _data_file(data, scratch)
+    bundle = _bundle(data_path, attached)
+    bundle.look_in(data_path.parent)
+    if hub.is_hub_address(model):
+        hub.fetch_beside(str(model), bundle.lacking())
+    bundle.look_in(model_path.parent)
+    if model_path.parent.name == "onnx":  # as repositories on the Hub are laid out
+        bundle.look_in(model_path.parent.parent)
+    originals = tuple(path.absolute() for path in (model_path, data_path, *bundle.files))
+    return Sources(model_path, bundle.assemble(scratch), originals)
+
+
+def _bundle(data: Path, attached: Attached) -> "Bundle":
+    from narrowcast.attachments import Bundle
+    from narrowcast.data.settings import IMAGE_SETTINGS, TOKENIZER
+
+    bundle = Bundle(data)
+    for name, given in ((TOKENIZER, attached.tokenizer), (IMAGE_SETTINGS, attached.preprocessor)):
+        if given is not None:
+            bundle.attach(name, _local_file(given))
+    if attached.labels is not None:
+        bundle.attach_labels(_local_file(attached.labels))
+    return bundle
+
+
+def _local_file(source: StrPath) -> Path:
+    return hub.fetch_file(str(source)) if hub.is_hub_address(source) else Path(source).expanduser()
 
 
 def _model_file(model: ModelSource, scratch: Path) -> Path:
+    if hub.is_hub_address(model):
+        return hub.fetch_model(str(model))
     if isinstance(model, str | os.PathLike):
         return Path(model).expanduser()
     import onnx

@@ -90,6 +90,39 @@ def tune(
     require_device: Annotated[
         bool | None, _switch("--require-device", "Never emulate a GPU target.")
     ] = None,
+    tokenizer: Annotated[
+        str | None, _option("FILE", "Text: its tokenizer.json. [default: beside the data or model]")
+    ] = None,
+    max_length: Annotated[int | None, _option("N", "Text: the tokens kept of each.")] = None,
+    columns: Annotated[
+        str | None, _option("A,B,...", "Tables: the text or feature columns, by name or number.")
+    ] = None,
+    label_column: Annotated[str | None, _option("NAME", "Tables: the labels, or `none`.")] = None,
+    labels: Annotated[
+        Path | None, _option("FILE", "Images: a table of names and labels. Arrays: a .npy file.")
+    ] = None,
+    classes: Annotated[
+        str | None, _option("A,B,...", "The classes' names, in the order of the model's scores.")
+    ] = None,
+    preprocessor: Annotated[
+        str | None,
+        _option("FILE", "Images: a preprocessor_config.json. [default: beside the data or model]"),
+    ] = None,
+    resize: Annotated[str | None, _option("N|HxW", "Images: the shorter side, or both.")] = None,
+    max_side: Annotated[int | None, _option("N", "Images: a limit on the longer side.")] = None,
+    crop: Annotated[str | None, _option("N|HxW", "Images: the centre that is kept.")] = None,
+    letterbox: Annotated[
+        bool | None, _switch("--letterbox", "Images: fit each in whole, and pad with grey.")
+    ] = None,
+    interpolation: Annotated[
+        str | None, _option("NAME", "Images: nearest, bilinear, bicubic or lanczos.")
+    ] = None,
+    scale: Annotated[
+        float | None, _option("X", "Images: multiplies the 0..255 pixels. [default: 1/255]")
+    ] = None,
+    mean: Annotated[str | None, _option("R,G,B", "Images: subtracted after scaling.")] = None,
+    std: Annotated[str | None, _option("R,G,B", "Images: divides after that.")] = None,
+    bgr: Annotated[bool | None, _switch("--bgr", "Images: the model wants blue first.")] = None,
 ) -> None:
     """Find the fastest or smallest model within an accuracy tolerance.
 
@@ -98,10 +131,12 @@ def tune(
     """
     from narrowcast.cli.spec_file import build_spec
     from narrowcast.cli.tune_run import Remote, Request, run_tune
+    from narrowcast.sources import Attached
 
     request = Request(
         model=model,
         data=data,
+        attached=Attached(tokenizer, preprocessor, labels),
         spec=build_spec(spec, context.params),
         spec_file=spec,
         out=out,

@@ -15,7 +15,7 @@ from narrowcast.cli.tables import printable
 from narrowcast.destinations import check_destination
 from narrowcast.errors import InputError, SpecError
 from narrowcast.report import Report
-from narrowcast.sources import Sources, gather_sources
+from narrowcast.sources import Attached, Sources, gather_sources
 from narrowcast.spec import Spec
 
 EXIT_NO_GAIN = 3
@@ -32,6 +32,7 @@ class Remote:
 class Request:
     model: str
     data: Path | None
+    attached: Attached
     spec: Spec
     spec_file: Path | None
     out: Path | None
@@ -58,7 +59,7 @@ def run_tune(request: Request) -> int:
     """Returns the exit code."""
     _check_flags(request)
     with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
-        sources = gather_sources(request.model, request.data, Path(scratch))
+        sources = gather_sources(request.model, request.data, Path(scratch), request.attached)
         _check_destinations(request, sources)
         with show_progress() as show:
             run = _run_here if request.remote.url is None else _run_on_server

@@ -14,7 +14,7 @@ from narrowcast import sniff
 from narrowcast.archive import unpack_zip
 from narrowcast.errors import InputError, ModelError
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
-from narrowcast.graph.stored_tensors import check_tensors
+from narrowcast.graph.stored_tensors import check_tensors, external_extents
 from narrowcast.graph.structure import check_structure
 from narrowcast.hashing import hash_file, hash_files
 from narrowcast.limits import DEFAULT_LIMITS, Limits
@@ -74,10 +74,10 @@ def load_models(
     )
 
 
-def external_data_files(path: Path) -> list[Path]:
-    """The files beside a model that hold its weights; none if it is not a readable model."""
+def external_data_locations(path: Path) -> list[str]:
+    """The files that a model keeps its weights in; none if it is not a readable model."""
     try:
-        return list(check_tensors(_parse(path, path.name), path, "", DEFAULT_LIMITS).values())
+        return list(external_extents(_parse(path, path.name), path.name, DEFAULT_LIMITS))
     except InputError:
         return []
 

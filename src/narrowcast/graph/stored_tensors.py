@@ -17,6 +17,12 @@ _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint6
 
 def check_tensors(model: onnx.ModelProto, path: Path, name: str, limits: Limits) -> dict[str, Path]:
     """Return the external data files by location. None is opened before it is known to be safe."""
+    extents = external_extents(model, name, limits)
+    return {location: _find(location, end, path, name) for location, end in extents.items()}
+
+
+def external_extents(model: onnx.ModelProto, name: str, limits: Limits) -> dict[str, int]:
+    """Check the tensors, and return the bytes that each external data file must have."""
     extents: dict[str, int] = {}
     for tensor in _tensors(model, name, limits):
         size = _byte_size(tensor, name)
@@ -25,7 +31,7 @@ def check_tensors(model: onnx.ModelProto, path: Path, name: str, limits: Limits)
             extents[location] = max(end, extents.get(location, 0))
         else:
             _check_inline(tensor, size, name)
-    return {location: _find(location, end, path, name) for location, end in extents.items()}
+    return extents
 
 
 def _tensors(model: onnx.ModelProto, name: str, limits: Limits) -> Iterator[onnx.TensorProto]:
