@@ -1,0 +1,221 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from narrowcast.data.images import decode
+from narrowcast.errors import DataError, LimitError
+from tests.data.helpers import admit, signature, value, whole_batch, write, zipped
+
+MODEL = signature(value("pixels", ["batch", 3, 4, 4]))
+ANY_SIZE = signature(value("pixels", ["batch", 3, "height", "width"]))
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+def plain(colour, size=(4, 4), mode="RGB"):
+    return Image.new(mode, size, colour)
+
+
+def halves(size=(8, 4)):
+    """Red on the left and blue on the right."""
+    image = plain(BLUE, size)
+    image.paste(RED, (0, 0, size[0] // 2, size[1]))
+    return image
+
+
+def encoded(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def twice(tmp_path, image, **others):
+    return write(tmp_path / "data", {"a.png": image, "b.png": image, **others})
+
+
+def first(dataset, name="pixels"):
+    return next(dataset.batches([0], 1)).feed[name][0]
+
+
+def test_class_folders_in_a_zip_from_a_mac(tmp_path, read):
+    files = {
+        "pets/dog/1.png": plain(RED),
+        "pets/cat/2.JPG": encoded(plain(BLUE, (9, 9)), "JPEG"),
+        "pets/.DS_Store": b"\0",
+        "__MACOSX/pets/dog/._1.png": b"\0",
+    }
+    dataset = read(zipped(write(tmp_path / "data", files), tmp_path / "upload"), MODEL)
+    batch = whole_batch(dataset)
+    assert [dataset.name(0), dataset.name(1)] == ["pets/cat/2.JPG", "pets/dog/1.png"]
+    assert batch.labels.tolist() == [0, 1]
+    np.testing.assert_allclose(batch.feed["pixels"].mean((2, 3)), [[0, 0, 1], [1, 0, 0]], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("folders", "others", "labels"),
+    [
+        (("7", "10"), {}, [7, 10]),
+        (
+            ("great_white_shark", "tench"),
+            {"classes.txt": "tench, Tinca tinca\nx\ngreat white shark"},
+            [2, 0],
+        ),
+        (("train", "val"), {}, None),
+    ],
+)
+def test_what_folder_names_mean(tmp_path, read, folders, others, labels):
+    files = {f"{folder}/a.png": plain(RED) for folder in folders} | others
+    found = whole_batch(read(write(tmp_path, files), MODEL)).labels
+    assert labels == (None if found is None else found.tolist())
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"labels.csv": "file,label\nb.png,0\na.png,1\n"},
+        {"labels.csv": "\ufeffMy labels\r\n\r\nClass;Image\r\n1;A.PNG\r\n0;b.png\r\n"},
+        {"labels.csv": "C:\\photos\\img\\a.png,dog\nC:\\photos\\img\\b.png,cat\n"},
+        {"labels.txt": "img/a.png 1\nimg/b.png 0\nimg/gone.png 1\n"},
+        {"labels.json": {"a": 1, "b": 0}},
+        {"metadata.jsonl": '{"file": "a.png", "label": 1}\n{"file": "b.png", "label": 0}'},
+        {"val.tsv": "id\tbreed\na\t1\nb\t0\n"},
+    ],
+)
+def test_labels_files(tmp_path, read, labels):
+    folder = write(tmp_path, {"img/a.png": plain(RED), "img/b.png": plain(BLUE), **labels})
+    assert whole_batch(read(folder, MODEL)).labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("file,label\na.png,1\n", r'no label for "b.png"'),
+        ("a.png,1\nb.png,0\na.png,0\n", "a.png differently on line 1 and line 3"),
+        ("cat\ndog\n", "no column of file names"),
+    ],
+)
+def test_faulty_labels_files(tmp_path, content, message):
+    with pytest.raises(DataError, match=message):
+        admit(twice(tmp_path, plain(RED), **{"labels.csv": content}), MODEL)
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (plain(51, mode="L"), [0.2] * 3),
+        (plain(51 * 257, mode="I;16"), [0.2] * 3),
+        (plain(RED).convert("P"), [1, 0, 0]),
+        (plain((*RED, 255), mode="RGBA"), [1, 0, 0]),
+        (plain((*RED, 0), mode="RGBA"), [1, 1, 1]),
+        (encoded(plain(RED).convert("CMYK"), "JPEG"), [1, 0, 0]),
+    ],
+)
+def test_any_mode_becomes_rgb(tmp_path, read, image, expected):
+    pixels = first(read(twice(tmp_path, image), MODEL))
+    np.testing.assert_allclose(pixels.mean((1, 2)), expected, atol=0.01)
+
+
+def test_a_photo_is_turned_upright(tmp_path, read):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    photo = encoded(halves((32, 16)), "JPEG", exif=exif, quality=95)
+    red = first(read(twice(tmp_path, photo), ANY_SIZE))[0]
+    assert red.shape == (32, 16)
+    assert red[:12].min() > 0.9 > 0.1 > red[20:].max()
+
+
+def test_options_apply_in_order(tmp_path, read):
+    options = {"resize": 4, "crop": 4, "scale": 1, "mean": "1,2,3", "std": 2, "bgr": True}
+    pixels = first(
+        read(twice(tmp_path, halves((16, 8))), MODEL, interpolation="nearest", **options)
+    )
+    assert pixels[:, 0, 1].tolist() == [-0.5, -1, 126]
+    assert pixels[:, 0, 2].tolist() == [127, -1, -1.5]
+
+
+def test_a_letterbox_keeps_the_whole_image(tmp_path, read):
+    red = first(read(twice(tmp_path, plain(RED, (8, 4))), MODEL, letterbox=True))[0]
+    np.testing.assert_allclose(red[:, 0], [114 / 255, 1, 1, 114 / 255], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        ({"size": 6}, (6, 6)),
+        ({"size": {"height": 5, "width": 7}}, (5, 7)),
+        ({"size": {"shortest_edge": 6}, "do_center_crop": True, "crop_size": 5}, (5, 5)),
+        ({"size": 7, "crop_pct": 0.875}, (7, 7)),
+        ({"size": {"shortest_edge": 8, "longest_edge": 12}}, (6, 12)),
+        ({"size": 6, "do_resize": False}, (10, 20)),
+    ],
+)
+def test_a_preprocessor_config_is_followed(tmp_path, read, config, shape):
+    config |= {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    folder = twice(tmp_path, plain(RED, (20, 10)), **{"preprocessor_config.json": config})
+    pixels = first(read(folder, ANY_SIZE))
+    assert pixels.shape[1:] == shape
+    np.testing.assert_allclose(pixels.mean((1, 2)), [2, -2, -2], rtol=1e-6)
+    assert first(read(folder, ANY_SIZE, resize="3x2")).shape == (3, 3, 2)
+
+
+def test_the_input_decides_layout_channels_and_type(tmp_path, read):
+    folder = twice(tmp_path, plain(RED))
+    last = first(read(folder, signature(value("pixels", [1, 4, 4, 3], "uint8"))))
+    assert (last.dtype, last[0, 0].tolist()) == (np.uint8, list(RED))
+    assert first(read(folder, signature(value("pixels", [1, 1, 2, 2])))).shape == (1, 2, 2)
+
+
+def test_images_of_their_own_sizes_run_alone_with_a_mask(tmp_path, read):
+    model = signature(
+        *ANY_SIZE.members[0].inputs, value("pixel_mask", ["batch", "h", "w"], "int64")
+    )
+    folder = write(tmp_path, {"0/a.png": plain(RED, (4, 6)), "1/b.png": plain(RED, (9, 5))})
+    batches = list(read(folder, model).batches([0, 1], 8))
+    assert [batch.feed["pixel_mask"].shape for batch in batches] == [(1, 6, 4), (1, 5, 9)]
+    assert [batch.labels.tolist() for batch in batches] == [[0], [1]]
+
+
+def test_a_guessed_normalisation_is_said(tmp_path, read):
+    model = signature(*MODEL.members[0].inputs, outputs=[value("logits", ["batch", 1000])])
+    (note,) = read(twice(tmp_path, plain(RED)), model).notes
+    assert "mean 0.485,0.456,0.406" in note
+    assert "a guess" in note
+
+
+def test_images_are_decoded_once(tmp_path, read):
+    folder = twice(tmp_path, plain(RED))
+    dataset = read(folder, MODEL)
+    (folder / "a.png").unlink()
+    assert first(dataset)[0].min() == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (MODEL, {"crop": 3}, "makes images of 3x3"),
+        (MODEL, {"mean": "0.5,0.5"}, "mean has 2 values"),
+        (MODEL, {"mean": "123,116,103"}, "add --scale 1"),
+        (ANY_SIZE, {"letterbox": True}, "--resize"),
+        (signature(value("x", ["batch", 8])), {}, "the data is images"),
+        (signature(value("x", ["batch", 12, 4, 4])), {}, "neither 1 nor 3 channels"),
+    ],
+)
+def test_a_misfit_is_refused_at_submission(tmp_path, model, options, message):
+    with pytest.raises(DataError, match=message):
+        admit(twice(tmp_path, plain(RED)), model, preprocessing=options)
+
+
+def test_broken_files_are_named(tmp_path, read):
+    with pytest.raises(DataError, match=r"c.jpg is not a readable image; it looks like an HTML"):
+        admit(twice(tmp_path, plain(RED), **{"c.jpg": "<html>404</html>"}), MODEL)
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
+    folder = twice(tmp_path, plain(RED), **{"c.jpg": encoded(noise, "JPEG")[:1500]})
+    with pytest.raises(DataError, match=r"c.jpg is damaged"):
+        read(folder, MODEL)
+
+
+def test_an_oversized_image_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(decode, "MOST_PIXELS", 15)
+    with pytest.raises(LimitError, match=r"a.png has 16 pixels"):
+        admit(twice(tmp_path, plain(RED)), MODEL)

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+
+from narrowcast.data.dataset import Batch
+from narrowcast.errors import SpecError
+from narrowcast.metrics.base import Pair
+from narrowcast.metrics.custom import CustomMetric
+from narrowcast.metrics.requirements import resolve_requirements
+from narrowcast.metrics.warnings import mixed_scale_warning, preprocessing_warning
+from narrowcast.spec import parse_spec
+from tests.data.helpers import signature, tokens, value
+from tests.metrics.helpers import Scoring, normal, requirement_for
+
+IMAGE = value("image", ["batch", 3, 64, 64])
+TWO_OUTPUTS = signature(IMAGE, outputs=[value("logits", ["batch", 4]), value("aux", ["batch", 9])])
+Y = normal(0, 20, 6)
+
+
+@pytest.mark.parametrize(
+    ("source", "outputs", "has_labels", "expected"),
+    [
+        (IMAGE, {"logits": ["batch", 10]}, True, "accuracy"),
+        (IMAGE, {"logits": ["batch", 10]}, False, "agreement"),
+        (IMAGE, {"logits": ["batch", 21, 64, 64]}, False, "miou"),
+        (IMAGE, {"boxes": ["n", 4], "labels": ["n"], "scores": ["n"]}, False, "map"),
+        (IMAGE, {"logits": [1, 100, 92], "pred_boxes": [1, 100, 4]}, True, "map"),
+        (IMAGE, {"output0": [1, 84, 8400]}, False, "map"),
+        (IMAGE, {"age": ["batch", 1]}, True, "rmse"),
+        (IMAGE, {"y": ["batch", 3, 128, 128]}, False, "relative_l2"),
+        (*tokens("input_ids"), {"logits": ["batch", "length", 50257]}, False, "perplexity"),
+        (*tokens("input_ids"), {"logits": ["batch", "length", 9]}, True, "accuracy"),
+        (*tokens("input_ids"), {"logits": ["batch", 1]}, True, "spearman"),
+        (*tokens("input_ids"), {"last_hidden_state": ["batch", "length", 384]}, True, "cosine"),
+    ],
+)
+def test_the_metric_is_chosen_and_named(source, outputs, has_labels, expected):
+    model = signature(source, outputs=[value(name, shape) for name, shape in outputs.items()])
+    (requirement,), notes = resolve_requirements(parse_spec({}), model, has_labels=has_labels)
+    assert requirement.metric.name == expected
+    assert notes[0].startswith(f"The metric is {expected}, because")
+
+
+def test_each_requirement_has_its_own_tolerance_and_output():
+    further = [{"name": "rmse", "tolerance": 0.2, "output": "aux[:, 4:]"}]
+    spec = parse_spec({"metric": "cosine", "tolerance": 0.1, "metrics": further})
+    requirements, notes = resolve_requirements(spec, TWO_OUTPUTS, has_labels=False)
+    outputs = {"logits": normal(0, 2, 4), "aux": normal(1, 2, 9)}
+    cosine, rmse = (each.pairs(outputs, outputs, Batch({}, (0, 1))) for each in requirements)
+    assert [(each.tolerance, each.absolute) for each in requirements] == [(0.1, False), (0.2, True)]
+    assert list(cosine) == ["logits", "aux"]
+    np.testing.assert_array_equal(rmse["aux[:, 4:]"].fp32, outputs["aux"][:, 4:])
+    assert notes == ["The data has no labels, so rmse compares with fp32's output."]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": "acuracy"}, 'did you mean "accuracy"'),
+        ({"output": "logit"}, 'no output "logit" .did you mean "logits"'),
+        ({"output": "aux[:, 9:]"}, "selects nothing"),
+        ({"output": "aux[a]"}, "no valid slice"),
+        ({"metric": "top5"}, "with 4 classes"),
+        ({"metric": "perplexity"}, 'needs an input named "input_ids"'),
+    ],
+)
+def test_a_requirement_that_cannot_be_met_is_refused(options, message):
+    with pytest.raises(SpecError, match=message):
+        resolve_requirements(parse_spec(options), TWO_OUTPUTS, has_labels=True)
+
+
+class TestPairing:
+    @staticmethod
+    def pair(tuned, fp32, batch=None):
+        requirement = requirement_for("relative_l2", {"y": Y})
+        return requirement.pairs({"y": tuned}, {"y": fp32}, batch or Batch({}, (0,)))["y"]
+
+    @pytest.mark.parametrize("tuned", [[1, np.nan], [np.inf, 2], [1, 2, 3]])
+    def test_a_new_nan_infinity_or_shape_fails(self, tuned):
+        assert self.pair(np.array(tuned, float), np.array([1.0, 2.0])) is None
+
+    def test_fp32s_own_infinities_must_match_and_are_left_out(self):
+        fp32 = np.array([1, -np.inf, np.nan])
+        assert self.pair(np.array([2, -np.inf, np.nan]), fp32).tuned.tolist() == [[2, 0, 0]]
+        assert self.pair(np.array([1, -65504, np.nan]), fp32) is None
+
+    def test_sequences_of_maps_become_arrays(self):
+        maps = [{"b": 0.75, "a": 0.25}, {"a": 1.0, "b": 0.0}]
+        assert self.pair(maps, maps, Batch({}, (0, 1))).fp32.tolist() == [[0.25, 0.75], [1, 0]]
+
+    def test_filler_rows_are_dropped(self):
+        assert self.pair(Y[:4], Y[:4], Batch({}, (7, 8), filler_rows=2)).fp32.shape == (2, 6)
+
+
+class TestWarnings:
+    @staticmethod
+    def about_scales(values, **options):
+        scoring = Scoring("relative_l2", values, **options)
+        return mixed_scale_warning(scoring.requirement, ({"y": p} for p in scoring.pairs(values)))
+
+    def test_mixed_scales_name_the_slice_that_is_not_seen(self):
+        mixed = Y * np.array([600, 600, 600, 600, 1, 1], np.float32)
+        assert 'Add a requirement on the output "y[..., 4:]"' in self.about_scales(mixed)
+        assert self.about_scales(mixed, output="y[..., 4:]") is None
+        assert self.about_scales(Y) is None
+
+    @pytest.mark.parametrize("name", ["accuracy", "f1", "auc"])
+    def test_a_score_near_chance_points_at_the_preprocessing(self, name):
+        def warning(labels):
+            scoring = Scoring(name, Y, labels)
+            return preprocessing_warning(
+                scoring.requirement, scoring.score(Y), next(scoring.pairs(Y))
+            )
+
+        assert "Check the preprocessing" in warning(Y.argmin(1))
+        assert warning(Y.argmax(1)) is None
+
+    def test_a_score_that_is_undefined_says_why(self):
+        scoring = Scoring("auc", Y, np.zeros(len(Y), int))
+        warning = preprocessing_warning(
+            scoring.requirement, scoring.score(Y), next(scoring.pairs(Y))
+        )
+        assert "only one class" in warning
+
+
+class TestCustomMetric:
+    @staticmethod
+    def terms(metric, samples=3):
+        tuned, fp32 = (
+            array if samples > 1 else array[None] for array in (Y[:samples] + 1, Y[:samples])
+        )
+        return metric.terms(Pair(tuned, fp32, Batch({}, tuple(range(samples)), np.arange(samples))))
+
+    @pytest.mark.parametrize("samples", [1, 3])
+    def test_it_sees_one_sample_with_its_batch_axis(self, samples):
+        def own_logit(output, fp32_output, label):
+            assert output.shape == fp32_output.shape == (1, 6)
+            return output[0, label[0]]
+
+        metric = CustomMetric(own_logit)
+        assert (metric.name, metric.needs_labels) == ("own_logit", True)
+        assert metric.score(self.terms(metric, samples)) == pytest.approx(
+            Y.diagonal()[:samples].mean() + 1
+        )
+
+    def test_an_error_is_not_taken_for_a_score(self):
+        def distance(output, fp32_output):
+            return np.abs(output - fp32_output).mean()
+
+        with pytest.raises(SpecError, match="higher_is_better=False"):
+            self.terms(CustomMetric(distance))
+        np.testing.assert_allclose(
+            self.terms(CustomMetric(distance, higher_is_better=False)), 1, 1e-6
+        )
+
+    def test_a_function_of_the_wrong_form_is_refused(self):
+        with pytest.raises(SpecError, match="must take"):
+            CustomMetric(lambda output: 1.0)
+        with pytest.raises(SpecError, match="return one finite number"):
+            self.terms(CustomMetric(lambda output, fp32_output: output))
