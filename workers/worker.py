@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 
 from narrowcast.errors import DeviceError, ServerError
 from narrowcast.service.backend import Backend, open_backend
+from narrowcast.service.errors import StorageUnavailableError
 from narrowcast.service.jobs import lifecycle
 from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.settings import Settings
@@ -21,6 +23,8 @@ from narrowcast.workers.attempt import Attempt
 from narrowcast.workers.hardware import describe_worker, parse_device, probe_targets
 from narrowcast.workers.upkeep import Upkeep
 
+START_PATIENCE_SECONDS = 60
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,7 +32,20 @@ def run_worker(
     settings: Settings, device: str, labels: Sequence[str], stopping: threading.Event
 ) -> None:
     """Work until `stopping` is set, then hand back the job in hand."""
-    device = parse_device(device)
+    device, deadline = parse_device(device), time.monotonic() + START_PATIENCE_SECONDS
+    while not stopping.is_set():
+        try:
+            _start_and_work(settings, device, labels, stopping)
+        except StorageUnavailableError as error:  # once started, a worker sits out any outage
+            if time.monotonic() > deadline:
+                raise
+            logger.warning("cannot start yet: %s", error)
+            stopping.wait(1)
+
+
+def _start_and_work(
+    settings: Settings, device: str, labels: Sequence[str], stopping: threading.Event
+) -> None:
     migrate(settings, upgrade=False)
     with (
         occupy_slot(settings.home, f"worker-{device.replace(':', '')}") as slot,

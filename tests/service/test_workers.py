@@ -133,8 +133,11 @@ def test_a_database_restart_neither_loses_nor_repeats_a_job(open_site, postgres)
         problem(site.post_job(), 503)
         process.resume()
         worker.wait_for_line("database is unavailable")
+        newcomer = site.start_worker(home="newcomer")
+        newcomer.wait_for_line("cannot start yet")
     finally:
         postgres.start()
+    newcomer.wait_until_ready()
     assert_succeeded(site, running, attempts=1)
     assert_succeeded(site, queued, attempts=1)
     assert len(site.get("/v1/jobs")["items"]) == times_finished(site) == 2
