@@ -15,6 +15,7 @@ from narrowcast.service.jobs import results
 from narrowcast.service.jobs import routes as jobs
 from narrowcast.service.models import routes as models
 from narrowcast.service.monitoring import routes as monitoring
+from narrowcast.service.reference import routes as reference
 from narrowcast.service.uploads.intake import Intake
 from narrowcast.service.workers import routes as workers
 
@@ -36,7 +37,7 @@ def create_app(backend: Backend, scratch: Path) -> FastAPI:
     problems.answer_with_problems(app)
 
     guarded = APIRouter(dependencies=[Depends(access.authorize)])
-    for feature in (jobs, results, models, datasets, workers, monitoring):
+    for feature in (jobs, results, models, datasets, workers, reference, monitoring):
         guarded.include_router(feature.router)
     app.include_router(guarded)
     app.include_router(access.router)

@@ -143,3 +143,11 @@ def test_metrics_count_jobs_and_workers_and_survive_deletion(site):
         'narrowcast_workers{device="cpu",status="idle"} 1.0',
         'narrowcast_workers{device="cpu",status="away"} 1.0',
     }
+
+
+def test_the_listed_choices_agree_with_what_submission_takes(local_site):
+    choices = local_site.get("/v1/choices")
+    for target, precisions in choices["precisions"].items():
+        local_site.submit(target=target, precisions=precisions)
+    needs_labels = {metric["name"]: metric["needs_labels"] for metric in choices["metrics"]}
+    assert (needs_labels["cosine"], needs_labels["accuracy"]) == (False, True)

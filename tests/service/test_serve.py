@@ -68,6 +68,7 @@ def test_a_full_disk_stores_nothing_and_the_api_never_loads_a_runtime(tmp_path):
 
         server.popen.rlimit(resource.RLIMIT_FSIZE, unlimited)
         assert http.post("/v1/datasets", files=files, timeout=60).status_code == 201
+        assert any("MatMul" in ops for ops in http.get("/v1/op-classes").json().values())
         assert not [each for each in server.popen.memory_maps() if "onnxruntime" in each.path]
 
 
