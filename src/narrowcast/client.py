@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
+from narrowcast import hub
 from narrowcast.archive import unpack_zip
 from narrowcast.connection import Connection
 from narrowcast.errors import DeviceError, InputError, ServerError, SpecError
@@ -55,8 +56,12 @@ class Client:
         self._connection = Connection(url, key.strip(), retry_seconds)
 
     def upload_model(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredModel:
-        """Upload a model with its external data, unless the server has it already."""
-        with packed_model(Path(path)) as file:
+        """Upload a model with its external data, unless the server has it already.
+
+        An `hf://OWNER/REPO/FILE` address is downloaded here first: the server fetches nothing.
+        """
+        local = hub.fetch_model(str(path)) if hub.is_hub_address(path) else Path(path)
+        with packed_model(local) as file:
             return _parse(StoredModel, self._upload("/v1/models", file, on_progress))
 
     def upload_dataset(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredDataset:
