@@ -88,6 +88,7 @@ class Attempt:
             self._end(Failed(code="internal", error=f"the worker failed: {error!r}"))
         self._cache.close()
         shutil.rmtree(self._folder, ignore_errors=True)  # first: the disk may be full
+        self._backend.blobs.discard_failed_writes()
         with suppress(LostJobError):
             self._record_ending()
 

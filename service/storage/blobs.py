@@ -6,6 +6,7 @@ keys to that hash. So nothing sees half a blob, and nothing in use can be remove
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +63,8 @@ class BlobStore:
         self._database = database
         self._stores: dict[BlobLocation, ChunkStore] = {"database": DatabaseChunks(database)}
         self._location: BlobLocation = "database"
+        self._unsettled: list[BlobRow] = []
+        self._settling = threading.Lock()
         if s3_url is not None:
             self._stores["s3"], self._location = _open_s3(s3_url), "s3"
 
@@ -89,8 +92,15 @@ class BlobStore:
                     _lock_blob(session, file.sha256)
                 return link(session)
         finally:
-            with suppress(ServerError):  # the next sweep gets it
-                self._discard_unless_complete(blob)
+            self._unsettled.append(blob)
+            self.discard_failed_writes()
+
+    def discard_failed_writes(self) -> None:
+        """On a full disk even deleting fails, so call this again once scratch files are gone."""
+        with self._settling, suppress(ServerError):  # failing that, a sweep gets them
+            while self._unsettled:
+                self._discard_unless_complete(self._unsettled[0])
+                del self._unsettled[0]
 
     def stream(self, sha256: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The blob's bytes. A whole blob that fails its hash raises before its last chunk."""

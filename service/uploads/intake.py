@@ -50,7 +50,11 @@ class Intake:
                     self._store, table, name, file, limiter=self._limiter
                 )
             finally:
-                await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)
+                await run_in_threadpool(self._clean_up, folder)
+
+    def _clean_up(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        self._backend.blobs.discard_failed_writes()
 
     def _store(self, table: type[Stored], name: str, file: HashedFile) -> Stored:
         """The same file under the same name is one record, so a client may safely repeat itself."""

@@ -120,6 +120,19 @@ def test_a_broken_write_leaves_nothing(shelf):
     assert (shelf.site.count(BlobRow), shelf.stored_bytes()) == (0, 0)
 
 
+@pytest.mark.parametrize("shelf", ["postgresql"], indirect=True)
+def test_a_write_that_a_database_restart_broke_is_discarded_and_can_be_repeated(shelf, postgres):
+    try:
+        with pytest.raises(StorageUnavailableError):
+            shelf.put(checkpoint=at_second_chunk(postgres.crash))
+    finally:
+        postgres.start()
+    assert (shelf.site.count(ModelRow), shelf.stored_bytes()) == (0, CHUNK_BYTES)
+    shelf.put()
+    assert (shelf.site.count(BlobRow), shelf.stored_bytes()) == (1, len(CONTENT))
+    assert shelf.read() == CONTENT
+
+
 def test_a_sweep_spares_a_live_write_and_frees_an_unused_blob(shelf):
     shelf.put(checkpoint=shelf.blobs.sweep)
     shelf.blobs.sweep()
