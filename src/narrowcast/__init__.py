@@ -1,1 +1,51 @@
-"""Accuracy-aware mixed-precision tuning for ONNX models."""
+"""Accuracy-aware mixed-precision tuning for ONNX models.
+
+The names below are the whole public Python interface. They load on first use, so that a process
+that needs only a part of the package does not pay for the rest.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from narrowcast.api import Result, tune
+    from narrowcast.client import Client
+    from narrowcast.errors import (
+        DataError,
+        DeviceError,
+        InputError,
+        LimitError,
+        ModelError,
+        NarrowcastError,
+        ServerError,
+        SpecError,
+    )
+    from narrowcast.report import Report
+    from narrowcast.spec import Spec
+
+__all__ = [
+    "Client",
+    "DataError",
+    "DeviceError",
+    "InputError",
+    "LimitError",
+    "ModelError",
+    "NarrowcastError",
+    "Report",
+    "Result",
+    "ServerError",
+    "Spec",
+    "SpecError",
+    "tune",
+]
+_MODULES = {"Client": "client", "Report": "report", "Result": "api", "Spec": "spec", "tune": "api"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'narrowcast' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"narrowcast.{_MODULES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

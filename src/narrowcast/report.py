@@ -12,7 +12,7 @@ from narrowcast.spec import Precision, Spec, TargetName
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
 Stage = Literal[
-    "normalise", "split", "observe", "list", "probe", "price", "solve", "verify", "confirm"
+    "normalise", "split", "observe", "list", "price", "probe", "solve", "verify", "confirm"
 ]
 
 
@@ -83,7 +83,7 @@ class OpResult(_Record):
     time_saved_ms: float | None = Field(None, description="None when the target was emulated")
     bytes_saved: int = 0
     precisions: list[Precision] = Field([], description="What this op could be pinned to")
-    merged: list[str] = Field([], description="Sibling nodes computed in this op's product")
+    merged: list[str] = Field([], description="Following nodes that this op's recipe absorbs")
     provider: str | None = Field(None, description="Where the node ran, on a real GPU")
 
 

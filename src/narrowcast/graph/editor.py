@@ -23,6 +23,8 @@ class Editor:
         self.values = {name_of(value): value for value in all_values(model)}
         self.roles: dict[str, str] = {}
         """For nodes that several ops may share, what they are there for."""
+        self.halved: list[ir.Node] = []
+        """Nodes that were made to compute in half precision."""
         self._shared: dict[Hashable, Any] = {}
         self._place: Callable[[ir.Node], None] = model.graph.append
         self._stem = self._role = ""
@@ -73,8 +75,13 @@ class Editor:
         self.model.graph.register_initializer(value)
         return value
 
+    def shared_constants(self, key: str, tensors: Sequence[ir.TensorProtocol]) -> list[ir.Value]:
+        return list(self.once(key, lambda: [self.constant(tensor) for tensor in tensors]))
+
     def scalar(self, number: float, dtype: type[np.generic] = np.float32) -> ir.Value:
-        return self.once(("scalar", number, dtype), lambda: self.constant(np.array(number, dtype)))
+        return self.once(
+            ("scalar", number, dtype.__name__), lambda: self.constant(np.array(number, dtype))
+        )
 
     def ints(self, *numbers: int) -> ir.Value:
         return self.once(("ints", numbers), lambda: self.constant(np.array(numbers, np.int64)))
@@ -90,8 +97,9 @@ class Editor:
             self._shared[key] = make()
         return cast("T", self._shared[key])
 
-    def recall(self, key: Hashable) -> Any:
-        return self._shared.get(key)
+    def remember(self, source: ir.Value, role: str, known: object) -> None:
+        """Supply what `derive` would otherwise make."""
+        self._shared[name_of(source), role] = known
 
     def derive(self, source: ir.Value, role: str, make: Callable[[], T]) -> T:
         """Like `once`, with the nodes placed right after `source`, where every reader sees them."""
@@ -106,16 +114,24 @@ class Editor:
         self.values[value.name] = value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Give `new` the name, type and readers of `old`. Its own producer keeps reading `old`."""
-        name, maker = name_of(old), new.producer()
-        kept = [use for use in old.uses() if use.node is maker]
+        """Give `new` the name, type and readers of `old`."""
+        name = name_of(old)
         new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        for node, index in kept:
-            node.replace_input_with(index, old)
         self.rename(old, f"{name}_inner")
         new.name, self.values[name] = name, new
+
+    def insert_after(self, old: ir.Value, make: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """Pass a value through new nodes on its way to all of its readers."""
+        before = set(old.uses())
+        with self._after(old, ""):
+            new = make(old)
+        added = [use for use in old.uses() if use not in before]
+        self.replace(old, new)
+        for node, index in added:
+            node.replace_input_with(index, old)
+        return new
 
     def succeed(self, old: ir.Node, new: ir.Value) -> None:
         """Pass the name of a replaced node to the one that now does its work."""

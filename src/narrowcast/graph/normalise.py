@@ -86,7 +86,8 @@ def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
     originals: dict[str, str] = {}
     by_content: dict[bytes, str] = {}
     for member, model in models.items():
-        for named in [*all_values(model), *model.graph.all_nodes()]:
+        everything: list[ir.Value | ir.Node] = [*all_values(model), *model.graph.all_nodes()]
+        for named in everything:
             if not named.name:
                 continue
             name = f"{member}:{named.name}"
@@ -96,7 +97,7 @@ def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
                 digest = hashlib.sha256(tensor.tobytes()).digest() + str(tensor.shape).encode()
                 shared = by_content.setdefault(digest, name)
                 name = name if shared in model.graph.initializers else shared
-            named.name = name  # type: ignore[attr-defined]
+            named.name = name
     return originals
 
 

@@ -3,31 +3,44 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
+from narrowcast.graph.ir_gaps import restore_map_types
 from narrowcast.graph.walk import all_values, name_of
-from narrowcast.graph.weights import INLINE_BYTES
+from narrowcast.graph.weights import WeightFile
 
 SINGLE_FILE_LIMIT = 2**31 - 2**20
 """Protocol buffers end at 2 GiB."""
 
 
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.to_proto(model)
+    restore_map_types(proto)
+    return proto
+
+
 def save_draft(model: ir.Model, path: Path) -> int:
     """Write the graph alone, beside the weight file. Returns the bytes of the whole model."""
-    graph_bytes = path.write_bytes(ir.to_proto(model).SerializeToString())
+    graph_bytes = path.write_bytes(to_proto(model).SerializeToString())
     return graph_bytes + sum(tensor.nbytes for tensor in _external_tensors(model))
 
 
 def save_final(
-    model: ir.Model, path: Path, original_names: Mapping[str, str], *, limit: int = SINGLE_FILE_LIMIT
+    model: ir.Model,
+    path: Path,
+    original_names: Mapping[str, str],
+    *,
+    limit: int = SINGLE_FILE_LIMIT,
 ) -> list[Path]:
     """Write one self-contained file, or two if the model is too large. Changes `model`."""
     _restore_names(model, original_names)
     if save_draft(model, path) > limit:
         data = path.with_name(f"{path.name}.data")
-        ir.save(model, path, external_data=data.name, size_threshold_bytes=INLINE_BYTES)
+        _move_weights(model, data)
+        save_draft(model, path)
         return [path, data]
-    proto = ir.to_proto(model)
+    proto = to_proto(model)
     for stored in proto.graph.initializer:
         tensor = model.graph.initializers[stored.name].const_value
         if isinstance(tensor, ir.ExternalTensor):
@@ -37,6 +50,14 @@ def save_final(
             tensor.release()
     path.write_bytes(proto.SerializeToString())
     return [path]
+
+
+def _move_weights(model: ir.Model, data: Path) -> None:
+    data.unlink(missing_ok=True)
+    weights = WeightFile(data.parent, data.name)
+    for value in model.graph.initializers.values():
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = weights.add(value.const_value)
 
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
@@ -22,7 +23,7 @@ def schema_of(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | Non
 def type_variables(node: ir.Node, schema: onnx.defs.OpSchema) -> tuple[list[str], list[str]]:
     """The schema's type name ("T", or a fixed "tensor(float)") for each input and output."""
 
-    def spread(formals: list[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
+    def spread(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
         if not formals:
             return [""] * count
         chosen = [formals[min(index, len(formals) - 1)] for index in range(count)]

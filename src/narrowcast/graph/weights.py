@@ -18,9 +18,9 @@ _ALIGNMENT = 64
 
 
 class WeightFile:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str = "weights.bin") -> None:
         self.folder = folder
-        self._path = folder / "weights.bin"
+        self._path = folder / name
         self._path.touch()
         self._lock = threading.Lock()
 

@@ -1,0 +1,59 @@
+"""Groups samples of similar length, so that a plan must hold on short and long inputs alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from narrowcast.data.dataset import Dataset
+from narrowcast.errors import SpecError
+
+EVERYTHING = "all"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    name: str
+    samples: tuple[int, ...]
+    pooled: tuple[str, ...] = ()
+    """Buckets that had too few samples to stand alone."""
+
+
+def make_buckets(
+    dataset: Dataset, wanted: Literal["auto", "none"] | Mapping[str, int], *, fewest: int
+) -> list[Bucket]:
+    """Buckets from short to long, each with at least `fewest` samples unless it is the only one."""
+    groups: dict[tuple[int, str], list[int]] = {}
+    for index in range(len(dataset)):
+        groups.setdefault(_place(dataset, index, wanted), []).append(index)
+    buckets = [Bucket(name, tuple(samples)) for (_, name), samples in sorted(groups.items())]
+    while len(buckets) > 1:
+        sizes = [len(bucket.samples) for bucket in buckets]
+        small = sizes.index(min(sizes))
+        if sizes[small] >= fewest:
+            break
+        neighbours = [i for i in (small - 1, small + 1) if 0 <= i < len(buckets)]
+        host = min(neighbours, key=sizes.__getitem__)
+        kept, merged = buckets[host], buckets[small]
+        pooled = (*kept.pooled, merged.name, *merged.pooled)
+        buckets[host] = Bucket(kept.name, tuple(sorted(kept.samples + merged.samples)), pooled)
+        del buckets[small]
+    return buckets
+
+
+def _place(
+    dataset: Dataset, index: int, wanted: Literal["auto", "none"] | Mapping[str, int]
+) -> tuple[int, str]:
+    """The longest length that the sample's bucket takes, and its name."""
+    length = dataset.length(index)
+    if wanted == "none" or not wanted:
+        return 0, EVERYTHING
+    if isinstance(wanted, Mapping):
+        fitting = [(limit, name) for name, limit in wanted.items() if length <= limit]
+        if not fitting:
+            raise SpecError(
+                f"sample {dataset.name(index)} has length {length} but the longest bucket ends at "
+                f"{max(wanted.values())}: add a longer bucket"
+            )
+        return min(fitting)
+    limit = 1 << max(length - 1, 0).bit_length()
+    return limit, dataset.member(index) or f"up to {limit}"

@@ -1,0 +1,66 @@
+"""Removes the conversions that lowering leaves redundant."""
+
+import onnx_ir as ir
+
+from narrowcast.graph.editor import Editor
+from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, name_of
+
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_FLOAT = ir.DataType.FLOAT
+
+
+def merge_casts(editor: Editor) -> None:
+    """Skip fp32 between two casts, where one of them is to or from half precision."""
+    casts: dict[tuple[ir.Value | None, ir.DataType], ir.Value] = {}
+    for node in list(editor.model.graph.all_nodes()):
+        first = made_by(node.inputs[0], "Cast") if node.inputs else None
+        source = None if first is None else first.inputs[0]
+        if first is not None and source is not None and _target(first) == _FLOAT:
+            widened = source.dtype in _HALVES
+            narrowed = is_op(node, "Cast") and _target(node) in _HALVES
+            if (widened and is_op(node, "Cast", *SHAPE_READERS)) or (narrowed and source.dtype):
+                node.replace_input_with(0, source)
+        if is_op(node, "Cast") and not node.outputs[0].is_graph_output():
+            _reuse(node, casts)
+
+
+def lower_interface(model: ir.Model) -> list[str]:
+    """Drop the casts at the model's edge, where that changes no value. Returns the names."""
+    graph, lowered = model.graph, []
+    for value in graph.inputs:
+        casts = [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
+        targets = {_target(node) if is_op(node, "Cast") else None for node in casts}
+        passes_out = value.is_graph_output() or any(n.outputs[0].is_graph_output() for n in casts)
+        if value.dtype != _FLOAT or value.is_initializer() or passes_out or len(targets) != 1:
+            continue
+        if (dtype := targets.pop()) is not None and dtype in _HALVES:
+            value.type = ir.TensorType(dtype)
+            for node in casts:
+                node.outputs[0].replace_all_uses_with(value)
+            lowered.append(name_of(value))
+    for index, value in enumerate(list(graph.outputs)):
+        cast = made_by(value, "Cast")
+        source = None if cast is None or value.dtype != _FLOAT else cast.inputs[0]
+        if source is None or source.dtype not in _HALVES or source.producer() is None:
+            continue
+        if not source.is_graph_output():
+            source.name, value.name, source.shape = value.name, source.name, value.shape
+            graph.outputs[index] = source
+            lowered.append(name_of(source))
+    return lowered
+
+
+def _target(cast: ir.Node) -> ir.DataType:
+    return ir.DataType(cast.attributes["to"].as_int())
+
+
+def _reuse(cast: ir.Node, casts: dict[tuple[ir.Value | None, ir.DataType], ir.Value]) -> None:
+    source, result, dtype = cast.inputs[0], cast.outputs[0], _target(cast)
+    if source is not None and source.dtype == dtype and dtype in _HALVES:
+        result.replace_all_uses_with(source)
+    elif source is not None and (dtype in _HALVES or source.dtype in _HALVES):
+        earlier = casts.get((source, dtype))
+        if earlier is not None:
+            result.replace_all_uses_with(earlier)
+        elif cast.graph is source.graph:  # only then can every later reader see it
+            casts[source, dtype] = result

@@ -1,0 +1,131 @@
+"""Paired one-sided bounds on a loss. The unit of chance is always the whole sample."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from narrowcast.metrics.base import TINY, Array
+from narrowcast.metrics.requirements import Requirement
+
+_MOST_BLOCKS = 100
+_MOST_SAMPLES = 10**7
+
+
+@dataclass(frozen=True)
+class Flips:
+    """Decisions that the candidate lost and gained against fp32, among `tries`."""
+
+    lost: float
+    gained: float
+    tries: float
+
+    def upper(self, level: float, scale: float) -> float:
+        """Tango's score bound (1998), or Clopper and Pearson's exact one where that is wider."""
+        lost, gained, tries = self.lost * scale, self.gained * scale, self.tries * scale
+        exact = 1.0 if lost >= tries else float(special.betaincinv(lost + 1, tries - lost, level))
+        return max(_tango(lost, gained, tries, float(special.ndtri(level))), exact - gained / tries)
+
+    def lower(self, level: float) -> float:
+        return -_tango(self.gained, self.lost, self.tries, float(special.ndtri(level)))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A loss in the tolerance's unit, with what is needed to bound it."""
+
+    fp32: float
+    tuned: float
+    loss: float
+    samples: int
+    unit: float
+    """The change of the score that is a loss of 1."""
+    error: float = 0.0
+    """The standard error, by the jackknife."""
+    skew: float = 0.0
+    flips: Flips | None = None
+    jumps: bool = False
+
+    def upper(self, level: float, *, scale: float = 1.0) -> float:
+        """The bound at `level`, had there been `scale` times as many such samples."""
+        bound = self.loss + self._margin(level, self.skew, scale)
+        if self.flips is not None:
+            counted = self.flips.upper(level, scale) / self.unit
+            return counted if self.flips.tries <= self.samples else max(bound, counted)
+        if self.jumps:
+            # A share of samples too small to have been drawn may each be wholly wrong.
+            unseen = 1 - (1 - level) ** (1 / (self.samples * scale))
+            return float(max(bound, self.loss + unseen / self.unit))
+        return bound
+
+    def lower(self, level: float) -> float:
+        bound = self.loss - self._margin(level, -self.skew, 1.0)
+        if self.flips is None:
+            return bound
+        counted = self.flips.lower(level) / self.unit
+        return counted if self.flips.tries <= self.samples else min(bound, counted)
+
+    def samples_to_confirm(self, tolerance: float, level: float, presumed: float) -> int | None:
+        """How many samples would bring the bound within `tolerance` if the loss is `presumed`."""
+        samples = self.samples
+        while self.upper(level, scale=samples / self.samples) - self.loss + presumed > tolerance:
+            samples = math.ceil(samples * 1.05)
+            if samples > _MOST_SAMPLES:
+                return None
+        return samples
+
+    def _margin(self, level: float, skew: float, scale: float) -> float:
+        """Student's t with Johnson's correction (1978), used only where it widens the bound."""
+        blocks = min(self.samples, _MOST_BLOCKS) * scale
+        if blocks < 2:
+            return math.inf
+        t = float(special.stdtrit(blocks - 1, level))
+        t += max(skew, 0) * (2 * t * t + 1) / (6 * math.sqrt(blocks))
+        return t * self.error / math.sqrt(scale)
+
+
+def estimate(requirement: Requirement, terms: Array, fp32_terms: Array) -> Estimate:
+    metric, samples = requirement.metric, len(terms)
+    sign = 1 if metric.higher_is_better else -1
+
+    def unit_of(fp32: float) -> float:
+        return 1.0 if requirement.absolute else max(abs(fp32), TINY)
+
+    def loss_without(block: Array) -> float:
+        fp32 = metric.score(np.delete(fp32_terms, block, axis=0))
+        return sign * (fp32 - metric.score(np.delete(terms, block, axis=0))) / unit_of(fp32)
+
+    fp32, tuned = metric.score(fp32_terms), metric.score(terms)
+    loss = sign * (fp32 - tuned) / unit_of(fp32)
+    error = skew = 0.0
+    if samples > 1 and math.isfinite(loss):
+        blocks = min(samples, _MOST_BLOCKS)
+        partial = np.array([loss_without(np.arange(b, samples, blocks)) for b in range(blocks)])
+        partial = partial[np.isfinite(partial)]
+        if partial.size and (spread := float(partial.std())) > TINY:
+            error = spread * math.sqrt(blocks - 1)
+            skew = float(np.mean(((partial.mean() - partial) / spread) ** 3))
+    flips = None
+    if metric.is_proportion and (tries := float(terms[:, 1].sum())):
+        change = fp32_terms[:, 0] - terms[:, 0]
+        flips = Flips(float(change.clip(min=0).sum()), float(-change.clip(max=0).sum()), tries)
+    loss = math.inf if math.isnan(loss) else loss
+    unit = unit_of(fp32)
+    return Estimate(fp32, tuned, loss, samples, unit, error, skew, flips, metric.counts_labels)
+
+
+def _tango(lost: float, gained: float, tries: float, z: float) -> float:
+    """The largest net loss that the score test does not reject."""
+    low, high = (lost - gained) / tries, 1.0
+    for _ in range(50):
+        delta = (low + high) / 2
+        linear = (2 * tries - lost + gained) * delta - lost - gained
+        root = math.sqrt(max(linear**2 + 8 * tries * gained * delta * (1 - delta), 0))
+        gain_rate = (root - linear) / (4 * tries)
+        variance = max(tries * (2 * gain_rate + delta * (1 - delta)), 0)
+        if tries * delta - lost + gained > z * math.sqrt(variance):
+            high = delta
+        else:
+            low = delta
+    return high

@@ -1,0 +1,1 @@
+"""The ways to lower one op. A new one is a file here and a line in `registry.py`."""

@@ -1,0 +1,184 @@
+"""Weights in 4 or 8 bits with a scale per block of inputs, multiplied without being expanded."""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.walk import name_of
+from narrowcast.graph.weights import Array
+from narrowcast.recipes import smoothing
+from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
+from narrowcast.recipes.context import Context, Tensors
+from narrowcast.recipes.half import as_half, from_half
+from narrowcast.recipes.half_safety import range_fault
+from narrowcast.recipes.maths.activations import output_error, row_noise
+from narrowcast.recipes.maths.inputs import InputStats
+from narrowcast.recipes.maths.rounding import Grid, expected_error
+from narrowcast.recipes.ops import FLOAT, Op, Product, Weight
+from narrowcast.recipes.products import corrected_bias, finish_product
+from narrowcast.recipes.tables import table_error, table_of
+
+_HALF = ir.DataType.FLOAT16
+_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy_level
+
+
+class Blocks(Recipe):
+    uses_inputs = True
+    computes_low = False
+
+    def __init__(
+        self,
+        bits: int,
+        block: int,
+        *,
+        smooth: bool = False,
+        half: bool = False,
+        refines: Recipe | None = None,
+    ) -> None:
+        """`half`: the activations are fp16, as a GPU wants them."""
+        self._bits, self._block, self._smooth, self._half = bits, block, smooth, half
+        self._grid = Grid(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
+        self.precision = "int4" if bits == 4 else "int8"
+        self.name = f"int{bits}-blocks{block}" + "+smooth" * smooth + "+fp16" * half
+        self.targets = ("cuda",) if half else ("cpu", "cuda")
+        self.activations, self.computes_low = "fp16" if half else None, half
+        self.refines = refines
+
+    def ranged(self, op: Op, context: Context) -> list[str]:
+        return [op.linear.source, name_of(op.result)] if self._half and op.linear else []
+
+    def offer(self, op: Op, context: Context) -> Offer | str | None:
+        if (weight := self._weight(op)) is None:
+            return None
+        _, inputs, outputs = weight.shape
+        size = self._grid.blocks(inputs) * (self._block * self._bits // 8 + 2) * outputs
+        weights = {weight.name: Encoding(self._key(op, weight), size + 4 * inputs * self._smooth)}
+        if op.linear is None:
+            return Offer(weights)
+        if self._smooth and context.stats(op.linear) is None:
+            return NEEDS_CALIBRATION
+        if self._half:
+            fault = range_fault(self.ranged(op, context), [], _HALF, context)
+            reads: dict[str, Form] = {op.linear.source: "fp16"}
+            return fault or Offer(weights, reads, {name_of(op.result): "fp16"})
+        role = f"{smoothing.ROLE} {self.name}"
+        prepares = {role: not smoothing.is_free(op, context)} if self._smooth else {}
+        return Offer(weights, prepares=prepares)
+
+    def local_error(self, op: Op, context: Context) -> float | None:
+        weight = self._weight(op)
+        assert weight is not None
+        if (product := op.linear) is None:
+            return table_error(op, weight, self._grid, None, context)
+        if (stats := context.stats(product)) is None:
+            return None
+        factor = self._factor(op, weight, context)
+        return self._error(context, stats, context.columns(weight), factor) * product.gain**2
+
+    def prepare(self, op: Op, context: Context) -> None:
+        weight = self._weight(op)
+        assert weight is not None
+        self._encode(op, weight, context)
+
+    def lower(self, op: Op, editor: Editor, context: Context) -> None:
+        weight = self._weight(op)
+        assert weight is not None
+        packed, scales, shift = self._encode(op, weight, context)
+        editor.move_before(editor.nodes[op.name])
+        data, steps = editor.shared_constants(self._key(op, weight), (packed, scales))
+        if not self._half:
+            steps = editor.derive(steps, "widened", partial(editor.cast, steps, FLOAT))
+        if op.linear is None:
+            self._lower_table(op, weight, editor, data, steps)
+        else:
+            bias = corrected_bias(op.linear, shift)
+            self._lower_product(op, op.linear, editor, context, [data, steps], bias)
+
+    def _lower_product(
+        self,
+        op: Op,
+        product: Product,
+        editor: Editor,
+        context: Context,
+        weights: list[ir.Value],
+        bias: Array | None,
+    ) -> None:
+        source, dtype = editor.values[product.source], _HALF if self._half else FLOAT
+        if self._smooth:
+            factor = self._factor(op, product.weight, context)
+            source = smoothing.smooth(editor, source, factor, self.name)
+        if self._half:
+            source = as_half(editor, source, _HALF)
+        _, inputs, outputs = product.weight.shape
+        sizes = {"K": inputs, "N": outputs, "bits": self._bits, "block_size": self._block}
+        level = {"accuracy_level": _INT8_ARITHMETIC if context.target == "cpu" else 0}
+        node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
+        result = node.outputs[0]
+        result.type, made = ir.TensorType(dtype), [node]
+        if product.gain != 1:
+            gain = editor.constant(np.array(product.gain, dtype.numpy()))
+            result = editor.add("Mul", result, gain, dtype=dtype)
+            made.append(editor.nodes[name_of(result.producer())])
+        if bias is not None:  # the CPU provider fuses this, and CUDA has no fused form
+            addend = editor.constant(bias.astype(dtype.numpy()), "bias")
+            result = editor.add("Add", result, addend, dtype=dtype)
+            made.append(editor.nodes[name_of(result.producer())])
+        finish_product(op, editor, result, node.outputs[0])
+        if self._half:
+            editor.halved += made
+            from_half(editor, result, _HALF)
+
+    def _lower_table(
+        self, op: Op, weight: Weight, editor: Editor, data: ir.Value, steps: ir.Value
+    ) -> None:
+        def flatten() -> ir.Value:
+            return editor.add("Reshape", data, editor.ints(weight.shape[2], -1))
+
+        rows, indexes = editor.derive(data, "rows", flatten), editor.nodes[op.name].inputs[1]
+        layout = {"bits": self._bits, "block_size": self._block, "quantize_axis": 1}
+        node = editor.add_node(
+            "GatherBlockQuantized", [rows, indexes, steps], layout, domain=CONTRIB
+        )
+        finish_product(op, editor, node.outputs[0], node.outputs[0])
+
+    def _weight(self, op: Op) -> Weight | None:
+        if op.linear is not None:
+            return op.linear.weight if op.linear.weight.shape[1] >= self._block else None
+        table = None if self._smooth or self._half or self._bits != 4 else table_of(op)
+        return table if table and table.shape[1] % self._block == 0 else None
+
+    def _key(self, op: Op, weight: Weight) -> str:
+        source = op.linear.source if op.linear and self._smooth else ""
+        return f"{weight.key}|int{self._bits}-blocks{self._block}|{source}"
+
+    def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:
+        error = expected_error(matrix, self._grid, stats.innovation, factor)
+        if context.target == "cpu":
+            error += output_error(row_noise(stats, factor, self._block), matrix)
+        return error
+
+    def _factor(self, op: Op, weight: Weight, context: Context) -> Array:
+        if not self._smooth or op.linear is None:
+            return np.ones(weight.shape[1], np.float32)
+        return smoothing.factor_for(op.linear, context, self.name, partial(self._error, context))
+
+    def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
+        def make() -> list[Array]:
+            calibrator = op.linear if self._smooth else context.calibrator(weight)
+            factor = self._factor(op, weight, context)
+            rounded = context.round(weight, self._grid, calibrator, factor=factor)
+            scales = np.ascontiguousarray(rounded.scales[0].T, np.float16)
+            return [self._pack(rounded.integers[0]), scales, rounded.shift[0]]
+
+        return context.store(self._key(op, weight), make)
+
+    def _pack(self, integers: Array) -> Array:
+        """[outputs, blocks, bytes], offset to unsigned, the first of two nibbles low."""
+        inputs, outputs = integers.shape
+        unsigned: Array = np.pad(integers, ((0, -inputs % self._block), (0, 0))).view(np.uint8)
+        unsigned += np.uint8(-self._grid.low)
+        if self._bits == 4:
+            unsigned = unsigned[0::2] | unsigned[1::2] << 4
+        return np.ascontiguousarray(unsigned.T).reshape(outputs, self._grid.blocks(inputs), -1)

@@ -1,0 +1,108 @@
+"""What recipes know about a job, and the work that they share between candidates."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import onnx_ir as ir
+
+from narrowcast.graph.network import Network
+from narrowcast.graph.walk import opset_of
+from narrowcast.graph.weights import Array
+from narrowcast.recipes.maths.inputs import InputStats
+from narrowcast.recipes.maths.rounding import Grid, Rounded, blank, round_matrix, sample_columns
+from narrowcast.recipes.observations import Observations
+from narrowcast.recipes.ops import Op, Product, Weight
+from narrowcast.spec import TargetName
+
+T = TypeVar("T")
+Tensors = tuple[ir.TensorProtocol, ...]
+
+
+class Memo:
+    """Computes each value once, also when several threads ask for it together."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._values:
+                self._values[key] = make()
+        return cast("T", self._values[key])
+
+
+@dataclass(frozen=True)
+class Context:
+    network: Network
+    ops: Sequence[Op]
+    target: TargetName
+    can_raise: Callable[[str, int], bool]
+    """Whether a member still works at a later opset."""
+    observations: Observations = field(default_factory=Observations)
+    full_range_int8: bool = False
+    keep_fp32_weights: bool = False
+    emulated: bool = False
+    draft: bool = False
+    """Weights are blank: the model is only to be timed."""
+    memo: Memo = field(default_factory=Memo)
+
+    @property
+    def int8_grid(self) -> Grid:
+        """Without VNNI, a CPU's sum of two uint8 × int8 products saturates beyond 7-bit weights."""
+        limit = 127 if self.full_range_int8 or self.target != "cpu" else 64
+        return Grid(-limit, limit)
+
+    def opset(self, op: Op) -> int:
+        return opset_of(self.network.models[op.member])
+
+    def reaches(self, op: Op, opset: int) -> bool:
+        return opset <= self.opset(op) or self.can_raise(op.member, opset)
+
+    def stats(self, product: Product | None) -> InputStats | None:
+        return None if product is None else self.observations.input_stats(product.rows_key)
+
+    def readers(self, product: Product) -> list[Product]:
+        """All products that see the same rows, this one included."""
+        return self._products_by("rows", lambda each: each.rows_key)[product.rows_key]
+
+    def calibrator(self, weight: Weight) -> Product | None:
+        """The first observed product that uses a weight in this layout."""
+        products = self._products_by("weight", lambda each: each.weight.key).get(weight.key, [])
+        return next((product for product in products if self.stats(product)), None)
+
+    def columns(self, weight: Weight) -> Array:
+        """A sample of the weight that is enough to estimate errors."""
+        return self.memo.get(("columns", weight.key), lambda: sample_columns(weight.matrix()))
+
+    def round(
+        self, weight: Weight, grid: Grid, product: Product | None, **further: Array | None
+    ) -> Rounded:
+        """Round a weight, as well as `product`'s statistics allow."""
+        if self.draft:
+            return blank(weight.shape, grid)
+        if product is None or (stats := self.stats(product)) is None:
+            return round_matrix(weight.matrix(), grid, mean=None, feedback=None, **further)
+        feedback = self.observations.feedback(product.rows_key)
+        return round_matrix(weight.matrix(), grid, mean=stats.mean, feedback=feedback, **further)
+
+    def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
+        """What `make` computes, kept in the weight file for every candidate that needs it."""
+        return self.memo.get((key, self.draft), lambda: tuple(map(self._keep, make())))
+
+    def _keep(self, array: Array) -> ir.TensorProtocol:
+        add = functools.partial(self.network.weights.add, array)
+        is_blank = self.draft and array.itemsize == 1
+        return self.memo.get(("blank", array.shape, array.dtype), add) if is_blank else add()
+
+    def _products_by(self, name: str, key: Callable[[Product], str]) -> dict[str, list[Product]]:
+        def group() -> dict[str, list[Product]]:
+            groups: dict[str, list[Product]] = {}
+            for product in filter(None, (op.product for op in self.ops)):
+                groups.setdefault(key(product), []).append(product)
+            return groups
+
+        return self.memo.get(("products", name), group)

@@ -1,0 +1,43 @@
+"""Applies a recipe per op to a copy of the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from narrowcast.graph.casts import merge_casts
+from narrowcast.graph.editor import Editor
+from narrowcast.recipes.base import Offer, Recipe
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.ops import Op
+from narrowcast.recipes.smoothing import fold_smoothing
+from narrowcast.runtime.emulation import emulate_halves
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    op: Op
+    recipe: Recipe
+    offer: Offer
+
+
+def lower_models(
+    choices: Sequence[Choice], context: Context, *, emulate: bool = False
+) -> Mapping[str, ir.Model]:
+    """With `emulate`, the result is a twin that rounds on a CPU as the real model does on a GPU."""
+    position = {op: index for index, op in enumerate(context.ops)}
+    models = {}
+    for member in context.network.models:
+        own = sorted((c for c in choices if c.op.member == member), key=lambda c: position[c.op])
+        raised = context.network.at_opset(member, max((c.offer.opset for c in own), default=0))
+        assert raised is not None
+        editor = Editor(raised.clone())
+        for choice in own:
+            choice.recipe.lower(choice.op, editor, context)
+        editor.finish()
+        fold_smoothing(editor)
+        merge_casts(editor)
+        if emulate:
+            emulate_halves(editor, editor.halved)
+        models[member] = editor.finish()
+    return models

@@ -1,0 +1,1 @@
+"""The arithmetic of quantization, in pure NumPy. Nothing here knows about graphs."""

@@ -1,0 +1,105 @@
+"""What is known about the rows that a weight matrix is multiplied with.
+
+Arrays have a leading axis of groups, which is longer than 1 for grouped convolutions.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from narrowcast.graph.weights import Array
+
+_MASSIVE = 5.0
+_MOST_WITNESSES = 128
+_FEWEST_ROWS = 16
+_MOST_CORRELATED = 2**27
+
+
+@dataclass(frozen=True)
+class InputStats:
+    mean: Array
+    power: Array
+    """[groups, channels]: the mean square."""
+    innovation: Array
+    """The part of `power` that error-compensated rounding cannot cancel, on unseen rows."""
+    lows: Array
+    highs: Array
+    """[batches, channels]: each batch's exact range."""
+    witnesses: Array
+    """[rows, channels]: some rows of the first group."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """The covariance as (I + U) D (I + U)ᵀ, in units of `spread`, with channels in `order`."""
+
+    order: Array
+    spread: Array
+    transfer: Array
+    """U transposed: row k says how much of each earlier channel's error channel k takes over."""
+
+
+def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedback | None]:
+    """From a sample of [rows, groups, channels], in random order. Changes `rows`."""
+    rows *= _row_weights(rows)[:, None, None]
+    held = max(min(len(rows) // 8, _MOST_WITNESSES), 1)
+    mean = rows.mean(0)
+    power = np.einsum("rgk,rgk->gk", rows, rows) / len(rows)
+    innovation, feedback = power, None
+    if len(rows) >= _FEWEST_ROWS and power.size * power.shape[1] <= _MOST_CORRELATED:
+        feedback = _factorise(rows[held:], mean, power)
+    if feedback is not None:
+        unseen = _innovation(rows[:held], feedback)
+        # Too few rows give a covariance that does harm on new data.
+        if unseen.sum() < np.square(rows[:held]).mean(0).sum():
+            innovation = unseen
+        else:
+            feedback = None
+    witnesses = rows[:_MOST_WITNESSES, 0].copy()
+    return InputStats(mean, power, innovation, lows, highs, witnesses), feedback
+
+
+def _row_weights(rows: Array) -> Array:
+    """A few tokens of a transformer are huge, and tolerate errors that are as huge."""
+    norms = np.sqrt(np.einsum("rgk,rgk->r", rows, rows))
+    limit = _MASSIVE * np.median(norms[norms > 0]) if norms.any() else 1.0
+    return np.asarray(limit / np.maximum(norms, limit), np.float32)
+
+
+def _factorise(rows: Array, mean: Array, power: Array) -> Feedback | None:
+    if not (np.isfinite(power).all() and power.any()):
+        return None
+    count, channels = len(rows), power.shape[1]
+    order = np.argsort(-power.sum(0), kind="stable")
+    # The fewer rows per channel, the less their correlations can be trusted.
+    damping = (0.01 + 0.1 * channels / count) * np.maximum(power - mean**2, 0)
+    damping += 1e-4 * power + 0.01 * np.median(power[power > 0])
+    spread = np.sqrt(power + damping)[:, order]
+    # Cholesky's method conditions on earlier channels, and rounding needs the later ones.
+    backwards = order[::-1]
+    scaled = np.take(rows, backwards, axis=2).transpose(1, 0, 2)
+    scaled /= spread[:, None, ::-1] * np.float32(np.sqrt(count))
+    transfer = np.empty((len(power), channels, channels), np.float16)
+    for group, sample in enumerate(scaled):
+        covariance = sample.T @ sample
+        covariance.flat[:: channels + 1] += damping[group, backwards] / spread[group, ::-1] ** 2
+        try:
+            lower = linalg.cholesky(covariance.T, lower=True, overwrite_a=True, check_finite=False)
+        except linalg.LinAlgError:
+            return None
+        lower /= lower.diagonal().copy()
+        transfer[group] = lower.T[::-1, ::-1]
+    return Feedback(order, spread, transfer)
+
+
+def _innovation(rows: Array, feedback: Feedback) -> Array:
+    result = np.empty(feedback.spread.shape, np.float32)
+    for group, (spread, transfer) in enumerate(
+        zip(feedback.spread, feedback.transfer, strict=True)
+    ):
+        scaled = rows[:, group, feedback.order] / spread
+        upper = transfer.astype(np.float32).T
+        residuals = linalg.solve_triangular(upper, scaled.T, unit_diagonal=True, check_finite=False)
+        result[group, feedback.order] = np.square(residuals).mean(1) * spread**2
+    return result

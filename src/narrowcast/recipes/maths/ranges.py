@@ -1,0 +1,104 @@
+"""A tensor's observed values, and the fixed 8-bit range that suits them."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from narrowcast.graph.weights import Array
+
+# A bin is a float32's sign, exponent and first mantissa bits, so no range must be known ahead.
+_DROPPED_BITS = 20
+_BINS = 2 ** (32 - _DROPPED_BITS)
+_SAMPLED = 2**15
+_PERCENTILES = (99.999, 99.99, 99.9)
+_CLIPPING_WEIGHT = 4.0  # clipping is biased, and it hits the values that matter most
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Spread:
+    low: float
+    high: float
+    """Not finite if the tensor held a NaN or an infinity."""
+    counts: Array
+
+    @classmethod
+    def of(cls, tensor: Array, rng: np.random.Generator) -> "Spread":
+        values = tensor.ravel()
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        if len(values) > _SAMPLED:
+            values = values[rng.integers(len(values), size=_SAMPLED)]
+        counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
+        return cls(*((-np.inf, np.inf) if np.isnan(low) else (low, high)), counts.astype(np.int32))
+
+    def __or__(self, other: "Spread") -> "Spread":
+        counts = self.counts + other.counts
+        return Spread(min(self.low, other.low), max(self.high, other.high), counts)
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def histogram(self) -> tuple[Array, Array]:
+        """The non-zero values in rising order, each with its share of all values."""
+        bins = np.flatnonzero(self.counts).astype(np.uint32)
+        bins = bins[bins % (_BINS // 2) != 0]
+        centres = (bins << _DROPPED_BITS | 1 << (_DROPPED_BITS - 1)).view(np.float32)
+        order = np.argsort(centres)
+        shares = self.counts[bins[order]] / max(int(self.counts.sum()), 1)
+        return centres[order].astype(np.float64).clip(self.low, self.high), shares
+
+
+@dataclass(frozen=True)
+class Levels:
+    """value ≈ (stored − zero) · scale"""
+
+    scale: float
+    zero: int
+    dtype: np.dtype
+
+    def round(self, values: Array) -> Array:
+        """What comes back from QuantizeLinear and DequantizeLinear."""
+        scaled = values / np.float32(self.scale)
+        if self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            stored = np.rint(scaled).clip(limits.min - self.zero, limits.max - self.zero)
+        else:
+            stored = scaled.clip(-FP8_MAX, FP8_MAX).astype(self.dtype).astype(np.float32)
+        return np.asarray(stored * np.float32(self.scale))
+
+
+def fp8_levels(spread: Spread) -> Levels:
+    """A float keeps its relative error, so headroom costs nothing."""
+    scale = 2 * spread.peak / FP8_MAX or 1.0
+    return Levels(scale, 0, np.dtype(ml_dtypes.float8_e4m3fn))
+
+
+def int8_levels(spread: Spread, *, symmetric: bool) -> Levels:
+    """The least error among the full range, percentiles, and even steps between them."""
+    values, shares = spread.histogram()
+    if not len(values):
+        return _levels(spread.low, spread.high, symmetric)
+    below, above = np.cumsum(shares), np.cumsum(shares[::-1])
+    ranges = [(spread.low * part, spread.high * part) for part in np.geomspace(1, 0.25, 9)]
+    for percentile in _PERCENTILES:
+        tail = min(1 - percentile / 100, below[-1] / 2)
+        low, high = values[np.searchsorted(below, tail)], values[-1 - np.searchsorted(above, tail)]
+        ranges.append((min(low, 0), max(high, 0)))
+
+    def error(bounds: tuple[float, float]) -> float:
+        levels = _levels(*bounds, symmetric)
+        reach = 127 * levels.scale
+        excess = values - values.clip(*((-reach, reach) if symmetric else bounds))
+        inside = np.minimum(levels.scale**2 / 12, values**2)
+        return float(shares @ (inside + _CLIPPING_WEIGHT * excess**2))
+
+    return _levels(*min(ranges, key=error), symmetric)
+
+
+def _levels(low: float, high: float, symmetric: bool) -> Levels:
+    if symmetric:
+        return Levels(max(-low, high, 1e-20) / 127, 0, np.dtype(np.int8))
+    scale = max(high - low, 1e-20) / 255
+    return Levels(scale, round(-low / scale), np.dtype(np.uint8))

@@ -1,0 +1,155 @@
+"""Rounds a weight matrix [groups, inputs, outputs] to integers with symmetric scales.
+
+With statistics, each input's rounding error is passed on to the inputs that follow it. This is
+GPTQ (Frantar et al., 2022) in the LDLQ form of Chee et al. (2023), widest channels first.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.graph.weights import Array
+from narrowcast.recipes.maths.inputs import Feedback
+
+_COLUMNS = 4096
+_STEP = 64
+_SAMPLED_COLUMNS = 64
+_SHRINKS = (1.0, 0.94, 0.88)
+_SMALLEST_SCALE = 1e-20
+_HALF = np.finfo(np.float16)
+
+
+@dataclass(frozen=True)
+class Grid:
+    low: int
+    high: int
+    block: int | None = None
+    """Inputs that share a scale. None: all of them."""
+
+    def blocks(self, inputs: int) -> int:
+        return -(-inputs // (self.block or inputs))
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """matrix · factor ≈ integers · scales"""
+
+    integers: Array
+    scales: Array
+    """[groups, blocks, outputs]"""
+    shift: Array
+    """[groups, outputs]: what rounding takes from the mean output, to be added to the bias."""
+
+
+def blank(shape: tuple[int, int, int], grid: Grid) -> Rounded:
+    """The right shapes without the work, for timing."""
+    groups, inputs, outputs = shape
+    scales = np.ones((groups, grid.blocks(inputs), outputs), np.float32)
+    return Rounded(np.zeros(shape, np.int8), scales, np.zeros((groups, outputs), np.float32))
+
+
+def round_matrix(
+    matrix: Array,
+    grid: Grid,
+    *,
+    factor: Array | None = None,
+    mean: Array | None = None,
+    feedback: Feedback | None = None,
+    least_scale: Array | None = None,
+) -> Rounded:
+    """Inputs whose `factor` is 0 are left out: their integers are 0 and they add no shift."""
+    groups, inputs, outputs = matrix.shape
+    result = blank((groups, inputs, outputs), grid)
+    factor = np.ones(inputs, np.float32) if factor is None else factor.astype(np.float32)
+    inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor != 0)
+    transfer = None if feedback is None else feedback.transfer.astype(np.float32)
+    block_of = np.arange(inputs) // (grid.block or inputs)
+    for start in range(0, outputs, _COLUMNS):
+        columns = np.s_[..., start : start + _COLUMNS]
+        scaled = np.multiply(matrix[columns], factor[:, None], order="C")
+        scales = _scales(scaled, grid)
+        if least_scale is not None:
+            scales = np.maximum(scales, least_scale[columns][:, None])
+        steps = scales if grid.block is None else scales[:, block_of]
+        scaled /= steps
+        if feedback is None or transfer is None:
+            integers = np.clip(np.rint(scaled), grid.low, grid.high)
+        else:
+            integers = _compensate(scaled, steps * inverse[:, None], grid, feedback, transfer)
+        result.integers[columns], result.scales[columns] = integers, scales
+        if mean is not None:
+            scaled -= integers
+            scaled *= steps
+            result.shift[columns] = ((mean * inverse)[:, None] @ scaled)[:, 0]
+    return result
+
+
+def sample_columns(matrix: Array) -> Array:
+    """A few evenly spaced outputs, scaled so that sums of squares estimate the whole matrix's."""
+    outputs = matrix.shape[2]
+    chosen = np.linspace(0, outputs - 1, min(outputs, _SAMPLED_COLUMNS)).astype(int)
+    return np.ascontiguousarray(matrix[..., chosen] * np.float32(np.sqrt(outputs / len(chosen))))
+
+
+def expected_error(matrix: Array, grid: Grid, power: Array, factor: Array | None = None) -> float:
+    """The squared error in one row of outputs, if rounding errors are uniform and independent."""
+    if factor is not None:
+        matrix = matrix * factor[:, None]
+        power = np.divide(power, factor**2, out=np.zeros_like(power), where=factor != 0)
+    starts = np.arange(0, matrix.shape[1], grid.block or matrix.shape[1])
+    peaks = np.maximum.reduceat(np.abs(matrix), starts, axis=1).astype(np.float64)
+    steps = peaks / ((grid.high - grid.low) / 2)
+    return float((np.square(steps).sum(2) * np.add.reduceat(power, starts, axis=1)).sum() / 12)
+
+
+def _scales(matrix: Array, grid: Grid) -> Array:
+    if grid.block is None:
+        peaks = np.maximum(matrix.max(1, keepdims=True), -matrix.min(1, keepdims=True))
+        return np.asarray(np.maximum(peaks / grid.high, _SMALLEST_SCALE), np.float32)
+    groups, inputs, outputs = matrix.shape
+    padded = np.pad(matrix, ((0, 0), (0, -inputs % grid.block), (0, 0)))
+    blocks = padded.reshape(groups, -1, grid.block, outputs)
+    # The grid has one more negative level, so a signed scale gives that to the largest weight.
+    highs, lows = blocks.max(2), blocks.min(2)
+    widest = np.where(highs > -lows, highs, lows) / grid.low
+    candidates = [_in_half(widest * shrink) for shrink in (_SHRINKS if grid.high < 16 else (1.0,))]
+    if len(candidates) == 1:
+        return candidates[0]
+    errors = []
+    for scales in candidates:
+        levels = blocks / scales[:, :, None]
+        levels -= np.clip(np.rint(levels), grid.low, grid.high)
+        errors.append(np.einsum("gbkn,gbkn->gbn", levels, levels) * scales**2)
+    return np.asarray(np.choose(np.argmin(errors, axis=0), candidates))
+
+
+def _in_half(scales: Array) -> Array:
+    """Block scales are stored in fp16."""
+    sizes = np.abs(scales).clip(_HALF.smallest_subnormal, _HALF.max).astype(np.float16)
+    return np.asarray(np.copysign(sizes.astype(np.float32), scales), np.float32)
+
+
+def _compensate(
+    levels: Array, steps: Array, grid: Grid, feedback: Feedback, transfer: Array
+) -> Array:
+    """Round `levels`, each of which stands for a weight of level · step."""
+    order = feedback.order
+    levels = levels[:, order]
+    steps = steps[:, order] * feedback.spread[:, :, None]
+    per_step = np.divide(1, steps, out=np.zeros_like(steps), where=np.abs(steps) > 1e-30)
+    errors = np.empty_like(levels)
+    low, high = np.float32(grid.low), np.float32(grid.high)
+    for start in range(0, len(order), _STEP):
+        stop = min(start + _STEP, len(order))
+        owed = transfer[:, start:stop, :start] @ errors[:, :start]
+        for k in range(start, stop):
+            wanted = (transfer[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
+            wanted += owed[:, k - start]
+            wanted *= per_step[:, k]
+            level = levels[:, k]
+            wanted += level
+            np.minimum(np.maximum(np.rint(wanted, out=wanted), low, out=wanted), high, out=wanted)
+            level -= wanted
+            np.multiply(level, steps[:, k], out=errors[:, k])
+            level[...] = wanted
+    return levels[:, np.argsort(order)]

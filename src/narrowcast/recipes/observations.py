@@ -1,0 +1,85 @@
+"""What one pass over calibration samples found. It is one file, so that it can be cached."""
+
+import functools
+import json
+import threading
+import zipfile
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from narrowcast.graph.weights import Array
+from narrowcast.recipes.maths.inputs import Feedback, InputStats
+from narrowcast.recipes.maths.ranges import Spread
+
+_INDEX = "index.json"
+
+
+class ObservationWriter:
+    def __init__(self, path: Path) -> None:
+        self._zip, self._lock = zipfile.ZipFile(path, "w"), threading.Lock()
+        self._inputs: list[str] = []
+
+    def add_input(self, key: str, stats: InputStats, feedback: Feedback | None) -> None:
+        with self._lock:
+            records: list[InputStats | Feedback] = (
+                [stats] if feedback is None else [stats, feedback]
+            )
+            for record in records:
+                for field in fields(record):
+                    self._add(f"{len(self._inputs)}/{field.name}", getattr(record, field.name))
+            self._inputs.append(key)
+
+    def finish(self, spreads: Mapping[str, Spread]) -> None:
+        self._add("counts", np.array([spread.counts for spread in spreads.values()]))
+        self._add("bounds", np.array([(spread.low, spread.high) for spread in spreads.values()]))
+        self._zip.writestr(_INDEX, json.dumps({"inputs": self._inputs, "spreads": list(spreads)}))
+        self._zip.close()
+
+    def _add(self, name: str, array: Array) -> None:
+        with self._zip.open(name, "w", force_zip64=True) as file:
+            np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+class Observations:
+    """Empty without a file. Covariances are large, so they are read only when they are used."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._zip = None if path is None else zipfile.ZipFile(path)
+        self._inputs: dict[str, int] = {}
+        self.spreads: dict[str, Spread] = {}
+        self.input_stats = functools.cache(self._input_stats)
+        if self._zip is not None:
+            index = json.loads(self._zip.read(_INDEX))
+            self._inputs = {key: number for number, key in enumerate(index["inputs"])}
+            found = zip(index["spreads"], self._read("bounds"), self._read("counts"), strict=True)
+            self.spreads = {n: Spread(float(b[0]), float(b[1]), counts) for n, b, counts in found}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._zip is not None:
+            self._zip.close()
+
+    def feedback(self, key: str) -> Feedback | None:
+        arrays = self._record(key, Feedback)
+        return None if arrays is None else Feedback(**arrays)
+
+    def _input_stats(self, key: str) -> InputStats | None:
+        arrays = self._record(key, InputStats)
+        return None if arrays is None else InputStats(**arrays)
+
+    def _record(self, key: str, kind: Any) -> dict[str, Array] | None:
+        try:
+            return {f.name: self._read(f"{self._inputs[key]}/{f.name}") for f in fields(kind)}
+        except KeyError:
+            return None
+
+    def _read(self, name: str) -> Array:
+        assert self._zip is not None
+        with self._zip.open(name) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)

@@ -1,0 +1,38 @@
+"""Every recipe, by the name that plans and reports use."""
+
+from narrowcast.recipes.base import Recipe
+from narrowcast.recipes.blocks import Blocks
+from narrowcast.recipes.dynamic import Dynamic
+from narrowcast.recipes.half import Half
+from narrowcast.recipes.recurrent import DynamicLstm
+from narrowcast.recipes.static import Static
+from narrowcast.recipes.storage import HalfStorage, Int8Storage
+
+_INT4 = Blocks(4, 128)
+_INT4_HALF = Blocks(4, 128, half=True)
+
+RECIPES: dict[str, Recipe] = {
+    recipe.name: recipe
+    for recipe in (
+        Dynamic(),
+        Dynamic(smooth=True),
+        Dynamic(rows=True),
+        Dynamic(smooth=True, rows=True),
+        Dynamic(outliers=True),
+        Dynamic(outliers=True, rows=True),
+        DynamicLstm(),
+        Static("int8"),
+        Static("fp8"),
+        Half("fp16"),
+        Half("bf16"),
+        _INT4,
+        *(Blocks(4, block, refines=_INT4) for block in (64, 32)),
+        *(Blocks(4, block, smooth=True, refines=_INT4) for block in (128, 64, 32)),
+        Blocks(8, 128),
+        _INT4_HALF,
+        Blocks(4, 32, half=True, refines=_INT4_HALF),
+        Blocks(8, 128, half=True),
+        Int8Storage(),
+        HalfStorage(),
+    )
+}

@@ -1,0 +1,277 @@
+"""Q/DQ with ranges fixed by calibration.
+
+On the CPU, neighbouring ops pass integers to each other, so only a region's borders convert.
+TensorRT wants signed values and float biases, and it finds the regions by itself.
+"""
+
+from functools import partial
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.graph.editor import Editor
+from narrowcast.graph.types import tensor_type
+from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of, other_input
+from narrowcast.graph.weights import Array, constant_of, read
+from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
+from narrowcast.recipes.context import Context, Tensors
+from narrowcast.recipes.maths.activations import output_error
+from narrowcast.recipes.maths.ranges import FP8_MAX, Levels, fp8_levels, int8_levels
+from narrowcast.recipes.maths.rounding import expected_error
+from narrowcast.recipes.ops import FLOAT, Op, Weight, weight_at
+from narrowcast.recipes.products import corrected_bias
+
+_ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
+_MOVERS = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Resize")
+"""These only move values, so their output keeps the levels of their input."""
+_OPSETS = {"int8": 13, "fp8": 19}
+_FP8_NOISE = 2.0**-8 / 6
+_WIDEST_RANGE = 1e20
+_WIDEST_BIAS = 2.0**30
+
+
+class Static(Recipe):
+    uses_inputs = True
+
+    def __init__(self, form: Literal["int8", "fp8"]) -> None:
+        self.precision = self._form = form
+        self.name = f"{form}-static"
+        self.targets = ("cpu", "tensorrt") if form == "int8" else ("tensorrt",)
+
+    def ranged(self, op: Op, context: Context) -> list[str]:
+        reads, writes = self._borders(op, context)
+        return [name_of(value) for value in (*reads, *writes)]
+
+    def offer(self, op: Op, context: Context) -> Offer | str | None:
+        reads, writes = self._borders(op, context)
+        if not reads:
+            return None
+        spreads = [context.observations.spreads.get(name) for name in self.ranged(op, context)]
+        if any(spread is None for spread in spreads):
+            return NEEDS_CALIBRATION
+        if not all(spread and spread.peak < _WIDEST_RANGE for spread in spreads):
+            return "its values include infinities or masks"
+        if not context.reaches(op, opset := _OPSETS[self._form]):
+            return f"the model cannot be raised to opset {opset}"
+        weights = {}
+        if weight := _weight(op):
+            size = weight.tensor.size + 5 * weight.shape[0] * weight.shape[2]
+            weights[weight.name] = Encoding(self._key(op, weight), size)
+        form: Form = self._form
+        wanted, given = ({name_of(value): form for value in side} for side in (reads, writes))
+        return Offer(weights, wanted, given, opset=opset)
+
+    def local_error(self, op: Op, context: Context) -> float | None:
+        """The rounding of a tensor inside a region is probed apart, once for all its readers."""
+        if _weight(op) is None:
+            return 0.0
+        if (product := op.product) is None or (stats := context.stats(product)) is None:
+            return None
+        matrix = context.columns(product.weight)
+        if self._form == "fp8":
+            error = _FP8_NOISE * float((stats.power * np.square(matrix).sum(2)).sum())
+        else:
+            error = expected_error(matrix, context.int8_grid, stats.innovation)
+        if product.window is None and product.source not in region_tensors(context):
+            levels = levels_of(product.source, self._form, context)
+            excess = np.maximum(stats.highs - levels.round(stats.highs), 0).max(0) ** 2
+            noise = np.square(levels.round(stats.witnesses) - stats.witnesses).mean(0)
+            error += output_error(noise + excess / len(stats.witnesses), matrix)
+        return error * product.gain**2
+
+    def prepare(self, op: Op, context: Context) -> None:
+        if weight := _weight(op):
+            self._encode(op, weight, context)
+
+    def lower(self, op: Op, editor: Editor, context: Context) -> None:
+        node = editor.nodes[op.name]
+        reads, writes = self._borders(op, context)
+        for index, value in enumerate(op.node.inputs):
+            if value in reads:
+                rounded = as_rounded(editor, name_of(value), self._form, context)
+                node.replace_input_with(index, rounded)
+        if weight := _weight(op):
+            self._lower_weight(op, weight, editor, context)
+        if writes:
+            name = name_of(op.result)
+            if op.tail is not None:  # the levels end where the clamp would
+                editor.replace(editor.values[name], node.outputs[0])
+            levels = levels_of(name, self._form, context)
+            rounded = editor.insert_after(node.outputs[0], partial(_round_trip, editor, levels))
+            editor.remember(rounded, self._form, rounded)
+
+    def _lower_weight(self, op: Op, weight: Weight, editor: Editor, context: Context) -> None:
+        node, product = editor.nodes[op.name], op.product
+        stored, scales, shift = self._encode(op, weight, context)
+        editor.move_before(node)
+        narrow = editor.once(self._key(op, weight), lambda: editor.constant(stored, self._form))
+        axis = _axis_as_read(op, weight)
+        node.replace_input_with(1, _dequantize(editor, narrow, read(scales), axis))
+        bias = None if product is None else corrected_bias(product, shift)
+        if product is None or bias is None:
+            return
+        holder, index = node, 2
+        if node.op_type == "MatMul":
+            holder = editor.nodes[name_of(op.tail)]
+            index = holder.inputs.index(other_input(holder, node.outputs[0]))
+        elif node.op_type == "Gemm":
+            node.attributes.pop("beta", None)
+        if context.target == "cpu" and holder is node and product.gain == 1:
+            steps = read(scales) * np.float32(levels_of(product.source, "int8", context).scale)
+            counts = np.rint(bias / np.maximum(steps, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
+            addend = _dequantize(editor, editor.constant(counts.astype(np.int32)), steps, 0)
+        else:
+            addend = editor.constant(bias, "bias")
+        holder.replace_input_with(index, addend)
+
+    def _borders(self, op: Op, context: Context) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The values that the op takes and gives in 8 bits. None taken: it is not for this op."""
+        if op.in_body:
+            return [], []
+        on_cpu = context.target == "cpu"
+        if _weight(op) is not None:
+            # For products alone, ranges found at run time are as fast and safer.
+            if op.linear and on_cpu and not _region(context):
+                return [], []
+            return inputs_of(op.node)[:1], [op.result] if on_cpu and not op.linear else []
+        if on_cpu and op.name in _region(context):
+            return _data_inputs(op.node), [op.result]
+        return [], []
+
+    def _key(self, op: Op, weight: Weight) -> str:
+        source = name_of(op.node.inputs[0]) if op.product and op.product.bias is not None else ""
+        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight)}|{source}"
+
+    def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
+        def make() -> list[Array]:
+            if self._form == "fp8":
+                matrix = weight.matrix()
+                scales = np.maximum(np.abs(matrix).max(1, keepdims=True) / FP8_MAX, 1e-20)
+                narrow = (matrix / scales).clip(-FP8_MAX, FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
+                shift = np.zeros_like(scales)
+            else:
+                least = _least_scale(op, weight, context)
+                rounded = context.round(weight, context.int8_grid, op.product, least_scale=least)
+                narrow, scales, shift = rounded.integers, rounded.scales, rounded.shift
+            stored = weight.stored(narrow)
+            if _axis_as_read(op, weight) != weight.output_axis:
+                stored = np.ascontiguousarray(stored.T)
+            return [stored, scales.ravel(), shift]
+
+        return context.store(self._key(op, weight), make)
+
+
+def rounded_at(tensor: str, context: Context) -> str:
+    """The tensor whose levels this one has: itself, or the source of the movers that made it."""
+    while (source := _moved_from(context).get(tensor)) in context.observations.spreads:
+        tensor = source or tensor
+    return tensor
+
+
+def levels_of(tensor: str, form: Form, context: Context) -> Levels:
+    def choose() -> Levels:
+        spread = context.observations.spreads[rounded_at(tensor, context)]
+        if form == "fp8":
+            return fp8_levels(spread)
+        return int8_levels(spread, symmetric=context.target != "cpu")
+
+    return context.memo.get(("levels", tensor, form), choose)
+
+
+def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.Value:
+    value, levels = editor.values[tensor], levels_of(tensor, form, context)
+
+    def make() -> ir.Value:
+        producer = value.producer()
+        # Between a DQ and a Q, ONNX Runtime would quantize an op that the plan leaves in fp32.
+        fed_rounded = producer is not None and any(
+            is_op(given.producer(), "DequantizeLinear") for given in inputs_of(producer)
+        )
+        guarded = fed_rounded and context.target == "cpu" and is_op(producer, "Conv", "Gemm")
+        return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
+
+    return editor.derive(value, form, make)
+
+
+def region_tensors(context: Context) -> frozenset[str]:
+    """The tensors whose rounding is probed as an error of its own."""
+
+    def collect() -> frozenset[str]:
+        recipe = Static("int8")
+        names = {name for op in context.ops if not op.linear for name in recipe.ranged(op, context)}
+        return frozenset(names)
+
+    return context.memo.get("region tensors", collect)
+
+
+def _weight(op: Op) -> Weight | None:
+    if op.product is not None:
+        return op.product.weight
+    plain = is_op(op.node, "ConvTranspose") and int_attribute(op.node, "group", 1) == 1
+    bias = input_at(op.node, 2)
+    return weight_at(op.node, 1) if plain and (bias is None or constant_of(bias)) else None
+
+
+def _axis_as_read(op: Op, weight: Weight) -> int:
+    """A tied weight reaches its op through a Transpose."""
+    direct = constant_of(op.node.inputs[1]) is not None
+    return weight.output_axis if direct else 1 - weight.output_axis
+
+
+def _least_scale(op: Op, weight: Weight, context: Context) -> Array | None:
+    """A nearly dead filter's scale must not be so small that its bias overflows int32."""
+    if op.product is None or op.product.bias is None or context.target != "cpu":
+        return None
+    step = levels_of(op.product.source, "int8", context).scale
+    least = 2 * np.abs(op.product.bias.astype(np.float64)) / (step * _WIDEST_BIAS)
+    return np.asarray(least.reshape(weight.groups, -1), np.float32)
+
+
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
+    return inputs_of(node)[: 1 if is_op(node, *_MOVERS) else None]
+
+
+def _region(context: Context) -> frozenset[str]:
+    """Convolutions, and the light ops that integers can reach from them."""
+
+    def grow() -> frozenset[str]:
+        names, reached = set[str](), set[ir.Value]()
+        for op in context.ops:
+            node, inputs = op.node, _data_inputs(op.node)
+            heavy = is_op(node, "Conv", "ConvTranspose") and _weight(op) is not None
+            light = is_op(node, *_ARITHMETIC, *_MOVERS) and len(node.outputs) == 1
+            light &= node.attributes.get_string("mode", "nearest") == "nearest"
+            light &= all(constant_of(v) is None and tensor_type(v) == FLOAT for v in inputs)
+            if not op.in_body and (heavy or (light and reached.issuperset(inputs))):
+                names.add(op.name)
+                reached.add(op.result)
+        return frozenset(names)
+
+    return context.memo.get("region", grow)
+
+
+def _moved_from(context: Context) -> dict[str, str]:
+    def collect() -> dict[str, str]:
+        region = _region(context) if context.target == "cpu" else frozenset()
+        movers = [op for op in context.ops if op.name in region and is_op(op.node, *_MOVERS)]
+        return {name_of(op.result): name_of(op.node.inputs[0]) for op in movers}
+
+    return context.memo.get("moved", collect)
+
+
+def _round_trip(editor: Editor, levels: Levels, value: ir.Value) -> ir.Value:
+    scale = editor.constant(np.array(levels.scale, np.float32), "scale")
+    zero = editor.constant(np.array(levels.zero, levels.dtype), "zero")
+    narrow = editor.add("QuantizeLinear", value, scale, zero, dtype=zero.dtype)
+    wide = editor.add("DequantizeLinear", narrow, scale, zero, dtype=FLOAT)
+    narrow.shape = wide.shape = value.shape
+    return wide
+
+
+def _dequantize(editor: Editor, narrow: ir.Value, scales: Array, axis: int) -> ir.Value:
+    assert narrow.dtype is not None
+    zeros = editor.constant(np.zeros(len(scales), narrow.dtype.numpy()), "zero")
+    steps = editor.constant(scales, "scale")
+    return editor.add("DequantizeLinear", narrow, steps, zeros, dtype=FLOAT, axis=axis)

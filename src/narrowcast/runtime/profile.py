@@ -1,0 +1,49 @@
+"""Reads what ONNX Runtime's profiler recorded."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from narrowcast.runtime.sessions import Session
+
+Shape = tuple[int, ...]
+_SUFFIX = "_kernel_time"
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    node: str
+    op_type: str
+    seconds: float
+    inputs: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+    """Only of the inputs and outputs that are present and are plain tensors."""
+    signature: str
+    """Equal for runs that do the same work."""
+
+
+def finish_profile(session: Session) -> list[KernelRun]:
+    path = Path(session.inner.end_profiling())
+    # Node names are written as they are, control characters included.
+    events = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
+    path.unlink()
+    return [
+        _read(event)
+        for event in events
+        if event.get("cat") == "Node" and event["name"].endswith(_SUFFIX)
+    ]
+
+
+def _read(event: dict[str, Any]) -> KernelRun:
+    details = event["args"]
+    sides = [details.get(f"{side}_type_shape", []) for side in ("input", "output")]
+    inputs, outputs = (tuple(tuple(*typed.values()) for typed in side) for side in sides)
+    return KernelRun(
+        node=event["name"].removesuffix(_SUFFIX),
+        op_type=details["op_name"],
+        seconds=event["dur"] * 1e-6,
+        inputs=inputs,
+        outputs=outputs,
+        signature=f"{details['op_name']} {sides}",
+    )

@@ -1,0 +1,74 @@
+"""A job's progress, the time that each stage takes, and its deadline."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from narrowcast.report import Progress, Stage
+
+logger = logging.getLogger("narrowcast")
+# Where each stage typically starts, as a share of the whole job.
+_STARTS: dict[Stage, float] = {
+    "normalise": 0.0,
+    "split": 0.05,
+    "observe": 0.06,
+    "list": 0.3,
+    "price": 0.31,
+    "probe": 0.38,
+    "solve": 0.6,
+    "verify": 0.61,
+    "confirm": 0.92,
+}
+
+
+class OutOfTimeError(Exception):
+    """The search must end with what it has."""
+
+
+class Clock:
+    def __init__(self, timeout: float | None, listener: Callable[[Progress], None]) -> None:
+        self._started = self._entered = time.monotonic()
+        self._timeout, self._listener = timeout or math.inf, listener
+        self._stage: Stage = "normalise"
+        self._fraction = 0.0
+        self._seconds: dict[Stage, float] = {}
+        self.hurried = False
+        """True once a measurement was cut short for the deadline, so it must not be cached."""
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def enter(self, stage: Stage, message: str) -> None:
+        self.stage_seconds()
+        self._stage = stage
+        logger.info("%s: %s", stage, message)
+        self.advance(0, message)
+
+    def advance(self, done: float, message: str) -> None:
+        """`done` is the share of the present stage."""
+        start = _STARTS[self._stage]
+        end = min((later for later in _STARTS.values() if later > start), default=1.0)
+        self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
+        self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
+
+    def should_hurry(self, share: float) -> bool:
+        """Whether this share of the timeout has passed. The caller then makes do with less."""
+        late = self.elapsed > share * self._timeout
+        self.hurried |= late
+        return late
+
+    def check(self) -> None:
+        if self.elapsed > self._timeout:
+            raise OutOfTimeError
+
+    def lift_deadline(self) -> None:
+        """A plan that was found in time is still timed and confirmed."""
+        self._timeout = math.inf
+
+    def stage_seconds(self) -> dict[Stage, float]:
+        now = time.monotonic()
+        self._seconds[self._stage] = self._seconds.get(self._stage, 0) + now - self._entered
+        self._entered = now
+        return dict(self._seconds)

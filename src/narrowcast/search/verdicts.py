@@ -1,0 +1,49 @@
+"""What held-out samples say about one requirement."""
+
+from collections.abc import Iterable
+
+from narrowcast.metrics.bounds import Estimate
+from narrowcast.report import Verdict
+
+FEWEST_TO_CONFIRM = 30
+DEFAULT_CONFIDENCE = 0.95
+ERROR_SHARES = (0.8, 0.1, 0.05, 0.05)
+"""Each candidate that meets the held-out samples spends this share of the error rate, so that
+`confirmed` keeps its level however many it takes (Bonferroni)."""
+_WEAKEST_FIRST: tuple[Verdict, ...] = (
+    "rejected",
+    "unverified",
+    "inconclusive",
+    "likely",
+    "confirmed",
+)
+
+
+def level_for(attempt: int, confidence: float) -> float:
+    return 1 - (1 - confidence) * ERROR_SHARES[attempt]
+
+
+def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None) -> Verdict:
+    """`smooth_loss` is the metric's stand-in, if it has one."""
+    if estimate.samples >= FEWEST_TO_CONFIRM and estimate.upper(level) <= tolerance:
+        return "confirmed"
+    if estimate.loss <= tolerance:
+        return "likely"
+    excused = estimate.jumps and smooth_loss is not None and smooth_loss <= tolerance
+    return "inconclusive" if excused and estimate.lower(level) <= tolerance else "rejected"
+
+
+def samples_to_confirm(
+    estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None
+) -> int | None:
+    presumed = estimate.loss if smooth_loss is None or not estimate.jumps else smooth_loss
+    needed = estimate.samples_to_confirm(tolerance, level, max(presumed, 0))
+    return None if needed is None else max(needed, FEWEST_TO_CONFIRM, estimate.samples + 1)
+
+
+def weakest(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=_WEAKEST_FIRST.index, default="unverified")
+
+
+def rank(verdict: Verdict) -> int:
+    return _WEAKEST_FIRST.index(verdict)

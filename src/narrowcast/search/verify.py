@@ -1,0 +1,248 @@
+"""Step 8: tries plans on the real model, and corrects the budgets by what they show."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.metrics.base import Array
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.report import Trial
+from narrowcast.runtime.lanes import in_lanes
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.search.group_probes import GroupProber, find_culprit
+from narrowcast.search.probe_samples import ProbeBatch
+from narrowcast.search.risk import Assessment, assess
+from narrowcast.search.runner import Files, write_drafts
+from narrowcast.search.scoring import BrokenOutputError, Examiner
+from narrowcast.search.solve import Solution, Solver
+from narrowcast.search.study import Study
+
+logger = logging.getLogger("narrowcast")
+_DEFAULT_TRIALS = 10
+_WORTH_A_TRIAL = {"latency": 0.015, "size": 0.005, "coverage": 0.0005}
+"""The predicted gain over the best plan so far."""
+_AIM = 0.92
+_SURPRISE = 50.0
+"""A drift this far above the prediction comes from one op that the probes misjudged."""
+
+
+@dataclass
+class Candidate:
+    solution: Solution
+    files: Files
+    """Drafts that run here: under emulation, the twin."""
+    size: int
+    assessment: Assessment | None
+    trial: Trial
+    speedup: float | None = None
+    is_faster: bool = False
+
+
+class Verifier:
+    def __init__(
+        self,
+        study: Study,
+        context: Context,
+        solver: Solver,
+        examiner: Examiner,
+        budgets: Array,
+        calibrated: Collection[int],
+    ) -> None:
+        self._study, self.context, self.solver = study, context, solver
+        self._examiner, self._calibrated = examiner, calibrated
+        self.budgets = budgets
+        self.candidates: list[Candidate] = []
+        self.banned: dict[Choice, str] = {}
+        self._ceilings = np.full(len(budgets), np.inf)
+        buckets = len(study.buckets)
+        self.tolerances = np.repeat([each.tolerance for each in study.requirements], buckets)
+        self.powers = np.repeat([each.metric.drift_power for each in study.requirements], buckets)
+
+    @property
+    def trials_left(self) -> int:
+        return (self._study.spec.max_trials or _DEFAULT_TRIALS) - len(self.candidates)
+
+    def passed(self) -> list[Candidate]:
+        """Best first, by the predicted objective."""
+        passing = [candidate for candidate in self.candidates if candidate.trial.passed]
+        return sorted(passing, key=lambda candidate: self.solver.value(candidate.solution.cost))
+
+    def search(self) -> None:
+        for _ in range(3 * self.trials_left):  # a plan that was tried already costs no trial
+            if not self.trials_left:
+                return
+            best = next((candidate.solution for candidate in self.passed()), None)
+            last_chance = best is None and (self.trials_left == 1 or self._is_late())
+            solution = self.solver.solve(self.budgets * (0.5 if last_chance else 1), self.banned)
+            if not self._improves(solution, best or self.solver.fp32):
+                break
+            if self._was_tried(solution):
+                self.budgets = np.minimum(self.budgets, solution.cost.errors + 1e-30) * 0.7
+            else:
+                self._correct(self._try(solution))
+        self._try_uniform()
+
+    def safer_than(self, rejected: Candidate) -> Candidate | None:
+        """A verified plan with clearly less error, chosen without the held-out samples."""
+        budgets = rejected.solution.cost.errors + 1e-30
+        while budgets.max() > 1e-3 * rejected.solution.cost.errors.max() and self.trials_left > 0:
+            budgets = budgets / 2
+            solution = self.solver.solve(budgets, self.banned)
+            if not self._improves(solution, self.solver.fp32):
+                return None
+            if not self._was_tried(solution) and (candidate := self._try(solution)).trial.passed:
+                return candidate
+        safer = (
+            c
+            for c in self.passed()
+            if self._share(c.solution) < 0.8 * self._share(rejected.solution)
+        )
+        return next(safer, None)
+
+    def predicted_loss(self, errors: Array, place: int) -> float:
+        return float(
+            self.tolerances[place] * (errors[place] / self.budgets[place]) ** self.powers[place]
+        )
+
+    def _share(self, solution: Solution) -> float:
+        return float(np.max(solution.cost.errors / self.budgets))
+
+    def _is_late(self) -> bool:
+        return self._study.clock.should_hurry(0.7)
+
+    def _improves(self, solution: Solution, best: Solution) -> bool:
+        value, least = self.solver.value, _WORTH_A_TRIAL[self._study.spec.objective]
+        pinned = any(not options[0].allowed for options in self.solver.problem.options.values())
+        if pinned and best is self.solver.fp32:
+            return True
+        return bool(solution.choices) and value(solution.cost) < (1 - least) * value(best.cost)
+
+    def _was_tried(self, solution: Solution) -> bool:
+        return any(candidate.solution.picks == solution.picks for candidate in self.candidates)
+
+    def _try_uniform(self) -> None:
+        """One recipe for every op has no borders and keeps fusions, which prices can miss."""
+        options, passed = self.solver.problem.options, self.passed()
+        if self._study.spec.objective != "latency" or self._study.runtime.emulated or not passed:
+            return
+        best, plans = passed[0].solution, []
+        for recipe in dict.fromkeys(choice.recipe for choice in best.choices):
+            usable = {
+                op: [
+                    o
+                    for o in own
+                    if o.choice and o.choice.recipe is recipe and o.choice not in self.banned
+                ]
+                for op, own in options.items()
+            }
+            picks = {op: next(iter(usable[op]), best.picks[op]) for op in options}
+            plans.append(self.solver.evaluate(picks))
+        close = [
+            plan
+            for plan in plans
+            if self._share(plan) <= 1
+            and plan.cost.seconds < best.cost.seconds
+            and not self._was_tried(plan)
+        ]
+        if close and self.trials_left > 0:
+            self._try(min(close, key=lambda plan: plan.cost.seconds), note="uniform plan")
+
+    def _try(self, solution: Solution, note: str = "") -> Candidate:
+        study, number, started = self._study, len(self.candidates) + 1, time.monotonic()
+
+        def advance(done: float) -> None:
+            study.clock.advance(1 - 0.6 ** (number - 1 + done), f"trial {number}")
+
+        advance(0)
+        files, size = self._build(solution.choices)
+        assessment, batch = None, None
+        try:
+            scores = self._examiner.score(files.open(study.runtime.for_accuracy), advance)
+            assessment = assess(study, scores, self._examiner.fp32, self._calibrated)
+        except BrokenOutputError as error:
+            note, batch = str(error), error.batch
+        except RUNTIME_FAULTS as error:
+            note, batch = (
+                f"it does not load: {explain_fault(error)}",
+                study.typical_batch(study.strata[0]),
+            )
+        if assessment is not None and self._is_surprising(solution, assessment):
+            worst = max((column for column in scores.values()), key=lambda c: float(c.drifts.max()))
+            batch = next(study.batches([int(worst.samples[worst.drifts.argmax()])]))
+            note = "its error is far above the prediction"
+        if batch is not None:
+            prober = GroupProber(study, self.context, [ProbeBatch(batch, 0, 1.0)])
+            self.banned[find_culprit(prober, solution.choices)] = f"in trial {number}, {note}"
+        trial = self._record(number, solution, size, assessment, time.monotonic() - started, note)
+        logger.info("trial %d: loss %s, at most %s %s", number, trial.loss, trial.loss_upper, note)
+        study.job.on_trial(trial)
+        self.candidates.append(
+            Candidate(solution, files, size, None if batch else assessment, trial)
+        )
+        return self.candidates[-1]
+
+    def _build(self, choices: list[Choice]) -> tuple[Files, int]:
+        study, context = self._study, self.context
+        for _ in in_lanes(lambda c: c.recipe.prepare(c.op, context), choices, study.runtime.lanes):
+            study.clock.check()
+        real = write_drafts(lower_models(choices, context), study.network)
+        if not study.runtime.emulated:
+            return real, real.size
+        return write_drafts(lower_models(choices, context, emulate=True), study.network), real.size
+
+    def _is_surprising(self, solution: Solution, assessment: Assessment) -> bool:
+        failing = assessment.risks > self.tolerances
+        expected = np.maximum(solution.cost.errors, self.budgets / _SURPRISE)
+        return bool(np.any(failing & (assessment.drifts > _SURPRISE * expected)))
+
+    def _record(
+        self,
+        number: int,
+        solution: Solution,
+        size: int,
+        assessment: Assessment | None,
+        seconds: float,
+        note: str,
+    ) -> Trial:
+        first = slice(len(self._study.buckets))
+        worst = 0 if assessment is None else int(assessment.risks[first].argmax())
+        precisions = Counter(
+            "fp32" if option.choice is None else option.choice.recipe.precision
+            for op, option in solution.picks.items()
+            if len(self.solver.problem.options[op]) > 1
+        )
+        return Trial(
+            number=number,
+            predicted_loss=finite(self.predicted_loss(solution.cost.errors, worst)),
+            loss=None if assessment is None else finite(assessment.losses[worst]),
+            loss_upper=None if assessment is None else finite(assessment.risks[worst]),
+            passed=assessment is not None and bool(np.all(assessment.risks <= self.tolerances)),
+            size_bytes=size,
+            precisions=dict(precisions),
+            seconds=seconds,
+            note=note,
+        )
+
+    def _correct(self, candidate: Candidate) -> None:
+        """Scale each budget by how far the trial's risk was from the tolerance."""
+        if candidate.assessment is None:
+            return
+        errors, risks = candidate.solution.cost.errors, candidate.assessment.risks
+        failing = risks > self.tolerances
+        room = np.clip(self.tolerances / np.maximum(risks, 1e-300), 0.05, 8) ** (1 / self.powers)
+        self._ceilings = np.where(failing, np.minimum(self._ceilings, errors), self._ceilings)
+        scaled = errors * room * _AIM
+        wanted = np.where(
+            failing, scaled, np.maximum(scaled, np.where(room > 2, self.budgets, errors))
+        )
+        self.budgets = np.maximum(np.minimum(wanted, self._ceilings * _AIM), 1e-30)
+
+
+def finite(number: float) -> float | None:
+    return float(number) if math.isfinite(number) else None
