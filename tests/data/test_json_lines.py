@@ -33,6 +33,8 @@ REFUSED = {
     "truncated": (CLEAN[:-9], "line 2 .* is not valid JSON"),
     "python's quotes": (CLEAN.replace('"', "'"), "line 1 .* is not valid JSON"),
     "null": (CLEAN.replace("0.5", "null"), 'line 2: "x" holds something other than finite'),
+    "null first": (CLEAN.replace("[[1,", "[[null,"), 'line 1: "x" holds something other'),
+    "numbers in quotes": ('{"x": ["1", "2"]}\n' * 2, 'line 1: "x" holds something other'),
     "nan": (CLEAN.replace("0.5", "NaN"), 'line 2: "x" holds something other than finite'),
     "ragged": (CLEAN.replace("0.5, ", ""), 'line 2: the lists of "x" differ'),
     "missing label": (CLEAN.replace(', "label": 0', ""), 'line 2: "label" is missing'),

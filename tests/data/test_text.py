@@ -37,6 +37,7 @@ LABELLED = {
     "csv": ("a.csv", CSV),
     "semicolons with a title": ("a.csv", "Reviews\n\nText;LABEL\n" + TSV.replace("\t", ";")),
     "tsv without a header": ("a.tsv", TSV),
+    "title and totals without a header": ("a.tsv", f"Reviews\t\n\t\n{TSV}Total\t2\n"),
     "tsv named txt": ("a.txt", TSV),
     "label first": ("a.tsv", "1\tgood, café\n0\tbad\n1\tvery good\n"),
     "more columns": (
@@ -165,6 +166,8 @@ def test_each_text_goes_to_the_shortest_model_that_holds_it(tmp_path, read):
     [
         ({"a.csv": CSV}, BERT, "has no tokenizer.json: .*--tokenizer"),
         ({"a.csv": CSV, "tokenizer.json": {"do_lower_case": True}}, BERT, "is not a tokenizer"),
+        ({"a.csv": "label\n1\n0\n", "tokenizer.json": tokenizer_json()}, BERT, "a column of text"),
+        ({"a.tsv": TSV.replace("1", "N/A", 1), "tokenizer.json": tokenizer_json()}, BERT, "line 1"),
         ({"a.csv": CSV, "tokenizer.json": "{"}, BERT, "is not valid JSON"),
         (
             {"a.csv": CSV, "tokenizer.json": tokenizer_json()},

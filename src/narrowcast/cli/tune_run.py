@@ -144,16 +144,19 @@ def _run_on_server(request: Request, sources: Sources, show: Show) -> _Done:
 
 
 def _write_evidence(request: Request, report: Report) -> list[Path]:
-    texts = {path: _render(report, path) for path in request.reports}
+    written = [_write(path, _render(report, path)) for path in request.reports]
     if request.plan is not None:
-        texts[request.plan] = report.plan.model_dump_json(indent=2)
-    for path, text in texts.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"{text}\n", encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
-    return list(texts)
+        written.append(_write(request.plan, report.plan.model_dump_json(indent=2)))
+    return written
+
+
+def _write(path: Path, text: str) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path
 
 
 def _render(report: Report, path: Path) -> str:

@@ -91,7 +91,8 @@ class _NumbersPlan:
 def _is_text(info: DatasetInfo, model: ModelInfo) -> bool:
     by_name_only = TOKENIZER not in info.attachments
     takes_tokens = any(find_ids(member, by_name_only=by_name_only) for member in model.members)
-    return takes_tokens and not all(column.numeric for column in info.columns)
+    is_token_ids = len(info.columns) > 2 and all(column.numeric for column in info.columns)
+    return takes_tokens and not is_token_ids
 
 
 def _plan_numbers(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> _NumbersPlan:

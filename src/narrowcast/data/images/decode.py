@@ -79,18 +79,21 @@ def _flatten(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
+def _scaled(size: Size, ratio: float) -> Size:
+    return max(round(size[0] * ratio), 1), max(round(size[1] * ratio), 1)
+
+
 def _resized(own: Size, plan: ImagePlan) -> Size:
     options = plan.options
     if plan.size is not None and (
         options.letterbox or (options.resize, options.crop) == (None, None)
     ):
         ratios = [final / side for final, side in zip(plan.size, own, strict=True)]
-        ratio = min(ratios) if options.letterbox else max(ratios)
-        return max(round(own[0] * ratio), 1), max(round(own[1] * ratio), 1)
+        return _scaled(own, min(ratios) if options.letterbox else max(ratios))
     if options.resize is not None and not isinstance(options.resize, int):
         return options.resize
     # Rounding down, in whole numbers, is what torchvision and transformers do.
     wanted, side = options.resize or min(own), min(own)
     if options.max_side is not None and max(own) * wanted > options.max_side * side:
-        wanted, side = options.max_side, max(own)
+        return _scaled(own, options.max_side / max(own))
     return max(own[0] * wanted // side, 1), max(own[1] * wanted // side, 1)

@@ -38,7 +38,7 @@ def read_delimited(file: File, *, spaced: bool = False) -> Table:
         return islice(dialect.records(text.lines(), file.name), start + has_header, None)
 
     end = None
-    if has_header and (total := _total_row(records())) is not None:
+    if width > 1 and (total := _total_row(records())) is not None:
         end = total.line
         notes.append(f"Line {end} of {file.name} holds totals, and was left out.")
 

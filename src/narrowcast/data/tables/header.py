@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from narrowcast.data.tables.dialect import Record
 from narrowcast.data.tables.numbers import looks_numeric
 from narrowcast.data.tables.roles import is_known_name
 
 _SEARCHED_RECORDS = 20
+_NO_VALUE = re.compile(r"-?(nan|inf|infinity)|n/a|null|#[a-z/0]+[!?]?|[-?]", re.IGNORECASE)
 _NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+)?")
 
 
@@ -32,7 +34,9 @@ def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
         if len(names) > 2 and names == [str(number) for number in range(len(names))]:
             return True  # what pandas calls unnamed columns
         if numeric:
-            return not any(looks_numeric(cells[at]) for at in numeric)
+            return not any(
+                looks_numeric(cells[at]) or _NO_VALUE.fullmatch(cells[at]) for at in numeric
+            )
         return _names_text_columns(cells, columns)
 
     ranked = []
@@ -45,7 +49,9 @@ def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
             ranked.append(((known, distinct, record.after_blank, -at), at))
     if ranked:
         return max(ranked)[1], True
-    return next((at for at, r in enumerate(sample) if not _is_title(r.cells, filled)), 0), False
+    followers = enumerate(pairwise(sample))
+    start = next((at for at, (own, below) in followers if not _is_title(own.cells, below)), 0)
+    return start if len(filled) > 1 else 0, False
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:
@@ -62,5 +68,7 @@ def _names_text_columns(cells: Sequence[str], columns: Sequence[Sequence[str]]) 
     return any(map(is_known_name, cells)) or max(lengths, default=0) > 2
 
 
-def _is_title(cells: Sequence[str], filled: Sequence[int]) -> bool:
-    return len(filled) > 1 and len(cells) == 1 and not looks_numeric(cells[0])
+def _is_title(cells: Sequence[str], below: Record) -> bool:
+    """A lone text. Padded with separators, it could be a faulty row unless a blank one follows."""
+    is_alone = len(cells) == 1 or (not any(cells[1:]) and below.after_blank)
+    return is_alone and not looks_numeric(cells[0])

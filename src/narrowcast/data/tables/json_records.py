@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.numbers import looks_numeric
 from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
 from narrowcast.wording import excerpt
@@ -28,12 +29,14 @@ def read_records(text: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def holds_arrays(value: Any) -> bool:
-    """Whether a value is a list of numbers, at any depth."""
-    if not isinstance(value, list):
-        return False
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, int | float)
+    """Whether a value is meant as a list of numbers, at any depth, going by its two ends."""
+    for end in (0, -1) if isinstance(value, list) else ():
+        leaf = value
+        while isinstance(leaf, list) and leaf:
+            leaf = leaf[end]
+        if isinstance(leaf, int | float) or (isinstance(leaf, str) and looks_numeric(leaf)):
+            return True
+    return False
 
 
 def read_json_table(text: TextFile) -> Table:

@@ -111,8 +111,10 @@ def _text_columns(columns: Sequence[ColumnInfo], has_header: bool) -> list[Colum
         return texts
     if not texts:
         raise DataError(
-            f"the model takes text, but the columns {quoted(c.name for c in columns)} hold none: "
-            "give a table with a column of text"
+            f"the model takes text, but beside any labels the table has only the numbers in "
+            f"{quoted(column.name for column in columns)}: add a column of text"
+            if columns
+            else "the model takes text, but the table has only labels: add a column of text"
         )
     raise DataError(
         f"the columns {quoted(c.name for c in texts)} all hold text: name the one to read, or the "

@@ -75,6 +75,11 @@ def _token_members(model: ModelInfo) -> list[TokenInputs]:
     return found
 
 
+def _as_typed(text: str) -> str:
+    """Without what storage and copying add: split accents, no-break spaces and NULs."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\0")
+
+
 class TextDataset:
     generated = False
 
@@ -131,7 +136,7 @@ class TextDataset:
         label = self._plan.labels.column
         positions = [table.positions[column.name] for column in self._plan.columns]
         for place, cells in table.rows():
-            texts = tuple(unicodedata.normalize("NFC", cells[at]) for at in positions)
+            texts = tuple(_as_typed(cells[at]) for at in positions)
             if all(texts):
                 self._names.append(f"{place}: {excerpt(' | '.join(texts))}")
                 if label is not None:
