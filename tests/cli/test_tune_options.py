@@ -1,0 +1,63 @@
+import inspect
+
+import pytest
+
+from narrowcast.cli.spec_file import build_spec
+from narrowcast.cli.tune import tune
+from narrowcast.errors import SpecError
+from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec import MetricSpec, Spec
+from tests.data.helpers import write
+
+
+def spec_file(tmp_path, content):
+    return write(tmp_path, {"spec": content}) / "spec"
+
+
+def test_every_plain_option_has_a_flag():
+    options = {*Spec.model_fields, *Preprocessing.model_fields}
+    assert options - set(inspect.signature(tune).parameters) == {
+        "metrics",
+        "rules",
+        "preprocessing",
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "tolerance: 1e-3\nbatch-size: 8\npreprocessing: {crop: 224, mean: 0.5}\n",
+        '\ufeff{\r\n\t"tolerance": 0.001, "batch_size": 8,\r\n'
+        '\t"preprocessing": {"crop": 224, "mean": [0.5]}}',
+    ],
+)
+def test_flags_win_over_a_file(tmp_path, content):
+    flags = {"batch_size": 4, "tolerance": None, "crop": "100x200", "server": "elsewhere"}
+    expected = Spec(
+        tolerance=0.001, batch_size=4, preprocessing={"crop": (100, 200), "mean": [0.5]}
+    )
+    assert build_spec(spec_file(tmp_path, content), flags) == expected
+
+
+def test_requirements_and_buckets_from_flags():
+    spec = build_spec(
+        None, {"also": ["kl", "cosine:0.1:y[..., 4:]"], "buckets": "short=16, long=99"}
+    )
+    sliced = MetricSpec(name="cosine", tolerance=0.1, output="y[..., 4:]")
+    assert spec.metrics == (MetricSpec(name="kl"), sliced)
+    assert spec.buckets == {"short": 16, "long": 99}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("tolerence: 0.1", 'no option "tolerence" .did you mean "tolerance"'),
+        ("metric: [cosine", "not valid YAML or JSON: .*line 1"),
+        ("- cosine", "must map options to values"),
+        ("metric: !!python/name:os.getcwd", "not valid YAML"),
+        ("preprocessing: {resize: big}", "preprocessing.resize: write one side"),
+    ],
+)
+def test_a_faulty_file_is_refused(tmp_path, content, message):
+    with pytest.raises(SpecError, match=message):
+        build_spec(spec_file(tmp_path, content), {})
