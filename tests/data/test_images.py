@@ -143,6 +143,7 @@ def test_a_letterbox_keeps_the_whole_image(tmp_path, read):
     ("config", "shape"),
     [
         ({"size": 6}, (6, 6)),
+        ({"size": 6.0, "crop_size": "4", "do_center_crop": True}, (4, 4)),
         ({"size": {"height": 5, "width": 7}}, (5, 7)),
         ({"size": {"shortest_edge": 6}, "do_center_crop": True, "crop_size": 5}, (5, 5)),
         ({"size": 7, "crop_pct": 0.875}, (7, 7)),

@@ -4,6 +4,7 @@ from typing import Any
 
 from narrowcast.data.files import File
 from narrowcast.data.settings import read_object
+from narrowcast.data.tables.numbers import parse_number
 from narrowcast.errors import DataError
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -13,14 +14,32 @@ _SQUARE_BEFORE_CROP = ("Beit", "DeiT", "Flava")
 
 
 def read_image_settings(file: File) -> dict[str, Any]:
-    config = read_object(file)
+    content = read_object(file)
     try:
+        config = _with_plain_numbers(content)
         return _geometry(config) | _colours(config)
-    except (TypeError, ValueError, KeyError, ZeroDivisionError, OverflowError) as error:
+    except (
+        TypeError,
+        ValueError,
+        KeyError,
+        ZeroDivisionError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise DataError(
-            f"{file.name} has a size that is not understood ({error!r}): leave the file out, and "
+            f"{file.name} has a size that is not understood ({error}): leave the file out, and "
             "give --resize, --crop, --mean and --std"
         ) from None
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    """224.0 and "224" are 224."""
+    if isinstance(value, dict):
+        return {key: _with_plain_numbers(each) for key, each in value.items()}
+    number = parse_number(value, ".") if isinstance(value, str) else value
+    if not isinstance(number, float):
+        return value
+    return int(number) if number.is_integer() else number
 
 
 def _geometry(config: dict[str, Any]) -> dict[str, Any]:
