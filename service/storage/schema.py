@@ -53,7 +53,7 @@ def migrate(settings: Settings, *, upgrade: bool = True) -> str:
 def migration_connection(database: Database) -> Iterator[sa.Connection]:
     """A connection on which no other process is migrating. SQLite's chunk file is `bulk`."""
     if not database.is_sqlite:
-        with database.engine.connect() as connection:
+        with _private_connection(database) as connection:
             # DBOS builds indexes concurrently, which waits for every open transaction. So none
             # stays open here, not even one that waits for the lock.
             while not connection.scalar(sa.select(sa.func.pg_try_advisory_lock(_ADVISORY_LOCK))):
@@ -61,7 +61,7 @@ def migration_connection(database: Database) -> Iterator[sa.Connection]:
                 time.sleep(0.1)
             yield connection  # the lock ends with the connection
         return
-    with FileLock(f"{database.url.database}.lock"), database.engine.connect() as connection:
+    with FileLock(f"{database.url.database}.lock"), _private_connection(database) as connection:
         connection.exec_driver_sql("ATTACH ? AS bulk", (str(chunk_file(database)),))
         # The first two bind only while the file is empty. Deleting then shrinks the file.
         connection.exec_driver_sql("PRAGMA bulk.page_size = 65536")
@@ -70,6 +70,13 @@ def migration_connection(database: Database) -> Iterator[sa.Connection]:
         # Altering a table means dropping a copy of it, which must not cascade.
         connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
         yield connection
+
+
+def _private_connection(database: Database) -> sa.Connection:
+    """Closing really closes it, so that its lock and its settings never reach the pool."""
+    connection = database.engine.connect()
+    connection.detach()
+    return connection
 
 
 def _upgrade(connection: sa.Connection) -> None:
