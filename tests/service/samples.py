@@ -38,11 +38,11 @@ def write_data(path: Path, *, width=WIDTH, samples=160) -> Path:
     return path
 
 
-def cosine_between(original: Path | bytes, tuned: Path | bytes) -> float:
+def cosine_between(original: Path | bytes, tuned: Path | bytes, *, width=WIDTH) -> float:
     """The mean cosine of two models' outputs on new inputs, by stock ONNX Runtime."""
     import onnxruntime
 
-    feed = {"x": np.random.default_rng(2).normal(size=(64, WIDTH)).astype(np.float32)}
+    feed = {"x": np.random.default_rng(2).normal(size=(64, width)).astype(np.float32)}
     first, second = (
         onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, feed)[0]
         for model in (original, tuned)

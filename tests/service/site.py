@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -28,7 +29,6 @@ class Site:
         migrate(self.settings)
         self.backend = self._stack.enter_context(open_backend(self.settings))
         self.database = self.backend.database
-        self._inputs = None
 
     def serve(self) -> "Site":
         server = self._stack.enter_context(open_server(self.settings, "127.0.0.1", 0))
@@ -70,14 +70,16 @@ class Site:
         self.backend.blobs.put(file, link)
         return row.id
 
-    @property
+    def store_inputs(self, **options) -> dict[str, str]:
+        return {
+            "model_id": self.store(write_model(self.folder / "model.onnx", **options)),
+            "dataset_id": self.store(write_data(self.folder / "data.npz", **options)),
+        }
+
+    @cached_property
     def inputs(self) -> dict[str, str]:
         """The ids of the sample model and data."""
-        self._inputs = self._inputs or {
-            "model_id": self.store(write_model(self.folder / "model.onnx")),
-            "dataset_id": self.store(write_data(self.folder / "data.npz")),
-        }
-        return self._inputs
+        return self.store_inputs()
 
     def upload(self, collection: str, content: bytes, name: str = "upload") -> httpx.Response:
         return self.http.post(f"/v1/{collection}", files={"file": (name, content)})

@@ -14,6 +14,7 @@ from narrowcast.client import Client
 from narrowcast.errors import InputError
 from narrowcast.report import Plan
 from narrowcast.spec import Spec
+from tests.service.processes import run_command
 from tests.service.samples import QUICK_JOB, cosine_between, write_data, write_model
 from tests.service.site import problem
 
@@ -113,6 +114,11 @@ def test_the_jobs_commands(jobs_command, job, tmp_path):
     assert (tmp_path / "out.onnx").stat().st_size == job.result.size_bytes
     with pytest.raises(InputError, match="already succeeded"):
         jobs_command("cancel", job.id)
+
+
+def test_a_name_that_a_pipe_cannot_encode_is_escaped(job, server_url):
+    variables = {"PYTHONIOENCODING": "ascii", "NARROWCAST_SERVER": server_url}
+    assert "mod\\xe8le" in run_command("jobs", "show", job.id, variables=variables).stdout
 
 
 def test_a_gpu_job_without_a_gpu_worker_says_that_it_was_emulated(client, job, jobs_command):

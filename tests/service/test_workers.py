@@ -138,8 +138,8 @@ def test_a_database_restart_neither_loses_nor_repeats_a_job(open_site, postgres)
     finally:
         postgres.start()
     newcomer.wait_until_ready()
-    assert_succeeded(site, running, attempts=1)
-    assert_succeeded(site, queued, attempts=1)
+    for job in (running, queued):
+        assert_succeeded(site, job, attempts=1)
     assert len(site.get("/v1/jobs")["items"]) == times_finished(site) == 2
 
 

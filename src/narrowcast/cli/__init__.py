@@ -4,6 +4,7 @@ Every command's module is imported at start-up, so each imports its heavy depend
 the command's function.
 """
 
+import io
 import sys
 
 import typer
@@ -36,6 +37,8 @@ def _root() -> None:
 
 def main() -> None:
     """Run a command. A fault that Narrowcast foresaw is one line, without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except NarrowcastError as error:
