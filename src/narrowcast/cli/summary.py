@@ -21,7 +21,7 @@ def _rows(report: Report) -> Iterator[list[str]]:
         yield _metric_row(f"{result.name} of {result.output}" if several else result.name, result)
     for bucket in report.buckets:
         for result in bucket.metrics[:1]:
-            yield _metric_row(f"  {bucket.name} ({bucket.samples} samples)", result)
+            yield _metric_row(f"  {bucket.name} ({result.samples} held out)", result)
     latency, size = report.latency, report.size
     if report.emulated:
         yield ["latency", "-", "-", "emulated, latency not measured"]
