@@ -1,1 +1,1 @@
-"""The web pages, as static files that poll the API."""
+"""The web pages: static files that poll the API, and a report as one file."""

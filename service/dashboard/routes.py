@@ -1,17 +1,44 @@
-"""Serves the dashboard's files. They hold no data, so they need no key."""
+"""Serves the dashboard's files, which hold no data and need no key, and reports as pages."""
 
-from pathlib import Path
-
-from fastapi import FastAPI
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-_STATIC = Path(__file__).parent / "static"
+from narrowcast.service.access.routes import authorize
+from narrowcast.service.dashboard.assets import STATIC, plotly_script
+from narrowcast.service.dashboard.standalone import render_report
+from narrowcast.service.dependencies import TheBackend
+from narrowcast.service.downloads import attachment
+from narrowcast.service.jobs.results import get_report
+
+router = APIRouter()
+
+
+@router.get("/", include_in_schema=False)
+def index() -> FileResponse:
+    return FileResponse(STATIC / "index.html")
+
+
+@router.get("/vendor/plotly.js", include_in_schema=False)
+async def chart_library(request: Request) -> Response:
+    script = plotly_script()
+    # Unlike FileResponse, StaticFiles answers 304 to a browser that has the megabytes already.
+    return await StaticFiles(directory=script.parent).get_response(script.name, request.scope)
+
+
+@router.get(
+    "/v1/jobs/{job_id}/report.html",
+    tags=["jobs"],
+    dependencies=[Depends(authorize)],
+    response_class=Response,
+    responses={200: {"content": {"text/html": {}}}},
+)
+def get_report_page(backend: TheBackend, job_id: str) -> Response:
+    """The report as one page that opens without a server."""
+    page = render_report(get_report(backend, job_id))
+    return HTMLResponse(page, headers=attachment(f"report-{job_id}.html"))
 
 
 def mount(app: FastAPI) -> None:
-    @app.get("/", include_in_schema=False)
-    def index() -> FileResponse:
-        return FileResponse(_STATIC / "index.html")
-
-    app.mount("/static", StaticFiles(directory=_STATIC))
+    app.include_router(router)
+    app.mount("/static", StaticFiles(directory=STATIC))

@@ -1,0 +1,74 @@
+// Figures as text. A missing figure is a dash.
+
+export const EMULATED = "emulated, latency not measured";
+export const MISSING = "–";
+const LOCALE = "en-US";
+
+const orMissing =
+  (format) =>
+  (value, ...options) =>
+    value == null ? MISSING : format(value, ...options).replace(/^-/, "−");
+
+export const count = orMissing((value) => value.toLocaleString(LOCALE));
+
+export const number = orMissing((value, digits = 3) => {
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-5 || size >= 1e9)) return value.toExponential(1);
+  if (size >= 10 ** digits) return count(Math.round(value));
+  return value.toLocaleString(LOCALE, { maximumSignificantDigits: digits });
+});
+
+export const percent = orMissing((share) => {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  return `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+});
+
+export const times = orMissing((factor) => `${factor.toFixed(2)}×`);
+
+export const milliseconds = orMissing((ms) =>
+  ms !== 0 && Math.abs(ms) < 0.1 ? `${number(ms * 1000, 2)} µs` : `${number(ms)} ms`,
+);
+
+export const bytes = orMissing((size) => {
+  for (const [unit, scale] of [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]]) {
+    if (Math.abs(size) >= scale) return `${(size / scale).toFixed(1)} ${unit}`;
+  }
+  return `${size} B`;
+});
+
+export const duration = orMissing((seconds) => {
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds);
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+});
+
+export function plural(amount, noun) {
+  return `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+export function sentence(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1);
+}
+
+export function shape(dims) {
+  return dims ? `[${dims.map((dim) => dim ?? "?").join(", ")}]` : "any shape";
+}
+
+/** Where a job's figures were measured: "cpu, batch 8, 1 thread". */
+export function deployment({ target, batch_size, threads }) {
+  const cores = threads ? plural(threads, "thread") : "all cores";
+  return `${target}, batch ${batch_size}${target === "cpu" ? `, ${cores}` : ""}`;
+}
+
+/** Any option's value, on one line. */
+export function option(value) {
+  if (value == null) return MISSING;
+  if (typeof value !== "object") return String(value);
+  if (Array.isArray(value)) {
+    return value.map(option).join(typeof value[0] === "object" ? "; " : ", ") || MISSING;
+  }
+  const given = Object.entries(value).filter(([, each]) => option(each) !== MISSING);
+  return given.map(([name, each]) => `${name} ${option(each)}`).join(", ") || MISSING;
+}

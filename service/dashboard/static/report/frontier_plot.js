@@ -1,0 +1,161 @@
+// Draws the frontiers of one or two reports: loss against what it buys.
+
+import { plainLabel } from "../common/chart.js";
+import * as format from "../common/format.js";
+
+/** What the vertical axis can show, by the objective that it serves. */
+export const GAINS = {
+  latency: {
+    name: "Speed",
+    title: "Speed, against fp32",
+    of: (point) => point.speedup,
+    text: format.times,
+    axis: { ticksuffix: "×" },
+  },
+  size: {
+    name: "Size",
+    title: "Size, against fp32",
+    of: (point) => point.size_ratio,
+    text: format.percent,
+    axis: { tickformat: ".3~%" },
+  },
+  coverage: {
+    name: "Coverage",
+    title: "Arithmetic in low precision",
+    of: (point) => point.coverage,
+    text: format.percent,
+    axis: { tickformat: ".3~%" },
+  },
+};
+
+/** The gains that every one of `reports` has figures for. */
+export function gainsOf(...reports) {
+  const isTimed = (report) =>
+    !report.emulated && report.frontier.some((point) => point.speedup != null);
+  return Object.keys(GAINS).filter((gain) => gain !== "latency" || reports.every(isTimed));
+}
+
+export function firstGain(report, gains) {
+  const { objective } = report.spec;
+  if (gains.includes(objective)) return objective;
+  return report.emulated ? "coverage" : "size";
+}
+
+/** With only `metrics` given, the first of those is the main requirement. */
+export function mainIsListed({ metric, metrics, tolerance, absolute, output }) {
+  return !metric && metrics.length > 0 && tolerance === 0.01 && !absolute && !output;
+}
+
+/** The requirement whose loss the frontier shows. A report without a plan has no results. */
+export function mainRequirement({ metrics, spec }) {
+  if (metrics.length > 0) return metrics[0];
+  return mainIsListed(spec) ? spec.metrics[0] : { name: spec.metric, tolerance: spec.tolerance };
+}
+
+export function origin(point) {
+  return point.measured ? `Trial ${point.trial}` : "Predicted";
+}
+
+/** Each of `series` is { report, colour, label }; `picked` is a point to ring. */
+export function frontierFigure(series, gain, colour, picked) {
+  const scale = lossScale(series.map(({ report }) => report));
+  const trace = (points, name, style) => {
+    const shown = points.filter((point) => GAINS[gain].of(point) != null);
+    return {
+      name: plainLabel(name),
+      mode: "markers",
+      x: shown.map((point) => scale.place(point.loss)),
+      y: shown.map(GAINS[gain].of),
+      customdata: shown,
+      hovertext: shown.map(describe),
+      hoverinfo: "text",
+      ...style,
+    };
+  };
+  const data = series.flatMap(({ report: { frontier }, colour: name, label }) => {
+    const color = colour(name);
+    const named = (kind) => (label ? `${label}: ${kind.toLowerCase()}` : kind);
+    return [
+      trace(frontier.filter((point) => !point.measured), named("Predicted"), {
+        mode: "lines+markers",
+        line: { color, width: 1.5, dash: "dot" },
+        marker: { color: colour("surface"), size: 7, line: { color, width: 1.5 } },
+      }),
+      trace(frontier.filter((point) => point.measured && !point.chosen), named("Measured"), {
+        marker: { color, size: 9 },
+      }),
+      trace(frontier.filter((point) => point.chosen), named("Chosen"), {
+        marker: { color: label ? color : colour("good"), size: 14, symbol: "diamond" },
+      }),
+    ];
+  });
+  const ring = { color: colour("text"), size: 22, symbol: "circle-open", line: { width: 2 } };
+  if (picked) data.push(trace([picked], "Picked", { marker: ring, hoverinfo: "skip" }));
+
+  const limits = [...new Set(series.map(({ report }) => mainRequirement(report).tolerance))];
+  const metric = mainRequirement(series[0].report).name;
+  return {
+    data,
+    layout: {
+      showlegend: true,
+      xaxis: { title: `Loss${metric ? ` in ${metric}` : ""}${scale.remark}`, ...scale.axis },
+      yaxis: { title: GAINS[gain].title, ...GAINS[gain].axis },
+      shapes: limits.map((limit, index) => toleranceLine(limit, scale, colour("bad"), index)),
+    },
+  };
+}
+
+function toleranceLine(tolerance, scale, color, index) {
+  const x = scale.place(tolerance);
+  return {
+    type: "line",
+    x0: x,
+    x1: x,
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    layer: "below",
+    line: { color, width: 1.5, dash: "dash" },
+    label: {
+      text: ` tolerance ${format.number(tolerance)} `,
+      textposition: index % 2 ? "middle" : "start",
+      textangle: 0,
+      xanchor: scale.isOnTheRight(x) ? "right" : "left",
+      yanchor: "bottom",
+      font: { color },
+    },
+  };
+}
+
+/** Losses span decades, but a counted one can be zero or less: those go to the left edge. */
+function lossScale(reports) {
+  const losses = reports.flatMap((report) => [
+    mainRequirement(report).tolerance,
+    ...report.frontier.map((point) => point.loss),
+  ]);
+  const positive = losses.filter((loss) => loss > 0);
+  if (positive.length === 0) {
+    return { place: (loss) => loss, isOnTheRight: () => false, axis: {}, remark: "" };
+  }
+  const isClipped = positive.length < losses.length;
+  const [low, high] = [Math.min(...positive) / (isClipped ? 4 : 1), Math.max(...positive)];
+  const range = [Math.log10(low) - 0.15, Math.log10(high) + 0.15];
+  const decades = range[1] - range[0];
+  const dtick = decades > 2.2 ? Math.ceil(decades / 6) : "D2";
+  return {
+    place: (loss) => Math.max(loss, low),
+    isOnTheRight: (loss) => Math.log10(loss) > range[0] + 0.7 * decades,
+    axis: { type: "log", range, dtick, tickformat: "~g" },
+    remark: isClipped ? " (leftmost: no loss)" : "",
+  };
+}
+
+function describe(point) {
+  const gains = Object.values(GAINS).filter((gain) => gain.of(point) != null);
+  const lines = [
+    `${origin(point)}${point.chosen ? ", chosen" : ""}`,
+    `Loss ${format.number(point.loss, 2)}`,
+    ...gains.map((gain) => `${gain.name} ${gain.text(gain.of(point))}`),
+  ];
+  return lines.map(plainLabel).join("<br>");
+}

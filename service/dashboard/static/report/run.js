@@ -1,0 +1,43 @@
+// How a job ran: what it was asked, on which machine, and where its time went.
+
+import { h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { disclosure, facts, withBar } from "../common/widgets.js";
+
+export function runDetails(report) {
+  return disclosure(
+    "Options, machine and time",
+    h(
+      "div.columns",
+      h("div", h("h3", "Options"), optionFacts(report.spec)),
+      h("div", h("h3", "Machine and inputs"), machineFacts(report)),
+      h("div", h("h3", `Time: ${format.duration(report.seconds)}`), stageFacts(report)),
+    ),
+  );
+}
+
+export function optionFacts(spec) {
+  const given = Object.entries(spec)
+    .filter(([, value]) => value !== false)
+    .map(([name, value]) => [name, format.option(value)]);
+  return facts(given.filter(([, text]) => text !== format.MISSING));
+}
+
+function machineFacts({ environment, model_sha256, data_sha256, rewrites, reused_cache }) {
+  return facts([
+    ["CPU", `${environment.cpu}, ${format.plural(environment.cores, "core")}`],
+    ["Instructions", environment.instruction_sets.join(", ")],
+    ["GPU", environment.gpu],
+    ["Platform", environment.platform],
+    ["Versions", format.option(environment.versions)],
+    ["Model SHA-256", h("code", model_sha256)],
+    ["Data SHA-256", data_sha256 && h("code", data_sha256)],
+    ["Exact rewrites", format.option(rewrites)],
+    ["Probes", reused_cache ? "from the cache" : "measured by this job"],
+  ]);
+}
+
+function stageFacts({ stage_seconds, seconds }) {
+  const stages = Object.entries(stage_seconds);
+  return facts(stages.map(([name, spent]) => [name, withBar(format.duration(spent), spent / seconds)]));
+}

@@ -1,0 +1,31 @@
+// Starts the page that `render_report` writes, from the data that is embedded in it.
+
+import { takeLibraryFrom } from "../common/chart.js";
+import { fill, saveJson } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { button, heading } from "../common/widgets.js";
+import { reportView } from "./view.js";
+
+const embedded = (id) => document.getElementById(id).textContent;
+
+takeLibraryFrom(async () => {
+  const packed = atob(embedded("plotly"));
+  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
+  const script = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const headers = { "Content-Type": "text/javascript;charset=utf-8" };
+  return URL.createObjectURL(await new Response(script, { headers }).blob());
+});
+
+const report = JSON.parse(embedded("report"));
+const { spec, environment } = report;
+
+fill(
+  document.querySelector("main"),
+  heading(
+    "Narrowcast report",
+    `Tuned for ${spec.objective} on ${format.deployment(spec)} · ${environment.gpu ?? environment.cpu}`,
+    button("Report as JSON", () => saveJson("report.json", report)),
+    button("Plan", () => saveJson("plan.json", report.plan)),
+  ),
+  reportView(report),
+);

@@ -1,0 +1,27 @@
+// A whole report, as the dashboard and the standalone file both show it.
+
+import { h } from "../common/dom.js";
+import { card } from "../common/widgets.js";
+import { accuracyCard, changedSamplesCard } from "./accuracy.js";
+import { frontierCard } from "./frontier.js";
+import { headline } from "./headline.js";
+import { opsCard } from "./ops.js";
+import { runDetails } from "./run.js";
+import { trialsTable } from "./trials.js";
+
+/** With a `rerun` to collect them, frontier points can be picked and ops pinned. */
+export function reportView(report, rerun = null) {
+  const about = "Plans that were built and measured whole, on the steering samples.";
+  return [
+    headline(report),
+    report.frontier.length > 0 && frontierCard(report, rerun),
+    report.ops.length > 0 && opsCard(report, rerun),
+    report.metrics.length > 0 && accuracyCard(report),
+    h(
+      "div.side-by-side",
+      report.trials.length > 0 && card({ title: "Trials", about }, trialsTable(report.trials)),
+      report.changed_samples.length > 0 && changedSamplesCard(report),
+    ),
+    runDetails(report),
+  ];
+}
