@@ -68,7 +68,7 @@ class Chart extends HTMLElement {
       automargin: true,
       fixedrange: true, // so that a finger scrolls the page
       ...own,
-      title: { text: plainLabel(own.title), standoff: 10 },
+      title: { text: plainLabel(own.title), standoff: 10, font: { size: 12 } },
     });
     return {
       width: this.clientWidth,

@@ -23,13 +23,13 @@ export function accuracyCard({ metrics, buckets, holdout, confidence }) {
     figure("Loss", (row) => format.number(row.loss, 2)),
     figure("At most", (row) => format.number(row.loss_upper, 2)),
     figure("Tolerance", (row) => [format.number(row.tolerance), !row.absolute && h("small", "relative")]),
-    { title: "Against the tolerance", cell: interval },
+    { title: "Of the tolerance", cell: interval },
     { title: "Verdict", cell: verdict },
   ];
   const about =
     `On ${format.plural(holdout.held_out_samples, "held-out sample")}, with one-sided bounds at ` +
-    `${format.number(confidence * 100)}%. They have judged ` +
-    `${format.plural(holdout.candidates, "plan")} in this job, and served ` +
+    `${format.number(confidence * 100)}%. Tested on them so far: ` +
+    `${format.plural(holdout.candidates, "plan")} of this job, ` +
     `${format.plural(holdout.jobs, "job")} in all.`;
   return card({ title: "Accuracy", about }, table("Accuracy", columns, rows));
 }

@@ -78,13 +78,13 @@ function columns({ ops, emulated }, rerun) {
       sort: (op) => places.get(op),
       cell: (op) => places.get(op),
     },
-    { title: "Op", kind: "name", sort: (op) => op.name, cell: name },
+    { title: "Op", kind: "name op", sort: (op) => op.name, cell: name },
     { title: "Type", sort: (op) => op.op_type, cell: (op) => op.op_type },
     {
       title: "Precision",
       largestFirst: true,
       sort: (op) => precisionRank(op.precision),
-      cell: (op) => [precisionTag(op.precision), isLowered(op) && h("small", op.recipe)],
+      cell: recipe,
     },
     gain("Error share", (op) => op.error_share, errorShare),
     !emulated && gain("Time saved", (op) => op.time_saved_ms, format.milliseconds),
@@ -94,10 +94,17 @@ function columns({ ops, emulated }, rerun) {
   ];
 }
 
+/** A recipe's name starts with its precision, which the tag has said already. */
+export function recipe(op) {
+  const method = isLowered(op) && op.recipe.replace(new RegExp(`^${op.precision}-?`), "");
+  return [precisionTag(op.precision), method && h("small", { title: op.recipe }, method)];
+}
+
 function name(op) {
+  const merged = op.merged.map((each) => each.split("/").at(-1)).join(", ");
   return [
-    h("code", op.name),
-    op.merged.length > 0 && h("small", `with ${op.merged.join(", ")}`),
+    op.name,
+    merged && h("span.muted", { title: `Absorbs ${op.merged.join(", ")}` }, `\u00a0+\u00a0${merged}`),
     op.provider && h("small", `ran on ${op.provider}`),
   ];
 }

@@ -16,10 +16,13 @@ export function reportView(report, rerun = null) {
     headline(report),
     report.frontier.length > 0 && frontierCard(report, rerun),
     report.ops.length > 0 && opsCard(report, rerun),
-    report.metrics.length > 0 && accuracyCard(report),
     h(
       "div.side-by-side",
-      report.trials.length > 0 && card({ title: "Trials", about }, trialsTable(report.trials)),
+      h(
+        "div.stack",
+        report.metrics.length > 0 && accuracyCard(report),
+        report.trials.length > 0 && card({ title: "Trials", about }, trialsTable(report.trials)),
+      ),
       report.changed_samples.length > 0 && changedSamplesCard(report),
     ),
     runDetails(report),

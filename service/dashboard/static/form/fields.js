@@ -1,0 +1,128 @@
+// Form fields. Each maker takes an initial value and gives { element, read }, where `read` gives
+// undefined for a field that is left to the server's default.
+
+import { fill, h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { button, segmented } from "../common/widgets.js";
+
+let hints = 0;
+
+function labelled(label, hint, control) {
+  const id = `hint-${++hints}`;
+  control.ariaLabel = label;
+  if (hint) control.setAttribute("aria-describedby", id);
+  return h("div.field", h("label", h("span", label), control), hint && h("small", { id }, hint));
+}
+
+export function text(label, { hint, parse = (typed) => typed, write = format.option, ...attributes } = {}) {
+  return (initial) => {
+    const input = h("input", { value: initial == null ? "" : write(initial), ...attributes });
+    const read = () => (input.value.trim() === "" ? undefined : parse(input.value.trim()));
+    return { element: labelled(label, hint, input), control: input, read };
+  };
+}
+
+export function number(label, attributes) {
+  return text(label, { type: "number", step: "any", parse: Number, ...attributes });
+}
+
+export function whole(label, attributes) {
+  return number(label, { step: 1, ...attributes });
+}
+
+/** `choices` are pairs of a value and its text. */
+export function menu(label, choices, { hint } = {}) {
+  return (initial) => {
+    const options = choices.map(([value, name]) => h("option", { value }, name));
+    const control = h("select", { value: initial }, options);
+    const read = () => choices[control.selectedIndex]?.[0] ?? undefined;
+    return { element: labelled(label, hint, control), control, read };
+  };
+}
+
+export function flag(label, { hint } = {}) {
+  return (initial) => {
+    const input = h("input", { type: "checkbox", checked: Boolean(initial) });
+    const element = h("div.field.flag", h("label.choice", input, label), hint && h("small", hint));
+    return { element, read: () => input.checked || undefined };
+  };
+}
+
+/** Each of `choices` is a value, its text and what it means. The first is the default. */
+export function oneOf(label, choices) {
+  return (initial) => {
+    const hint = h("small");
+    const explain = (chosen) => fill(hint, choices.find(([value]) => value === chosen)[2]);
+    const group = segmented(label, choices, initial ?? choices[0][0], explain);
+    const read = () => group.querySelector(":checked").value;
+    explain(read());
+    return { element: h("div.field", h("span", label), group, hint), read };
+  };
+}
+
+/** Checkboxes, for whichever precisions `offer` was last given. */
+export function precisions(initial) {
+  const boxes = h("div.boxes");
+  const refused = new Set();
+  let allowed = initial;
+  const box = (value) => {
+    if (allowed && !allowed.includes(value)) refused.add(value);
+    const oninput = ({ target }) => refused[target.checked ? "delete" : "add"](value);
+    return h("label.choice", h("input", { type: "checkbox", value, checked: !refused.has(value), oninput }), value);
+  };
+  const ticked = () => [...boxes.querySelectorAll(":checked")].map((input) => input.value);
+  return {
+    element: h(
+      "div.field",
+      { role: "group", "aria-label": "Precisions" },
+      h("span", "Precisions"),
+      boxes,
+      h("small", "fp32 is always allowed."),
+    ),
+    read: () => (ticked().length === boxes.children.length ? undefined : ticked()),
+    offer(names) {
+      fill(boxes, names.map(box));
+      allowed = null;
+    },
+  };
+}
+
+/** Fields side by side, by the names of their values. */
+export function group(makers) {
+  return (initial) => {
+    const entries = Object.entries(makers).map(([name, make]) => [name, make(initial?.[name])]);
+    return {
+      fields: Object.fromEntries(entries),
+      element: h("div.fields", entries.map(([, field]) => field.element)),
+      read: () => Object.fromEntries(entries.map(([name, field]) => [name, field.read()])),
+    };
+  };
+}
+
+/** Any number of groups. What a group has no field for is passed through. */
+export function repeated(noun, hint, makers) {
+  return (initial) => {
+    const rows = new Map();
+    const list = h("div.stack");
+    function add(values) {
+      const fields = group(makers)(values);
+      const row = h("div.repeated", { role: "group", "aria-label": noun }, fields.element);
+      const remove = () => {
+        rows.delete(row);
+        row.remove();
+        more.focus();
+        list.dispatchEvent(new Event("input", { bubbles: true }));
+      };
+      row.append(button("Remove", remove, { class: "quiet" }));
+      rows.set(row, () => ({ ...values, ...fields.read() }));
+      list.append(row);
+      return row;
+    }
+    const more = button(`Add a ${noun}`, () => add().querySelector("input, select").focus());
+    for (const values of initial ?? []) add(values);
+    return {
+      element: h("div.field.wide", list, h("div.actions", more, h("small", hint))),
+      read: () => [...rows.values()].map((read) => read()),
+    };
+  };
+}

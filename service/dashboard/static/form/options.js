@@ -1,0 +1,140 @@
+// A job's options. An empty field leaves the choice to the server, whose default it shows.
+
+import { fill, h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { card, disclosure } from "../common/widgets.js";
+import { flag, group, menu, number, oneOf, precisions, repeated, text, whole } from "./fields.js";
+
+const commaList = (typed) => typed.split(",").map((part) => part.trim()).filter(Boolean);
+const sides = (value) => [value].flat().join("x");
+const yesOrNo = (label) => menu(label, [[null, "Default"], [true, "Yes"], [false, "No"]]);
+const DEFAULT_GOAL = { tolerance: 0.01, batch_size: 1 };
+
+const LABELS = {
+  label_column: text("Label column", { hint: "A name or a number, or none." }),
+  classes: text("Classes", { hint: "Their names, in the order of the model's scores." }),
+};
+const TABLES = {
+  columns: text("Input columns", { hint: "Names or numbers, with commas." }),
+  ...LABELS,
+  max_length: whole("Tokens per text", { min: 2 }),
+};
+const IMAGES = {
+  resize: text("Resize", { write: sides, hint: "The shorter side, or 480x640." }),
+  crop: text("Centre crop", { write: sides }),
+  mean: text("Mean", { hint: "Per channel, with commas." }),
+  std: text("Standard deviation"),
+  scale: number("Pixel scale", { min: 0, hint: "1/255 unless the data says otherwise." }),
+  max_side: whole("Longest side", { min: 1 }),
+  interpolation: menu("Interpolation", [
+    [null, "Default"],
+    ...["nearest", "bilinear", "bicubic", "lanczos"].map((name) => [name, name]),
+  ]),
+  letterbox: yesOrNo("Letterbox"),
+  bgr: yesOrNo("Blue first (BGR)"),
+  ...LABELS,
+};
+const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES };
+
+const goalFields = (metrics) => ({
+  objective: oneOf("Objective", [
+    ["latency", "Latency", "The fastest model within the tolerance."],
+    ["size", "Size", "The smallest model within the tolerance."],
+    ["coverage", "Coverage", "The most arithmetic in low precision."],
+  ]),
+  metric: menu("Metric", [[null, "Automatic"], ...metrics], { hint: "How accuracy is scored." }),
+  tolerance: number("Tolerance", { min: 0, hint: "The loss that you accept: 0.01 is 1%." }),
+  precisions,
+  target: oneOf("Target", [
+    ["cpu", "CPU", "ONNX Runtime's CPU provider."],
+    ["cuda", "CUDA", "Emulated if there is no GPU worker."],
+    ["tensorrt", "TensorRT", "Emulated if there is no GPU worker."],
+  ]),
+  batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
+  threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),
+});
+
+const furtherFields = (metrics) => ({
+  output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
+  confidence: number("Confidence", { min: 0.5, max: 1, hint: "Accept only what is confirmed at this level." }),
+  holdout: number("Held-out share", { min: 0, max: 1, placeholder: "0.25" }),
+  buckets: text("Buckets", {
+    placeholder: "auto",
+    hint: "auto, none, or longest lengths: short=16, long=128",
+    parse: parseBuckets,
+    write: writeBuckets,
+  }),
+  timeout: number("Time limit, seconds", { min: 0 }),
+  max_trials: whole("Most trials", { min: 1 }),
+  seed: whole("Seed", { min: 0, placeholder: "0" }),
+  priority: whole("Priority", { min: -100, max: 100, placeholder: "0", hint: "Higher runs first." }),
+  device: text("Device", { placeholder: "Any", hint: "A worker's label or hardware, such as A100." }),
+  absolute: flag("Absolute tolerance", { hint: "Not relative to the fp32 score." }),
+  full_range_int8: flag("Full-range int8", { hint: "For CPUs that do not saturate." }),
+  keep_fp32_weights: flag("Keep fp32 weights", { hint: "Cast them to half precision at run time." }),
+  lower_io: flag("Lower inputs and outputs", { hint: "They may become half precision." }),
+  emulate: flag("Always emulate", { hint: "Even where there is a GPU." }),
+  require_device: flag("Never emulate", { hint: "Wait for a GPU worker." }),
+  metrics: repeated("metric", "Every metric must hold.", {
+    name: menu("Further metric", metrics),
+    tolerance: number("Its tolerance", { min: 0, placeholder: "0.01" }),
+    output: text("Its output", { placeholder: "Automatic" }),
+    absolute: flag("Absolute"),
+  }),
+  rules: repeated("rule", "Restricts the ops that match to some precisions.", {
+    name: text("Node name"),
+    pattern: text("Name pattern", { placeholder: "*/attention/*" }),
+    op_type: text("Op type", { placeholder: "MatMul" }),
+    precisions: text("Allowed precisions", { required: true, placeholder: "fp32, fp16", parse: commaList }),
+  }),
+});
+
+/** `initial` is the body of an earlier job, or empty. */
+export function optionsForm(choices, initial) {
+  const metrics = choices.metrics.map(({ name }) => [name, name]);
+  const goal = group(goalFields(metrics))({ ...DEFAULT_GOAL, ...initial });
+  const further = group(furtherFields(metrics))(initial);
+  const { target, precisions: offered, metric } = goal.fields;
+  const offer = () => offered.offer(choices.precisions[target.read()]);
+  target.element.addEventListener("input", offer);
+  offer();
+
+  const reading = h("div");
+  const about = "An empty field takes its value from the data's own files or from the model.";
+  const readingCard = card({ title: "Reading the data", about }, reading);
+  let preprocessing = null;
+  let remembered = initial.preprocessing;
+
+  return {
+    elements: [card({ title: "Goal" }, goal.element), readingCard, disclosure("More options", further.element)],
+    read: () => ({ ...goal.read(), ...further.read(), preprocessing: preprocessing?.read() }),
+
+    /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
+    suit(dataset) {
+      const makers = PREPROCESSING[dataset?.format];
+      remembered = { ...remembered, ...preprocessing?.read() };
+      preprocessing = makers && group(makers)(remembered);
+      for (const [name, { control }] of Object.entries(preprocessing?.fields ?? {})) {
+        const known = dataset.defaults[name];
+        if (known != null) control.placeholder = format.option(known);
+      }
+      readingCard.hidden = !preprocessing;
+      fill(reading, preprocessing?.element);
+    },
+
+    showChosenMetric(name) {
+      if (!metric.read()) metric.control.options[0].text = `Automatic: ${name}`;
+    },
+  };
+}
+
+function parseBuckets(typed) {
+  if (!typed.includes("=")) return typed;
+  const pairs = commaList(typed).map((part) => part.split("=").map((half) => half.trim()));
+  return Object.fromEntries(pairs.map(([name, length]) => [name, Number(length)]));
+}
+
+function writeBuckets(buckets) {
+  if (typeof buckets === "string") return buckets;
+  return Object.entries(buckets).map((pair) => pair.join("=")).join(", ");
+}

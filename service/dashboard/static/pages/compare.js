@@ -1,0 +1,148 @@
+// Two finished jobs side by side: results, options, frontiers and ops.
+
+import * as api from "../app/api.js";
+import { link, shortId, showError } from "../app/parts.js";
+import { fill, h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { PagedTable, table } from "../common/table.js";
+import { card, heading, notice, select, verdictBadge } from "../common/widgets.js";
+import { frontierPlot } from "../report/frontier.js";
+import { gainsOf, mainRequirement } from "../report/frontier_plot.js";
+import { recipe } from "../report/ops.js";
+
+const SIDES = [
+  { key: "a", label: "A", colour: "accent" },
+  { key: "b", label: "B", colour: "second" },
+];
+
+export async function comparePage({ query, signal, show }) {
+  const jobs = await api.recent("jobs", signal, { status: "succeeded" });
+  const ids = { a: query.get("a"), b: query.get("b") };
+  for (const id of Object.values(ids)) {
+    if (id && !jobs.some((job) => job.id === id)) jobs.push(await api.get(api.path("jobs", id), signal));
+  }
+  const jobOf = (id) => jobs.find((job) => job.id === id);
+  const others = jobs.filter((job) => job.id !== ids.b);
+  ids.a ??= others.find((job) => job.model_name === jobOf(ids.b)?.model_name)?.id;
+
+  const result = h("div.stack");
+  let requests = 0;
+  async function compare() {
+    const request = ++requests;
+    if (!ids.a || !ids.b) return fill(result, h("p.card.empty", "Choose two finished jobs."));
+    const load = async (side) => {
+      const job = jobOf(ids[side.key]);
+      return { ...side, job, report: await api.get(api.path("jobs", job.id, "report"), signal) };
+    };
+    const sides = await Promise.all(SIDES.map(load));
+    if (request === requests) fill(result, comparison(sides));
+  }
+
+  const choices = [["", "Choose a job"], ...jobs.map((job) => [job.id, title(job)])];
+  const picker = ({ key, label, colour }) =>
+    h(
+      "div.side",
+      h("strong", { style: { color: `var(--${colour})` } }, label),
+      select(`Job ${label}`, choices, ids[key] ?? "", (id) => {
+        ids[key] = id;
+        history.replaceState(null, "", link("compare", ids));
+        compare().catch((error) => showError(result, error));
+      }),
+    );
+  await compare();
+  show("Compare", heading("Compare two jobs"), h("div.columns", SIDES.map(picker)), result);
+}
+
+function title({ id, model_name, spec }) {
+  return `${shortId(id)} · ${model_name} · ${spec.objective} on ${spec.target}, tolerance ${spec.tolerance}`;
+}
+
+function comparison(sides) {
+  const [a, b] = sides.map((side) => side.report);
+  const differs = (read) => JSON.stringify(read(a)) !== JSON.stringify(read(b));
+  const unlike = [
+    differs((report) => report.model_sha256) && "models",
+    differs((report) => report.data_sha256) && "data",
+    differs(({ environment }) => [environment.cpu, environment.gpu]) && "hardware",
+    differs((report) => mainRequirement(report).name) && "metrics",
+  ].filter(Boolean);
+  const listed = new Intl.ListFormat("en-GB").format(unlike);
+  return [
+    unlike.length > 0 && notice("warning", `These jobs differ in their ${listed}, so compare with care.`),
+    h(
+      "div.columns",
+      card({ title: "Results" }, pairsTable("Results", sides, results(sides))),
+      !unlike.includes("metrics") && frontiersCard(sides),
+    ),
+    optionsCard(sides),
+    opsCard(a, b),
+  ];
+}
+
+/** Each of `rows` is a name, and a function from a side to its value. */
+function pairsTable(label, sides, rows) {
+  const columns = [
+    { title: "", kind: "muted", cell: ([name]) => name },
+    ...sides.map((side) => ({ title: side.label, kind: "half", cell: ([, read]) => read(side) })),
+  ];
+  return table(label, columns, rows, { stacked: false });
+}
+
+function results(sides) {
+  const metricKey = ({ name, output }) => JSON.stringify([name, output]);
+  const metrics = new Map(sides.flatMap(({ report }) => report.metrics.map((m) => [metricKey(m), m])));
+  const loss = (key) => ({ report }) => {
+    const found = report.metrics.find((each) => metricKey(each) === key);
+    if (!found || report.verdict === "unverified") return format.MISSING;
+    return [format.number(found.loss, 2), h("small", `tolerance ${format.number(found.tolerance)}`)];
+  };
+  const speed = ({ report: { emulated, latency } }) => {
+    if (emulated) return format.EMULATED;
+    const time = latency.tuned_ms != null && h("small", format.milliseconds(latency.tuned_ms));
+    return [format.times(latency.speedup), time];
+  };
+  return [
+    ["Job", ({ job }) => h("a", { href: link("jobs", job.id) }, shortId(job.id))],
+    ["Verdict", ({ report }) => verdictBadge(report)],
+    ["Speed", speed],
+    ["Size", ({ report: { size } }) => [format.percent(size.ratio), h("small", format.bytes(size.tuned_bytes))]],
+    ...[...metrics].map(([key, { name, output }]) => [[`Loss in ${name}`, h("small", output)], loss(key)]),
+    ["Low-precision arithmetic", ({ report }) => format.percent(report.coverage)],
+    ["Search time", ({ report }) => format.duration(report.seconds)],
+  ];
+}
+
+function frontiersCard(sides) {
+  const series = sides.filter(({ report }) => report.frontier.length > 0);
+  if (series.length === 0) return null;
+  const { plot, switcher } = frontierPlot(series, gainsOf(...series.map(({ report }) => report)));
+  return card({ title: "Frontiers", tools: switcher }, plot);
+}
+
+function optionsCard(sides) {
+  const read = (name) => ({ report }) => format.option(report.spec[name]);
+  const rows = Object.keys(sides[0].report.spec)
+    .map((name) => [name, read(name)])
+    .filter(([, text]) => text(sides[0]) !== text(sides[1]));
+  const title = "Options that differ";
+  return card({ title }, rows.length > 0 ? pairsTable(title, sides, rows) : h("p.muted", "None."));
+}
+
+function opsCard(a, b) {
+  const inB = new Map(b.ops.map((op) => [op.name, op]));
+  const shared = a.ops.filter((op) => inB.has(op.name)).map((op) => [op, inB.get(op.name)]);
+  const changed = shared.filter(([before, after]) => before.recipe !== after.recipe);
+  const title = "Ops that differ";
+  const grid = new PagedTable(title, [
+    { title: "Op", kind: "name op", sort: ([op]) => op.name, cell: ([op]) => op.name },
+    { title: "Type", sort: ([op]) => op.op_type, cell: ([op]) => op.op_type },
+    ...SIDES.map(({ label }, index) => ({
+      title: label,
+      sort: (pair) => pair[index].recipe,
+      cell: (pair) => recipe(pair[index]),
+    })),
+  ]);
+  grid.show(changed);
+  const about = `${format.count(changed.length)} of the ${format.plural(shared.length, "op")} that both have.`;
+  return card({ title, about }, changed.length > 0 && grid.element);
+}

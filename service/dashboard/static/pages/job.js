@@ -1,0 +1,154 @@
+// One job: while it waits or runs, when it has failed, and with its report.
+
+import * as api from "../app/api.js";
+import { ago, attempt, deleteButton, go, link, shortId, showError } from "../app/parts.js";
+import { poll } from "../app/poll.js";
+import { h, patch } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { badge, button, card, disclosure, heading, notice } from "../common/widgets.js";
+import { optionFacts } from "../report/run.js";
+import { trialsTable } from "../report/trials.js";
+import { reportView } from "../report/view.js";
+import { progressCard } from "./progress.js";
+import { Rerun, rerunBar } from "./rerun.js";
+
+export async function jobPage(page) {
+  const fetchPart = (part) => api.get(api.path("jobs", page.id, part), page.signal);
+  const errors = h("div.errors");
+  const log = new Log(fetchPart, errors);
+  const live = h("div.stack");
+  let job;
+  await poll(page.signal, 1000, async () => {
+    job = await fetchPart();
+    if (job.finished_at) return true;
+    const trials = await fetchPart("trials");
+    patch(live, progressCard(job), trialsCard(trials));
+    if (!live.isConnected) {
+      const cancel = attempt(errors, () => api.post(api.path("jobs", job.id, "cancel")));
+      const top = jobHeading(job, button("Cancel job", cancel, { class: "writes" }));
+      page.show(job.model_name, top, errors, live, options(job), log.element);
+    }
+    await log.readOn();
+  });
+  const content = job.result
+    ? succeeded(job, await fetchPart("report"), errors, page.mayWrite)
+    : stopped(job, await fetchPart("trials"), errors);
+  page.show(job.model_name, content.top, errors, content.body, log.element, content.bottom);
+  await log.readOn();
+}
+
+function succeeded(job, report, errors, mayWrite) {
+  const rerun = mayWrite && hasInputs(job) ? new Rerun(job) : null;
+  const download = (part, label, classes) =>
+    h("a", { class: classes, href: api.path("jobs", job.id, part), download: fileName(job, part) }, label);
+  const more = menu(
+    "More",
+    download("report.html", "Download report (HTML)"),
+    download("report", "Download report (JSON)"),
+    download("plan", "Download plan"),
+    download("ops.csv", "Download ops (CSV)"),
+    !report.accepted && download("model", "Download the unchanged model"),
+    h("hr.writes"),
+    report.accepted && editLink(job),
+    removal(job, errors),
+  );
+  const top = jobHeading(
+    job,
+    h("a.button", { href: link("compare", { b: job.id }) }, "Compare"),
+    more,
+    report.accepted ? download("model", "Download model", "button primary") : editLink(job, "button"),
+  );
+  return { top, body: reportView(report, rerun), bottom: rerun && rerunBar(rerun) };
+}
+
+function stopped(job, trials, errors) {
+  const retry = attempt(errors, async () => {
+    go("jobs", (await api.queue(api.path("jobs", job.id, "retry"))).id);
+  });
+  const top = jobHeading(
+    job,
+    removal(job, errors),
+    editLink(job, "button"),
+    hasInputs(job) && button("Retry", retry, { class: "primary writes" }),
+  );
+  const outcome =
+    job.status === "failed"
+      ? notice("bad", badge(job.status), " ", job.error)
+      : notice("neutral", badge(job.status), " This job was stopped before it had a result.");
+  return { top, body: [outcome, trialsCard(trials), options(job)] };
+}
+
+function jobHeading(job, ...actions) {
+  const about = [
+    `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"} · `,
+    `${job.spec.objective} on ${format.deployment(job.spec)}`,
+    job.finished_at && [" · ", ago(job.finished_at)],
+    job.retry_of && [" · retry of ", h("a", { href: link("jobs", job.retry_of) }, shortId(job.retry_of))],
+  ];
+  return heading(job.model_name, about, actions);
+}
+
+/** False once its model or its dataset has been deleted. */
+function hasInputs(job) {
+  return Boolean(job.model_id && (job.dataset_id || !job.dataset_name));
+}
+
+/** The server names every download but the JSON report. */
+function fileName(job, part) {
+  return part === "report" ? `report-${job.id}.json` : true;
+}
+
+function editLink(job, classes = "") {
+  const href = link("new", { from: job.id });
+  return h("a.writes", { class: classes, href }, "Edit and rerun");
+}
+
+function removal(job, errors) {
+  const where = api.path("jobs", job.id);
+  return deleteButton({ what: `job ${shortId(job.id)}`, where, errors, then: () => go("jobs") });
+}
+
+function trialsCard(trials) {
+  return trials.length > 0 && card({ title: "Trials" }, trialsTable(trials));
+}
+
+function options(job) {
+  return disclosure("Options", optionFacts(job.spec));
+}
+
+function menu(label, ...items) {
+  const list = h("div.menu", { popover: true, onclick: () => list.hidePopover() }, items);
+  const opener = button(label, null, { class: "opens" });
+  opener.popoverTargetElement = list;
+  list.addEventListener("beforetoggle", () => {
+    const { bottom, left } = opener.getBoundingClientRect();
+    list.style.top = `${bottom + scrollY + 4}px`;
+    list.style.left = `min(${left}px, 100vw - 270px)`;
+  });
+  return [opener, list];
+}
+
+/** The job's log, fetched only while it is open. */
+class Log {
+  #text = h("pre.log", { tabindex: 0, role: "log", "aria-label": "Log" });
+  #last = 0;
+  #fetchPart;
+  element = disclosure("Log", this.#text);
+
+  constructor(fetchPart, errors) {
+    this.#fetchPart = fetchPart;
+    this.element.ontoggle = () => this.readOn().catch((error) => showError(errors, error));
+  }
+
+  async readOn() {
+    if (!this.element.open) return;
+    const lines = await this.#fetchPart(`log?after=${this.#last}`);
+    const text = this.#text;
+    const follows = text.scrollHeight - text.scrollTop - text.clientHeight < 20;
+    for (const { number, time, message } of lines.filter((line) => line.number > this.#last)) {
+      text.append(h("span.muted", new Date(time).toLocaleTimeString("en-GB")), `  ${message}\n`);
+      this.#last = number;
+    }
+    if (follows) text.scrollTop = text.scrollHeight;
+  }
+}

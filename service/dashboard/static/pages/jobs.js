@@ -1,0 +1,114 @@
+// The list of jobs, with its filters.
+
+import * as api from "../app/api.js";
+import { Listing, ago, go, link, shortId } from "../app/parts.js";
+import { h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { table } from "../common/table.js";
+import { badge, button, heading, progressBar, select, verdictBadge } from "../common/widgets.js";
+import { mainRequirement } from "../report/frontier_plot.js";
+
+const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
+
+export async function jobsPage({ query, signal, show }) {
+  const [models, datasets] = await Promise.all(
+    ["models", "datasets"].map((collection) => api.recent(collection, signal)),
+  );
+  const filters = {};
+  const ticked = new Set();
+  const compare = button("Compare", () => go("compare", { a: [...ticked][0], b: [...ticked][1] }), {
+    disabled: true,
+    title: "Tick two finished jobs",
+  });
+  const tick = (job, isOn) => {
+    ticked[isOn ? "add" : "delete"](job.id);
+    compare.disabled = ticked.size !== 2;
+  };
+  const render = (jobs) => {
+    if (jobs.length > 0) return jobsTable(jobs, ticked, tick);
+    return Object.values(filters).some(Boolean) ? h("p.empty", "No job matches.") : firstSteps();
+  };
+  const listing = new Listing("jobs", signal, render, filters);
+
+  const filter = (name, label, choices) => {
+    const value = (filters[name] = query.get(name) ?? "");
+    const unlisted = value && !choices.some(([each]) => each === value) ? [[value, value]] : [];
+    const all = [["", `Any ${label.toLowerCase()}`], ...choices, ...unlisted];
+    return select(label, all, value, (chosen) => {
+      filters[name] = chosen;
+      history.replaceState(null, "", link("jobs", filters));
+      listing.restart();
+    });
+  };
+  const named = (uploads) => uploads.map(({ id, name }) => [id, `${name} (${shortId(id)})`]);
+  const toolbar = h(
+    "div.toolbar",
+    filter("status", "Status", STATUSES.map((status) => [status, status])),
+    filter("model_id", "Model", named(models)),
+    filter("dataset_id", "Dataset", named(datasets)),
+  );
+  show("Jobs", heading("Jobs", null, compare), h("section.card", toolbar, listing.element));
+  await listing.keepFresh(2000);
+}
+
+function firstSteps() {
+  return h(
+    "div.empty",
+    h("h2", "No jobs yet"),
+    h("p", "Give Narrowcast an ONNX model and some samples, and see how much faster it can be."),
+    h("a.button.primary.writes", { href: link("new") }, "Tune a model"),
+  );
+}
+
+function jobsTable(jobs, ticked, tick) {
+  const checkbox = (job) =>
+    h("input", {
+      type: "checkbox",
+      "aria-label": `Compare job ${shortId(job.id)}`,
+      disabled: !job.result,
+      checked: ticked.has(job.id),
+      onchange: (event) => tick(job, event.target.checked),
+    });
+  const columns = [
+    { title: "Job", kind: "name", cell: (job) => h("div.ticked", checkbox(job), identity(job)) },
+    { title: "Status", kind: "prose status", cell: status },
+    { title: "Goal", kind: "lead", cell: goal },
+    { title: "Speed", kind: "figure", cell: ({ result }) => result?.accepted && speed(result) },
+    {
+      title: "Size",
+      kind: "figure",
+      cell: ({ result }) => result?.accepted && format.percent(result.size_ratio),
+    },
+    { title: "Created", kind: "figure muted", cell: (job) => ago(job.created_at) },
+  ];
+  return table("Jobs", columns, jobs, { mark: (job) => ({ "data-key": job.id }) });
+}
+
+function identity(job) {
+  return h(
+    "div",
+    h("a", { href: link("jobs", job.id) }, h("strong", job.model_name)),
+    h("small", `${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"}`),
+  );
+}
+
+function status(job) {
+  if (job.result) return h("span.choice", badge(job.status), verdictBadge(job.result));
+  if (job.status === "running") {
+    return h("span.choice", badge(job.status), progressBar("Progress", job.progress), job.stage);
+  }
+  const detail = job.status === "queued" ? job.message : job.error;
+  return [badge(job.status), detail && h("small.clamped", detail)];
+}
+
+function goal({ spec }) {
+  const { name, tolerance } = mainRequirement({ metrics: [], spec });
+  return [
+    `${format.sentence(spec.objective)}, ${name ?? "loss"} within ${format.number(tolerance)}`,
+    h("small", format.deployment(spec), spec.rules.length > 0 && `, ${format.plural(spec.rules.length, "rule")}`),
+  ];
+}
+
+function speed({ emulated, speedup }) {
+  return emulated ? h("small.wrapped", format.EMULATED) : format.times(speedup);
+}

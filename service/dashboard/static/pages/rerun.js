@@ -1,0 +1,95 @@
+// Collects a frontier point and pins from a finished job's page, and queues the job they describe.
+
+import * as api from "../app/api.js";
+import { attempt, go } from "../app/parts.js";
+import { fill, h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { button } from "../common/widgets.js";
+import { mainIsListed } from "../report/frontier_plot.js";
+
+/** Dispatches `change`, and `discard` before it when everything was taken back. */
+export class Rerun extends EventTarget {
+  point = null;
+  /** A precision by op name; "" takes away a pin of the finished job. */
+  pins = new Map();
+  #job;
+
+  constructor(job) {
+    super();
+    this.#job = job;
+  }
+
+  /** Rounded up, so that the point stays within it. */
+  get tolerance() {
+    const exact = this.point.tolerance;
+    if (exact <= 0) return 0;
+    const unit = 10 ** (Math.floor(Math.log10(exact)) - 1);
+    return Number((Math.ceil(exact / unit) * unit).toPrecision(2));
+  }
+
+  aimAt(point) {
+    this.point = point.chosen ? null : point;
+    this.dispatchEvent(new Event("change"));
+  }
+
+  pinOf(op) {
+    return this.pins.get(op.name) ?? this.#pinInJob(op);
+  }
+
+  pin(op, precision) {
+    if (precision === this.#pinInJob(op)) this.pins.delete(op.name);
+    else this.pins.set(op.name, precision);
+    this.dispatchEvent(new Event("change"));
+  }
+
+  discard() {
+    this.pins.clear();
+    this.point = null;
+    for (const name of ["discard", "change"]) this.dispatchEvent(new Event(name));
+  }
+
+  request() {
+    const { spec, model_id, dataset_id, priority, device } = this.#job;
+    const rules = spec.rules.filter((rule) => !this.pins.has(rule.name));
+    for (const [name, precision] of this.pins) {
+      if (precision) rules.push({ name, precisions: [precision] });
+    }
+    const request = { ...structuredClone(spec), model_id, dataset_id, priority, device, rules };
+    if (this.point) (mainIsListed(spec) ? request.metrics[0] : request).tolerance = this.tolerance;
+    return request;
+  }
+
+  #pinInJob(op) {
+    const rule = this.#job.spec.rules.find((each) => each.name === op.name);
+    return rule?.precisions.length === 1 ? rule.precisions[0] : "";
+  }
+}
+
+/** Hidden until something has been picked or pinned. */
+export function rerunBar(rerun) {
+  const [changes, errors] = [h("p", { role: "status" }), h("div.errors")];
+  const submit = attempt(errors, async () => {
+    go("jobs", (await api.queue(api.path("jobs"), rerun.request())).id);
+  });
+  const bar = h(
+    "section.card.rerun",
+    { hidden: true, "aria-label": "Rerun" },
+    changes,
+    button("Discard", () => rerun.discard(), { class: "quiet" }),
+    button("Rerun", submit, { class: "primary" }),
+    errors,
+  );
+  rerun.addEventListener("change", () => {
+    const pinned = [...rerun.pins.values()].filter(Boolean).length;
+    const freed = rerun.pins.size - pinned;
+    const parts = [
+      rerun.point && `tolerance ${format.number(rerun.tolerance)}`,
+      pinned && `${format.plural(pinned, "op")} pinned`,
+      freed && `${format.plural(freed, "op")} unpinned`,
+    ].filter(Boolean);
+    bar.hidden = parts.length === 0;
+    fill(errors);
+    fill(changes, h("strong", format.sentence(parts.join(", "))), h("small", "A rerun reuses the cached probes."));
+  });
+  return bar;
+}
