@@ -102,12 +102,10 @@ def _accepted(backend: Backend, job: JobRow, response: Response) -> JobState:
 
 def _states(backend: Backend, session: Session, jobs: list[JobRow]) -> list[JobState]:
     states = [JobState.model_validate(job, from_attributes=True) for job in jobs]
-    if all(job.status != "queued" for job in jobs):
+    if all(job.status not in ACTIVE_STATUSES for job in jobs):
         return states
     fleet = load_fleet(session, backend.settings)
     return [
-        state.model_copy(update={"message": fleet.why_waiting(job)})
-        if job.status == "queued"
-        else state
+        state.model_copy(update={"message": fleet.message_for(job)})
         for job, state in zip(jobs, states, strict=True)
     ]

@@ -55,7 +55,17 @@ class Fleet:
                 f"the workers' hardware and labels are {json.dumps(known, ensure_ascii=False)}"
             )
 
-    def why_waiting(self, job: JobRow) -> str:
+    def message_for(self, job: JobRow) -> str:
+        if job.status == "queued":
+            return self._why_waiting(job)
+        # Only workers take jobs from the dead, so with none left a job stays `running`.
+        if job.status == "running" and any(
+            worker.id == job.worker_id and self.is_away(worker) for worker in self.workers
+        ):
+            return "its worker has stopped answering: another will take over, if there is one"
+        return job.message
+
+    def _why_waiting(self, job: JobRow) -> str:
         candidates = self._candidates(job)
         needs_gpu = job.target != "cpu" and not self._is_emulated(job)
         wanted = f"{job.target} worker" if needs_gpu else "CPU worker"

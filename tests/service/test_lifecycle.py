@@ -37,6 +37,14 @@ def test_only_the_current_attempt_can_write(site):
         current.flush()
 
 
+def test_a_job_whose_only_worker_is_dead_says_so(local_site):
+    job = local_site.submit()
+    start(local_site, job)
+    assert local_site.job(job)["message"] == "starting"
+    local_site.register_worker("worker", gone=True)
+    assert "stopped answering" in local_site.job(job)["message"]
+
+
 def test_a_talkative_job_cannot_fill_the_database(local_site):
     job = local_site.submit()
     recorder = Recorder(local_site.database, start(local_site, job))
