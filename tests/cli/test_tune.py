@@ -44,11 +44,12 @@ def read_report(path="report.json"):
 
 
 def test_an_accepted_model_is_written_with_its_evidence(tune):
-    run = tune(f"{SMALLER} -o new/out.onnx --report report.json --plan plan.json")
+    run = tune(f"{SMALLER} -o new/out.onnx --report report.json --report a.html --plan plan.json")
     report = read_report()
     assert (run.code, report.accepted) == (0, True)
     assert Path("new/out.onnx").stat().st_size == report.size.tuned_bytes < report.size.fp32_bytes
     assert Plan.model_validate_json(Path("plan.json").read_bytes()) == report.plan
+    assert "<html" in Path("a.html").read_text(encoding="utf-8")
     assert run.out.startswith(report.summary)
     assert "confirm" in run.err
 

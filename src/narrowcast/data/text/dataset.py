@@ -35,6 +35,8 @@ class TextPlan:
     columns: Sequence[ColumnInfo]
     labels: Labels
     max_length: int
+    had_choice: bool
+    """The table has more than one column."""
 
     @property
     def notes(self) -> list[str]:
@@ -42,7 +44,7 @@ class TextPlan:
         if self.labels.column is not None:
             source += f', and the labels in "{self.labels.column.name}"'
         implied = dict.fromkeys(implied_note(list(m.implied)) for m in self.members if m.implied)
-        return [f"{source}.", *self.labels.notes, *implied]
+        return [*([f"{source}."] if self.had_choice else []), *self.labels.notes, *implied]
 
 
 def plan_text(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> TextPlan:
@@ -60,7 +62,7 @@ def plan_text(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> Text
     else:
         max_length = min(longest, given.max_length or longest)
     labels = plan_labels(label, options.classes, members[0].member)
-    return TextPlan(model, members, columns, labels, max_length)
+    return TextPlan(model, members, columns, labels, max_length, len(info.columns) > 1)
 
 
 def _token_members(model: ModelInfo) -> list[TokenInputs]:
