@@ -76,7 +76,16 @@ class Context:
 
     def columns(self, weight: Weight) -> Array:
         """A sample of the weight that is enough to estimate errors."""
-        return self.memo.get(("columns", weight.key), lambda: sample_columns(weight.matrix()))
+
+        def sample() -> Array:
+            product = self.calibrator(weight)
+            stats = self.stats(product) if product and product.window is None else None
+            return sample_columns(weight.matrix(), None if stats is None else stats.peaks)
+
+        return self.memo.get(("columns", weight.key), sample)
+
+    def reader_columns(self, product: Product) -> list[Array]:
+        return [self.columns(reader.weight) for reader in self.readers(product)]
 
     def round(
         self, weight: Weight, grid: Grid, product: Product | None, **further: Array | None

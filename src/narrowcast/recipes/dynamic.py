@@ -1,6 +1,6 @@
 """int8 products whose activations get their range at run time, with optional repairs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,16 @@ from narrowcast.graph.weights import Array
 from narrowcast.recipes import smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
-from narrowcast.recipes.maths.activations import OUTLIERS, batch_noise, output_error, row_noise
+from narrowcast.recipes.maths.activations import (
+    OUTLIERS,
+    SPLIT_CHANNELS,
+    allot_copies,
+    batch_noise,
+    copy_layout,
+    output_error,
+    row_noise,
+    spread_over_copies,
+)
 from narrowcast.recipes.maths.inputs import InputStats
 from narrowcast.recipes.maths.rounding import expected_error
 from narrowcast.recipes.ops import Op, Product
@@ -33,17 +42,26 @@ class Dynamic(Recipe):
     targets = ("cpu",)
     uses_inputs = True
 
-    def __init__(self, *, smooth: bool = False, rows: bool = False, outliers: bool = False) -> None:
-        """`rows`: a range for each row. `outliers`: the widest channels stay in fp32."""
-        self._smooth, self._rows, self._outliers = smooth or outliers, rows, outliers
-        repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers}
+    def __init__(
+        self,
+        *,
+        smooth: bool = False,
+        rows: bool = False,
+        outliers: bool = False,
+        split: bool = False,
+    ) -> None:
+        """`rows`: a range for each row. `outliers`: the widest channels stay in fp32. `split`:
+        they get several columns of the int8 product, which costs less where outputs are many."""
+        self._smooth = smooth or outliers or split
+        self._rows, self._outliers, self._split = rows, outliers, split
+        repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers, "split": split}
         self.name = "+".join(["int8-dynamic", *(name for name, on in repairs.items() if on)])
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
         if (product := op.linear) is None:
             return None
         _, inputs, outputs = product.weight.shape
-        if self._outliers and inputs < 4 * OUTLIERS:
+        if (self._outliers or self._split) and inputs < 4 * OUTLIERS:
             return None
         if self._smooth and context.stats(product) is None:
             return NEEDS_CALIBRATION
@@ -52,7 +70,8 @@ class Dynamic(Recipe):
         prepares = {f"quantized {self.name}": True}
         if self._smooth:
             prepares[f"{smoothing.ROLE} {self.name}"] = not smoothing.is_free(op, context)
-        size = (inputs + 4 + 4 * OUTLIERS * self._outliers) * outputs + 4 * inputs * self._smooth
+        further = 4 * OUTLIERS * self._outliers + _extra_columns(product) * self._split
+        size = (inputs + 4 + further) * outputs + 4 * inputs * self._smooth
         weights = {product.weight.name: Encoding(self._key(product), size)}
         return Offer(weights, prepares=prepares, opset=_OPSET)
 
@@ -60,7 +79,7 @@ class Dynamic(Recipe):
         if (product := op.linear) is None or (stats := context.stats(product)) is None:
             return None
         matrix, factor = context.columns(product.weight), self._factor(product, context)
-        return self._error(context, stats, matrix, factor) * product.gain**2
+        return self._error(product, context, stats, matrix, factor) * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
         assert op.linear is not None
@@ -74,6 +93,8 @@ class Dynamic(Recipe):
         if self._smooth:
             source = smoothing.smooth(editor, source, factor, self.name)
         quantize = partial(_by_row if self._rows else _whole, editor, source)
+        if (copies := self._copies(product, context)) is not None:
+            quantize = partial(_with_copies, editor, source, copies)
         x = editor.derive(source, f"quantized {self.name}", quantize)
         editor.move_before(editor.nodes[op.name])
         weight = editor.once(self._key(product), lambda: editor.constant(integers, "int8"))
@@ -99,26 +120,47 @@ class Dynamic(Recipe):
     def _key(self, product: Product) -> str:
         return f"{product.weight.key}|{self.name}|{product.source if self._smooth else ''}"
 
-    def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:
-        noise = (row_noise if self._rows else batch_noise)(stats, factor)
-        rounding = expected_error(matrix, context.int8_grid, stats.innovation, factor)
+    def _error(
+        self, product: Product, context: Context, stats: InputStats, matrix: Array, factor: Array
+    ) -> float:
+        copies = self._copies(product, context)
+        noise = row_noise(stats, factor) if self._rows else batch_noise(stats, factor, copies)
+        rounding = expected_error(matrix, context.int8_grid, stats.innovation, factor, copies)
         return output_error(noise, matrix) + rounding
+
+    def _copies(self, product: Product, context: Context) -> Array | None:
+        if not self._split or (stats := context.stats(product)) is None:
+            return None
+        return context.memo.get(
+            ("copies", product.rows_key),
+            lambda: allot_copies(stats, context.reader_columns(product), _extra_columns(product)),
+        )
 
     def _factor(self, product: Product, context: Context) -> Array:
         if not self._smooth:
             return np.ones(product.weight.shape[1], np.float32)
-        error = partial(self._error, context)
-        return smoothing.factor_for(product, context, self.name, error, outliers=self._outliers)
+        error, copies = partial(self._error, product, context), self._copies(product, context)
+        return smoothing.factor_for(
+            product, context, self.name, error, outliers=self._outliers, copies=copies
+        )
 
     def _encode(self, product: Product, context: Context) -> Tensors:
         def make() -> list[Array]:
             weight, factor = product.weight, self._factor(product, context)
             calibrator = product if self._smooth else context.calibrator(weight)
-            rounded = context.round(weight, context.int8_grid, calibrator, factor=factor)
+            copies, grid = self._copies(product, context), context.int8_grid
+            rounded = context.round(weight, grid, calibrator, factor=factor, copies=copies)
+            integers = rounded.integers[0]
+            if copies is not None:
+                integers = spread_over_copies(integers, copies)
             exact = weight.matrix()[0, factor == 0] if self._outliers else np.zeros(0, np.float32)
-            return [rounded.integers[0], rounded.scales[0, 0], rounded.shift[0], exact]
+            return [integers, rounded.scales[0, 0], rounded.shift[0], exact]
 
         return context.store(self._key(product), make)
+
+
+def _extra_columns(product: Product) -> int:
+    return 32 if product.weight.shape[1] <= 512 else 64
 
 
 def _multiply(editor: Editor, *operands: ir.Value | None) -> ir.Value:
@@ -127,6 +169,19 @@ def _multiply(editor: Editor, *operands: ir.Value | None) -> ir.Value:
 
 def _whole(editor: Editor, source: ir.Value) -> _Quantized:
     return _Quantized(*editor.add_node("DynamicQuantizeLinear", [source], {}, outputs=3).outputs)
+
+
+def _with_copies(editor: Editor, source: ir.Value, copies: Array) -> _Quantized:
+    whole = _whole(editor, source)
+    channels, offsets = copy_layout(copies)
+    # Gather is slow on the last axis, so it fetches each channel once and a product repeats it.
+    fetched = np.argsort(-copies, kind="stable")[:SPLIT_CHANNELS]
+    repeat = (fetched[:, None] == channels).astype(np.float32)
+    few = editor.add("Gather", source, editor.constant(fetched, "split"), axis=-1)
+    many = editor.add("MatMul", few, editor.constant(repeat))
+    shifted = editor.add("Add", many, editor.add("Mul", whole.scale, editor.constant(offsets)))
+    extra = editor.add("QuantizeLinear", shifted, whole.scale, whole.zero)
+    return replace(whole, integers=editor.add("Concat", whole.integers, extra, axis=-1))
 
 
 def _by_row(editor: Editor, source: ir.Value) -> _Quantized:

@@ -18,6 +18,7 @@ RECIPES: dict[str, Recipe] = {
         Dynamic(smooth=True),
         Dynamic(rows=True),
         Dynamic(smooth=True, rows=True),
+        Dynamic(split=True),
         Dynamic(outliers=True),
         Dynamic(outliers=True, rows=True),
         DynamicLstm(),

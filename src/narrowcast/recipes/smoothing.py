@@ -1,6 +1,7 @@
 """Scales an op's input per channel, where possible by changing constants that already do."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -27,14 +28,15 @@ def factor_for(
     error: Callable[[InputStats, Array, Array], float],
     *,
     outliers: bool = False,
+    copies: Array | None = None,
 ) -> Array:
     """One factor for all readers of an input, so that they can share the scaled tensor."""
     stats = context.stats(product)
     assert stats is not None
 
     def choose() -> Array:
-        matrices = [context.columns(reader.weight) for reader in context.readers(product)]
-        return choose_factor(stats, matrices, lambda m, f: error(stats, m, f), outliers=outliers)
+        matrices, own_error = context.reader_columns(product), partial(error, stats)
+        return choose_factor(stats, matrices, own_error, outliers=outliers, copies=copies)
 
     return context.memo.get(("factor", product.rows_key, purpose), choose)
 

@@ -47,6 +47,8 @@ class Int8Storage(Recipe):
             return table_error(op, table, _GRID, self._factor(table, context), context)
         if (product := op.product) is None or (stats := context.stats(product)) is None:
             return None
+        if [w.key for w in self._weights(op, context).values()] != [product.weight.key]:
+            return None  # another reader chose the layout
         matrix, factor = context.columns(product.weight), self._factor(product.weight, context)
         return _error(stats, matrix, factor) * product.gain**2
 
@@ -72,7 +74,9 @@ class Int8Storage(Recipe):
         if op.node.domain or op.name in exact_nodes(context):
             return {}
         found = {index: weight_at(op.node, index) for index in range(len(op.node.inputs))}
-        return {i: w for i, w in found.items() if w and _size(w) < w.tensor.nbytes / 2}
+        layouts = context.memo.get("layouts", partial(_layouts, context))
+        shared = {index: layouts[weight.name] for index, weight in found.items() if weight}
+        return {i: w for i, w in shared.items() if _size(w) < w.tensor.nbytes / 2}
 
     def _key(self, weight: Weight) -> str:
         return f"{weight.key}|{self.name}"
@@ -161,6 +165,15 @@ def half_constant(
         return editor.constant(narrow, dtype.name.lower())
 
     return editor.derive(stored, f"stored {dtype.name}", convert)
+
+
+def _layouts(context: Context) -> dict[str, Weight]:
+    """One per initializer, so that a tied weight is stored once. A table's comes first."""
+    layouts = {table.name: table for op in context.ops if (table := table_of(op))}
+    for op in context.ops:
+        for weight in filter(None, (weight_at(op.node, i) for i in range(len(op.node.inputs)))):
+            layouts.setdefault(weight.name, weight)
+    return layouts
 
 
 def _size(weight: Weight) -> int:

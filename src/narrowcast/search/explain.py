@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from narrowcast.metrics.base import Array
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.report import OpResult
 from narrowcast.search.options import Menu
-from narrowcast.search.solve import Option, Solution, Solver
+from narrowcast.search.solve import Cost, Option, Solution, Solver
 from narrowcast.search.study import Study
 from narrowcast.search.verify import Verifier
 from narrowcast.spec import Precision
@@ -139,9 +139,12 @@ class _Explainer:
         share = _percent(self._error(best))
         return f"{best.choice.recipe.name} is cheaper, but would take {share} of the error budget"
 
+    def _own(self, option: Option) -> Cost:
+        return replace(option.cost, errors=self._solver.errors_of(option))
+
     def _costs(self, option: Option) -> list[_Share]:
         needs = [need for need in option.needs if not _is_form(need)]
-        costs = [option.cost, *(self._solver.problem.needs[need] for need in needs)]
+        costs = [self._own(option), *(self._solver.problem.needs[need] for need in needs)]
         return [_Share(cost.errors, cost.seconds, cost.size) for cost in costs]
 
     def _value(self, option: Option) -> float:
@@ -162,7 +165,7 @@ class _Explainer:
         users = Counter(need for option in solution.picks.values() for need in option.needs)
         shares = {}
         for op, option in solution.picks.items():
-            parts = [(option.cost, 1)]
+            parts = [(self._own(option), 1)]
             parts += [
                 (self._solver.problem.needs[n], users[n]) for n in option.needs if n not in provided
             ]

@@ -4,7 +4,7 @@ This serves what has no local estimate: half precision, recurrent ops, and the b
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -95,11 +95,11 @@ def probe_groups(
     return {choice: drifts / len(group) for group, drifts in groups for choice in group}
 
 
-def find_culprit(prober: GroupProber, choices: Sequence[Choice]) -> Choice:
-    """The choice that does most to break the prober's samples."""
-    harm = float(prober.drifts(choices).max())
+def find_culprit(choices: Sequence[Choice], harm: Callable[[Sequence[Choice]], float]) -> Choice:
+    """By bisection, a choice that does much of the harm. Harms add up, or are infinite."""
+    total = harm(choices)
     while len(choices) > 1:
         first, second = choices[: len(choices) // 2], choices[len(choices) // 2 :]
-        own = float(prober.drifts(first).max())
-        choices, harm = (first, own) if own >= harm / 2 else (second, harm - own)
+        own = harm(first)
+        choices, total = (first, own) if own >= total / 2 else (second, total - own)
     return choices[0]

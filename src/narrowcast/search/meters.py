@@ -1,6 +1,7 @@
 """Three ways to time one op: a CPU's profiler, a GPU's wall clock, and an estimate."""
 
 import math
+import sys
 import time
 from abc import ABC, abstractmethod
 from typing import Any
@@ -15,7 +16,7 @@ from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 from narrowcast.runtime.profile import Shape, finish_profile
 from narrowcast.runtime.sessions import CPU, RUNTIME_FAULTS, Runtime, explain_fault
-from narrowcast.runtime.timing import interleave
+from narrowcast.runtime.timing import Run, interleave
 from narrowcast.search.isolate import isolate, signature
 from narrowcast.search.runner import write_drafts
 from narrowcast.search.trace import Scene
@@ -164,19 +165,17 @@ class ProfilerMeter(Meter):
         (path,) = write_drafts({"": editor.model}, self._context.network).paths.values()
         try:
             session = self._runtime.for_timing(path, profile=path.with_suffix(""))
-            count, deadline = 0, time.perf_counter() + self._SECONDS
-            while count < self._FEWEST_RUNS or (
-                count < self._MOST_RUNS and time.perf_counter() < deadline
-            ):
-                session.run(feed)
-                count += 1
+            busy = self._exercise(session.bind(feed))
         except RUNTIME_FAULTS as error:
             return [] if choice is None else f"it does not run alone: {explain_fault(error)}"
         runs = finish_profile(session)
-        for run in runs:
-            self._kernels[run.signature] = min(self._kernels.get(run.signature, 1e9), run.seconds)
+        best = {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}.values()
+        # Time during which another process held the core is not the kernels' own.
+        own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
         uses = []
-        for run in {run.node: run for run in runs}.values():
+        for run in best:
+            known = self._kernels.get(run.signature, math.inf)
+            self._kernels[run.signature] = min(known, run.seconds * own_share)
             role = editor.roles.get(run.node, OWN)
             is_shared = choice is not None and role in choice.offer.prepares
             if is_shared or run.op_type not in self._BORDERS:
@@ -186,6 +185,17 @@ class ProfilerMeter(Meter):
                 size = math.prod(run.outputs[0])
                 self._rates[run.op_type] = [seconds + self._kernels[run.signature], values + size]
         return uses
+
+    def _exercise(self, run: Run) -> float:
+        """Run a few times. Returns the least processor time of a run, where that can be known."""
+        spent: list[float] = []
+        while len(spent) < self._FEWEST_RUNS or (
+            len(spent) < self._MOST_RUNS and sum(spent) < self._SECONDS
+        ):
+            start = time.thread_time()
+            run()
+            spent.append(time.thread_time() - start)
+        return min(spent) if all(spent) and sys.platform != "win32" else math.inf
 
 
 def _is_fused(op: Op) -> bool:

@@ -18,7 +18,7 @@ from narrowcast.search.group_probes import probe_groups
 from narrowcast.search.ledger import Ledger
 from narrowcast.search.noise_probes import NoiseSite, RoundingSite, Site, probe_sites
 from narrowcast.search.options import Menu
-from narrowcast.search.probe_samples import choose_probe_samples
+from narrowcast.search.probe_samples import FEW_PROBES, choose_probe_samples
 from narrowcast.search.study import Study
 from narrowcast.search.trace import Scene
 
@@ -61,7 +61,7 @@ def probe_errors(
     missing = {name: site for name, site in sites.items() if name not in known}
     known |= {name: d.tolist() for name, d in probe_sites(study, missing, samples).items()}
     direct = [choice for choice in choices if local[choice] is None]
-    few = choose_probe_samples(study, scenes, max(len(sites), 32))
+    few = choose_probe_samples(study, scenes, FEW_PROBES)
     own = probe_groups(
         study, context, direct, few, budgets, ledger.entries.setdefault("groups", {})
     )

@@ -11,6 +11,8 @@ from narrowcast.metrics.base import Array
 from narrowcast.search.study import Study
 from narrowcast.search.trace import Scene, operations_per_sample
 
+FEW_PROBES = 40
+"""About how many probes of real choices a job makes."""
 _PASSES = 1.5
 _FREE_OPERATIONS = 1e11
 """So little arithmetic takes no time worth saving."""

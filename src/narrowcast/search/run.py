@@ -19,6 +19,7 @@ from narrowcast.search.opsets import can_raise
 from narrowcast.search.options import list_options, usable_recipes
 from narrowcast.search.price import price_options
 from narrowcast.search.probe import probe_errors
+from narrowcast.search.probe_samples import FEW_PROBES, choose_probe_samples
 from narrowcast.search.reporting import Findings, conclude, warn_about_metrics
 from narrowcast.search.scoring import Examiner
 from narrowcast.search.solve import Solver
@@ -75,7 +76,8 @@ def _find_plans(study: Study, findings: Findings, resources: ExitStack) -> None:
 
     clock.enter("verify", "trying plans on the real model")
     calibrated = [index for samples in calibration_samples(study, scenes) for index in samples]
-    findings.verifier = Verifier(study, context, solver, examiner, budgets, calibrated)
+    samples = choose_probe_samples(study, scenes, FEW_PROBES)
+    findings.verifier = Verifier(study, context, solver, examiner, budgets, calibrated, samples)
     findings.verifier.search()
 
 

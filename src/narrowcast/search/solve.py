@@ -108,6 +108,24 @@ class Solver:
             amounts[self._column[item]] = 1
         return Solution(picks, self._total(amounts))
 
+    def only(self, choices: Collection[Choice]) -> Solution:
+        """The plan that has these choices and leaves all other ops as they are."""
+        return self.evaluate(
+            {
+                op: next((option for option in options if option.choice in choices), options[0])
+                for op, options in self.problem.options.items()
+            }
+        )
+
+    def revise(self, choice: Choice, errors: Array) -> None:
+        """Raise a choice's predicted errors, so that alone it causes at least `errors`."""
+        alone = self.only({choice})
+        missing = np.maximum(errors - alone.cost.errors, 0)
+        self._errors[self._column[alone.picks[choice.op]]] += missing
+
+    def errors_of(self, option: Option) -> Array:
+        return np.asarray(self._errors[self._column[option]])
+
     def value(self, cost: Cost) -> float:
         """The objective alone: seconds, bytes of the whole model, or what stays in fp32."""
         size = self.problem.model_bytes + cost.size - self.fp32.cost.size

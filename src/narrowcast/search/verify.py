@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,8 +28,8 @@ _DEFAULT_TRIALS = 10
 _WORTH_A_TRIAL = {"latency": 0.015, "size": 0.005, "coverage": 0.0005}
 """The predicted gain over the best plan so far."""
 _AIM = 0.92
-_SURPRISE = 50.0
-"""A drift this far above the prediction comes from one op that the probes misjudged."""
+_SURPRISE = 2.0
+"""A drift this far above the prediction may come from one op that the probes misjudged."""
 
 
 @dataclass
@@ -53,9 +53,12 @@ class Verifier:
         examiner: Examiner,
         budgets: Array,
         calibrated: Collection[int],
+        samples: Sequence[ProbeBatch],
     ) -> None:
         self._study, self.context, self.solver = study, context, solver
         self._examiner, self._calibrated = examiner, calibrated
+        self._samples = samples
+        self._usual_surprise = 1.0
         self.budgets = budgets
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
@@ -172,19 +175,14 @@ class Verifier:
                 f"it does not load: {explain_fault(error)}",
                 study.typical_batch(study.strata[0]),
             )
-        if assessment is not None and self._is_surprising(solution, assessment):
-            worst = max((column for column in scores.values()), key=lambda c: float(c.drifts.max()))
-            batch = next(study.batches([int(worst.samples[worst.drifts.argmax()])]))
-            note = "its error is far above the prediction"
         if batch is not None:
             prober = GroupProber(study, self.context, [ProbeBatch(batch, 0, 1.0)])
-            self.banned[find_culprit(prober, solution.choices)] = f"in trial {number}, {note}"
+            culprit = find_culprit(solution.choices, lambda part: float(prober.drifts(part).max()))
+            self.banned[culprit] = f"in trial {number}, {note}"
         trial = self._record(number, solution, size, assessment, time.monotonic() - started, note)
         logger.info("trial %d: loss %s, at most %s %s", number, trial.loss, trial.loss_upper, note)
         study.job.on_trial(trial)
-        self.candidates.append(
-            Candidate(solution, files, size, None if batch else assessment, trial)
-        )
+        self.candidates.append(Candidate(solution, files, size, assessment, trial))
         return self.candidates[-1]
 
     def _build(self, choices: list[Choice]) -> tuple[Files, int]:
@@ -196,10 +194,18 @@ class Verifier:
             return real, real.size
         return write_drafts(lower_models(choices, context, emulate=True), study.network), real.size
 
-    def _is_surprising(self, solution: Solution, assessment: Assessment) -> bool:
-        failing = assessment.risks > self.tolerances
-        expected = np.maximum(solution.cost.errors, self.budgets / _SURPRISE)
-        return bool(np.any(failing & (assessment.drifts > _SURPRISE * expected)))
+    def _investigate(self, candidate: Candidate, place: int) -> None:
+        """Find the choice whose error was underrated most, and rate it by a direct measurement."""
+        prober = GroupProber(self._study, self.context, self._samples)
+
+        def excess(part: Sequence[Choice]) -> float:
+            return float((prober.drifts(part) - self.solver.only(set(part)).cost.errors)[place])
+
+        culprit = find_culprit(candidate.solution.choices, excess)
+        self.solver.revise(culprit, prober.drifts([culprit]))
+        logger.info("probed %s again with %s", culprit.op.name, culprit.recipe.name)
+        for each in self.candidates:
+            each.solution = self.solver.evaluate(each.solution.picks)
 
     def _record(
         self,
@@ -233,8 +239,13 @@ class Verifier:
         """Scale each budget by how far the trial's risk was from the tolerance."""
         if candidate.assessment is None:
             return
-        errors, risks = candidate.solution.cost.errors, candidate.assessment.risks
+        risks, drifts = candidate.assessment.risks, candidate.assessment.drifts
         failing = risks > self.tolerances
+        surprise = failing * drifts / np.maximum(candidate.solution.cost.errors, 1e-300)
+        if surprise.max() > _SURPRISE * self._usual_surprise and not self._is_late():
+            self._investigate(candidate, int(surprise.argmax()))
+        errors = candidate.solution.cost.errors
+        self._usual_surprise = max(float(np.max(drifts / np.maximum(errors, 1e-300))), 1.0)
         room = np.clip(self.tolerances / np.maximum(risks, 1e-300), 0.05, 8) ** (1 / self.powers)
         self._ceilings = np.where(failing, np.minimum(self._ceilings, errors), self._ceilings)
         scaled = errors * room * _AIM

@@ -2,7 +2,8 @@
 
 Dividing a channel by a factor and multiplying its weights by the same moves difficulty from one
 side to the other: SmoothQuant (Xiao et al., 2023) and AWQ (Lin et al., 2024). The widest channels
-can instead stay in fp32, as in LLM.int8() (Dettmers et al., 2022).
+can instead stay in fp32, as in LLM.int8() (Dettmers et al., 2022), or be fed to the product several
+times, as in outlier channel splitting (Zhao et al., 2019).
 """
 
 from collections.abc import Callable, Sequence
@@ -13,15 +14,17 @@ from narrowcast.graph.weights import Array
 from narrowcast.recipes.maths.inputs import InputStats
 
 OUTLIERS = 16
+SPLIT_CHANNELS = 8
 _STRENGTHS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 1e3
 
 
-def batch_noise(stats: InputStats, factor: Array) -> Array:
+def batch_noise(stats: InputStats, factor: Array, copies: Array | None = None) -> Array:
     """Per channel, the squared error with one range per batch."""
     inverse = _inverse(factor)
     spans = (stats.highs * inverse).max(1, initial=0) - (stats.lows * inverse).min(1, initial=0)
-    return step_noise(stats, np.mean(np.square(spans / 255, dtype=np.float64)) * factor**2)
+    finer = factor if copies is None else factor / copies
+    return step_noise(stats, np.mean(np.square(spans / 255, dtype=np.float64)) * finer**2)
 
 
 def row_noise(stats: InputStats, factor: Array, block: int | None = None) -> Array:
@@ -48,14 +51,14 @@ def choose_factor(
     error: Callable[[Array, Array], float],
     *,
     outliers: bool = False,
+    copies: Array | None = None,
 ) -> Array:
     """The factor with the least `error(matrix, factor)` over all readers of one input.
 
     With `outliers`, the channels that still set the range get a factor of 0.
     """
-    peaks = np.maximum(stats.highs, -stats.lows).max(0)
-    relative = [np.abs(m[0]) / np.maximum(np.abs(m[0]).max(0), 1e-30) for m in matrices]
-    weights = _around_one(np.concatenate(relative, axis=1).max(1))
+    peaks = stats.peaks
+    weights = _weight_sizes(matrices) / (1 if copies is None else copies)
     candidates = [np.ones_like(peaks)]
     for size in (peaks, np.sqrt(stats.innovation[0])):
         candidates += [_around_one(size) ** a / weights ** (1 - a) for a in _STRENGTHS]
@@ -67,6 +70,50 @@ def choose_factor(
         return float(sum(np.log(error(matrix, factor) + 1e-300) for matrix in matrices))
 
     return np.asarray(min(candidates, key=total), np.float32)
+
+
+def allot_copies(stats: InputStats, matrices: Sequence[Array], extra: int) -> Array:
+    """Share `extra` columns among the channels whose values times weights are largest.
+
+    They go out in pairs: an odd number of copies can have offsets that are centred on zero.
+    """
+    difficulty = _around_one(stats.peaks) * _weight_sizes(matrices)
+    hardest = np.argsort(-difficulty, kind="stable")[:SPLIT_CHANNELS]
+    copies = np.ones(len(difficulty), np.float32)
+    for _ in range(extra // 2):
+        copies[hardest[np.argmax(difficulty[hardest] / copies[hardest])]] += 2
+    return copies
+
+
+def copy_layout(copies: Array) -> tuple[Array, Array]:
+    """For each extra column, its channel and its offset in steps.
+
+    Rounding n copies at offsets 1/n apart and adding them up rounds to an n-th of a step.
+    """
+    channels, offsets = [], []
+    for channel in np.flatnonzero(copies > 1):
+        count = int(copies[channel])
+        shifts = [shift for shift in range(-(count // 2), count // 2 + 1) if shift]
+        channels += [channel] * len(shifts)
+        offsets += [shift / count for shift in shifts]
+    return np.array(channels), np.array(offsets, np.float32)
+
+
+def spread_over_copies(integers: Array, copies: Array) -> Array:
+    """[inputs + extra, outputs] in int8: each channel's integers, shared evenly by its copies."""
+    own, extra = integers.astype(np.int8), []
+    for channel in np.flatnonzero(copies > 1):
+        count = int(copies[channel])
+        parts = (integers[channel] + np.arange(count)[:, None]) // count
+        own[channel] = parts[0]
+        extra.append(parts[1:].astype(np.int8))
+    return np.concatenate([own, *extra])
+
+
+def _weight_sizes(matrices: Sequence[Array]) -> Array:
+    """Per channel, its largest weight against the other weights of the same output."""
+    relative = [np.abs(m[0]) / np.maximum(np.linalg.norm(m[0], axis=0), 1e-30) for m in matrices]
+    return _around_one(np.concatenate(relative, axis=1).max(1))
 
 
 def _around_one(sizes: Array) -> Array:

@@ -29,6 +29,10 @@ class InputStats:
     witnesses: Array
     """[rows, channels]: some rows of the first group."""
 
+    @property
+    def peaks(self) -> Array:
+        return np.asarray(np.maximum(self.highs, -self.lows).max(0))
+
 
 @dataclass(frozen=True)
 class Feedback:

@@ -13,7 +13,8 @@ from narrowcast.recipes.maths.inputs import Feedback
 
 _COLUMNS = 4096
 _STEP = 64
-_SAMPLED_COLUMNS = 64
+_SAMPLED_COLUMNS, _EXTREME_COLUMNS = 48, 8
+_CONCENTRATION = 0.75
 _SHRINKS = (1.0, 0.94, 0.88)
 _SMALLEST_SCALE = 1e-20
 _HALF = np.finfo(np.float16)
@@ -41,11 +42,12 @@ class Rounded:
     """[groups, outputs]: what rounding takes from the mean output, to be added to the bias."""
 
 
-def blank(shape: tuple[int, int, int], grid: Grid) -> Rounded:
+def blank(shape: tuple[int, int, int], grid: Grid, *, wide: bool = False) -> Rounded:
     """The right shapes without the work, for timing."""
     groups, inputs, outputs = shape
     scales = np.ones((groups, grid.blocks(inputs), outputs), np.float32)
-    return Rounded(np.zeros(shape, np.int8), scales, np.zeros((groups, outputs), np.float32))
+    integers = np.zeros(shape, np.int16 if wide else np.int8)
+    return Rounded(integers, scales, np.zeros((groups, outputs), np.float32))
 
 
 def round_matrix(
@@ -56,10 +58,16 @@ def round_matrix(
     mean: Array | None = None,
     feedback: Feedback | None = None,
     least_scale: Array | None = None,
+    copies: Array | None = None,
 ) -> Rounded:
-    """Inputs whose `factor` is 0 are left out: their integers are 0 and they add no shift."""
+    """Inputs whose `factor` is 0 are left out: their integers are 0 and they add no shift.
+
+    An input with several `copies` has that many times the grid's range, to be shared among them.
+    """
     groups, inputs, outputs = matrix.shape
-    result = blank((groups, inputs, outputs), grid)
+    result = blank((groups, inputs, outputs), grid, wide=copies is not None)
+    reach = np.ones((inputs, 1), np.float32) if copies is None else copies[:, None]
+    limits = grid.low * reach.astype(np.float32), grid.high * reach.astype(np.float32)
     factor = np.ones(inputs, np.float32) if factor is None else factor.astype(np.float32)
     inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor != 0)
     transfer = None if feedback is None else feedback.transfer.astype(np.float32)
@@ -67,15 +75,15 @@ def round_matrix(
     for start in range(0, outputs, _COLUMNS):
         columns = np.s_[..., start : start + _COLUMNS]
         scaled = np.multiply(matrix[columns], factor[:, None], order="C")
-        scales = _scales(scaled, grid)
+        scales = _scales(scaled if copies is None else scaled / reach.astype(np.float32), grid)
         if least_scale is not None:
             scales = np.maximum(scales, least_scale[columns][:, None])
         steps = scales if grid.block is None else scales[:, block_of]
         scaled /= steps
         if feedback is None or transfer is None:
-            integers = np.clip(np.rint(scaled), grid.low, grid.high)
+            integers = np.clip(np.rint(scaled), *limits)
         else:
-            integers = _compensate(scaled, steps * inverse[:, None], grid, feedback, transfer)
+            integers = _compensate(scaled, steps * inverse[:, None], limits, feedback, transfer)
         result.integers[columns], result.scales[columns] = integers, scales
         if mean is not None:
             scaled -= integers
@@ -84,22 +92,50 @@ def round_matrix(
     return result
 
 
-def sample_columns(matrix: Array) -> Array:
-    """A few evenly spaced outputs, scaled so that sums of squares estimate the whole matrix's."""
+def sample_columns(matrix: Array, peaks: Array | None) -> Array:
+    """A few outputs, scaled so that sums of squares estimate the whole matrix's.
+
+    The outputs that lean most on the inputs with the highest `peaks` are always among them.
+    """
     outputs = matrix.shape[2]
-    chosen = np.linspace(0, outputs - 1, min(outputs, _SAMPLED_COLUMNS)).astype(int)
-    return np.ascontiguousarray(matrix[..., chosen] * np.float32(np.sqrt(outputs / len(chosen))))
+    if outputs <= _SAMPLED_COLUMNS + 2 * _EXTREME_COLUMNS:
+        return np.ascontiguousarray(matrix)
+    extreme = np.zeros(0, int)
+    if peaks is not None:
+        widest = np.argsort(-peaks)[: 2 * _EXTREME_COLUMNS]
+        leaning = (np.abs(matrix[0, widest]) * peaks[widest, None]).max(0)
+        norms = np.sqrt(np.einsum("kn,kn->n", matrix[0], matrix[0])) + _SMALLEST_SCALE
+        extreme = np.unique([np.argsort(-x)[:_EXTREME_COLUMNS] for x in (leaning, leaning / norms)])
+    others = np.setdiff1d(np.arange(outputs), extreme)
+    even = others[np.linspace(0, len(others) - 1, _SAMPLED_COLUMNS).astype(int)]
+    weight = np.float32(np.sqrt(len(others) / len(even)))
+    return np.concatenate([matrix[..., even] * weight, matrix[..., extreme]], axis=2)
 
 
-def expected_error(matrix: Array, grid: Grid, power: Array, factor: Array | None = None) -> float:
-    """The squared error in one row of outputs, if rounding errors are uniform and independent."""
+def expected_error(
+    matrix: Array,
+    grid: Grid,
+    power: Array,
+    factor: Array | None = None,
+    copies: Array | None = None,
+) -> float:
+    """The squared error in one row of outputs, if rounding errors are uniform and independent.
+
+    An output with far more than its share of the error counts for more. It is one that large
+    inputs and large weights drive together, and models give such outputs special roles.
+    """
+    energies = np.einsum("gkn,gkn->gn", matrix, matrix)
     if factor is not None:
-        matrix = matrix * factor[:, None]
+        matrix = matrix * (factor if copies is None else factor / copies)[:, None]
         power = np.divide(power, factor**2, out=np.zeros_like(power), where=factor != 0)
     starts = np.arange(0, matrix.shape[1], grid.block or matrix.shape[1])
     peaks = np.maximum.reduceat(np.abs(matrix), starts, axis=1).astype(np.float64)
     steps = peaks / ((grid.high - grid.low) / 2)
-    return float((np.square(steps).sum(2) * np.add.reduceat(power, starts, axis=1)).sum() / 12)
+    errors = np.einsum("gbn,gb->gn", steps**2 / 12, np.add.reduceat(power, starts, axis=1))
+    if factor is None or not (live := (errors > 0) & (energies > 0)).any():
+        return float(errors.sum())
+    shares = errors[live] / energies[live]
+    return float(errors[live] @ np.maximum(shares / (2 * np.median(shares)), 1) ** _CONCENTRATION)
 
 
 def _scales(matrix: Array, grid: Grid) -> Array:
@@ -130,7 +166,7 @@ def _in_half(scales: Array) -> Array:
 
 
 def _compensate(
-    levels: Array, steps: Array, grid: Grid, feedback: Feedback, transfer: Array
+    levels: Array, steps: Array, limits: tuple[Array, Array], feedback: Feedback, transfer: Array
 ) -> Array:
     """Round `levels`, each of which stands for a weight of level · step."""
     order = feedback.order
@@ -138,7 +174,7 @@ def _compensate(
     steps = steps[:, order] * feedback.spread[:, :, None]
     per_step = np.divide(1, steps, out=np.zeros_like(steps), where=np.abs(steps) > 1e-30)
     errors = np.empty_like(levels)
-    low, high = np.float32(grid.low), np.float32(grid.high)
+    lows, highs = (list(limit[order, 0]) for limit in limits)
     for start in range(0, len(order), _STEP):
         stop = min(start + _STEP, len(order))
         owed = transfer[:, start:stop, :start] @ errors[:, :start]
@@ -148,7 +184,8 @@ def _compensate(
             wanted *= per_step[:, k]
             level = levels[:, k]
             wanted += level
-            np.minimum(np.maximum(np.rint(wanted, out=wanted), low, out=wanted), high, out=wanted)
+            np.maximum(np.rint(wanted, out=wanted), lows[k], out=wanted)
+            np.minimum(wanted, highs[k], out=wanted)
             level -= wanted
             np.multiply(level, steps[:, k], out=errors[:, k])
             level[...] = wanted
