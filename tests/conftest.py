@@ -2,9 +2,15 @@ import os
 
 import pytest
 
+from narrowcast.runtime.devices import list_gpus
 from tests.service.processes import Serve
 
 pytest.register_assert_rewrite("tests.service.site")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not list_gpus():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

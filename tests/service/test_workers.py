@@ -1,5 +1,6 @@
 """Real workers and real jobs, with the faults that they must survive."""
 
+import os
 import signal
 
 import pytest
@@ -148,3 +149,25 @@ def test_a_worker_for_a_missing_gpu_says_so_and_does_not_register(local_site):
     assert result.returncode == 1
     assert "there is no cuda:63" in result.stderr
     assert local_site.get("/v1/workers")["items"] == []
+
+
+def test_a_gpu_that_runs_nothing_does_not_hold_up_gpu_jobs(local_site, tmp_path):
+    driver = tmp_path / "nvidia-smi"
+    driver.write_text("#!/bin/sh\necho '63, GPU-0, 1024 MiB, NVIDIA Imaginary'\n")
+    driver.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "63"}
+    home = local_site.settings.home
+    result = run_command("worker", "--device", "cuda:0", "--home", home, variables=variables)
+    assert result.returncode == 1
+    assert "NVIDIA Imaginary) is not usable" in result.stderr
+    assert local_site.get("/v1/workers")["items"] == []
+
+
+@pytest.mark.gpu
+def test_a_gpu_worker_measures_a_gpu_job(local_site):
+    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+    local_site.start_worker("--device", "cuda:0", variables=visible).wait_until_ready()
+    job = local_site.submit(target="cuda", precisions=["fp16"], objective="coverage")
+    result = local_site.ended(job)["result"]
+    assert (result["accepted"], result["emulated"]) == (True, False)
+    assert result["speedup"] is not None
