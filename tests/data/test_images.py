@@ -184,6 +184,13 @@ def test_a_guessed_normalisation_is_said(tmp_path, read):
     assert "a guess" in note
 
 
+def test_masks_are_neither_samples_nor_a_class(tmp_path, read):
+    files = {f"{folder}/{n}.png": plain(RED) for folder in ("photos", "masks") for n in range(2)}
+    dataset = read(write(tmp_path, files), MODEL)
+    assert (len(dataset), dataset.has_labels) == (2, False)
+    assert "Segmentation masks are not read, and 2 were left out." in dataset.notes
+
+
 def test_images_are_decoded_once(tmp_path, read):
     folder = twice(tmp_path, plain(RED))
     dataset = read(folder, MODEL)

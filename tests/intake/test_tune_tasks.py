@@ -79,15 +79,22 @@ def test_a_segmenter_from_a_folder_of_images(tmp_path):
 def test_a_language_model_from_lines_of_text(tmp_path):
     model = network(
         [
-            node("Gather", ["table", "input_ids"], ["embedded"]),
+            node("Gather", ["table", "input_ids"], ["words"]),
+            node("Gather", ["places", "position_ids"], ["positions"]),
+            node("Add", ["words", "positions"], ["new"]),
+            node("Concat", ["past_key_values.0.key", "new"], ["embedded"], axis=1),
             node("MatMul", ["embedded", "w"], ["hidden"]),
             node("MatMul", ["hidden", "v"], ["logits"]),
         ],
         [
-            (name, TensorProto.INT64, ["batch", "length"])
-            for name in ("input_ids", "attention_mask")
+            *(
+                (name, TensorProto.INT64, ["batch", "length"])
+                for name in ("input_ids", "attention_mask", "position_ids")
+            ),
+            ("past_key_values.0.key", TensorProto.FLOAT, ["batch", "past", WIDTH]),
         ],
         ("logits", ["batch", "length", len(WORDS)]),
+        places=normal(3, 32, WIDTH),
         table=normal(0, len(WORDS), WIDTH),
         w=normal(1, WIDTH, WIDTH) / 10,
         v=normal(2, WIDTH, len(WORDS)) / 10,

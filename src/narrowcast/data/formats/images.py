@@ -14,7 +14,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedIndex
 from narrowcast.data.files import IMAGE_SUFFIXES, Files
 from narrowcast.data.formats.base import Fit, Format
-from narrowcast.data.images.labelling import read_image_labels
+from narrowcast.data.images.labelling import read_image_labels, without_masks
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.images.settings import read_image_settings
 from narrowcast.data.labels import Labels, plan_labels
@@ -44,7 +44,8 @@ class Images(Format):
     def __init__(self, files: Files) -> None:
         from narrowcast.data.images.decode import check_image
 
-        self._files, self._images = files, files.ending(*IMAGE_SUFFIXES)
+        found = files.ending(*IMAGE_SUFFIXES)
+        self._files, self._images = files, without_masks(found)
         for image in self._images:
             check_image(image)
         table = self._table = read_image_labels(files, self._images)
@@ -55,6 +56,8 @@ class Images(Format):
             settings |= read_image_settings(file)
             attachments.append(IMAGE_SETTINGS)
         notes = [] if table is None else list(table.notes)
+        if masks := len(found) - len(self._images):
+            notes.append(f"Segmentation masks are not read, and {masks:,} were left out.")
         if unread := [file.name for file in files.ending(*_UNREAD_SUFFIXES)]:
             notes.append(f"Images in formats that are not read were left out: {quoted(unread)}.")
         self.info = DatasetInfo(

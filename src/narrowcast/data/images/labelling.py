@@ -12,7 +12,17 @@ from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
 from narrowcast.wording import quoted
 
+_MASK_FOLDERS = {"masks", "labels", "annotations", "segmentations", "segmentationclass", "trimaps"}
 _LABEL_FILES = ("labels", "label", "metadata")
+
+
+def without_masks(images: Sequence[File]) -> list[File]:
+    """A folder of segmentation masks, named after the images, holds no samples and is no class."""
+    masks = {each for each in images if _MASK_FOLDERS & set(map(str.casefold, each.folders))}
+    others = [each for each in images if each not in masks]
+    stems = {each.stem for each in others}
+    are_masks = all(each.suffix == ".png" and each.stem in stems for each in masks)
+    return others if are_masks else list(images)
 
 
 def read_image_labels(files: Files, images: Sequence[File]) -> Table | None:
