@@ -14,7 +14,7 @@ export class ApiError extends Error {
   }
 
   get isPassing() {
-    return this.status === 0 || this.status >= 500;
+    return [0, 502, 503, 504].includes(this.status);
   }
 }
 

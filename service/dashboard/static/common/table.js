@@ -4,7 +4,7 @@ import { fill, h } from "./dom.js";
 import * as format from "./format.js";
 import { button } from "./widgets.js";
 
-const PAGE_SIZE = 12;
+const PAGE_SIZE = matchMedia("(max-width: 720px)").matches ? 6 : 12;
 
 /** `mark(row)` gives a row's attributes. On a phone, the rows of a `stacked` table become blocks. */
 export function table(label, columns, rows, { mark, stacked = true } = {}) {

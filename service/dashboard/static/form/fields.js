@@ -33,9 +33,9 @@ export function whole(label, attributes) {
 /** `choices` are pairs of a value and its text. */
 export function menu(label, choices, { hint } = {}) {
   return (initial) => {
-    const options = choices.map(([value, name]) => h("option", { value }, name));
-    const control = h("select", { value: initial }, options);
-    const read = () => choices[control.selectedIndex]?.[0] ?? undefined;
+    const option = ([value, name]) => h("option", { selected: value === initial }, name);
+    const control = h("select", choices.map(option));
+    const read = () => choices[control.selectedIndex][0] ?? undefined;
     return { element: labelled(label, hint, control), control, read };
   };
 }

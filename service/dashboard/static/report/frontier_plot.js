@@ -74,17 +74,20 @@ export function frontierFigure(series, gain, colour, picked) {
   };
   const data = series.flatMap(({ report: { frontier }, colour: name, label }) => {
     const color = colour(name);
-    const named = (kind) => (label ? `${label}: ${kind.toLowerCase()}` : kind);
+    // Two reports are told apart by colour, and the legend has only their chosen points.
+    const showlegend = !label;
     return [
-      trace(frontier.filter((point) => !point.measured), named("Predicted"), {
+      trace(frontier.filter((point) => !point.measured), "Predicted", {
+        showlegend,
         mode: "lines+markers",
         line: { color, width: 1.5, dash: "dot" },
         marker: { color: colour("surface"), size: 7, line: { color, width: 1.5 } },
       }),
-      trace(frontier.filter((point) => point.measured && !point.chosen), named("Measured"), {
+      trace(frontier.filter((point) => point.measured && !point.chosen), "Measured", {
+        showlegend,
         marker: { color, size: 9 },
       }),
-      trace(frontier.filter((point) => point.chosen), named("Chosen"), {
+      trace(frontier.filter((point) => point.chosen), label ? `Chosen by ${label}` : "Chosen", {
         marker: { color: label ? color : colour("good"), size: 14, symbol: "diamond" },
       }),
     ];
@@ -92,7 +95,11 @@ export function frontierFigure(series, gain, colour, picked) {
   const ring = { color: colour("text"), size: 22, symbol: "circle-open", line: { width: 2 } };
   if (picked) data.push(trace([picked], "Picked", { marker: ring, hoverinfo: "skip" }));
 
-  const limits = [...new Set(series.map(({ report }) => mainRequirement(report).tolerance))];
+  const tolerances = [...new Set(series.map(({ report }) => mainRequirement(report).tolerance))];
+  const limits = tolerances.map((tolerance, index) => ({
+    tolerance,
+    color: colour(tolerances.length > 1 ? series[index].colour : "bad"),
+  }));
   const metric = mainRequirement(series[0].report).name;
   return {
     data,
@@ -100,30 +107,32 @@ export function frontierFigure(series, gain, colour, picked) {
       showlegend: true,
       xaxis: { title: `Loss${metric ? ` in ${metric}` : ""}${scale.remark}`, ...scale.axis },
       yaxis: { title: GAINS[gain].title, ...GAINS[gain].axis },
-      shapes: limits.map((limit, index) => toleranceLine(limit, scale, colour("bad"), index)),
+      shapes: limits.map((limit) => toleranceLine(limit, scale)),
+      annotations: limits.map((limit, row) => toleranceLabel(limit, row, scale, colour("surface"))),
     },
   };
 }
 
-function toleranceLine(tolerance, scale, color, index) {
+function toleranceLine({ tolerance, color }, scale) {
   const x = scale.place(tolerance);
+  const line = { color, width: 1.5, dash: "dash" };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+}
+
+/** Each `row` is higher than the last, so that two labels cannot collide. */
+function toleranceLabel({ tolerance, color }, row, scale, bgcolor) {
+  const x = scale.coordinate(tolerance);
+  const isOnTheRight = x > 0.3 * scale.axis.range[0] + 0.7 * scale.axis.range[1];
   return {
-    type: "line",
-    x0: x,
-    x1: x,
+    text: `tolerance ${format.number(tolerance)}`,
+    x,
+    xanchor: isOnTheRight ? "right" : "left",
+    xshift: isOnTheRight ? -3 : 3,
+    y: 0.1 + 0.09 * row,
     yref: "paper",
-    y0: 0,
-    y1: 1,
-    layer: "below",
-    line: { color, width: 1.5, dash: "dash" },
-    label: {
-      text: ` tolerance ${format.number(tolerance)} `,
-      textposition: index % 2 ? "middle" : "start",
-      textangle: 0,
-      xanchor: scale.isOnTheRight(x) ? "right" : "left",
-      yanchor: "bottom",
-      font: { color },
-    },
+    showarrow: false,
+    bgcolor,
+    font: { color },
   };
 }
 
@@ -135,7 +144,9 @@ function lossScale(reports) {
   ]);
   const positive = losses.filter((loss) => loss > 0);
   if (positive.length === 0) {
-    return { place: (loss) => loss, isOnTheRight: () => false, axis: {}, remark: "" };
+    const same = (loss) => loss;
+    const reach = -Math.min(...losses) || 0.01;
+    return { place: same, coordinate: same, axis: { range: [-1.2 * reach, reach] }, remark: "" };
   }
   const isClipped = positive.length < losses.length;
   const [low, high] = [Math.min(...positive) / (isClipped ? 4 : 1), Math.max(...positive)];
@@ -144,7 +155,7 @@ function lossScale(reports) {
   const dtick = decades > 2.2 ? Math.ceil(decades / 6) : "D2";
   return {
     place: (loss) => Math.max(loss, low),
-    isOnTheRight: (loss) => Math.log10(loss) > range[0] + 0.7 * decades,
+    coordinate: (loss) => Math.log10(Math.max(loss, low)),
     axis: { type: "log", range, dtick, tickformat: "~g" },
     remark: isClipped ? " (leftmost: no loss)" : "",
   };
