@@ -37,14 +37,7 @@ class Result:
         """
         destination = Path(path)
         check_destination(destination, self._inputs)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent) as staging:
-            if destination.suffix.lower() == ".zip":
-                copies = [Path(staging, destination.name)]
-                write_zip(copies[0], {file.name: file for file in self._files})
-            else:
-                copies = [shutil.copyfile(file, Path(staging, file.name)) for file in self._files]
-            return place_files(copies, destination)
+        return save_files(self._files, destination)
 
     def __repr__(self) -> str:
         return f"<Result: {self.report.summary}>"
@@ -102,7 +95,7 @@ def tune(
                 data=sources.data,
                 spec=spec,
                 work_dir=work_dir,
-                cache=_open_cache(home),
+                cache=open_cache(home),
                 custom_metric=custom,
                 on_progress=on_progress or (lambda progress: None),
             )
@@ -110,7 +103,18 @@ def tune(
         return Result(outcome.report, outcome.files, sources.originals)
 
 
-def _open_cache(home: StrPath | None) -> Cache:
+def save_files(files: Sequence[Path], destination: Path) -> list[Path]:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent) as staging:
+        if destination.suffix.lower() == ".zip":
+            copies = [Path(staging, destination.name)]
+            write_zip(copies[0], {file.name: file for file in files})
+        else:
+            copies = [shutil.copyfile(file, Path(staging, file.name)) for file in files]
+        return place_files(copies, destination)
+
+
+def open_cache(home: StrPath | None) -> Cache:
     if home is None:
         return NoCache()
     try:

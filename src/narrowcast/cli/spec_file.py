@@ -28,19 +28,24 @@ def build_spec(file: Path | None, flags: Mapping[str, Any]) -> Spec:
     return parse_spec(options)
 
 
-def read_spec_file(path: Path) -> dict[str, Any]:
-    """A YAML or JSON mapping of `Spec`'s fields, spelled with underscores or as flags are."""
+def read_document(path: Path) -> Any:
+    """YAML or JSON."""
     try:
         content = path.read_bytes()
         try:
-            options = json.loads(content)  # JSON may be indented with tabs, which YAML forbids
+            return json.loads(content)  # JSON may be indented with tabs, which YAML forbids
         except ValueError:
-            options = yaml.safe_load(content)
+            return yaml.safe_load(content)
     except OSError as error:
         raise SpecError(f"cannot read {path} ({error.strerror}): check the path") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         fault = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise SpecError(f"{path} is not valid YAML or JSON: {fault}") from None
+
+
+def read_spec_file(path: Path) -> dict[str, Any]:
+    """A YAML or JSON mapping of `Spec`'s fields, spelled with underscores or as flags are."""
+    options = read_document(path)
     if not isinstance(options, dict | None):
         raise SpecError(f"{path} must map options to values, such as `tolerance: 0.01`")
     options = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}

@@ -11,7 +11,7 @@ from narrowcast.graph.walk import name_of
 from narrowcast.recipes.base import Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.half_safety import HEADROOM, exact_nodes, range_fault
-from narrowcast.recipes.op_classes import class_of
+from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 from narrowcast.recipes.products import swap_weight
 from narrowcast.recipes.storage import half_constant
@@ -53,10 +53,7 @@ class Half(Recipe):
         stored = {name_of(stored_behind(value)) for value in given}
         constants = {name: t for name, t in op.constants.items() if name in stored}
         tensors = self.ranged(op, context)
-        prone = kind in ("fp32", "accumulating")
-        if prone and not all(name in context.observations.spreads for name in tensors):
-            return "it is prone to overflow, and its range is unknown"
-        headroom = _WIDE_HEADROOM if prone else HEADROOM
+        headroom = _WIDE_HEADROOM if kind in PRONE_TO_OVERFLOW else HEADROOM
         if fault := range_fault(tensors, constants.items(), self._dtype, context, headroom):
             return fault
         form: Form = self._form

@@ -5,6 +5,7 @@ from typing import Literal
 import onnx_ir as ir
 
 OpClass = Literal["low", "fp32", "accumulating", "neutral", "widest"]
+PRONE_TO_OVERFLOW: tuple[OpClass, ...] = ("fp32", "accumulating")
 
 _CLASSES: dict[OpClass, str] = {
     "low": "Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN",

@@ -6,16 +6,21 @@ run of the model, and no knowledge of the metric.
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
 from narrowcast.data.dataset import Batch
-from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.search.risk import expected_loss
 from narrowcast.search.scoring import Column, Examiner, Outputs, join_columns
 from narrowcast.search.study import Study
 
+Example = tuple[Batch, Outputs, Outputs]
+"""A batch, fp32's outputs and noise for them."""
+_FIRST_SIZE = 0.02
+_MASK = 1e30
 _MOST_VALUES = 10**6
 _MOST_BATCHES = 256
 _ROUNDS = 4
@@ -24,17 +29,10 @@ _LEAST_BUDGET = 1e-30
 
 def first_budgets(study: Study, examiner: Examiner) -> Array:
     """[requirements × buckets]"""
-    examples = _examples(examiner)
     rng = np.random.default_rng(study.spec.seed)
-    budgets = []
-    for requirement in study.requirements:
-        by_output: dict[str, list[Pair]] = {}
-        for batch, outputs in examples:
-            for name, pair in requirement.pairs(outputs, outputs, batch).items():
-                if pair is not None and pair.fp32.dtype.kind == "f" and pair.fp32.size:
-                    by_output.setdefault(name, []).append(pair)
-        share = examiner.samples / len(study.buckets)
-        budgets.append(_search(requirement, next(iter(by_output.values()), []), share, rng))
+    examples = [(batch, outputs, _noise(outputs, rng)) for batch, outputs in _examples(examiner)]
+    samples = examiner.samples / len(study.buckets)
+    budgets = [_search(requirement, examples, samples) for requirement in study.requirements]
     return np.repeat(budgets, len(study.buckets)).clip(min=_LEAST_BUDGET)
 
 
@@ -48,39 +46,44 @@ def _examples(examiner: Examiner) -> list[tuple[Batch, Outputs]]:
     return examples
 
 
-def _search(
-    requirement: Requirement, pairs: Sequence[Pair], samples: float, rng: np.random.Generator
-) -> float:
-    metric, tolerance = requirement.metric, requirement.tolerance
-    budget = float(tolerance ** (1 / metric.drift_power))
-    if not pairs or not tolerance:
-        return budget
-    # Each direction is taken both ways, so that lucky changes cancel.
-    noises = [rng.standard_normal(pair.fp32.shape, np.float32) for pair in pairs]
-    directions = [
-        *zip(pairs, noises, strict=True),
-        *zip(pairs, map(np.negative, noises), strict=True),
-    ]
+def _noise(outputs: Outputs, rng: np.random.Generator) -> Outputs:
+    """For each float output, noise as large as its finite values."""
+    noise = {}
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            finite = value[np.abs(value) < _MASK]
+            size = float(finite.std(dtype=np.float64)) if finite.size else 0.0
+            noise[name] = size * rng.standard_normal(value.shape, np.float32)
+    return noise
 
-    def column(size: float) -> Column:
-        parts = []
-        for pair, noise in directions:
-            moved = pair.fp32 + size * (noise if pair.valid is None else noise * pair.valid)
-            shaken = Pair(moved, pair.fp32, pair.batch, pair.valid, pair.declared)
-            parts.append(
-                Column(np.array(pair.batch.samples), metric.terms(shaken), metric.drift(shaken))
-            )
-        return join_columns(parts)
 
-    fp32 = column(0.0)
-    size = 0.02 * float(np.mean([np.std(pair.fp32, dtype=np.float64) for pair in pairs]) or 1)
-    for _ in range(_ROUNDS):
-        shaken = column(size)
-        loss, error = expected_loss(requirement, shaken, fp32)
-        risk = max(loss, 0) + 1.645 * error * math.sqrt(min(len(shaken.samples) / samples, 2))
-        ratio = float(np.clip(tolerance / max(risk, 1e-300), 1e-3, 30) ** (1 / metric.drift_power))
-        budget = float(shaken.drifts.mean()) * ratio or budget
-        if 0.7 < ratio < 1.4:
+def _shake(requirement: Requirement, examples: Sequence[Example], size: float) -> dict[str, Column]:
+    """Each direction is taken both ways, so that lucky changes cancel."""
+    metric, parts = requirement.metric, dict[str, list[Column]]()
+    for (batch, outputs, noise), sign in product(examples, (1, -1)):
+        shaken = {**outputs, **{name: outputs[name] + sign * size * noise[name] for name in noise}}
+        for name, pair in requirement.pairs(shaken, outputs, batch).items():
+            if pair is not None:
+                column = Column(np.array(batch.samples), metric.terms(pair), metric.drift(pair))
+                parts.setdefault(name, []).append(column)
+    return {name: join_columns(columns) for name, columns in parts.items()}
+
+
+def _search(requirement: Requirement, examples: Sequence[Example], samples: float) -> float:
+    tolerance, power = requirement.tolerance, requirement.metric.drift_power
+    budget, size = float(tolerance ** (1 / power)), _FIRST_SIZE
+    fp32 = _shake(requirement, examples, 0)
+    for _ in range(_ROUNDS if tolerance else 0):
+        shaken = _shake(requirement, examples, size)
+        name = max(shaken, key=lambda name: float(shaken[name].drifts.mean()), default=None)
+        if name is None or len(shaken[name].samples) != len(fp32[name].samples):
             break
-        size *= min(math.sqrt(ratio), 4)
-    return budget if math.isfinite(budget) else tolerance
+        loss, error = expected_loss(requirement, shaken[name], fp32[name])
+        risk = max(loss, 0) + 1.645 * error * math.sqrt(min(len(fp32[name].samples) / samples, 2))
+        ratio = float(np.clip(tolerance / max(risk, 1e-300), 1e-3, 30) ** (1 / power))
+        if not 0 < (found := float(shaken[name].drifts.mean()) * ratio) < math.inf:
+            break
+        budget, size = found, size * min(math.sqrt(ratio), 4)
+        if 0.25 < ratio < 4:  # near enough to extrapolate
+            break
+    return budget

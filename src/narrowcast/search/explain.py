@@ -88,7 +88,7 @@ def _without_choice(study: Study, menu: Menu, dtype: ir.DataType) -> str:
         return menu.reason
     if node.domain:
         return f"operators of the domain {node.domain} are left alone"
-    return f'no allowed recipe lowers such a {node.op_type} on target "{study.spec.target}"'
+    return f'no allowed recipe applies to this {node.op_type} on target "{study.spec.target}"'
 
 
 class _Explainer:

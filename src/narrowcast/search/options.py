@@ -8,7 +8,7 @@ from narrowcast.graph.walk import name_of
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
-from narrowcast.recipes.op_classes import class_of
+from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import Op
 from narrowcast.recipes.registry import RECIPES
 from narrowcast.recipes.rules import Restriction
@@ -94,9 +94,23 @@ def _menu(study: Study, context: Context, op: Op, recipes: Sequence[Recipe]) -> 
         menu.choices.append(Choice(op, recipe, offer))
     if menu.pinned:  # a pin asks for low-precision arithmetic, where there is any
         menu.choices = [c for c in menu.choices if not c.recipe.only_stores] or menu.choices
-    elif context.emulated and class_of(op.node) == "accumulating" and menu.choices:
-        menu.choices, menu.reason = [], "it sums many values, and emulation cannot show that error"
+    else:
+        for choice in list(menu.choices):
+            if reason := _doubt(choice, context):
+                menu.strike(choice, reason)
     return menu
+
+
+def _doubt(choice: Choice, context: Context) -> str | None:
+    """Why a half-precision choice that could be made would not be trustworthy."""
+    kind = class_of(choice.op.node)
+    if kind not in PRONE_TO_OVERFLOW or not {"fp16", "bf16"} & {*choice.offer.writes.values()}:
+        return None
+    if kind == "accumulating" and context.emulated:
+        return "it sums many values, and emulation cannot show that error"
+    if not context.observations.spreads.keys() >= {*choice.recipe.ranged(choice.op, context)}:
+        return "it is prone to overflow, and its range is unknown"
+    return None
 
 
 def _check_pins(study: Study, menus: Sequence[Menu]) -> None:

@@ -1,0 +1,90 @@
+"""`narrowcast convert`: applies a plan without a search."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from narrowcast.cli.options import AsJson, Home, resolve_home
+from narrowcast.cli.tables import printable
+from narrowcast.errors import SpecError
+from narrowcast.report import Plan
+from narrowcast.spec import describe_faults, parse_spec
+
+
+def convert(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, a zip or hf://OWNER/REPO/FILE.")
+    ],
+    plan: Annotated[
+        Path, typer.Option(metavar="FILE", help="A plan as JSON or YAML, or a JSON report.")
+    ],
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Samples to calibrate the recipes with.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="OUT.onnx", help="[default: MODEL.tuned.onnx]"),
+    ] = None,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The batch size, seed and preprocessing.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
+    preprocessor: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
+    home: Home = None,
+    as_json: AsJson = False,
+) -> None:
+    """Apply a plan, also to a retrained model of the same structure. There is no verdict."""
+    from narrowcast.api import open_cache, save_files
+    from narrowcast.cli.progress import show_progress
+    from narrowcast.cli.spec_file import read_spec_file
+    from narrowcast.destinations import check_destination
+    from narrowcast.search.convert import convert as apply_plan
+    from narrowcast.search.job import Job
+    from narrowcast.sources import Attached, gather_sources
+
+    chosen, options = _read_plan(plan)
+    destination = out or Path(f"{Path(model).stem}.tuned.onnx")
+    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch, show_progress() as show:
+        sources = gather_sources(model, data, Path(scratch), Attached(tokenizer, preprocessor))
+        check_destination(destination, [*sources.originals, plan])
+        job = Job(
+            model=sources.model,
+            data=sources.data,
+            spec=parse_spec(options | ({} if spec is None else read_spec_file(spec))),
+            work_dir=Path(tempfile.mkdtemp(dir=scratch)),
+            cache=open_cache(resolve_home(home)),
+            on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
+        )
+        converted = apply_plan(job, chosen)
+        files = [str(file) for file in save_files(converted.files, destination)]
+    if as_json:
+        answer = {"files": files, "lowered_ops": converted.lowered}
+        print(json.dumps(answer | {"relative_l2": converted.distance}))
+        return
+    print(f"Lowered {converted.lowered} ops. The accuracy is not verified.")
+    if converted.distance is not None:
+        print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")
+    print(printable(f"Wrote {', '.join(files)}"))
+
+
+def _read_plan(path: Path) -> tuple[Plan, dict[str, Any]]:
+    """The plan and, from a report, the options of the job that found it."""
+    from narrowcast.cli.spec_file import read_document
+
+    content, options = read_document(path), {}
+    if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
+        content, options = content["plan"], content["spec"]
+    if not isinstance(content, dict):
+        raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
+    for name in content.keys() - Plan.model_fields.keys():
+        raise SpecError(
+            f'{path}: a plan has no field "{name}", only {", ".join(Plan.model_fields)}'
+        )
+    try:
+        return Plan.model_validate(content), options
+    except ValidationError as error:
+        raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None

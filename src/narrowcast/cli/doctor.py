@@ -1,0 +1,51 @@
+"""`narrowcast doctor` and `narrowcast op-classes`: what can be done here."""
+
+import json
+import textwrap
+from dataclasses import asdict
+
+from narrowcast.cli.options import AsJson
+from narrowcast.cli.tables import print_table
+from narrowcast.spec import TARGET_PRECISIONS
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Say what this machine can do for each target, and what is missing."""
+    from narrowcast.runtime.devices import list_gpus
+    from narrowcast.runtime.diagnosis import diagnose
+    from narrowcast.search.study import describe_environment
+
+    machine = describe_environment(None)
+    findings = diagnose(machine.cpu, machine.instruction_sets, list_gpus())
+    if as_json:
+        targets = [asdict(f) | {"precisions": TARGET_PRECISIONS[f.target]} for f in findings]
+        print(json.dumps(machine.model_dump(exclude={"gpu"}) | {"targets": targets}))
+        return
+    print(f"{machine.cpu}, {machine.cores} cores: {' '.join(machine.instruction_sets)}")
+    print(", ".join(f"{name} {version}" for name, version in machine.versions.items()), end="\n\n")
+    print_table(
+        ("TARGET", "STATE", "PRECISIONS", "DETAIL"),
+        (
+            (
+                f.target,
+                f.state,
+                ",".join(TARGET_PRECISIONS[f.target]),
+                f.detail if f.target == "cpu" or not f.device else f"{f.device}: {f.detail}",
+            )
+            for f in findings
+        ),
+    )
+
+
+def op_classes(as_json: AsJson = False) -> None:
+    """List where each op type starts in half precision."""
+    from narrowcast.recipes.op_classes import MEANINGS, describe_op_classes
+
+    classes = describe_op_classes()
+    if as_json:
+        print(json.dumps(classes))
+        return
+    for name, members in classes.items():
+        print(f"{name}: {MEANINGS[name]}")
+        lines = members if name == "by_attribute" else textwrap.wrap(" ".join(members), 96)
+        print(*(f"  {line}" for line in lines), sep="\n", end="\n\n")

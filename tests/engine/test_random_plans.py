@@ -1,0 +1,46 @@
+"""Any plan on any graph gives a valid model that still computes about the same."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.engine import checks
+from tests.engine.applying import open_bench
+from tests.engine.nets import build_case
+from tests.engine.random_graphs import random_model
+
+SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "16")))
+
+
+def random_plan(bench, rng, precisions):
+    plan = []
+    for choices in bench.choices.values():
+        usable = [choice for choice in choices if choice.recipe.precision in precisions]
+        if usable and rng.random() < 0.8:
+            plan.append(usable[rng.integers(len(usable))])
+    return plan
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_cpu_plans(seed, tmp_path):
+    model, data = build_case(random_model, tmp_path, seed=seed)
+    rng = np.random.default_rng(seed)
+    with open_bench(model, data) as bench:
+        for precisions, limit in [((), 1e-5), *[(("int8", "fp16"), 0.12)] * 2, (("int4",), 0.5)]:
+            tuned = bench.write(random_plan(bench, rng, precisions))
+            checks.assert_valid_with_same_interface(model, tuned)
+            assert checks.distance(model, tuned, data) < limit
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_gpu_plans(seed, tmp_path):
+    model, data = build_case(random_model, tmp_path, samples=8, seed=1000 + seed)
+    rng = np.random.default_rng(seed)
+    with open_bench(model, data, target="tensorrt", keep_fp32_weights=seed % 4 == 0) as bench:
+        for precisions, limit in [(("fp16",), 0.01), (("fp16", "bf16", "int8", "fp8"), 0.3)]:
+            tuned = bench.write(random_plan(bench, rng, precisions))
+            checks.assert_valid_with_same_interface(model, tuned)
+            checks.assert_no_redundant_casts(tuned)
+            few = list(checks.feeds(data))[:2]
+            assert checks.distance(model, tuned, few, true_halves=True) < limit
