@@ -21,8 +21,8 @@ from narrowcast.client import Client
 from narrowcast.spec import Rule, Spec
 
 TABLES, ROWS, WIDTH = 4, 140_000, 1024
-# The tables stay in fp32, so that the result is over 2 GB as well.
-SPEC = Spec(metric="cosine", batch_size=8, rules=[Rule(op_type="Gather", precisions=["fp32"])])
+KEEP_TABLES = Rule(op_type="Gather", precisions=["fp32"])  # so that the result is over 2 GB too
+SPEC = Spec(metric="cosine", batch_size=8, threads=1, rules=[KEEP_TABLES])
 
 
 def write_model(path: Path) -> None:
