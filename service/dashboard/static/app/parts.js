@@ -98,6 +98,8 @@ export class Listing {
   /** Goes back to the first page, after the filters have changed. */
   restart() {
     this.#cursors = [null];
+    this.#next = null;
+    this.older.ariaDisabled = true;
     this.refresh().catch((error) => showError(this.errors, error));
   }
 

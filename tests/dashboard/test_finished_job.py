@@ -1,0 +1,147 @@
+"""Reading, rerunning and comparing real jobs."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from narrowcast.spec import Rule, Spec
+from tests.dashboard.browsing import (
+    HOSTILE,
+    PHONE,
+    brightness,
+    button,
+    overflow,
+    press_for_new_job,
+    region,
+    rows,
+    wait_for_chart,
+)
+
+
+def tab_to(page, control):
+    for _ in range(80):
+        page.keyboard.press("Tab")
+        if control.evaluate("(element) => element === document.activeElement"):
+            return
+    pytest.fail("the Tab key never reached the control")
+
+
+def test_names_stay_text_and_no_other_host_is_asked(page, job, server_url):
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    for address, text in [
+        (f"jobs/{job.id}", HOSTILE),
+        (f"jobs?model_id={job.model_id}", job.dataset_name),
+        (f"models/{job.model_id}", job.model_name),
+        (f"new?from={job.id}", job.model_name),
+        ("datasets", job.dataset_name),
+    ]:
+        page.goto(f"/#/{address}")
+        expect(page.get_by_text(text).filter(visible=True).first).to_be_visible()
+        assert page.locator("main :is(script, img, b)").count() == 0
+    assert all(url.startswith((server_url, "data:")) for url in requested)
+
+
+def test_pin_an_op_by_keyboard_then_compare(page, client, job):
+    page.goto(f"/#/jobs?model_id={job.model_id}&status=succeeded")
+    tab_to(page, page.locator(f'a[href="#/jobs/{job.id}"]'))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1, name=job.model_name)).to_be_focused()
+
+    op_map = page.get_by_role("slider", name="Ops in graph order")
+    tab_to(page, op_map)
+    page.keyboard.press("ArrowRight")
+    expect(op_map).to_have_attribute("aria-valuetext", re.compile("^relu Relu"))
+    for key in ("End", "Enter", "Tab"):
+        page.keyboard.press(key)
+    expect(page.get_by_label("Pin second")).to_be_focused()
+    page.keyboard.press("ArrowDown")
+    expect(region(page, "Rerun")).to_contain_text("1 op pinned")
+    tab_to(page, button(page, "Rerun"))
+
+    pinned = press_for_new_job(page, "Rerun")
+    expect(page.get_by_label("Pin second")).to_have_value("fp32")
+    report = client.report(pinned)
+    assert report.spec.rules == (Rule(name="second", precisions=("fp32",)),)
+    assert list(report.plan.recipes) == [HOSTILE]
+    assert report.reused_cache
+    page.get_by_label("Pin second").select_option("auto")
+    expect(region(page, "Rerun")).to_contain_text("1 op unpinned")
+    button(page, "Discard").click()
+    expect(page.get_by_label("Pin second")).to_have_value("fp32")
+
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    for each in (job.id, pinned):
+        page.get_by_label(f"Compare job {each[-6:]}").press("Space")
+    button(page, "Compare").press("Enter")
+    expect(rows(page, "Ops that differ")).to_have_text([re.compile("^secondMatMulint8.*fp32$")])
+    expect(rows(page, "Options that differ")).to_have_text([re.compile("^rules.*name second")])
+    wait_for_chart(page)
+
+
+def test_a_point_on_the_plot_sets_the_tolerance_of_a_rerun(page, client, job, report):
+    # The plot's first points are the predicted ones. This one is set apart from all others.
+    aim = report.frontier[0].model_copy(
+        update={"loss": 0.2, "tolerance": 0.2341, "measured": False, "chosen": False}
+    )
+    shown = report.model_copy(update={"frontier": [aim, *report.frontier]})
+    page.route(
+        f"**/{job.id}/report", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
+    )
+    page.goto(f"/#/jobs/{job.id}")
+    wait_for_chart(page)
+    expect(page.locator("narrowcast-chart")).to_contain_text("tolerance 0.01")
+    expect(region(page, "Rerun")).to_be_hidden()
+    page.locator(".scatterlayer .point").first.hover(force=True)
+    expect(page.locator(".hovertext")).to_contain_text("Loss 0.2")
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.get_by_role("radio", name="Predicted, loss 0.2")).to_be_checked()
+
+    rerun = client.job(press_for_new_job(page, "Rerun"))
+    assert rerun.spec == job.spec.model_copy(update={"tolerance": 0.24})
+
+
+def test_an_emulated_job_shows_no_speed(page, client, job):
+    spec = Spec(target="cuda", objective="coverage", precisions=("fp16",), emulate=True)
+    emulated = client.submit(job.model_id, job.dataset_id, spec)
+    page.goto(f"/#/jobs/{emulated.id}")
+    expect(page.locator(".figures")).to_contain_text("emulated, latency not measured")
+    wait_for_chart(page)
+    expect(page.locator("main")).not_to_contain_text(re.compile(r"×|\d ms|Time saved"))
+
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    row = rows(page, "Jobs").filter(has_text=emulated.id[-6:])
+    expect(row).to_contain_text("emulated, latency not measured")
+
+
+def test_the_page_and_its_chart_follow_the_colour_scheme(page, job):
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"/#/jobs/{job.id}")
+    wait_for_chart(page)
+    body, plot = page.locator("body"), page.locator(".main-svg").first
+    assert brightness(body, "color") > 0.8
+    assert brightness(body, "backgroundColor") < 0.2
+    assert brightness(plot, "backgroundColor") < 0.2
+
+    page.emulate_media(color_scheme="light")
+    expect(plot).to_have_css("background-color", "rgb(255, 255, 255)")
+    assert brightness(body, "color") < 0.2
+
+
+def test_every_page_fits_a_phone(page, job):
+    page.set_viewport_size(PHONE)
+    for address, landmark in [
+        ("jobs", "Created"),
+        (f"jobs/{job.id}", "tolerance 0.01"),
+        (f"new?from={job.id}", "The data fits"),
+        (f"compare?a={job.id}&b={job.id}", "Chosen by B"),
+        ("models", "Uploaded"),
+        (f"datasets/{job.dataset_id}", "163 samples"),
+        ("workers", "Last seen"),
+    ]:
+        page.goto(f"/#/{address}")
+        expect(page.locator("main")).to_contain_text(landmark)
+        page.locator("details").evaluate_all("(all) => all.forEach((each) => each.open = true)")
+        assert overflow(page) == 0, address

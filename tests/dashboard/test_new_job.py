@@ -1,0 +1,194 @@
+"""From a user's files to a downloaded model."""
+
+import json
+
+import numpy as np
+import onnx
+import onnx.parser
+from PIL import Image
+from playwright.sync_api import expect
+
+from narrowcast.spec import Spec
+from tests.dashboard.browsing import (
+    button,
+    choose,
+    download,
+    drop,
+    press_for_new_job,
+    region,
+    rows,
+    wait_for_chart,
+)
+from tests.data.helpers import tokenizer_json, write
+from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_data, write_model
+
+FITS = "The data fits the model"
+
+
+def write_graph(path, text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}'), path)
+    return path
+
+
+def test_from_upload_to_download(page, client, tmp_path):
+    model = write_model(tmp_path / "dense.onnx", seed=11)
+    page.goto("/")
+    page.get_by_role("link", name="New job").click()
+    expect(button(page, "Start job")).to_be_disabled()
+    drop(page, "Model", model)
+    expect(rows(page, "Inputs")).to_have_text(["xfloat32[batch, 128]"])
+    expect(page.get_by_text("the result will be unverified")).to_be_visible()
+    choose(page, "Data", write_data(tmp_path / "samples.npz"))
+    expect(region(page, "Data")).to_contain_text("160 samples")
+    page.get_by_role("radio", name="Size").check()
+    page.get_by_label("Metric", exact=True).select_option("cosine")
+    page.get_by_label("Tolerance", exact=True).fill("0.002")
+    page.get_by_role("checkbox", name="int4").uncheck()
+    expect(page.get_by_text(f"{FITS}, and will be scored by cosine")).to_be_visible()
+
+    job_id = press_for_new_job(page, "Start job")
+    expect(region(page, "Verdict")).to_contain_text("confirmed")
+    wait_for_chart(page)
+    report = client.report(job_id)
+    asked = Spec(objective="size", metric="cosine", tolerance=0.002, precisions=("fp16", "int8"))
+    assert report.spec == asked
+    expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(rows(page, "Trials")).to_have_count(len(report.trials))
+    expect(rows(page, "Samples that changed most").first).to_contain_text(
+        report.changed_samples[0].name
+    )
+
+    def save(label, name):
+        return download(page, page.get_by_role("link", name=label), tmp_path / name)
+
+    def save_from_menu(label, name):
+        button(page, "More").click()
+        return save(label, name).read_text()
+
+    tuned = save("Download model", "tuned.onnx")
+    assert tuned.stat().st_size < model.stat().st_size / 1.5
+    assert cosine_between(model, tuned) > 0.998
+    assert json.loads(save_from_menu("Download plan", "plan")) == report.plan.model_dump()
+    assert json.loads(save_from_menu("report (JSON)", "json")) == report.model_dump(mode="json")
+    assert "MatMul" in save_from_menu("Download ops", "ops.csv")
+    save_from_menu("report (HTML)", "report.html")
+
+    button(page, "More").click()
+    button(page, f"Delete job {job_id[-6:]}").click()
+    expect(page.get_by_role("heading", name="Jobs", exact=True)).to_be_visible()
+    assert job_id not in [each.id for each in client.jobs()]
+
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(region(page, "Verdict")).to_contain_text(report.summary)
+
+
+def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
+    console.expect_failed_request(422)
+    page.goto("/#/new")
+    choose(page, "Model", write(tmp_path, {"page.onnx": "<html>Not found</html>"}) / "page.onnx")
+    expect(region(page, "Model").get_by_role("alert")).to_contain_text("page.onnx")
+    expect(button(page, "Start job")).to_be_disabled()
+
+    choose(page, "Model", write_model(tmp_path / "model.onnx"))
+    choose(page, "Data", write_data(tmp_path / "narrow.npz", width=5))
+    expect(page.locator(".fit").get_by_role("alert")).to_contain_text("[160, 5]")
+    choose(page, "Data", write_data(tmp_path / "right.npz"))
+    expect(page.get_by_text(FITS)).to_be_visible()
+    page.get_by_label("Batch size").fill("0")
+    expect(page.get_by_role("alert")).to_contain_text("Batch size")
+    page.get_by_label("Batch size").fill("4")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
+    page.route("**/v1/models", lambda route: None)  # never answered
+    page.goto("/#/new")
+    choose(page, "Model", write_model(tmp_path / "model.onnx"))
+    expect(page.get_by_role("progressbar", name="Upload")).to_be_visible()
+    expect(button(page, "Start job")).to_be_disabled()
+    button(region(page, "Model"), "Remove").click()
+    expect(page.get_by_role("progressbar")).to_have_count(0)
+    expect(page.get_by_text("Choose a model to begin")).to_be_visible()
+
+
+def test_a_model_goes_up_with_its_external_data(page, tmp_path):
+    files = [tmp_path / "split.onnx", tmp_path / "split.onnx.data"]
+    onnx.save(build_model(), files[0], save_as_external_data=True, location=files[1].name)
+    page.goto("/#/new")
+    choose(page, "Model", files)
+    expect(region(page, "Model")).to_contain_text("split.zip")
+    expect(region(page, "Model")).to_contain_text("32,768 parameters")
+
+
+def test_a_tokenizer_that_comes_later_joins_its_text(page, console, tmp_path):
+    console.expect_failed_request(422)
+    graph = "g (int64[batch, n] input_ids) => (float[batch, n] y) { y = Cast<to=1>(input_ids) }"
+    texts = "text,label\ngood film,1\nbad film,0\nvery good,1\n"
+    write(tmp_path, {"critiques été.csv": texts.encode(), "tokenizer.json": tokenizer_json()})
+    page.goto("/#/new")
+    choose(page, "Model", write_graph(tmp_path / "text.onnx", graph))
+    drop(page, "Data", tmp_path / "critiques été.csv")
+    expect(page.get_by_role("alert")).to_contain_text("tokenizer.json")
+    drop(page, "Data", tmp_path / "tokenizer.json")
+    expect(region(page, "Data")).to_contain_text("critiques été.zip")
+    expect(page.get_by_text(FITS)).to_be_visible()
+    expect(page.get_by_label("Tokens per text")).to_be_visible()
+
+
+def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
+    graph = """g (float[batch, 3, 4, 4] pixels) => (float[batch, 3] logits) {
+        logits = ReduceMean<axes=[2, 3], keepdims=0>(pixels) }"""
+    images = {
+        f"{name}/{index}.png": Image.new("RGB", (9, 6), tuple(np.roll([200, index, 0], place)))
+        for place, name in enumerate(["ant", "bee", "cat"])
+        for index in range(3)
+    }
+    folder = write(tmp_path / "pets", images | {"preprocessor_config.json": {"image_std": [0.5]}})
+    page.goto("/#/new")
+    choose(page, "Model", write_graph(tmp_path / "image.onnx", graph))
+    choose(page, "Data", folder, label="Choose a folder")
+    expect(region(page, "Data")).to_contain_text("9 samples (images) · with labels")
+    expect(page.get_by_label("Standard deviation")).to_have_attribute("placeholder", "0.5")
+    page.get_by_label("Resize").fill("4x4")
+    page.get_by_label("Mean").fill("0.1, 0.2, 0.3")
+    page.get_by_label("Blue first").select_option("No")
+    expect(page.locator(".fit")).to_contain_text(FITS)
+
+    asked = client.job(press_for_new_job(page, "Start job")).spec.preprocessing
+    given = {"resize": (4, 4), "mean": (0.1, 0.2, 0.3), "bgr": False}
+    assert asked.model_dump(exclude_none=True) == given
+    # Nothing in this model can be lowered.
+    expect(region(page, "Verdict")).to_contain_text("no gain")
+    expect(page.get_by_role("link", name="Download model")).to_have_count(0)
+
+
+def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
+    spec = Spec(
+        **QUICK_JOB | {"target": "cuda", "precisions": ["bf16", "int8"]},
+        tolerance=0.03,
+        absolute=True,
+        output="y[..., 4:]",
+        metrics=[{"name": "relative_l2", "tolerance": 0.2, "output": "y"}],
+        confidence=0.9,
+        holdout=0.3,
+        batch_size=2,
+        timeout=99,
+        max_trials=3,
+        seed=7,
+        full_range_int8=True,
+        rules=[{"op_type": "Gemm", "attributes": {"transB": 1}, "precisions": ["fp32", "bf16"]}],
+        buckets={"short": 16, "long": 512},
+        keep_fp32_weights=True,
+        lower_io=True,
+        emulate=True,
+    )
+    failing = client.submit(job.model_id, job.dataset_id, spec, priority=3)
+    page.goto(f"/#/jobs/{failing.id}")
+    expect(page.get_by_role("alert")).to_contain_text("matches no node")
+    page.get_by_text("Log", exact=True).click()
+    expect(page.get_by_role("log")).to_contain_text("queued")
+
+    page.get_by_role("link", name="Edit and rerun").click()
+    expect(page.get_by_text(FITS)).to_be_visible()
+    again = client.job(press_for_new_job(page, "Start job"))
+    assert (again.spec, again.priority, again.dataset_id) == (spec, 3, job.dataset_id)

@@ -1,0 +1,127 @@
+"""The report as one file, which also shows reports that a small job cannot produce."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+from typer.testing import CliRunner
+
+from narrowcast.cli import app
+from narrowcast.report import BucketResult, ChangedSample, Latency, OpResult, Report
+from narrowcast.service.dashboard.standalone import render_report
+from tests.dashboard.browsing import (
+    HOSTILE,
+    PHONE,
+    button,
+    download,
+    overflow,
+    region,
+    rows,
+    wait_for_chart,
+)
+from tests.service.samples import write_data, write_model
+
+BROKEN_FIGURE = re.compile(r"NaN|undefined|null|Infinity|\[object")
+
+
+@pytest.fixture
+def show(page, report, tmp_path):
+    """Opens the real job's report, with some fields replaced."""
+
+    def show(**changes):
+        path = tmp_path / "report.html"
+        path.write_text(render_report(report.model_copy(update=changes)), encoding="utf-8")
+        page.goto(path.as_uri())
+        expect(region(page, "Verdict")).to_be_visible()
+
+    return show
+
+
+def test_tune_writes_a_page_that_asks_for_nothing_else(page, tmp_path):
+    html, plain = tmp_path / "report.html", tmp_path / "report.json"
+    arguments = [write_model(tmp_path / "model.onnx"), "--data", write_data(tmp_path / "data.npz")]
+    arguments += ["--objective", "size", "--report", html, "--report", plain]
+    outcome = CliRunner().invoke(app, ["tune", *map(str, arguments)])
+    assert outcome.exit_code == 0, outcome.output
+    report = Report.model_validate_json(plain.read_bytes())
+
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(html.as_uri())
+    wait_for_chart(page)
+    expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(page.get_by_label("Pin second")).to_have_count(0)
+    assert [url for url in requested if not url.startswith(("data:", "blob:"))] == [html.as_uri()]
+    plan = download(page, button(page, "Plan"), tmp_path / "plan.json")
+    assert json.loads(plan.read_text()) == report.plan.model_dump()
+
+
+def test_markup_stays_text_in_every_part(page, show, report):
+    label = '<a href="#x">m</a>&amp;</script>'
+    result = report.metrics[0].model_copy(update={"name": label, "output": HOSTILE})
+    bucket = BucketResult(name=HOSTILE, samples=40, share=1, pooled=["tiny"], metrics=[result])
+    show(
+        summary=f"</noscript>{HOSTILE}",
+        warnings=[HOSTILE],
+        metrics=[result],
+        buckets=[bucket],
+        changed_samples=[ChangedSample(index=0, name=HOSTILE, change=0.5)],
+    )
+    wait_for_chart(page)
+    expect(page.locator(".xtitle")).to_contain_text(f"Loss in {label}")
+    for name in ("Verdict", "Ops", "Accuracy", "Samples that changed most"):
+        expect(region(page, name)).to_contain_text(HOSTILE)
+    expect(rows(page, "Accuracy").nth(1)).to_contain_text("pooled with tiny")
+    assert page.locator("main :is(script, img, a)").count() == 0
+
+
+def test_5000_ops_can_be_sorted_searched_and_reached(page, show):
+    def op(index):
+        common = {"name": f"layer.{index}/{'long_' * 12}", "op_type": "MatMul", "reason": "why"}
+        if index % 5:
+            return OpResult(**common, precision="fp32", recipe="unchanged", precisions=["fp32"])
+        gains = {"error_share": index / 2.5e6, "time_saved_ms": 5000 - index}
+        return OpResult(**common, **gains, precision="int8", recipe="int8-dynamic")
+
+    show(ops=[op(index) for index in range(5000)])
+    card, first = region(page, "Ops"), rows(page, "Ops").first
+    expect(card.locator(".op-map i")).to_have_count(5000)
+    expect(card.locator('.op-map [data-precision="int8"]')).to_have_count(1000)
+    expect(card.get_by_role("status")).to_have_text(re.compile(r"1.12 of 1,000"))
+    expect(first).to_contain_text("layer.4995/")
+    button(card, "Next").click()
+    expect(first).to_contain_text("layer.4935/")
+    button(card, "Time saved").click()
+    expect(first).to_contain_text("layer.0/")
+    button(card, "Time saved").click()
+    expect(first).to_contain_text("layer.4995/")
+    card.get_by_label("Filter ops").fill("INT8 layer.1235/")
+    expect(rows(page, "Ops")).to_have_count(1)
+
+    card.locator(".op-map i").nth(3333).click()  # which both filters hide
+    expect(card.locator("tr:focus")).to_contain_text("layer.3333/")
+    page.set_viewport_size(PHONE)
+    assert overflow(page) == 0
+
+
+def test_a_report_without_a_plan(page, show):
+    nothing = {name: [] for name in ("metrics", "trials", "frontier", "changed_samples", "ops")}
+    show(accepted=False, verdict=None, summary="Unchanged.", latency=Latency(), **nothing)
+    expect(page.get_by_role("region")).to_have_text(["no gain Unchanged."])
+    expect(page.locator("main")).not_to_contain_text(BROKEN_FIGURE)
+
+
+@pytest.mark.parametrize("tolerance", [0.01, 0])
+def test_losses_of_zero_or_less_and_missing_figures(page, show, report, tolerance):
+    chosen = next(point for point in report.frontier if point.chosen)
+    other = chosen.model_copy(update={"loss": -0.004, "chosen": False, "speedup": None})
+    unknown = dict.fromkeys(["fp32", "tuned", "loss", "loss_lower", "loss_upper"])
+    show(
+        frontier=[other, chosen.model_copy(update={"loss": 0})],
+        metrics=[report.metrics[0].model_copy(update=unknown | {"tolerance": tolerance})],
+        latency=Latency(),
+    )
+    expect(page.locator(".scatterlayer .point")).to_have_count(2)
+    expect(rows(page, "Frontier points").first).to_contain_text("−0.004")
+    expect(page.locator("main")).not_to_contain_text(BROKEN_FIGURE)

@@ -1,0 +1,162 @@
+"""Jobs that have not finished, the lists, and a server that wants a key."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from typer.testing import CliRunner
+
+from narrowcast.cli import app
+from narrowcast.client import Client
+from narrowcast.spec import Spec
+from tests.dashboard.browsing import button, press_for_new_job, region, rows
+from tests.service.processes import Serve
+from tests.service.samples import write_model
+
+
+@pytest.fixture(scope="module")
+def locked(tmp_path_factory):
+    """A server with keys and no worker, so that its jobs stay queued."""
+    home = tmp_path_factory.mktemp("locked") / "home"
+
+    def keys(*arguments):
+        return CliRunner().invoke(app, ["keys", *arguments, "--home", str(home)]).stdout.strip()
+
+    writer, reader = keys("create", "writer"), keys("create", "reader", "--read-only")
+    with (
+        Serve(home, workers=0, variables={"NARROWCAST_REQUIRE_KEYS": "true"}) as server,
+        Client(server.url, api_key=writer) as client,
+    ):
+
+        def queue(name, count=1):
+            model = client.upload_model(write_model(home.with_name(name), first_name=name))
+            return [client.submit(model.id, None, Spec()) for _ in range(count)]
+
+        yield SimpleNamespace(
+            url=server.url, writer=writer, reader=reader, client=client, queue=queue
+        )
+
+
+def sign_in(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_a_running_job_is_followed_through_an_outage_to_its_report(page, console, job, report):
+    console.expect_failed_request("ERR_FAILED")
+    running = job.model_dump(mode="json") | {
+        "status": "running",
+        "stage": "probe",
+        "progress": 0.5,
+        "message": "probing the ops",
+        "result": None,
+        "started_at": (datetime.now(UTC) - timedelta(minutes=40)).isoformat(),
+        "finished_at": None,
+    }
+    trials = []
+    page.route(f"**/jobs/{job.id}", lambda route: route.fulfill(json=running))
+    page.route(f"**/jobs/{job.id}/trials", lambda route: route.fulfill(json=trials))
+    page.goto(f"/#/jobs/{job.id}")
+    progress = region(page, "Progress")
+    expect(progress).to_contain_text(re.compile(r"Probing the ops.*about 4\d min left"))
+    expect(progress.locator("[aria-current=step]")).to_have_text("probe")
+    expect(progress.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "50")
+
+    button(page, "Cancel job").focus()
+    trials.append(report.trials[0].model_dump(mode="json"))
+    expect(rows(page, "Trials")).to_have_count(1)
+    expect(button(page, "Cancel job")).to_be_focused()
+
+    page.route("**/v1/**", lambda route: route.abort())
+    expect(page.get_by_text("The server does not answer")).to_be_visible()
+    page.unroute_all()
+    expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(page.get_by_text("The server does not answer")).to_have_count(0)
+
+
+def test_workers_show_their_device(page, server_url):
+    page.goto("/#/workers")
+    expect(rows(page, "Workers")).to_have_count(1)
+    [worker] = httpx.get(f"{server_url}/v1/workers").json()["items"]
+    expect(rows(page, "Workers")).to_contain_text(worker["hardware"])
+
+
+def test_what_does_not_exist_says_so(page, console):
+    console.expect_failed_request(404)
+    page.goto("/#/jobs/missing")
+    expect(page.get_by_role("alert")).to_contain_text('there is no job "missing"')
+    page.goto("/#/constructor")
+    expect(page.get_by_role("alert")).to_have_text("There is no such page.")
+
+
+def test_signing_in_and_out_with_a_read_only_key(page, console, locked):
+    console.expect_failed_request(401)
+    [job] = locked.queue("read.onnx")
+    assert httpx.get(f"{locked.url}/v1/jobs/{job.id}/report.html").status_code == 401
+    page.goto(f"{locked.url}/#/jobs/{job.id}")
+    sign_in(page, "wrong")
+    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+    sign_in(page, locked.reader)
+    expect(region(page, "Progress")).to_contain_text("queued")
+    expect(button(page, "Cancel job")).to_be_hidden()
+    expect(page.get_by_role("link", name="New job")).to_be_hidden()
+
+    page.context.clear_cookies()  # as when the sign-in expires
+    sign_in(page, locked.reader)
+    button(page, "Sign out").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+    assert page.context.cookies() == []
+
+
+def test_cancel_and_retry_after_a_lost_answer(page, console, locked):
+    console.expect_failed_request("ERR_FAILED")
+    [job] = locked.queue("cancel.onnx")
+    page.goto(f"{locked.url}/#/jobs/{job.id}")
+    sign_in(page, locked.writer)
+    expect(region(page, "Progress")).to_contain_text(job.message, ignore_case=True)
+    button(page, "Cancel job").click()
+
+    page.route("**/retry", lambda route: (route.fetch(), route.abort()), times=1)
+    button(page, "Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    retried = press_for_new_job(page, "Retry")
+    assert [each.id for each in locked.client.jobs() if each.retry_of == job.id] == [retried]
+
+
+def test_the_job_list_pages_filters_and_stays_fresh(page, locked):
+    locked.queue("other.onnx")
+    oldest, *_ = locked.queue("many.onnx", 27)
+    page.goto(locked.url)
+    sign_in(page, locked.writer)
+    page.get_by_label("Model", exact=True).select_option(oldest.model_id)
+    jobs = rows(page, "Jobs")
+    expect(jobs).to_have_count(25)
+    button(page, "Older").click()
+    expect(jobs).to_have_count(2)
+
+    link = jobs.last.get_by_role("link")
+    link.focus()
+    locked.client.cancel(oldest.id)
+    expect(jobs.last).to_contain_text("cancelled")
+    expect(link).to_be_focused()
+    button(page, "Newer").click()
+    expect(jobs).to_have_count(25)
+    page.get_by_label("Status").select_option("cancelled")
+    page.reload()
+    expect(jobs).to_have_text([re.compile(oldest.id[-6:])])
+
+
+def test_a_model_is_deleted_only_when_no_job_needs_it(page, console, locked):
+    console.expect_failed_request(409)
+    [job] = locked.queue("needed.onnx")
+    page.goto(f"{locked.url}/#/models")
+    sign_in(page, locked.writer)
+    button(page, "Delete needed.onnx").click()
+    expect(page.get_by_role("alert")).to_contain_text("uses this model")
+    locked.client.cancel(job.id)
+    button(page, "Delete needed.onnx").click()
+    expect(page.get_by_role("link", name="needed.onnx")).to_have_count(0)
+    assert locked.client.job(job.id).model_id is None
