@@ -104,7 +104,9 @@ class Trial(_Record):
     number: int
     predicted_loss: float | None
     loss: float | None
-    loss_upper: float | None
+    loss_upper: float | None = Field(
+        description="What must be within the tolerance; for a count, the bound of its stand-in"
+    )
     passed: bool
     size_bytes: int
     latency_ms: float | None = Field(None, description="Only finalists are timed")

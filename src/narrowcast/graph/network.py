@@ -56,8 +56,7 @@ class Network:
         raised = model.clone()
         raised.graph = ir.from_proto(proto).graph
         raised.graph.metadata_props.update(model.graph.metadata_props)
-        needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-        raised.ir_version = max(model.ir_version, needed)
+        raised.ir_version = max(model.ir_version, ir_version_for(opset))
         for name, value in raised.graph.initializers.items():
             if name in model.graph.initializers:
                 value.const_value = model.graph.initializers[name].const_value
@@ -67,3 +66,7 @@ class Network:
         settle(raised, self.weights)
         infer_types(raised)
         return raised
+
+
+def ir_version_for(opset: int) -> int:
+    return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True)

@@ -1,7 +1,7 @@
 """Paired one-sided bounds on a loss. The unit of chance is always the whole sample."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -11,6 +11,8 @@ from narrowcast.metrics.requirements import Requirement
 
 _MOST_BLOCKS = 100
 _MOST_SAMPLES = 10**7
+_LARGEST_EXPONENT = 50.0
+_HIDDEN_TAIL = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,14 @@ class Estimate:
     skew: float = 0.0
     flips: Flips | None = None
     jumps: bool = False
+    one_sided: bool = False
+    """Every sample loses something, as with a distance."""
 
     def upper(self, level: float, *, scale: float = 1.0) -> float:
         """The bound at `level`, had there been `scale` times as many such samples."""
         bound = self.loss + self._margin(level, self.skew, scale)
+        if self.one_sided:  # such losses scatter by a factor, so the bound is on their logarithm
+            bound = self.loss * math.exp(min(bound / self.loss - 1, _LARGEST_EXPONENT))
         if self.flips is not None:
             counted = self.flips.upper(level, scale) / self.unit
             return counted if self.flips.tries <= self.samples else max(bound, counted)
@@ -58,6 +64,10 @@ class Estimate:
             unseen = 1 - (1 - level) ** (1 / (self.samples * scale))
             return float(max(bound, self.loss + unseen / self.unit))
         return bound
+
+    def plain_upper(self, level: float) -> float:
+        """Student's bound, without the safeguards that a verdict needs."""
+        return self.loss + self._margin(level, 0.0, 1.0)
 
     def lower(self, level: float) -> float:
         bound = self.loss - self._margin(level, -self.skew, 1.0)
@@ -97,22 +107,34 @@ def estimate(requirement: Requirement, terms: Array, fp32_terms: Array) -> Estim
         return sign * (fp32 - metric.score(np.delete(terms, block, axis=0))) / unit_of(fp32)
 
     fp32, tuned = metric.score(fp32_terms), metric.score(terms)
-    loss = sign * (fp32 - tuned) / unit_of(fp32)
-    error = skew = 0.0
-    if samples > 1 and math.isfinite(loss):
-        blocks = min(samples, _MOST_BLOCKS)
-        partial = np.array([loss_without(np.arange(b, samples, blocks)) for b in range(blocks)])
-        partial = partial[np.isfinite(partial)]
-        if partial.size and (spread := float(partial.std())) > TINY:
-            error = spread * math.sqrt(blocks - 1)
-            skew = float(np.mean(((partial.mean() - partial) / spread) ** 3))
-    flips = None
+    loss = round(sign * (fp32 - tuned) / unit_of(fp32), 15)  # so that 2 in 200 is exactly 0.01
+    result = Estimate(fp32, tuned, loss, samples, unit_of(fp32), jumps=metric.counts_labels)
+    if not math.isfinite(loss):
+        return replace(result, loss=math.inf)
     if metric.is_proportion and (tries := float(terms[:, 1].sum())):
         change = fp32_terms[:, 0] - terms[:, 0]
         flips = Flips(float(change.clip(min=0).sum()), float(-change.clip(max=0).sum()), tries)
-    loss = math.inf if math.isnan(loss) else loss
-    unit = unit_of(fp32)
-    return Estimate(fp32, tuned, loss, samples, unit, error, skew, flips, metric.counts_labels)
+        result = replace(result, flips=flips)
+        if tries <= samples:
+            return replace(result, error=float(change.std()) / math.sqrt(tries) / result.unit)
+    blocks = min(samples, _MOST_BLOCKS) if samples > 1 else 0
+    partial = np.array([loss_without(np.arange(block, samples, blocks)) for block in range(blocks)])
+    return _with_spread(result, blocks * loss - (blocks - 1) * partial[np.isfinite(partial)])
+
+
+def _with_spread(result: Estimate, pseudo_values: Array) -> Estimate:
+    """The jackknife's pseudo-values act as each block's own loss."""
+    if len(pseudo_values) < 2 or (spread := float(pseudo_values.std(ddof=1))) <= TINY:
+        return result
+    skew = float(np.mean(((pseudo_values - pseudo_values.mean()) / spread) ** 3))
+    one_sided = result.loss > 0 and pseudo_values.min() >= 0 and not result.jumps
+    if one_sided:
+        # A sample that missed the tail has too low a mean and too low a skew together.
+        # A log-normal distribution of the same spread says how much skew to expect.
+        variation = spread / result.loss
+        skew = _HIDDEN_TAIL * max(skew, 3 * variation + variation**3)
+    error = spread / math.sqrt(len(pseudo_values))
+    return replace(result, error=error, skew=skew, one_sided=bool(one_sided))
 
 
 def _tango(lost: float, gained: float, tries: float, z: float) -> float:

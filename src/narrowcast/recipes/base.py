@@ -34,6 +34,8 @@ class Offer:
     prepares: Mapping[str, bool] = field(default_factory=dict)
     """Work on the op's input that its other readers can share, by the role given to
     `Editor.derive`. False if the work folds into the input's producer."""
+    inherits_layout: bool = False
+    """The op costs next to nothing if its input's producer is lowered too."""
     opset: int = 0
 
 

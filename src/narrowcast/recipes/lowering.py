@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.casts import merge_casts
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.network import ir_version_for
 from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
@@ -29,9 +30,12 @@ def lower_models(
     models = {}
     for member in context.network.models:
         own = sorted((c for c in choices if c.op.member == member), key=lambda c: position[c.op])
-        raised = context.network.at_opset(member, max((c.offer.opset for c in own), default=0))
+        opset = max((choice.offer.opset for choice in own), default=0)
+        raised = context.network.at_opset(member, opset)
         assert raised is not None
         editor = Editor(raised.clone())
+        if opset:  # the model's own opset may be newer than its declared format
+            editor.model.ir_version = max(raised.ir_version, ir_version_for(opset))
         for choice in own:
             choice.recipe.lower(choice.op, editor, context)
         editor.finish()

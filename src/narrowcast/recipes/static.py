@@ -61,7 +61,8 @@ class Static(Recipe):
             weights[weight.name] = Encoding(self._key(op, weight), size)
         form: Form = self._form
         wanted, given = ({name_of(value): form for value in side} for side in (reads, writes))
-        return Offer(weights, wanted, given, opset=opset)
+        # ONNX Runtime pools integers fast only in the layout that its integer convolutions use.
+        return Offer(weights, wanted, given, inherits_layout=is_op(op.node, "MaxPool"), opset=opset)
 
     def local_error(self, op: Op, context: Context) -> float | None:
         """The rounding of a tensor inside a region is probed apart, once for all its readers."""
@@ -185,11 +186,12 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
 
     def make() -> ir.Value:
         producer = value.producer()
-        # Between a DQ and a Q, ONNX Runtime would quantize an op that the plan leaves in fp32.
+        # ONNX Runtime would quantize a product between a DQ and a Q, and move a Q before a pool.
         fed_rounded = producer is not None and any(
             is_op(given.producer(), "DequantizeLinear") for given in inputs_of(producer)
         )
-        guarded = fed_rounded and context.target == "cpu" and is_op(producer, "Conv", "Gemm")
+        at_risk = is_op(producer, "MaxPool") or (fed_rounded and is_op(producer, "Conv", "Gemm"))
+        guarded = at_risk and context.target == "cpu"
         return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
 
     return editor.derive(value, form, make)

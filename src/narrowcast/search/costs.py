@@ -80,17 +80,21 @@ class _Builder:
             if stored_behind(value) is None:
                 needs.append(("form", name_of(value), offer.reads.get(name_of(value), "fp32")))
         for role in seconds.keys() - {OWN}:
-            key = "prepared", name_of(op.node.inputs[0]), role
+            key: Hashable = "prepared", name_of(op.node.inputs[0]), role
             needs.append(self._need(key, Cost(self._zero, seconds[role], 2 * _NODE_BYTES)))
         for rounding in [] if choice is None else roundings_of(choice, self._context):
             needs.append(self._need(("rounded", *rounding), Cost(self._errors.rounded[rounding])))
         made = [name_of(value) for value in (op.tail or op.node).outputs]
-        provides = [("form", name, offer.writes.get(name, "fp32")) for name in made]
+        provides: list[Hashable] = [("form", name, offer.writes.get(name, "fp32")) for name in made]
+        provides += [("made narrow", name) for name in offer.writes]
+        if offer.inherits_layout:
+            key = "made narrow", name_of(op.node.inputs[0])
+            needs.append(self._need(key, Cost(self._zero, seconds.pop(OWN))))
         is_wide = op in self._work and (choice is None or not choice.recipe.computes_low)
         work = self._work[op] / self._total_work if is_wide else 0.0
         cost = Cost(
             errors=self._zero if choice is None else self._errors.own[choice],
-            seconds=seconds[OWN],
+            seconds=seconds.get(OWN, 0.0),
             size=0 if choice is None or not offer.weights else 4 * _NODE_BYTES,
             work=work,
             neglect=work + is_wide * _BY_COUNT / max(len(self._work), 1),

@@ -178,7 +178,7 @@ class _Explainer:
 
 
 def _is_form(need: Hashable) -> bool:
-    return isinstance(need, tuple) and need[0] == "form"
+    return isinstance(need, tuple) and need[0] in ("form", "made narrow")
 
 
 def _percent(share: float) -> str:

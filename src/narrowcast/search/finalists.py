@@ -7,7 +7,7 @@ import numpy as np
 from narrowcast.runtime.timing import Run, interleave, median_floor
 from narrowcast.search.runner import Files
 from narrowcast.search.study import Study
-from narrowcast.search.verify import Candidate
+from narrowcast.search.verify import CLOSE, Candidate
 
 _MOST_FINALISTS = 3
 _MOST_LOADED_BYTES = 2**30
@@ -22,7 +22,7 @@ def choose_finalist(study: Study, passed: Sequence[Candidate]) -> Candidate | No
     finalists = list(passed[:1])
     if objective == "latency":
         for other in passed[1:_MOST_FINALISTS]:
-            close = other.solution.cost.seconds < 1.1 * passed[0].solution.cost.seconds
+            close = other.solution.cost.seconds < CLOSE * passed[0].solution.cost.seconds
             if close and sum(each.size for each in [*finalists, other]) < _MOST_LOADED_BYTES:
                 finalists.append(other)
     if not finalists:

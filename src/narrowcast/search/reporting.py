@@ -30,12 +30,13 @@ class Findings:
     menus: Sequence[Menu] = ()
     verifier: Verifier | None = None
     confirmation: Confirmation = field(default_factory=Confirmation)
+    baselines: list[str] = field(default_factory=list)
     reused_cache: bool = False
     obstacle: str | None = None
     """What ended the search before it was done."""
 
 
-def warn_about_metrics(study: Study, examiner: Examiner) -> None:
+def review_baseline(study: Study, examiner: Examiner, findings: Findings) -> None:
     if study.dataset.generated:
         return
     for index, requirement in enumerate(study.requirements):
@@ -46,6 +47,8 @@ def warn_about_metrics(study: Study, examiner: Examiner) -> None:
             if pair is not None:
                 score = requirement.metric.score(examiner.fp32[index, output].terms)
                 found.append(preprocessing_warning(requirement, score, pair))
+                if requirement.metric.needs_labels or requirement.metric.name == "perplexity":
+                    findings.baselines.append(f"{requirement.metric.name} {score:.4g}")
         study.warnings.extend(filter(None, found))
 
 
@@ -61,6 +64,8 @@ def conclude(study: Study, findings: Findings) -> Outcome:
     )
     coverage = coverage_of(winner.solution.cost, verifier.solver) if winner and verifier else 0.0
     notes = list(study.notes)
+    if findings.baselines and not evidence.metrics:
+        notes.append(f"On the steering samples, fp32 scores {', '.join(findings.baselines)}.")
     if spec.lower_io and winner is not None:
         notes.append(f"Now in half precision at the interface: {quoted(delivery.lowered_io)}.")
     if len(study.buckets) == 1 and (pooled := study.buckets[0].pooled):
@@ -154,6 +159,8 @@ def _failure(study: Study, findings: Findings) -> str:
         cause = findings.obstacle
     elif verifier is not None and verifier.passed():
         cause = f"no plan within the tolerance was measurably {gain}"
+    elif any(menu.pinned for menu in findings.menus):
+        cause = f"no plan that follows the rules was both within the tolerance and {gain}"
     elif any(menu.choices for menu in findings.menus):
         cause = f"no plan was both within the tolerance and {gain}"
     else:

@@ -77,7 +77,9 @@ def _risk(
         loss, error = smooth or (measured.loss, measured.error)
         risk = max(unseen(loss) + _Z * error, measured.lower(_LEVEL))
     else:
-        margin = measured.upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
+        margin = (
+            measured.plain_upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
+        )
         risk = unseen(measured.loss) + margin
         if smooth is not None:
             risk = max(risk, unseen(smooth[0]) + _Z * smooth[1])

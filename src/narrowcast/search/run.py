@@ -20,7 +20,7 @@ from narrowcast.search.options import list_options, usable_recipes
 from narrowcast.search.price import price_options
 from narrowcast.search.probe import probe_errors
 from narrowcast.search.probe_samples import FEW_PROBES, choose_probe_samples
-from narrowcast.search.reporting import Findings, conclude, warn_about_metrics
+from narrowcast.search.reporting import Findings, conclude, review_baseline
 from narrowcast.search.scoring import Examiner
 from narrowcast.search.solve import Solver
 from narrowcast.search.study import Study, prepare_study
@@ -50,7 +50,7 @@ def _find_plans(study: Study, findings: Findings, resources: ExitStack) -> None:
     clock.enter("observe", "running the original model")
     steering = [stratum.steering for stratum in study.strata]
     examiner = Examiner(study, steering, lambda d: clock.advance(0.4 * d, "running the original"))
-    warn_about_metrics(study, examiner)
+    review_baseline(study, examiner, findings)
     if obstacle := cannot_confirm(study, examiner.fp32):
         findings.obstacle = obstacle
         return

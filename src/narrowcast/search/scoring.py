@@ -60,7 +60,8 @@ def run_original(study: Study, runner: Runner, batch: Batch) -> Outputs:
     except RUNTIME_FAULTS as error:
         raise DataError(
             f"the original model fails on the batch that starts with sample "
-            f"{study.dataset.name(batch.samples[0])}: {explain_fault(error)}"
+            f"{study.dataset.name(batch.samples[0])}: {explain_fault(error)}. Check that the data "
+            "is prepared for this model: its tokenizer, its longest input, its image size"
         ) from None
 
 

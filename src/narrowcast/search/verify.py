@@ -28,6 +28,8 @@ _DEFAULT_TRIALS = 10
 _WORTH_A_TRIAL = {"latency": 0.015, "size": 0.005, "coverage": 0.0005}
 """The predicted gain over the best plan so far."""
 _AIM = 0.92
+CLOSE = 1.15
+"""A plan priced this near the best one may be the faster one when it is timed whole."""
 _SURPRISE = 2.0
 """A drift this far above the prediction may come from one op that the probes misjudged."""
 
@@ -134,27 +136,17 @@ class Verifier:
         options, passed = self.solver.problem.options, self.passed()
         if self._study.spec.objective != "latency" or self._study.runtime.emulated or not passed:
             return
-        best, plans = passed[0].solution, []
-        for recipe in dict.fromkeys(choice.recipe for choice in best.choices):
-            usable = {
-                op: [
-                    o
-                    for o in own
-                    if o.choice and o.choice.recipe is recipe and o.choice not in self.banned
-                ]
-                for op, own in options.items()
-            }
-            picks = {op: next(iter(usable[op]), best.picks[op]) for op in options}
-            plans.append(self.solver.evaluate(picks))
-        close = [
-            plan
-            for plan in plans
-            if self._share(plan) <= 1
-            and plan.cost.seconds < best.cost.seconds
-            and not self._was_tried(plan)
-        ]
-        if close and self.trials_left > 0:
-            self._try(min(close, key=lambda plan: plan.cost.seconds), note="uniform plan")
+        best = passed[0].solution
+        ((recipe, _),) = Counter(choice.recipe for choice in best.choices).most_common(1)
+        picks = dict(best.picks)
+        for op, own in options.items():
+            for option in own:
+                if option.choice and option.choice.recipe is recipe:
+                    picks[op] = picks[op] if option.choice in self.banned else option
+        plan = self.solver.evaluate(picks)
+        promising = self._share(plan) <= 1 and plan.cost.seconds < CLOSE * best.cost.seconds
+        if promising and self.trials_left > 0 and not self._was_tried(plan):
+            self._try(plan, note="uniform plan")
 
     def _try(self, solution: Solution, note: str = "") -> Candidate:
         study, number, started = self._study, len(self.candidates) + 1, time.monotonic()

@@ -8,7 +8,7 @@ import numpy as np
 from narrowcast.graph.weights import Array
 
 # A bin is a float32's sign, exponent and first mantissa bits, so no range must be known ahead.
-_DROPPED_BITS = 20
+_DROPPED_BITS = 19
 _BINS = 2 ** (32 - _DROPPED_BITS)
 _SAMPLED = 2**15
 _PERCENTILES = (99.999, 99.99, 99.9)
@@ -41,13 +41,13 @@ class Spread:
         return max(-self.low, self.high)
 
     def histogram(self) -> tuple[Array, Array]:
-        """The non-zero values in rising order, each with its share of all values."""
+        """The outer edges of the non-zero bins in rising order, each with its share of values."""
         bins = np.flatnonzero(self.counts).astype(np.uint32)
         bins = bins[bins % (_BINS // 2) != 0]
-        centres = (bins << _DROPPED_BITS | 1 << (_DROPPED_BITS - 1)).view(np.float32)
-        order = np.argsort(centres)
+        edges = (bins << _DROPPED_BITS | (1 << _DROPPED_BITS) - 1).view(np.float32)
+        order = np.argsort(edges)
         shares = self.counts[bins[order]] / max(int(self.counts.sum()), 1)
-        return centres[order].astype(np.float64).clip(self.low, self.high), shares
+        return edges[order].astype(np.float64).clip(self.low, self.high), shares
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,87 @@
+"""`narrowcast convert`, `doctor` and `op-classes`."""
+
+import json
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+from narrowcast.cli import main
+from tests.engine import checks, models
+from tests.engine.nets import build_case
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    build_case(models.three_layers, tmp_path)
+
+    def run(arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["narrowcast", *arguments.split()])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        out, err = capsys.readouterr()
+        assert exit_info.value.code == code, err
+        return err if code else out
+
+    return run
+
+
+def write_plan(target="cpu", **recipes):
+    Path("plan.json").write_text(json.dumps({"target": target, "recipes": recipes}))
+
+
+def test_a_report_gives_the_same_model_again(run):
+    run("tune model.onnx --data data --objective size --seed 3 -o a.onnx --report report.json")
+    run("convert model.onnx --data data --plan report.json -o b.onnx --home other")
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+
+
+def test_an_edited_plan_applies_to_a_retrained_model(run, tmp_path):
+    run("tune model.onnx --data data --target cuda --emulate --precisions fp16 --plan plan.json")
+    plan = json.loads(Path("plan.json").read_text())
+    write_plan("cuda", **plan["recipes"] | {"MatMul3": "fp32"})
+    retrained, data = build_case(models.three_layers, tmp_path / "retrained", seed=1)
+    answer = json.loads(run("convert retrained/model.onnx --plan plan.json -o new.onnx --json"))
+    assert answer["lowered_ops"] == len(plan["recipes"]) - 1
+    assert checks.half_share(Path("new.onnx")) == pytest.approx(2 / 3)
+    assert checks.distance(retrained, Path("new.onnx"), data, true_halves=True) < 0.002
+
+
+def test_a_precision_stands_for_its_first_recipe(run):
+    Path("plan.yaml").write_text("target: cpu\nrecipes:\n  MatMul0: int8\n")
+    assert "distance from fp32" in run("convert model.onnx --data data --plan plan.yaml")
+    nodes = {node.name: node.op_type for node in onnx.load("model.tuned.onnx").graph.node}
+    assert (nodes["MatMul0"], nodes["MatMul3"]) == ("MatMulIntegerToFloat", "MatMul")
+
+
+@pytest.mark.parametrize(
+    ("recipes", "message"),
+    [
+        ({"Matmul0": "int8"}, 'did you mean "MatMul0"'),
+        ({"MatMul0": "int8-dynamc"}, 'did you mean "int8-dynamic"'),
+        ({"MatMul0": "bf16"}, 'target "cpu" does not have'),
+        ({"MatMul0": "int8-dynamic+smooth"}, "give --data"),
+        ({"Relu2": "int4"}, "not for this Relu"),
+        ({"MatMul0": 8}, "not a valid plan"),
+    ],
+)
+def test_a_faulty_plan_is_explained(run, recipes, message):
+    write_plan(**recipes)
+    assert message in run("convert model.onnx --plan plan.json", code=2)
+    assert not Path("model.tuned.onnx").exists()
+
+
+def test_doctor_covers_every_target(run):
+    states = {each["target"]: each["state"] for each in json.loads(run("doctor --json"))["targets"]}
+    assert states.keys() == {"cpu", "cuda", "tensorrt"}
+    assert states["cpu"] == "ready"
+    assert "onnxruntime" in run("doctor")
+
+
+def test_op_classes(run):
+    classes = json.loads(run("op-classes --json"))
+    assert "MatMul" in classes["low"]
+    assert "Exp" in classes["fp32"]
+    assert all(f"{name}: " in run("op-classes") for name in classes)

@@ -1,0 +1,160 @@
+"""GPU targets. Tests marked `gpu` take the real path; the others emulate."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import narrowcast
+from narrowcast.recipes.lowering import lower_models
+from narrowcast.runtime import sessions
+from narrowcast.runtime.devices import Gpu, list_gpus, parse_gpus
+from narrowcast.runtime.diagnosis import diagnose
+from narrowcast.runtime.gpu_check import check_gpu
+from narrowcast.search.meters import OWN, WallClockMeter
+from narrowcast.search.runner import write_drafts
+from narrowcast.search.trace import trace_scenes
+from tests.engine import checks, hard_graphs, models
+from tests.engine.applying import open_bench
+from tests.engine.nets import WIDTH, build_case
+
+HAS_GPU = bool(list_gpus())
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+needs_no_gpu = pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+FP16 = {"target": "cuda", "precisions": "fp16", "objective": "coverage", "emulate": True}
+
+
+def test_emulation_overflows_where_the_cpu_provider_would_hide_it(tmp_path):
+    def squares(n):
+        h = n.op("Mul", n.rows(), "x")
+        n.output(n.op("Mul", n.op("Relu", h), n.const(0.001), out="y"))
+
+    model, data = build_case(squares, tmp_path)
+    large = {"x": np.full((1, WIDTH), 300, np.float32)}
+    with open_bench(model, data, target="cuda") as bench:
+        plan = bench.uniform("fp16")
+        twin = write_drafts(lower_models(plan, bench.context, emulate=True), bench.study.network)
+        assert len(plan) == 3
+        assert np.isinf(checks.session(twin.paths["model.onnx"]).run(None, large)[0]).all()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_emulated_loss_is_that_of_true_rounding(precision, tmp_path):
+    model, data = build_case(models.three_layers, tmp_path)
+    report, tuned = checks.tune(model, data, **FP16 | {"precisions": precision})
+    true_loss = checks.distance(model, tuned, data, true_halves=True)
+    assert report.metrics[0].loss == pytest.approx(true_loss, rel=0.1)
+    assert "emulated, latency not measured" in report.summary
+    assert all(op.time_saved_ms is None for op in report.ops)
+    assert all(point.speedup is None for point in report.frontier)
+
+
+def test_an_op_that_would_overflow_stays_fp32_and_says_so(tmp_path):
+    report, _ = checks.tune(*build_case(hard_graphs.rmsnorm_overflow, tmp_path), **FP16)
+    (power,) = (op for op in report.ops if op.op_type == "Pow")
+    assert power.precision == "fp32"
+    assert "overflow" in power.reason
+
+
+def test_weights_can_stay_fp32(tmp_path):
+    model, data = build_case(models.three_layers, tmp_path)
+    _, tuned = checks.tune(model, data, keep_fp32_weights=True, **FP16)
+    assert {t.data_type for t in onnx.load(tuned).graph.initializer} == {onnx.TensorProto.FLOAT}
+    assert checks.half_share(tuned) == 1
+
+
+def test_the_interface_can_be_lowered(tmp_path):
+    model, data = build_case(models.three_layers, tmp_path)
+    _, tuned = checks.tune(model, data, lower_io=True, **FP16)
+    onnx.checker.check_model(tuned, full_check=True)
+    graph = onnx.load(tuned).graph
+    edges = [(v.name, v.type.tensor_type.elem_type) for v in (*graph.input, *graph.output)]
+    assert edges == [("x", onnx.TensorProto.FLOAT16), ("y", onnx.TensorProto.FLOAT16)]
+    assert "Cast" not in checks.op_types(tuned)
+
+
+@pytest.mark.parametrize(
+    ("target", "precisions", "objective", "expected"),
+    [
+        ("cuda", "int4,fp16", "latency", "MatMulNBits"),
+        ("cuda", "int4", "size", "MatMulNBits"),
+        ("tensorrt", "int8", "coverage", "QuantizeLinear"),
+        ("tensorrt", "fp8", "coverage", "QuantizeLinear"),
+    ],
+)
+def test_narrow_types(target, precisions, objective, expected, tmp_path):
+    model, data = build_case(models.three_layers, tmp_path)
+    options = {"target": target, "precisions": precisions, "objective": objective}
+    report, tuned = checks.tune(model, data, tolerance=0.3, emulate=True, **options)
+    checks.assert_valid_with_same_interface(model, tuned)
+    assert report.accepted
+    assert expected in checks.op_types(tuned)
+
+
+def test_the_wall_clock_meter_times_an_op_once(tmp_path):
+    with open_bench(*build_case(models.three_layers, tmp_path), target="cuda") as bench:
+        known, (scene,) = {}, trace_scenes(bench.study)
+        meter = WallClockMeter(bench.study.runtime, bench.context, known)
+        seconds = {c.op.name: meter.seconds(c.op, c, scene)[OWN] for c in bench.uniform("fp16")}
+    assert all(value > 0 for value in seconds.values())
+    assert sorted(key.split()[0] for key in json.loads(json.dumps(known))) == [
+        "Add",
+        "MatMul",
+        "Relu",
+    ]
+
+
+def test_visible_devices_renumber_the_gpus():
+    listing = "0, GPU-aa, 23034 MiB, NVIDIA L4\n1, GPU-bb, [N/A], NVIDIA GB10\n"
+    assert parse_gpus(listing, "GPU-bb,0") == [
+        Gpu(0, "NVIDIA GB10", 0),
+        Gpu(1, "NVIDIA L4", 23034 * 2**20),
+    ]
+    assert parse_gpus(listing, "") == []
+
+
+@needs_no_gpu
+def test_without_a_gpu_a_job_emulates_unless_that_is_forbidden(tmp_path):
+    model, data = build_case(models.three_layers, tmp_path)
+    assert checks.tune(model, data, target="cuda")[0].emulated
+    with pytest.raises(narrowcast.DeviceError, match="require_device"):
+        checks.tune(model, data, target="cuda", require_device=True)
+    with pytest.raises(narrowcast.DeviceError, match="no GPU 0"):
+        check_gpu(0)
+
+
+@needs_no_gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
+    listed = [Gpu(0, "a GPU without its libraries", 0)]
+    monkeypatch.setattr(sessions, "list_gpus", lambda: listed)
+    with pytest.raises(narrowcast.DeviceError, match="narrowcast doctor"):
+        checks.tune(*build_case(models.three_layers, tmp_path), target="cuda")
+    assert [finding.state for finding in diagnose("", [], listed)] == ["ready", "broken", "broken"]
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int4"])
+def test_a_real_gpu_is_measured(precision, tmp_path):
+    assert "cuda" in check_gpu(0)
+    model, data = build_case(models.wide_layers, tmp_path)
+    options = {"target": "cuda", "precisions": precision, "objective": "size", "tolerance": 0.3}
+    report, _ = checks.tune(model, data, require_device=True, **options)
+    assert report.accepted
+    assert not report.emulated
+    assert report.latency.tuned_ms > 0
+    assert {op.provider for op in report.ops} - {None} == {sessions.CUDA}
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_tensorrt_is_measured(tmp_path):
+    if "tensorrt" not in check_gpu(0):
+        pytest.skip("needs TensorRT")
+    model, data = build_case(models.residual_convnet, tmp_path)
+    options = {"target": "tensorrt", "objective": "coverage", "tolerance": 0.1}
+    report, _ = checks.tune(model, data, require_device=True, **options)
+    assert report.accepted
+    assert report.latency.tuned_ms > 0

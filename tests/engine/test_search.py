@@ -1,0 +1,206 @@
+"""The search as a whole."""
+
+import numpy as np
+import onnx
+import pytest
+
+import narrowcast
+from narrowcast.graph import save
+from narrowcast.recipes.dynamic import Dynamic
+from narrowcast.search import clock, confirm, noise_probes, observe
+from narrowcast.search.scoring import Examiner
+from tests.engine import checks, hard_graphs, models
+from tests.engine.nets import F32, WIDTH, build_case
+
+
+@pytest.fixture
+def case(tmp_path):
+    return build_case(models.three_layers, tmp_path, samples=128)
+
+
+def test_the_report_holds_the_evidence(case):
+    events = []
+    report, tuned = checks.tune(*case, objective="size", tolerance=0.1, on_progress=events.append)
+    (result,) = report.metrics
+    assert report.verdict == "confirmed"
+    assert result.loss_lower < result.loss < result.loss_upper <= 0.1
+    assert result.loss == pytest.approx(checks.distance(case[0], tuned, case[1]), rel=0.1)
+    assert report.size.tuned_bytes == tuned.stat().st_size
+    assert sum(op.error_share for op in report.ops) == pytest.approx(1)
+    assert all(op.reason for op in report.ops)
+    assert [point.measured for point in report.frontier if point.chosen] == [True]
+    sizes = [point.size_ratio for point in report.frontier if not point.measured]
+    assert len(sizes) > 2
+    assert sizes == sorted(sizes, reverse=True)
+    fractions = [event.fraction for event in events]
+    assert fractions == sorted(fractions)
+    assert fractions[-1] == 1
+
+
+def test_a_tighter_tolerance_gives_a_safer_model(case):
+    results = [checks.tune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
+    assert results[0].size.ratio < results[1].size.ratio < results[2].size.ratio < 0.75
+
+
+def test_without_a_gain_the_original_comes_back(case):
+    report, tuned = checks.tune(*case, objective="size", tolerance=0)
+    assert (report.accepted, report.verdict, report.plan.recipes) == (False, None, {})
+    assert tuned.read_bytes() == case[0].read_bytes()
+
+
+def test_held_out_samples_do_not_steer(case):
+    feeds = list(checks.feeds(case[1]))
+    report, tuned = checks.tune(case[0], feeds, objective="size", seed=5)
+    first = onnx.load(tuned).graph.initializer
+    held_out = np.random.default_rng(5).permutation(len(feeds))[: report.holdout.held_out_samples]
+    assert {sample.index for sample in report.changed_samples} <= set(held_out)
+    for index in held_out:
+        feeds[index] = {"x": -feeds[index]["x"]}
+    again, tuned = checks.tune(case[0], feeds, objective="size", seed=5)
+    assert again.metrics[0].loss != report.metrics[0].loss
+    assert again.trials[0].loss == report.trials[0].loss
+    assert onnx.load(tuned).graph.initializer == first
+
+
+def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
+    options = {"objective": "size", "home": tmp_path / "home"}
+    first, _ = checks.tune(*case, **options)
+    monkeypatch.delattr(observe, "_Pass")
+    monkeypatch.delattr(noise_probes, "_Prober")
+    second, _ = checks.tune(*case, tolerance=0.1, **options)
+    assert (first.reused_cache, second.reused_cache) == (False, True)
+    assert (first.holdout.jobs, second.holdout.jobs) == (1, 2)
+    assert second.size.ratio < first.size.ratio
+
+
+def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case, monkeypatch):
+    weigh = confirm._weigh
+
+    def reject_the_first(study, examiner, scores, attempt):
+        return weigh(study, examiner, scores, attempt) if attempt else confirm.Evidence("rejected")
+
+    monkeypatch.setattr(confirm, "_weigh", reject_the_first)
+    report, _ = checks.tune(*case, objective="size", tolerance=0.15)
+    assert report.accepted
+    assert report.holdout.candidates == 2
+    assert report.metrics[0].loss < 0.9 * max(t.loss for t in report.trials if t.passed)
+
+
+def test_an_op_that_the_probes_misjudge_is_found(tmp_path, monkeypatch):
+    def two_products(n):
+        models.outlier_channels(n)
+        n.outputs.clear()
+        n.output(n.dense("y", out="z"))
+
+    estimate = Dynamic.local_error
+
+    def too_hopeful(self, op, context):
+        return estimate(self, op, context) / (1000 if self.name == "int8-dynamic" else 1)
+
+    monkeypatch.setattr(Dynamic, "local_error", too_hopeful)
+    report, _ = checks.tune(
+        *build_case(two_products, tmp_path), objective="coverage", tolerance=0.03
+    )
+    assert not report.trials[0].passed
+    assert report.coverage == pytest.approx(1)
+    assert "smooth" in report.plan.recipes["MatMul0"]
+    assert len(report.trials) <= 3
+
+
+def test_max_trials(case):
+    report, _ = checks.tune(*case, objective="size", tolerance=0.1, max_trials=1)
+    assert report.accepted
+    assert len(report.trials) == 1
+
+
+def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
+    def expire_after_a_trial(self):
+        if trials:
+            raise clock.OutOfTimeError
+
+    trials = []
+    monkeypatch.setattr(clock.Clock, "check", expire_after_a_trial)
+    monkeypatch.setattr(clock.Clock, "lift_deadline", lambda self: trials.clear())
+    score = Examiner.score
+
+    def count_trials(self, *given, track_changes=False):
+        scores = score(self, *given, track_changes=track_changes)
+        trials.extend([] if track_changes else [scores])
+        return scores
+
+    monkeypatch.setattr(Examiner, "score", count_trials)
+    monkeypatch.setattr("narrowcast.search.run.first_budgets", lambda *_: np.array([1e-3]))
+    report, _ = checks.tune(*case, objective="size", tolerance=0.3, timeout=1000)
+    assert report.accepted
+    assert len(report.trials) == 1
+    assert any("timeout" in warning for warning in report.warnings)
+
+
+def test_a_timeout_before_any_trial_gives_the_original(case):
+    report, _ = checks.tune(*case, timeout=1e-6)
+    assert not report.accepted
+    assert "timeout" in report.summary
+
+
+def test_confidence_accepts_only_what_is_confirmed(case):
+    assert checks.tune(*case, objective="size", confidence=0.99)[0].verdict == "confirmed"
+    report, _ = checks.tune(
+        *case, objective="size", confidence=0.95, metric="agreement", tolerance=0.001
+    )
+    assert not report.accepted
+    assert "even for a lossless plan" in report.summary
+
+
+def test_without_data_the_verdict_is_unverified(case):
+    report, tuned = checks.tune(case[0], None, objective="size")
+    assert report.verdict == "unverified"
+    assert not any("smooth" in name or "static" in name for name in report.plan.recipes.values())
+    assert checks.distance(case[0], tuned, case[1]) < 0.03
+
+
+def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
+    kept, _ = checks.tune(*case, objective="size", precisions="fp16")
+    monkeypatch.setattr("narrowcast.search.scoring._MOST_KEPT_BYTES", 20_000)
+    assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
+
+
+def test_a_result_too_large_for_one_file_has_its_data_beside_it(case, monkeypatch):
+    monkeypatch.setitem(save.save_final.__kwdefaults__, "limit", 1000)
+    result = narrowcast.tune(*case, objective="size")
+    files = result.save(case[0].parent / "out" / "small.onnx")
+    assert len(files) == 2
+    assert checks.distance(case[0], files[0], case[1]) < 0.3
+
+
+def test_a_branch_that_no_sample_takes_stays_fp32(tmp_path):
+    model, data = build_case(hard_graphs.if_outer_capture, tmp_path)
+    feeds = [feed | {"flag": np.array(False)} for feed in checks.feeds(data)]
+    report, _ = checks.tune(model, feeds, objective="size")
+    ops = {op.name: op for op in report.ops}
+    assert "no sample runs it" in ops["then_MatMul0"].reason
+    assert ops["else_MatMul0"].precision == "int8"
+
+
+def test_a_sample_that_the_model_rejects_is_named(tmp_path):
+    model, data = build_case(models.tied_language_model, tmp_path)
+    np.savez(data / "007.npz", input_ids=np.full((1, 16), 9999))
+    with pytest.raises(narrowcast.DataError, match="007"):
+        checks.tune(model, data, objective="size", tolerance=0.1)
+
+
+@pytest.mark.parametrize("name", ['say "hi"', "back\\slash", "line\nbreak", "层/0", "<script>"])
+def test_any_node_name_is_kept(name, tmp_path):
+    def named(n):
+        n.output(n.dense(n.input("x", F32, [1, WIDTH], lambda i: n.normal(1, WIDTH)), out="y"))
+        n.nodes[0].name = name
+
+    report, tuned = checks.tune(*build_case(named, tmp_path), objective="size")
+    assert list(report.plan.recipes) == [name]
+    assert name in [node.name for node in onnx.load(tuned).graph.node]
+
+
+def test_the_public_interface():
+    errors = {f"{kind}Error" for kind in ("Data", "Device", "Input", "Limit", "Model", "Server")}
+    others = {"Client", "NarrowcastError", "Report", "Result", "Spec", "SpecError", "tune"}
+    assert set(narrowcast.__all__) == errors | others
+    assert all(getattr(narrowcast, name).__name__ == name for name in narrowcast.__all__)
