@@ -23,6 +23,7 @@ from narrowcast.service.jobs.lifecycle import Claim, LostJobError
 from narrowcast.service.jobs.routing import spec_for
 from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import storage_faults
+from narrowcast.service.storage.queries import noun
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow, UploadRow, WorkerRow
 from narrowcast.service.subprocesses import describe_exit
 from narrowcast.service.uploads.multipart import disk_name
@@ -120,7 +121,7 @@ class Attempt:
                 upload = session.get(table, upload_id)
             if upload is None:  # only the upload of a cancelled job can be deleted
                 raise LostJobError
-            path = self._folder / table.__tablename__ / disk_name(upload.name)
+            path = self._folder / noun(table) / disk_name(upload.name)
             path.parent.mkdir(exist_ok=True)
             self._backend.blobs.fetch(upload.sha256, path, self._checkpoint)
             return path
