@@ -5,6 +5,7 @@ import pytest
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Network
+from narrowcast.graph.rewrites.conv_affine import fold_into_convolutions
 from narrowcast.graph.rewrites.gelu import fuse_gelu
 from narrowcast.graph.rewrites.residual import separate_residuals
 from narrowcast.graph.rewrites.rms_norm import expose_rms_norm
@@ -48,4 +49,22 @@ def test_a_rewrite_takes_only_its_pattern_and_keeps_the_result(rewrite, match, n
     assert rewrite(editor) == 1
     (tuned,) = save_final(editor.finish(), tmp_path / "tuned.onnx", {})
     checks.assert_valid_with_same_interface(model, tuned)
+    assert checks.distance(model, tuned, data) < 1e-6
+
+
+def test_constants_per_channel_fold_into_a_convolution(tmp_path):
+    def normed(n):
+        h = n.op("Conv", n.image(), n.weight(8, 16, 3, 3), pads=[1] * 4)
+        statistics = n.bias(8), n.const(n.rng.uniform(0.5, 2, 8))
+        h = n.op("BatchNormalization", h, n.bias(8), n.bias(8), *statistics, epsilon=0.1)
+        h = n.op("Add", n.bias(1, 8, 1, 1), n.op("Mul", h, n.const(3)))
+        n.output(n.op("Mul", h, n.bias(8), out="y"), ["batch", 8, 8, 8])  # this one is per column
+
+    model, data = build_case(normed, tmp_path)
+    network = Network({"model": ir.load(model)}, tmp_path)
+    editor = Editor(network.models["model"])
+    assert fold_into_convolutions(editor, network.weights) == 3
+    (tuned,) = save_final(editor.finish(), tmp_path / "tuned.onnx", {})
+    checks.assert_valid_with_same_interface(model, tuned)
+    assert checks.op_types(tuned) == ["Conv", "Mul"]
     assert checks.distance(model, tuned, data) < 1e-6

@@ -10,6 +10,7 @@ import onnx
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Network
+from narrowcast.graph.rewrites.conv_affine import fold_into_convolutions
 from narrowcast.graph.rewrites.gelu import fuse_gelu
 from narrowcast.graph.rewrites.residual import residual_adds, separate_residuals
 from narrowcast.graph.rewrites.rms_norm import expose_rms_norm
@@ -31,6 +32,7 @@ def rewrite_for_cpu(network: Network, runtime: Runtime) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for model in network.models.values():
         editor = Editor(model)
+        counts["folded into Conv"] += fold_into_convolutions(editor, network.weights)
         counts["fused GELU"] += fuse_gelu(editor)
         counts["fusable RMSNorm"] += expose_rms_norm(editor)
         if residual_adds(model) and _fused_residual_is_slower(runtime):

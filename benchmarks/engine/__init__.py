@@ -1,0 +1,1 @@
+"""Narrowcast beside other quantizers, on real models."""

@@ -1,0 +1,182 @@
+"""Runs Narrowcast and its peers on each workload, judges all of them together, and prints a table.
+
+python -m benchmarks.engine.compare WORKLOADS_DIR OUT_DIR --peers-python PEERS/bin/python
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from benchmarks.engine.scoring import Batch, read_batches, relative_loss, sample_scores
+
+TIMING_ROUNDS = 31
+PEERS = {
+    "unchecked": "ONNX Runtime, unchecked int8",
+    "static": "ONNX Runtime, `quantize_static` defaults",
+    "nncf": "NNCF with accuracy control",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    metric: str
+    batch_size: int
+    jobs: tuple[tuple[str, float], ...]
+    """Objectives and tolerances. The peers get the first tolerance."""
+
+
+WORKLOADS = {
+    "minilm": Workload("cosine", 8, (("latency", 0.01), ("latency", 0.001), ("size", 0.01))),
+    "distilbert_sst2": Workload("accuracy", 8, (("latency", 0.01),)),
+    "resnet50": Workload("accuracy", 1, (("latency", 0.01),)),
+    "distilgpt2": Workload("perplexity", 1, (("latency", 0.01), ("size", 0.01))),
+    "smollm2": Workload("perplexity", 1, (("latency", 0.02), ("size", 0.02))),
+}
+
+
+@dataclass
+class Row:
+    tool: str
+    model: Path
+    seconds: float
+    peak_bytes: int
+    failure: str | None
+    loss: float = np.nan
+    speedup: float = np.nan
+    against_unchecked: float = np.nan
+
+
+def run(tool: str, command: list[object], model: Path, cap: float) -> Row:
+    model.unlink(missing_ok=True)
+    start = time.perf_counter()
+    with model.with_suffix(".log").open("w") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        timer = threading.Timer(cap, process.kill)
+        timer.start()
+        _, status, usage = os.wait4(process.pid, 0)
+        timer.cancel()
+    seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+    failure = f"no result in {cap:.0f} s" if seconds >= cap else "failed" if status else None
+    return Row(tool, model, seconds, usage.ru_maxrss * 1024, failure)
+
+
+def produce(name: str, options: argparse.Namespace) -> list[Row]:
+    workload, folder, rows = WORKLOADS[name], options.workloads / name, []
+    for objective, tolerance in workload.jobs:
+        model = options.out / f"{name}-{objective}-{tolerance}.onnx"
+        with tempfile.TemporaryDirectory() as empty_home:
+            command = [
+                *(sys.executable, "-m", "narrowcast", "tune", folder / "model.onnx"),
+                *("--data", folder / "tune.npz", "--metric", workload.metric, "--threads", 1),
+                *("--tolerance", tolerance, "--objective", objective, "--home", empty_home),
+                *("--batch-size", workload.batch_size, "-o", model),
+                *("--report", model.with_suffix(".json")),
+            ]
+            rows.append(run(f"**Narrowcast**, {objective} at {tolerance}", command, model, 3600))
+    for tool in dict.fromkeys(["unchecked", *options.peers]):
+        model = options.out / f"{name}-{tool}.onnx"
+        command = [options.peers_python, "-m", "benchmarks.engine.peers", tool, folder]
+        command += [workload.metric, workload.batch_size, workload.jobs[0][1], model]
+        rows.append(run(PEERS[tool], command, model, options.cap))
+    return rows
+
+
+def open_model(path: Path, threads: int) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def score(paths: list[Path], metric: str, batches: list[Batch]) -> list[float]:
+    """Each model's loss against the first."""
+    sessions, columns = [open_model(path, 0) for path in paths], [[] for _ in paths]
+    for batch in batches:
+        outputs = [session.run(None, batch[0])[0] for session in sessions]
+        for column, output in zip(columns, outputs, strict=True):
+            column.extend(sample_scores(metric, batch, output, outputs[0]))
+    return [relative_loss(metric, np.mean(column), np.mean(columns[0])) for column in columns]
+
+
+def time_in_turns(paths: list[Path], batch: Batch) -> np.ndarray:
+    """[models, rounds], on one thread."""
+    sessions = [open_model(path, 1) for path in paths]
+    seconds = np.empty((len(paths), TIMING_ROUNDS + 2))
+    for turn in range(TIMING_ROUNDS + 2):
+        for index in np.roll(range(len(paths)), turn):
+            start = time.perf_counter()
+            sessions[index].run(None, batch[0])
+            seconds[index, turn] = time.perf_counter() - start
+    return seconds[:, 2:]
+
+
+def pass_seconds(model: Path, batches: list[Batch]) -> float:
+    session, start = open_model(model, 0), time.perf_counter()
+    for feed, _ in batches:
+        session.run(None, feed)
+    return time.perf_counter() - start
+
+
+def judge(name: str, rows: list[Row], options: argparse.Namespace) -> list[str]:
+    workload, folder = WORKLOADS[name], options.workloads / name
+    original = folder / "model.onnx"
+    made = [row for row in rows if row.failure is None]
+    paths = [original, *(row.model for row in made)]
+    test = read_batches(folder / "test.npz", workload.batch_size)
+    one_pass = pass_seconds(original, read_batches(folder / "tune.npz", workload.batch_size))
+    losses, (fp32, *times) = score(paths, workload.metric, test), time_in_turns(paths, test[0])
+    unchecked = times[[row.tool for row in made].index(PEERS["unchecked"])]
+    for row, loss, own in zip(made, losses[1:], times, strict=True):
+        row.loss, row.speedup = loss, np.median(fp32 / own)
+        row.against_unchecked = np.median(unchecked / own)
+    record = {"pass_seconds": one_pass, "rows": [asdict(row) for row in rows]}
+    (options.out / f"{name}.json").write_text(json.dumps(record, default=str, indent=1))
+    return [format_row(name, row, one_pass, original.stat().st_size) for row in rows]
+
+
+def format_row(name: str, row: Row, one_pass: float, fp32_bytes: int) -> str:
+    cells = [row.failure, *[""] * 5]
+    if row.failure is None:
+        cells = [
+            f"{row.loss:.4f}" if row.loss < 1 else f"{row.loss:,.0f}",
+            f"{row.speedup:.2f}×",
+            f"{row.against_unchecked:.2f}",
+            f"{row.model.stat().st_size / fp32_bytes:.3f}",
+            f"{row.seconds:.0f} s ({row.seconds / one_pass:.1f})",
+            f"{row.peak_bytes / 1e9:.1f} GB",
+        ]
+    return f"| {' | '.join([f'`{name}`', row.tool, *cells])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--peers-python", required=True, help="a Python with nncf and onnxruntime")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--cap", type=float, default=600, help="seconds for each peer")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    print("| Workload | Tool | Loss | Speed | Against unchecked | Size | Time (passes) | Memory |")
+    print("|---|---|---|---|---|---|---|---|")
+    for name in options.only:
+        rows = produce(name, options)
+        # In a process of its own, because a child's peak memory starts from its parent's.
+        with ProcessPoolExecutor(1) as pool:
+            print(*pool.submit(judge, name, rows, options).result(), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Runs another quantizer on one workload, in the peers' own environment.
+
+python -m benchmarks.engine.peers TOOL WORKLOAD_DIR METRIC BATCH_SIZE TOLERANCE OUT.onnx
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnxruntime import quantization
+from onnxruntime.quantization.shape_inference import quant_pre_process
+
+from benchmarks.engine.scoring import Batch, Feed, read_batches, sample_scores
+
+CALIBRATION_SAMPLES = 128
+VALIDATION_SAMPLES = 256
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, batches: list[Batch]) -> None:
+        self._feeds = iter([feed for feed, _ in batches])
+
+    def get_next(self) -> Feed | None:
+        return next(self._feeds, None)
+
+
+def is_convolutional(model: Path) -> bool:
+    return sum(node.op_type == "Conv" for node in onnx.load(model).graph.node) > 1
+
+
+def unchecked(model: Path, calibration: list[Batch], out: Path) -> None:
+    """ONNX Runtime's fastest recipe for the kind of model, with no check of the accuracy."""
+    prepared = out.with_suffix(".prepared")
+    quant_pre_process(model, prepared, skip_symbolic_shape=True)
+    if is_convolutional(model):
+        unsigned = quantization.QuantType.QUInt8
+        options = {"per_channel": True, "reduce_range": True, "activation_type": unsigned}
+        quantization.quantize_static(prepared, out, Reader(calibration), **options)
+    else:
+        quantization.quantize_dynamic(prepared, out, op_types_to_quantize=["MatMul"])
+    prepared.unlink()
+
+
+def nncf_with_accuracy_control(
+    model: Path, calibration: list[Batch], batches: list[Batch], metric: str, drop: float, out: Path
+) -> None:
+    import nncf
+
+    def run(candidate: onnx.ModelProto | Path) -> ort.InferenceSession:
+        source = candidate if isinstance(candidate, Path) else candidate.SerializeToString()
+        return ort.InferenceSession(source, providers=["CPUExecutionProvider"])
+
+    original = run(model)
+    items = [(b, original.run(None, b[0])[0] if metric == "cosine" else None) for b in batches]
+    del original
+
+    def validate(candidate: onnx.ModelProto, given: list) -> tuple[float, list[float]]:
+        session = run(candidate)
+        scores = [sample_scores(metric, b, session.run(None, b[0])[0], y).mean() for b, y in given]
+        if metric == "perplexity":  # NNCF maximises
+            return float(np.exp(-np.mean(scores))), [float(np.exp(-score)) for score in scores]
+        return float(np.mean(scores)), list(map(float, scores))
+
+    loaded = onnx.load(model)
+    if max(opset.version for opset in loaded.opset_import if not opset.domain) < 13:
+        loaded = onnx.version_converter.convert_version(loaded, 13)  # for scales per channel
+    quantized = nncf.quantize_with_accuracy_control(
+        loaded,
+        nncf.Dataset(calibration, lambda batch: batch[0]),
+        nncf.Dataset(items, lambda item: item[0][0]),
+        validate,
+        max_drop=drop,
+        drop_type=nncf.DropType.RELATIVE,
+        model_type=None if is_convolutional(model) else nncf.ModelType.TRANSFORMER,
+        subset_size=len(calibration),
+        advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.ENABLE
+        ),
+    )
+    onnx.save(quantized, out)
+
+
+def main(tool: str, folder: Path, metric: str, size: int, tolerance: float, out: Path) -> None:
+    model, batches = folder / "model.onnx", read_batches(folder / "tune.npz", size)
+    calibration = batches[: CALIBRATION_SAMPLES // size]
+    if tool == "unchecked":
+        unchecked(model, calibration, out)
+    elif tool == "static":
+        quantization.quantize_static(model, out, Reader(calibration))
+    else:
+        validation = batches[: VALIDATION_SAMPLES // size]
+        nncf_with_accuracy_control(model, calibration, validation, metric, tolerance, out)
+
+
+if __name__ == "__main__":
+    tool, folder, metric, size, tolerance, out = sys.argv[1:]
+    main(tool, Path(folder), metric, int(size), float(tolerance), Path(out))
