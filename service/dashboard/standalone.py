@@ -13,7 +13,7 @@ from narrowcast.report import Report
 from narrowcast.service.dashboard.assets import STATIC, plotly_script
 
 _ENTRY = "report/standalone.js"
-_STYLES = ("styles/base.css", "styles/widgets.css", "styles/report.css")
+_STYLES = ("styles/base.css", "styles/widgets.css", "styles/table.css", "styles/report.css")
 _RELATIVE_IMPORT = re.compile(r'(?<= from ")\.\.?/[^"]+(?=";$)', re.MULTILINE)
 
 

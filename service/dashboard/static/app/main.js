@@ -86,6 +86,9 @@ api.events.addEventListener("unauthorized", forgetCaller);
 addEventListener("hashchange", route);
 // A file that misses its drop zone would otherwise replace the page.
 for (const name of ["dragover", "drop"]) {
-  addEventListener(name, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  addEventListener(
+    name,
+    (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
+  );
 }
 route();

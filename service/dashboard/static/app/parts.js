@@ -27,7 +27,11 @@ export function shortId(id) {
 
 export function ago(time) {
   const seconds = api.secondsSince(time);
-  const units = [["day", 86400], ["hour", 3600], ["minute", 60]];
+  const units = [
+    ["day", 86400],
+    ["hour", 3600],
+    ["minute", 60],
+  ];
   const [unit, size] = units.find(([, size]) => seconds >= size) ?? [];
   const text = unit ? AGO.format(-Math.floor(seconds / size), unit) : "just now";
   return h("time", { datetime: time, title: new Date(time).toLocaleString() }, text);
@@ -82,8 +86,17 @@ export class Listing {
   errors = h("div.errors");
 
   constructor(collection, signal, render, filters = {}) {
-    [this.#collection, this.#signal, this.#render, this.#filters] = [collection, signal, render, filters];
-    const turn = (label, move) => button(label, attempt(this.errors, () => move() && this.refresh()));
+    [this.#collection, this.#signal, this.#render, this.#filters] = [
+      collection,
+      signal,
+      render,
+      filters,
+    ];
+    const turn = (label, move) =>
+      button(
+        label,
+        attempt(this.errors, () => move() && this.refresh()),
+      );
     this.newer = turn("Newer", () => this.#cursors.length > 1 && this.#cursors.pop());
     this.older = turn("Older", () => this.#next && this.#cursors.push(this.#next));
     this.position = h("span.muted");

@@ -16,7 +16,8 @@ export async function poll(signal, ms, step) {
         fill(banner);
       } catch (error) {
         if (!error.isPassing) throw error;
-        if (!banner.firstChild) fill(banner, notice("warning", "The server does not answer. Retrying…"));
+        if (!banner.firstChild)
+          fill(banner, notice("warning", "The server does not answer. Retrying…"));
         wait = RETRY_MS;
       }
       await new Promise((resolve) => setTimeout(resolve, wait));

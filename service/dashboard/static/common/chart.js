@@ -96,5 +96,7 @@ customElements.define("narrowcast-chart", Chart);
 
 async function loadLibrary() {
   const src = await locateLibrary();
-  await new Promise((onload, onerror) => document.head.append(h("script", { src, onload, onerror })));
+  await new Promise((onload, onerror) =>
+    document.head.append(h("script", { src, onload, onerror })),
+  );
 }

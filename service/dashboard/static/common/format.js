@@ -30,7 +30,11 @@ export const milliseconds = orMissing((ms) =>
 );
 
 export const bytes = orMissing((size) => {
-  for (const [unit, scale] of [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]]) {
+  for (const [unit, scale] of [
+    ["GB", 1e9],
+    ["MB", 1e6],
+    ["kB", 1e3],
+  ]) {
     if (Math.abs(size) >= scale) return `${(size / scale).toFixed(1)} ${unit}`;
   }
   return `${size} B`;

@@ -108,5 +108,11 @@ function header(column, content) {
 function bodyRows(columns, rows, mark) {
   const cell = (row, { kind, title, cell }) =>
     h("td", { class: kind, "data-title": title }, cell(row));
-  return rows.map((row) => h("tr", mark?.(row) ?? {}, columns.map((each) => cell(row, each))));
+  return rows.map((row) =>
+    h(
+      "tr",
+      mark?.(row) ?? {},
+      columns.map((each) => cell(row, each)),
+    ),
+  );
 }

@@ -59,7 +59,13 @@ export function facts(pairs) {
 }
 
 export function bullets(lines) {
-  return lines.length > 0 && h("ul.bullets", lines.map((line) => h("li", line)));
+  return (
+    lines.length > 0 &&
+    h(
+      "ul.bullets",
+      lines.map((line) => h("li", line)),
+    )
+  );
 }
 
 /** A figure with a bar beside it that is `share` full. */
@@ -69,11 +75,15 @@ export function withBar(text, share) {
 }
 
 export function progressBar(label, share) {
-  return h("span.bar.progress", {
-    role: "progressbar",
-    "aria-label": label,
-    "aria-valuenow": Math.round(share * 100),
-  }, h("i", { style: { width: `${share * 100}%` } }));
+  return h(
+    "span.bar.progress",
+    {
+      role: "progressbar",
+      "aria-label": label,
+      "aria-valuenow": Math.round(share * 100),
+    },
+    h("i", { style: { width: `${share * 100}%` } }),
+  );
 }
 
 export function button(label, onclick, attributes = {}) {
@@ -94,8 +104,7 @@ let groups = 0;
 /** Radio buttons in a row. `choices` are pairs of a value and its text. */
 export function segmented(label, choices, chosen, onChoose) {
   const name = `group-${++groups}`;
-  const radio = (value) =>
-    h("input", { type: "radio", name, value, checked: value === chosen });
+  const radio = (value) => h("input", { type: "radio", name, value, checked: value === chosen });
   return h(
     "div.segmented",
     { role: "radiogroup", "aria-label": label, onchange: (event) => onChoose(event.target.value) },

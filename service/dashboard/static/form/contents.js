@@ -33,7 +33,11 @@ export const KINDS = {
 
 function describeMember({ name, inputs, outputs, opset, op_counts, parameters }, isOneOfSeveral) {
   const nodes = Object.values(op_counts).reduce((sum, each) => sum + each, 0);
-  const totals = [format.plural(parameters, "parameter"), format.plural(nodes, "node"), opset && `opset ${opset}`];
+  const totals = [
+    format.plural(parameters, "parameter"),
+    format.plural(nodes, "node"),
+    opset && `opset ${opset}`,
+  ];
   const rows = (values) =>
     values.map(({ name, kind, dtype, shape, optional }) => [
       optional ? `${name} (optional)` : name,
@@ -47,7 +51,15 @@ function describeMember({ name, inputs, outputs, opset, op_counts, parameters },
   ];
 }
 
-function describeDataset({ format: kind, samples, has_labels, layouts, columns, attachments, notes }) {
+function describeDataset({
+  format: kind,
+  samples,
+  has_labels,
+  layouts,
+  columns,
+  attachments,
+  notes,
+}) {
   const totals = [
     `${format.plural(samples, "sample")} (${FORMATS[kind] ?? kind})`,
     has_labels ? "with labels" : "no labels",
@@ -63,8 +75,12 @@ function describeDataset({ format: kind, samples, has_labels, layouts, columns, 
       arrays.map(([name, { dtype, shape }]) => [name, dtype, format.shape(shape)]),
     ),
     listing(
-      ["Column", "Type", "Values"],
-      columns.map((column) => [column.name, content(column), column.values?.slice(0, MOST_LISTED).join(", ")]),
+      ["Column", "Type", columns.some((column) => column.values) ? "Values" : ""],
+      columns.map((column) => [
+        column.name,
+        content(column),
+        column.values?.slice(0, MOST_LISTED).join(", "),
+      ]),
     ),
     bullets(notes),
   ];
@@ -74,7 +90,8 @@ function describeDataset({ format: kind, samples, has_labels, layouts, columns, 
 function listing(titles, rows) {
   if (rows.length === 0) return null;
   const columns = titles.map((title, index) => ({ title, cell: (row) => h("code", row[index]) }));
-  const part = (some) => h("div.signature", table(`${titles[0]}s`, columns, some, { stacked: false }));
+  const part = (some) =>
+    h("div.signature", table(`${titles[0]}s`, columns, some, { stacked: false }));
   const rest = rows.slice(MOST_LISTED);
   return [
     part(rows.slice(0, MOST_LISTED)),

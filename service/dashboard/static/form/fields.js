@@ -14,7 +14,10 @@ function labelled(label, hint, control) {
   return h("div.field", h("label", h("span", label), control), hint && h("small", { id }, hint));
 }
 
-export function text(label, { hint, parse = (typed) => typed, write = format.option, ...attributes } = {}) {
+export function text(
+  label,
+  { hint, parse = (typed) => typed, write = format.option, ...attributes } = {},
+) {
   return (initial) => {
     const input = h("input", { value: initial == null ? "" : write(initial), ...attributes });
     const read = () => (input.value.trim() === "" ? undefined : parse(input.value.trim()));
@@ -68,7 +71,11 @@ export function precisions(initial) {
   const box = (value) => {
     if (allowed && !allowed.includes(value)) refused.add(value);
     const oninput = ({ target }) => refused[target.checked ? "delete" : "add"](value);
-    return h("label.choice", h("input", { type: "checkbox", value, checked: !refused.has(value), oninput }), value);
+    return h(
+      "label.choice",
+      h("input", { type: "checkbox", value, checked: !refused.has(value), oninput }),
+      value,
+    );
   };
   const ticked = () => [...boxes.querySelectorAll(":checked")].map((input) => input.value);
   return {
@@ -93,7 +100,10 @@ export function group(makers) {
     const entries = Object.entries(makers).map(([name, make]) => [name, make(initial?.[name])]);
     return {
       fields: Object.fromEntries(entries),
-      element: h("div.fields", entries.map(([, field]) => field.element)),
+      element: h(
+        "div.fields",
+        entries.map(([, field]) => field.element),
+      ),
       read: () => Object.fromEntries(entries.map(([name, field]) => [name, field.read()])),
     };
   };

@@ -11,7 +11,9 @@ export async function droppedFiles({ items }) {
   const taken = [...items]
     .filter((item) => item.kind === "file")
     .map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  const lists = taken.map(([entry, file]) => (entry?.isDirectory ? walk(entry) : [{ path: file.name, file }]));
+  const lists = taken.map(([entry, file]) =>
+    entry?.isDirectory ? walk(entry) : [{ path: file.name, file }],
+  );
   return (await Promise.all(lists)).flat();
 }
 

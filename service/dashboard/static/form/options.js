@@ -5,9 +5,18 @@ import * as format from "../common/format.js";
 import { card, disclosure } from "../common/widgets.js";
 import { flag, group, menu, number, oneOf, precisions, repeated, text, whole } from "./fields.js";
 
-const commaList = (typed) => typed.split(",").map((part) => part.trim()).filter(Boolean);
+const commaList = (typed) =>
+  typed
+    .split(",")
+    .map((part) => part.trim())
+    .filter(Boolean);
 const sides = (value) => [value].flat().join("x");
-const yesOrNo = (label) => menu(label, [[null, "Default"], [true, "Yes"], [false, "No"]]);
+const yesOrNo = (label) =>
+  menu(label, [
+    [null, "Default"],
+    [true, "Yes"],
+    [false, "No"],
+  ]);
 const DEFAULT_GOAL = { tolerance: 0.01, batch_size: 1 };
 
 const LABELS = {
@@ -56,7 +65,11 @@ const goalFields = (metrics) => ({
 
 const furtherFields = (metrics) => ({
   output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
-  confidence: number("Confidence", { min: 0.5, max: 1, hint: "Accept only what is confirmed at this level." }),
+  confidence: number("Confidence", {
+    min: 0.5,
+    max: 1,
+    hint: "Accept only what is confirmed at this level.",
+  }),
   holdout: number("Held-out share", { min: 0, max: 1, placeholder: "0.25" }),
   buckets: text("Buckets", {
     placeholder: "auto",
@@ -67,11 +80,21 @@ const furtherFields = (metrics) => ({
   timeout: number("Time limit, seconds", { min: 0 }),
   max_trials: whole("Most trials", { min: 1 }),
   seed: whole("Seed", { min: 0, placeholder: "0" }),
-  priority: whole("Priority", { min: -100, max: 100, placeholder: "0", hint: "Higher runs first." }),
-  device: text("Device", { placeholder: "Any", hint: "A worker's label or hardware, such as A100." }),
+  priority: whole("Priority", {
+    min: -100,
+    max: 100,
+    placeholder: "0",
+    hint: "Higher runs first.",
+  }),
+  device: text("Device", {
+    placeholder: "Any",
+    hint: "A worker's label or hardware, such as A100.",
+  }),
   absolute: flag("Absolute tolerance", { hint: "Not relative to the fp32 score." }),
   full_range_int8: flag("Full-range int8", { hint: "For CPUs that do not saturate." }),
-  keep_fp32_weights: flag("Keep fp32 weights", { hint: "Cast them to half precision at run time." }),
+  keep_fp32_weights: flag("Keep fp32 weights", {
+    hint: "Cast them to half precision at run time.",
+  }),
   lower_io: flag("Lower inputs and outputs", { hint: "They may become half precision." }),
   emulate: flag("Always emulate", { hint: "Even where there is a GPU." }),
   require_device: flag("Never emulate", { hint: "Wait for a GPU worker." }),
@@ -85,7 +108,11 @@ const furtherFields = (metrics) => ({
     name: text("Node name"),
     pattern: text("Name pattern", { placeholder: "*/attention/*" }),
     op_type: text("Op type", { placeholder: "MatMul" }),
-    precisions: text("Allowed precisions", { required: true, placeholder: "fp32, fp16", parse: commaList }),
+    precisions: text("Allowed precisions", {
+      required: true,
+      placeholder: "fp32, fp16",
+      parse: commaList,
+    }),
   }),
 });
 
@@ -106,7 +133,11 @@ export function optionsForm(choices, initial) {
   let remembered = initial.preprocessing;
 
   return {
-    elements: [card({ title: "Goal" }, goal.element), readingCard, disclosure("More options", further.element)],
+    elements: [
+      card({ title: "Goal" }, goal.element),
+      readingCard,
+      disclosure("More options", further.element),
+    ],
     read: () => ({ ...goal.read(), ...further.read(), preprocessing: preprocessing?.read() }),
 
     /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
@@ -136,5 +167,7 @@ function parseBuckets(typed) {
 
 function writeBuckets(buckets) {
   if (typeof buckets === "string") return buckets;
-  return Object.entries(buckets).map((pair) => pair.join("=")).join(", ");
+  return Object.entries(buckets)
+    .map((pair) => pair.join("="))
+    .join(", ");
 }

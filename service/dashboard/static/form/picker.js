@@ -27,8 +27,13 @@ export class Picker {
   constructor(collection, recent, pageSignal, onChange) {
     [this.#collection, this.#pageSignal, this.#onChange] = [collection, pageSignal, onChange];
     const { noun, title, hint } = KINDS[collection];
-    const choices = [["", `Stored ${collection}`], ...recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`])];
-    this.#menu = select(`Stored ${noun}`, choices, "", (id) => (id ? this.choose(id) : this.#clear()));
+    const choices = [
+      ["", `Stored ${collection}`],
+      ...recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`]),
+    ];
+    this.#menu = select(`Stored ${noun}`, choices, "", (id) =>
+      id ? this.choose(id) : this.#clear(),
+    );
     this.#menu.hidden = recent.length === 0;
     this.#hint = h("p", h("strong", `Drop the ${title.toLowerCase()} here`), h("small", hint));
     const zone = h(
@@ -65,7 +70,10 @@ export class Picker {
   #upload(files) {
     const size = format.bytes(files.reduce((sum, { file }) => sum + file.size, 0));
     const report = (verb, share) => {
-      const text = verb === "Uploading" && share === 1 ? "Checking the upload…" : `${verb} ${size}: ${format.percent(share)}`;
+      const text =
+        verb === "Uploading" && share === 1
+          ? "Checking the upload…"
+          : `${verb} ${size}: ${format.percent(share)}`;
       patch(this.#status, h("p.muted", text), progressBar("Upload", share));
     };
     this.#take(files, async (signal) => {
@@ -124,7 +132,11 @@ export class Picker {
       input.value = "";
     };
     const input = h("input", { type: "file", hidden: true, onchange, ...attributes });
-    return h("span", button(label, () => input.click()), input);
+    return h(
+      "span",
+      button(label, () => input.click()),
+      input,
+    );
   }
 
   #acceptDrops(zone) {
@@ -133,7 +145,9 @@ export class Picker {
     listen("dragleave", () => zone.classList.remove("over"));
     listen("drop", async ({ dataTransfer }) => {
       zone.classList.remove("over");
-      const files = await droppedFiles(dataTransfer).catch((error) => showError(this.#status, error));
+      const files = await droppedFiles(dataTransfer).catch((error) =>
+        showError(this.#status, error),
+      );
       if (files?.length > 0) this.#upload(this.#replaceOrJoin(files));
     });
   }

@@ -35,14 +35,23 @@ export async function asOneFile(files, onProgress, signal) {
       signal.throwIfAborted();
       onProgress((offset + read) / total);
     });
-    const shared = [u16(VERSION, UTF8_NAMES, 0, 0, DATE), u32(crc, file.size, file.size), u16(name.length, 0)];
+    const shared = [
+      u16(VERSION, UTF8_NAMES, 0, 0, DATE),
+      u32(crc, file.size, file.size),
+      u16(name.length, 0),
+    ];
     body.push(new Uint8Array([u32(0x04034b50), shared].flat(2)), name, file);
     const entry = [u32(0x02014b50), u16(VERSION), shared, u16(0, 0, 0), u32(0, offset)];
     directory.push(new Uint8Array(entry.flat(2)), name);
     offset += 30 + name.length + file.size;
     directorySize += 46 + name.length;
   }
-  const end = [u32(0x06054b50), u16(0, 0, members.length, members.length), u32(directorySize, offset), u16(0)];
+  const end = [
+    u32(0x06054b50),
+    u16(0, 0, members.length, members.length),
+    u32(directorySize, offset),
+    u16(0),
+  ];
   return new File([...body, ...directory, new Uint8Array(end.flat())], zipName(files));
 }
 
@@ -57,7 +66,8 @@ async function crc32(file, onChunk) {
   for (let start = 0; start < file.size; start += CHUNK_BYTES) {
     onChunk(start);
     const chunk = new Uint8Array(await file.slice(start, start + CHUNK_BYTES).arrayBuffer());
-    for (let at = 0; at < chunk.length; at++) crc = (crc >>> 8) ^ CRC_TABLE[(crc ^ chunk[at]) & 0xff];
+    for (let at = 0; at < chunk.length; at++)
+      crc = (crc >>> 8) ^ CRC_TABLE[(crc ^ chunk[at]) & 0xff];
   }
   return ~crc >>> 0;
 }

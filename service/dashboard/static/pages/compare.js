@@ -19,7 +19,8 @@ export async function comparePage({ query, signal, show }) {
   const jobs = await api.recent("jobs", signal, { status: "succeeded" });
   const ids = { a: query.get("a"), b: query.get("b") };
   for (const id of Object.values(ids)) {
-    if (id && !jobs.some((job) => job.id === id)) jobs.push(await api.get(api.path("jobs", id), signal));
+    if (id && !jobs.some((job) => job.id === id))
+      jobs.push(await api.get(api.path("jobs", id), signal));
   }
   const jobOf = (id) => jobs.find((job) => job.id === id);
   const others = jobs.filter((job) => job.id !== ids.b);
@@ -68,7 +69,8 @@ function comparison(sides) {
   ].filter(Boolean);
   const listed = new Intl.ListFormat("en-GB").format(unlike);
   return [
-    unlike.length > 0 && notice("warning", `These jobs differ in their ${listed}, so compare with care.`),
+    unlike.length > 0 &&
+      notice("warning", `These jobs differ in their ${listed}, so compare with care.`),
     h(
       "div.columns",
       card({ title: "Results" }, pairsTable("Results", sides, results(sides))),
@@ -90,12 +92,19 @@ function pairsTable(label, sides, rows) {
 
 function results(sides) {
   const metricKey = ({ name, output }) => JSON.stringify([name, output]);
-  const metrics = new Map(sides.flatMap(({ report }) => report.metrics.map((m) => [metricKey(m), m])));
-  const loss = (key) => ({ report }) => {
-    const found = report.metrics.find((each) => metricKey(each) === key);
-    if (!found || report.verdict === "unverified") return format.MISSING;
-    return [format.number(found.loss, 2), h("small", `tolerance ${format.number(found.tolerance)}`)];
-  };
+  const metrics = new Map(
+    sides.flatMap(({ report }) => report.metrics.map((m) => [metricKey(m), m])),
+  );
+  const loss =
+    (key) =>
+    ({ report }) => {
+      const found = report.metrics.find((each) => metricKey(each) === key);
+      if (!found || report.verdict === "unverified") return format.MISSING;
+      return [
+        format.number(found.loss, 2),
+        h("small", `tolerance ${format.number(found.tolerance)}`),
+      ];
+    };
   const speed = ({ report: { emulated, latency } }) => {
     if (emulated) return format.EMULATED;
     const time = latency.tuned_ms != null && h("small", format.milliseconds(latency.tuned_ms));
@@ -105,8 +114,17 @@ function results(sides) {
     ["Job", ({ job }) => h("a", { href: link("jobs", job.id) }, shortId(job.id))],
     ["Verdict", ({ report }) => verdictBadge(report)],
     ["Speed", speed],
-    ["Size", ({ report: { size } }) => [format.percent(size.ratio), h("small", format.bytes(size.tuned_bytes))]],
-    ...[...metrics].map(([key, { name, output }]) => [[`Loss in ${name}`, h("small", output)], loss(key)]),
+    [
+      "Size",
+      ({ report: { size } }) => [
+        format.percent(size.ratio),
+        h("small", format.bytes(size.tuned_bytes)),
+      ],
+    ],
+    ...[...metrics].map(([key, { name, output }]) => [
+      [`Loss in ${name}`, h("small", output)],
+      loss(key),
+    ]),
     ["Low-precision arithmetic", ({ report }) => format.percent(report.coverage)],
     ["Search time", ({ report }) => format.duration(report.seconds)],
   ];
@@ -120,7 +138,10 @@ function frontiersCard(sides) {
 }
 
 function optionsCard(sides) {
-  const read = (name) => ({ report }) => format.option(report.spec[name]);
+  const read =
+    (name) =>
+    ({ report }) =>
+      format.option(report.spec[name]);
   const rows = Object.keys(sides[0].report.spec)
     .map((name) => [name, read(name)])
     .filter(([, text]) => text(sides[0]) !== text(sides[1]));

@@ -40,7 +40,11 @@ export async function jobPage(page) {
 function succeeded(job, report, errors, mayWrite) {
   const rerun = mayWrite && hasInputs(job) ? new Rerun(job) : null;
   const download = (part, label, classes) =>
-    h("a", { class: classes, href: api.path("jobs", job.id, part), download: fileName(job, part) }, label);
+    h(
+      "a",
+      { class: classes, href: api.path("jobs", job.id, part), download: fileName(job, part) },
+      label,
+    );
   const more = menu(
     "More",
     download("report.html", "Download report (HTML)"),
@@ -56,7 +60,9 @@ function succeeded(job, report, errors, mayWrite) {
     job,
     h("a.button", { href: link("compare", { b: job.id }) }, "Compare"),
     more,
-    report.accepted ? download("model", "Download model", "button primary") : editLink(job, "button"),
+    report.accepted
+      ? download("model", "Download model", "button primary")
+      : editLink(job, "button"),
   );
   return { top, body: reportView(report, rerun), bottom: rerun && rerunBar(rerun) };
 }
@@ -83,7 +89,10 @@ function jobHeading(job, ...actions) {
     `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"} · `,
     `${job.spec.objective} on ${format.deployment(job.spec)}`,
     job.finished_at && [" · ", ago(job.finished_at)],
-    job.retry_of && [" · retry of ", h("a", { href: link("jobs", job.retry_of) }, shortId(job.retry_of))],
+    job.retry_of && [
+      " · retry of ",
+      h("a", { href: link("jobs", job.retry_of) }, shortId(job.retry_of)),
+    ],
   ];
   return heading(job.model_name, about, actions);
 }

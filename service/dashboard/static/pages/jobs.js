@@ -43,7 +43,11 @@ export async function jobsPage({ query, signal, show }) {
   const named = (uploads) => uploads.map(({ id, name }) => [id, `${name} (${shortId(id)})`]);
   const toolbar = h(
     "div.toolbar",
-    filter("status", "Status", STATUSES.map((status) => [status, status])),
+    filter(
+      "status",
+      "Status",
+      STATUSES.map((status) => [status, status]),
+    ),
     filter("model_id", "Model", named(models)),
     filter("dataset_id", "Dataset", named(datasets)),
   );
@@ -105,7 +109,11 @@ function goal({ spec }) {
   const { name, tolerance } = mainRequirement({ metrics: [], spec });
   return [
     `${format.sentence(spec.objective)}, ${name ?? "loss"} within ${format.number(tolerance)}`,
-    h("small", format.deployment(spec), spec.rules.length > 0 && `, ${format.plural(spec.rules.length, "rule")}`),
+    h(
+      "small",
+      format.deployment(spec),
+      spec.rules.length > 0 && `, ${format.plural(spec.rules.length, "rule")}`,
+    ),
   ];
 }
 

@@ -10,20 +10,27 @@ import { Picker } from "../form/picker.js";
 const TYPING_PAUSE_MS = 400;
 
 export async function newJobPage({ query, signal, show, mayWrite }) {
-  if (!mayWrite) throw new api.ApiError(403, "This API key is read-only: sign in with a read-write key.");
+  if (!mayWrite)
+    throw new api.ApiError(403, "This API key is read-only: sign in with a read-write key.");
   const [choices, models, datasets, earlier] = await Promise.all([
     api.get(api.path("choices"), signal),
     api.recent("models", signal),
     api.recent("datasets", signal),
     query.has("from") && api.get(api.path("jobs", query.get("from")), signal),
   ]);
-  const initial = earlier ? { ...earlier.spec, priority: earlier.priority, device: earlier.device } : {};
+  const initial = earlier
+    ? { ...earlier.spec, priority: earlier.priority, device: earlier.device }
+    : {};
   const options = optionsForm(choices, initial);
   const model = new Picker("models", models, signal, inputsChanged);
   const dataset = new Picker("datasets", datasets, signal, inputsChanged);
   const fit = h("div.fit", { role: "status" });
   const isReady = () => model.stored && model.isSettled && dataset.isSettled;
-  const request = () => ({ ...options.read(), model_id: model.stored.id, dataset_id: dataset.stored?.id });
+  const request = () => ({
+    ...options.read(),
+    model_id: model.stored.id,
+    dataset_id: dataset.stored?.id,
+  });
   let checking = new AbortController();
 
   function inputsChanged() {
@@ -39,7 +46,8 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
     await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE_MS));
     if (own.aborted) return;
     const invalid = form.querySelector(":is(input, select):invalid");
-    if (invalid) return fill(fit, notice("bad", `${invalid.ariaLabel}: ${invalid.validationMessage}`));
+    if (invalid)
+      return fill(fit, notice("bad", `${invalid.ariaLabel}: ${invalid.validationMessage}`));
     try {
       const admission = await api.post(api.path("jobs", "check"), request(), own);
       options.showChosenMetric(admission.metric);
@@ -62,7 +70,11 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
     h("div.card.launch", fit, start),
   );
   // The browser cannot point at a bad field that is folded away.
-  form.addEventListener("invalid", (event) => event.target.closest("details")?.toggleAttribute("open", true), true);
+  form.addEventListener(
+    "invalid",
+    (event) => event.target.closest("details")?.toggleAttribute("open", true),
+    true,
+  );
   show("New job", heading("New job"), form);
   inputsChanged();
   model.choose(earlier ? earlier.model_id : query.get("model_id"));
@@ -75,6 +87,11 @@ function whatIsMissing(model, dataset) {
 }
 
 function fitNotice({ metric, notes }, dataset) {
-  if (!dataset) return notice("warning", "Without data, the result will be unverified.", bullets(notes));
-  return notice("good", `The data fits the model, and will be scored by ${metric}.`, bullets(notes));
+  if (!dataset)
+    return notice("warning", "Without data, the result will be unverified.", bullets(notes));
+  return notice(
+    "good",
+    `The data fits the model, and will be scored by ${metric}.`,
+    bullets(notes),
+  );
 }

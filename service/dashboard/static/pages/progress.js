@@ -5,7 +5,17 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { badge, progressBar } from "../common/widgets.js";
 
-const STAGES = ["normalise", "split", "observe", "list", "price", "probe", "solve", "verify", "confirm"];
+const STAGES = [
+  "normalise",
+  "split",
+  "observe",
+  "list",
+  "price",
+  "probe",
+  "solve",
+  "verify",
+  "confirm",
+];
 // Before this share, starting up is most of the time spent, and says nothing about the rest.
 const FORECAST_FROM = 0.1;
 
@@ -13,9 +23,17 @@ export function progressCard(job) {
   const isRunning = job.status === "running";
   const reached = isRunning ? STAGES.indexOf(job.stage) : -1;
   const stage = (name, index) =>
-    h("li", { class: index < reached && "done", "aria-current": index === reached && "step" }, name);
+    h(
+      "li",
+      { class: index < reached && "done", "aria-current": index === reached && "step" },
+      name,
+    );
   const times = isRunning
-    ? [format.percent(job.progress), ...forecast(job), job.attempts > 1 && `attempt ${job.attempts}`]
+    ? [
+        format.percent(job.progress),
+        ...forecast(job),
+        job.attempts > 1 && `attempt ${job.attempts}`,
+      ]
     : [`Waiting for ${wholeSeconds(api.secondsSince(job.created_at))}`];
   return h(
     "section.card",

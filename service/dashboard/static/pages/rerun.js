@@ -89,7 +89,11 @@ export function rerunBar(rerun) {
     ].filter(Boolean);
     bar.hidden = parts.length === 0;
     fill(errors);
-    fill(changes, h("strong", format.sentence(parts.join(", "))), h("small", "A rerun reuses the cached probes."));
+    fill(
+      changes,
+      h("strong", format.sentence(parts.join(", "))),
+      h("small", "A rerun reuses the cached probes."),
+    );
   });
   return bar;
 }

@@ -16,7 +16,12 @@ export function signInPage({ show }, onSignedIn) {
       "form.card.sign-in",
       { onsubmit },
       h("h1", "Sign in"),
-      h("p.muted", "This server needs an API key. ", h("code", "narrowcast keys create"), " makes one."),
+      h(
+        "p.muted",
+        "This server needs an API key. ",
+        h("code", "narrowcast keys create"),
+        " makes one.",
+      ),
       h("label.field", h("span", "API key"), key),
       errors,
       h("button.primary", "Sign in"),

@@ -20,13 +20,18 @@ export async function uploadsPage({ signal, show }, collection) {
   ];
   const columns = [
     { title: "Name", kind: "name", cell: name },
-    { title: "SHA-256", kind: "muted", cell: ({ sha256 }) => h("code", { title: sha256 }, sha256.slice(0, 12)) },
+    {
+      title: "SHA-256",
+      kind: "muted",
+      cell: ({ sha256 }) => h("code", { title: sha256 }, sha256.slice(0, 12)),
+    },
     { title: "Size", kind: "figure", cell: (upload) => format.bytes(upload.size_bytes) },
     { title: "Uploaded", kind: "figure muted", cell: (upload) => ago(upload.created_at) },
     {
       title: "",
       kind: "controls",
-      cell: (upload) => h("div.actions", actions(collection, upload, listing.errors, listing.refresh)),
+      cell: (upload) =>
+        h("div.actions", actions(collection, upload, listing.errors, listing.refresh)),
     },
   ];
   show(title, heading(title), h("section.card", listing.element));
@@ -39,7 +44,11 @@ export async function uploadPage({ id, signal, show }, collection) {
   const about = [`${format.bytes(upload.size_bytes)} · uploaded `, ago(upload.created_at)];
   show(
     upload.name,
-    heading(upload.name, about, actions(collection, upload, errors, () => go(collection))),
+    heading(
+      upload.name,
+      about,
+      actions(collection, upload, errors, () => go(collection)),
+    ),
     errors,
     h(
       "section.card",

@@ -10,7 +10,12 @@ import { badge, heading } from "../common/widgets.js";
 export async function workersPage({ signal, show }) {
   const listing = new Listing("workers", signal, (workers) => {
     if (workers.length === 0) {
-      return h("p.empty", "No worker has started, so jobs will wait. Run ", h("code", "narrowcast worker"), ".");
+      return h(
+        "p.empty",
+        "No worker has started, so jobs will wait. Run ",
+        h("code", "narrowcast worker"),
+        ".",
+      );
     }
     return table("Workers", columns, workers, { mark: (worker) => ({ "data-key": worker.id }) });
   });
@@ -26,9 +31,16 @@ export async function workersPage({ signal, show }) {
     {
       title: "Worker",
       kind: "name",
-      cell: (worker) => [h("strong", worker.host), h("small", `${worker.id} · version ${worker.version}`)],
+      cell: (worker) => [
+        h("strong", worker.host),
+        h("small", `${worker.id} · version ${worker.version}`),
+      ],
     },
-    { title: "Device", kind: "lead", cell: (worker) => [worker.hardware, h("small", worker.device)] },
+    {
+      title: "Device",
+      kind: "lead",
+      cell: (worker) => [worker.hardware, h("small", worker.device)],
+    },
     { title: "Status", cell: status },
     { title: "Targets", cell: (worker) => worker.targets.join(", ") },
     { title: "Labels", cell: (worker) => worker.labels.join(", ") },

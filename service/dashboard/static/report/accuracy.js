@@ -6,6 +6,7 @@ import { table } from "../common/table.js";
 import { badge, card, withBar } from "../common/widgets.js";
 
 const TOLERANCE_AT = 0.75;
+const LONGEST_SHORT_NAME = 24;
 
 export function accuracyCard({ metrics, buckets, holdout, confidence }) {
   const rows = metrics.flatMap((result, index) => [
@@ -22,7 +23,10 @@ export function accuracyCard({ metrics, buckets, holdout, confidence }) {
     figure("Tuned", (row) => format.number(row.tuned, 5)),
     figure("Loss", (row) => format.number(row.loss, 2)),
     figure("At most", (row) => format.number(row.loss_upper, 2)),
-    figure("Tolerance", (row) => [format.number(row.tolerance), !row.absolute && h("small", "relative")]),
+    figure("Tolerance", (row) => [
+      format.number(row.tolerance),
+      !row.absolute && h("small", "relative"),
+    ]),
     { title: "Of the tolerance", cell: interval },
     { title: "Verdict", cell: verdict },
   ];
@@ -46,7 +50,12 @@ export function changedSamplesCard({ changed_samples: samples }) {
   ];
   const title = "Samples that changed most";
   const about = "Relative L2 distance from fp32's output.";
-  return card({ title, about }, table(title, columns, samples, { stacked: false }));
+  const element = card({ title, about }, table(title, columns, samples, { stacked: false }));
+  element.classList.toggle(
+    "wordy",
+    samples.some(({ name }) => name.length > LONGEST_SHORT_NAME),
+  );
+  return element;
 }
 
 function subject({ name, output, bucket }) {
@@ -58,7 +67,10 @@ function subject({ name, output, bucket }) {
 
 function verdict(row) {
   const needed = row.samples_to_confirm;
-  return [badge(row.verdict), needed && h("small", `${format.count(needed)} samples would settle it`)];
+  return [
+    badge(row.verdict),
+    needed && h("small", `${format.count(needed)} samples would settle it`),
+  ];
 }
 
 /** The loss and its bounds on a track, with a tick at the tolerance. */

@@ -77,19 +77,31 @@ export function frontierFigure(series, gain, colour, picked) {
     // Two reports are told apart by colour, and the legend has only their chosen points.
     const showlegend = !label;
     return [
-      trace(frontier.filter((point) => !point.measured), "Predicted", {
-        showlegend,
-        mode: "lines+markers",
-        line: { color, width: 1.5, dash: "dot" },
-        marker: { color: colour("surface"), size: 7, line: { color, width: 1.5 } },
-      }),
-      trace(frontier.filter((point) => point.measured && !point.chosen), "Measured", {
-        showlegend,
-        marker: { color, size: 9 },
-      }),
-      trace(frontier.filter((point) => point.chosen), label ? `Chosen by ${label}` : "Chosen", {
-        marker: { color: label ? color : colour("good"), size: 14, symbol: "diamond" },
-      }),
+      trace(
+        frontier.filter((point) => !point.measured),
+        "Predicted",
+        {
+          showlegend,
+          mode: "lines+markers",
+          line: { color, width: 1.5, dash: "dot" },
+          marker: { color: colour("surface"), size: 7, line: { color, width: 1.5 } },
+        },
+      ),
+      trace(
+        frontier.filter((point) => point.measured && !point.chosen),
+        "Measured",
+        {
+          showlegend,
+          marker: { color, size: 9 },
+        },
+      ),
+      trace(
+        frontier.filter((point) => point.chosen),
+        label ? `Chosen by ${label}` : "Chosen",
+        {
+          marker: { color: label ? color : colour("good"), size: 14, symbol: "diamond" },
+        },
+      ),
     ];
   });
   const ring = { color: colour("text"), size: 22, symbol: "circle-open", line: { width: 2 } };

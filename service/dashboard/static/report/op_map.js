@@ -6,7 +6,8 @@ import { precisionTag } from "../common/widgets.js";
 
 const NOTABLE_ERROR = 0.05;
 const WIDEST_FIRST = ["fp32", "bf16", "fp16", "fp8", "int8", "int4"];
-const HINT = "Point at an op to read about it, or use the arrow keys. Click or Enter finds its row.";
+const HINT =
+  "Point at an op to read about it, or use the arrow keys. Click or Enter finds its row.";
 
 export const isLowered = (op) => op.recipe !== "unchanged";
 export const hasChoice = (op) => isLowered(op) || op.precisions.some((each) => each !== "fp32");
@@ -79,7 +80,9 @@ function legend(ops) {
   const key = (swatch, ...text) => h("span.precision", swatch, text);
   return h(
     "p.legend",
-    WIDEST_FIRST.filter(tally).toReversed().map((name) => precisionTag(name, amount(name))),
+    WIDEST_FIRST.filter(tally)
+      .toReversed()
+      .map((name) => precisionTag(name, amount(name))),
     tally("fixed") > 0 &&
       key(h("i.swatch", { "data-precision": "fixed" }), "fp32, no other choice", amount("fixed")),
     ops.some((op) => op.error_share >= NOTABLE_ERROR) &&

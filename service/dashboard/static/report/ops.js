@@ -38,7 +38,9 @@ export function opsCard(report, rerun) {
   function filter() {
     const words = search.value.toLowerCase().split(/\s+/);
     const matches = (op) => {
-      const text = [op.name, op.op_type, op.precision, op.recipe, op.reason].join(" ").toLowerCase();
+      const text = [op.name, op.op_type, op.precision, op.recipe, op.reason]
+        .join(" ")
+        .toLowerCase();
       return words.every((word) => text.includes(word));
     };
     grid.show(ops.filter(SCOPES[scope].includes).filter(matches));
@@ -57,7 +59,12 @@ export function opsCard(report, rerun) {
   filter();
   rerun?.addEventListener("discard", () => grid.redraw());
   const about = `In graph order, by precision.${rerun ? " Pin an op to rerun with it fixed." : ""}`;
-  return card({ title: "Ops", about }, opMap(ops, open), h("div.toolbar", scopes, search), grid.element);
+  return card(
+    { title: "Ops", about },
+    opMap(ops, open),
+    h("div.toolbar", scopes, search),
+    grid.element,
+  );
 }
 
 function columns({ ops, emulated }, rerun) {
@@ -104,7 +111,8 @@ function name(op) {
   const merged = op.merged.map((each) => each.split("/").at(-1)).join(", ");
   return [
     op.name,
-    merged && h("span.muted", { title: `Absorbs ${op.merged.join(", ")}` }, `\u00a0+\u00a0${merged}`),
+    merged &&
+      h("span.muted", { title: `Absorbs ${op.merged.join(", ")}` }, `\u00a0+\u00a0${merged}`),
     op.provider && h("small", `ran on ${op.provider}`),
   ];
 }

@@ -39,5 +39,7 @@ function machineFacts({ environment, model_sha256, data_sha256, rewrites, reused
 
 function stageFacts({ stage_seconds, seconds }) {
   const stages = Object.entries(stage_seconds);
-  return facts(stages.map(([name, spent]) => [name, withBar(format.duration(spent), spent / seconds)]));
+  return facts(
+    stages.map(([name, spent]) => [name, withBar(format.duration(spent), spent / seconds)]),
+  );
 }
