@@ -30,7 +30,7 @@ def tune(url: str, folder: Path) -> None:
     with Client(url) as client:
         model = client.upload_model(folder / "model.onnx")
         dataset = client.upload_dataset(folder / "data.npz")
-        job = client.submit(model.id, dataset.id, Spec(objective="size"))
+        job = client.submit(model.id, dataset.id, Spec(objective="size", metric="cosine"))
         client.wait(job.id, timeout=300)
         report = client.report(job.id)
         client.download(job.id, folder / "tuned.onnx")
