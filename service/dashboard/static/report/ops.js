@@ -111,8 +111,10 @@ function name(op) {
   const merged = op.merged.map((each) => each.split("/").at(-1)).join(", ");
   return [
     op.name,
-    merged &&
-      h("span.muted", { title: `Absorbs ${op.merged.join(", ")}` }, `\u00a0+\u00a0${merged}`),
+    merged && [
+      " ",
+      h("span.muted", { title: `Absorbs ${op.merged.join(", ")}` }, `+\u00a0${merged}`),
+    ],
     op.provider && h("small", `ran on ${op.provider}`),
   ];
 }
