@@ -7,7 +7,7 @@ from narrowcast.client import Client
 from narrowcast.spec import Spec
 from tests.service.processes import free_port, has_ended, wait_for
 
-CANCELS = 10
+CANCELS = 5
 
 
 def seconds_until(condition) -> float:
@@ -24,7 +24,7 @@ def on_postgresql(bench: Bench) -> dict:
         job = client.submit(*inputs, Spec(seed=seed))
         process = worker.job_process()
         wait_for(lambda: client.job(job.id).stage)
-        time.sleep(seed * 0.23)
+        time.sleep(seed * 0.47)
         return seconds_until(lambda: client.cancel(job.id) and has_ended(process))
 
     slowest_cancel = max(cancel(seed) for seed in range(1, CANCELS + 1))
