@@ -84,10 +84,11 @@ def bind_best(model: ModelInfo, layout: Layout, *, stacked: bool) -> list[Bindin
 
 def bind(member: MemberInfo, arrays: Mapping[str, ArrayInfo], *, stacked: bool) -> Binding:
     """`stacked` arrays hold samples along axis 0; the others are one complete feed."""
-    keys = _assign_keys(member, arrays)
+    overridden = [value for value in member.defaults if value.name in arrays]
+    keys = _assign_keys(member, arrays) | {value.name: (value.name,) for value in overridden}
     sources, implied, notes = [], [], []
     used = {key for found in keys.values() for key in found}
-    for value in member.inputs:
+    for value in [*member.inputs, *overridden]:
         if value.name in keys:
             sources.append(_fit(value, keys[value.name], arrays, stacked))
             notes += _conversion_notes(sources[-1], arrays)

@@ -32,9 +32,11 @@ def _describe_member(name: str, model: ir.Model) -> MemberInfo:
     graph = model.graph
     bodies = [node for function in model.functions.values() for node in function.all_nodes()]
     weights = [value.const_value for each in model.graphs() for value in each.initializers.values()]
+    overridable = graph.inputs if model.ir_version >= 4 else []
     return MemberInfo(
         name=name,
         inputs=[_describe_value(v) for v in graph.inputs if v.name not in graph.initializers],
+        defaults=[_describe_value(v) for v in overridable if v.name in graph.initializers],
         outputs=[_describe_value(value) for value in graph.outputs],
         opset=graph.opset_imports.get("", graph.opset_imports.get("ai.onnx")),
         op_counts=dict(Counter(n.op_type for n in [*graph.all_nodes(), *bodies]).most_common()),

@@ -33,6 +33,11 @@ def restore_map_types(model: onnx.ModelProto) -> None:
 def densify_initializers(model: onnx.ModelProto, name: str, limits: Limits) -> None:
     """Store sparse initializers densely, as ONNX Runtime does when it loads them."""
     for graph in _graphs([model.graph]):
+        for node in [node for node in graph.node if node.op_type == "Constant" and node.output]:
+            if node.attribute and node.attribute[0].HasField("sparse_tensor"):
+                graph.sparse_initializer.append(node.attribute[0].sparse_tensor)
+                graph.sparse_initializer[-1].values.name = node.output[0]
+                graph.node.remove(node)
         for sparse in graph.sparse_initializer:
             try:
                 if onnx.TensorProto.EXTERNAL in (

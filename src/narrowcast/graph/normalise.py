@@ -16,24 +16,42 @@ from narrowcast.graph.walk import all_values, inputs_of, name_of, readers
 from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of
 
 _MIN_IR_VERSION = 4  # before it, every initializer had to be an input
+_SETTING = 64  # bytes
 # Exporters leave these between a stored weight and its op.
 _FOLDABLE = frozenset(
     {
         *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Concat", "Cast"),
-        *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "ReduceL2", "Identity"),
+        *(
+            "Add",
+            "Sub",
+            "Mul",
+            "Div",
+            "Neg",
+            "Sqrt",
+            "Pow",
+            "ReduceL2",
+            "Identity",
+            "CastLike",
+            "Split",
+        ),
     }
 )
 
 
 def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[str] = ()) -> None:
     """Rewrite `model` in place. Initializers named in `overridden` stay inputs."""
+    kept = {*overridden, *_settings(model)}
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
-    fed = [v for v in model.graph.inputs if not v.is_initializer() or v.name in overridden]
+    fed = [v for v in model.graph.inputs if not v.is_initializer() or v.name in kept]
     model.graph.inputs.clear()
     model.graph.inputs.extend(fed)
     passes.TopologicalSortPass()(model)
-    passes.InlinePass()(model)
+    if "ai.onnx" in model.opset_imports:  # the default domain's other spelling
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    inlined = passes.InlinePass()(model).modified
     settle(model, weights)
+    if inlined:  # each call of a function got a copy of its constants
+        passes.DeduplicateHashedInitializersPass()(model)
     if _fold_weights(model):
         settle(model, weights)
     for value in all_values(model):
@@ -47,9 +65,9 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
 def settle(model: ir.Model, weights: WeightFile) -> None:
     """Lift constants into the weight file, drop what is unused, and name everything."""
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _own_body_outputs(model)
     _name_values(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    passes.OutputFixPass()(model)
     drop_unused(model)
     _name_values(model)
     _name_nodes(model)
@@ -58,7 +76,9 @@ def settle(model: ir.Model, weights: WeightFile) -> None:
         stored = isinstance(tensor, ir.ExternalTensor) and tensor.base_dir == weights.folder
         if tensor is not None and not stored:
             value.const_value = weights.add(tensor)
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            value.type = ir.TensorType(tensor.dtype)
+            if not (value.is_graph_input() or value.is_graph_output()):
+                value.shape = ir.Shape(tensor.shape.numpy())
     for node in model.graph.all_nodes():
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR:
@@ -67,12 +87,7 @@ def settle(model: ir.Model, weights: WeightFile) -> None:
 
 def drop_unused(model: ir.Model) -> None:
     """Remove nodes and initializers that no output depends on."""
-    for graph in reversed(list(model.graphs())):
-        for node in reversed(graph):
-            used = any(value.uses() or value.is_graph_output() for value in node.outputs)
-            has_body = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
-            if not used and not has_body:
-                graph.remove(node, safe=True)
+    _drop_unused_nodes(model.graph)
     for name, value in list(model.graph.initializers.items()):
         if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
             del model.graph.initializers[name]
@@ -101,6 +116,38 @@ def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
     return originals
 
 
+def _drop_unused_nodes(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        used = any(value.uses() or value.is_graph_output() for value in node.outputs)
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                if not used:  # emptying a body releases the values that it captured
+                    attribute.as_graph().outputs.clear()
+                _drop_unused_nodes(attribute.as_graph())
+        if not used:
+            graph.remove(node, safe=True)
+
+
+def _settings(model: ir.Model) -> set[str]:
+    """Small inputs with a default. Some exporters list every weight so, and that means nothing."""
+    stored = model.graph.initializers.values()
+    if all(value.is_graph_input() for value in stored):
+        return set()
+    small = [v for v in stored if v.const_value is not None and v.const_value.nbytes < _SETTING]
+    return {name_of(value) for value in small if value.is_graph_input()}
+
+
+def _own_body_outputs(model: ir.Model) -> None:
+    """A body's output must come from one of its own nodes, also after its constants have left."""
+    for body in list(model.graph.subgraphs()):
+        for index, value in enumerate(list(body.outputs)):
+            producer = value.producer()
+            if producer is None or producer.graph is not body or value in body.outputs[:index]:
+                copy = ir.val(f"{value.name}_copy", type=value.type, shape=value.shape)
+                body.append(ir.node("Identity", [value], outputs=[copy]))
+                body.outputs[index] = copy
+
+
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if tensor.dtype == ir.DataType.STRING:
         return tensor
@@ -117,8 +164,8 @@ def _fold_weights(model: ir.Model) -> bool:
             if value.const_value is not None and value.const_value.nbytes >= INLINE_BYTES
         ]
         # Folding would store a tied weight twice, or widen one that was stored narrow.
-        tied = any(len(readers(value)) > 1 for value, _ in large)
-        narrow = node.op_type == "Cast" and any(t.dtype.bitwidth < 32 for _, t in large)
+        tied = any(_is_tied(value) for value, _ in large)
+        narrow = node.op_type.startswith("Cast") and any(t.dtype.bitwidth < 32 for _, t in large)
         return not tied and not narrow
 
     def feeds_on_weights(node: ir.Node) -> bool:
@@ -133,6 +180,12 @@ def _fold_weights(model: ir.Model) -> bool:
         model, input_size_limit=limit, output_size_limit=limit, should_fold=worthwhile
     )
     return result.modified
+
+
+def _is_tied(weight: ir.Value) -> bool:
+    """Several readers that all fold, as in weight normalisation, leave no second copy."""
+    op_types = [node.op_type for node in readers(weight)]
+    return len(op_types) > 1 and not _FOLDABLE.difference({"Transpose"}).issuperset(op_types)
 
 
 def _unique(wanted: str, taken: set[str]) -> str:

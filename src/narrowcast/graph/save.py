@@ -17,6 +17,8 @@ SINGLE_FILE_LIMIT = 2**31 - 2**20
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.to_proto(model)
     restore_map_types(proto)
+    del proto.metadata_props[:]  # the serializer sorts them
+    onnx.helper.set_model_props(proto, model.metadata_props)
     return proto
 
 
@@ -70,7 +72,7 @@ def _restore_names(model: ir.Model, originals: Mapping[str, str]) -> None:
     if not originals:
         return
     for value in all_values(model):
-        if not value.is_initializer() or value.is_graph_input():
+        if not value.is_initializer() or value.is_graph_input() or value.is_graph_output():
             value.name = originals.get(name_of(value), value.name)
     for node in model.graph.all_nodes():
         node.name = originals.get(name_of(node), node.name)

@@ -37,6 +37,7 @@ class MemberInfo(_Record):
 
     name: str
     inputs: list[ValueInfo] = Field(description="Without weights that are listed as inputs")
+    defaults: list[ValueInfo] = Field([], description="Stored values that a feed may override")
     outputs: list[ValueInfo]
     opset: int | None = Field(description="Of the default domain")
     op_counts: dict[str, int]

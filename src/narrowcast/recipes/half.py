@@ -44,7 +44,7 @@ class Half(Recipe):
         if kind is None or not inputs or not outputs:
             return None
         if op.name in exact_nodes(context):
-            return "it computes sizes or positions, which must stay exact"
+            return "it handles sizes, positions or quantized values, which must stay exact"
         if (opset := self._least_opset(op, context)) is None:
             return (
                 f"the target has no {self.name} kernel for it at an opset that the model can have"

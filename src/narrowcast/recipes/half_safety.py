@@ -17,7 +17,10 @@ HEADROOM = 4.0
 """Unseen data may be this many times larger, or smaller, than anything observed."""
 _LIMITS = {ir.DataType.FLOAT16: (2.0**-14, 65504.0), ir.DataType.BFLOAT16: (2.0**-126, 1e30)}
 """The smallest normal and the largest value. bf16 goes further, but rounds fp32's masks to −inf."""
-_LOSE_THE_MASK = ("Softmax", "Exp", "Sigmoid", "Tanh", "Relu")
+_LOSE_THE_MASK = (
+    *("Softmax", "Exp", "Sigmoid", "Tanh", "Relu", "LayerNormalization", "RMSNormalization"),
+    *("ReduceMax", "MaxPool", "GlobalMaxPool"),
+)
 _NEED_EXACT_INPUTS = ("Floor", "Ceil", "Round", "Range", "Mod", "Sin", "Cos")
 
 

@@ -167,6 +167,8 @@ def _natural_axis(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> int:
         return 1
     if is_op(node, "Conv"):
         return 0
+    if node.domain and len(dims) == 2:  # ONNX Runtime's fused products take [inputs, outputs]
+        return 1
     return next((axis for axis, dim in enumerate(dims[:-1]) if dim > 1), 0)
 
 

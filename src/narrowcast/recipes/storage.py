@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.editor import Editor
+from narrowcast.graph.editor import CONTRIB, Editor
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array, constant_of, read
 from narrowcast.recipes import smoothing
@@ -71,7 +71,7 @@ class Int8Storage(Recipe):
                 swap_weight(editor, node, index, self._key(weight), widen)
 
     def _weights(self, op: Op, context: Context) -> dict[int, Weight]:
-        if op.node.domain or op.name in exact_nodes(context):
+        if not _may_store(op, context):
             return {}
         found = {index: weight_at(op.node, index) for index in range(len(op.node.inputs))}
         layouts = context.memo.get("layouts", partial(_layouts, context))
@@ -137,7 +137,7 @@ class HalfStorage(Recipe):
                 swap_weight(editor, node, index, self.name, widen)
 
     def _constants(self, op: Op, context: Context) -> dict[int, tuple[str, ir.TensorProtocol]]:
-        if op.node.domain or op.name in exact_nodes(context):
+        if not _may_store(op, context):
             return {}
         if op.product is not None:  # a bias is too small a share to be worth a node
             inputs = {1: op.node.inputs[1]}
@@ -165,6 +165,12 @@ def half_constant(
         return editor.constant(narrow, dtype.name.lower())
 
     return editor.derive(stored, f"stored {dtype.name}", convert)
+
+
+def _may_store(op: Op, context: Context) -> bool:
+    """Other domains' operators may need their weights to be initializers."""
+    exact = op.name in exact_nodes(context) and table_of(op) is None
+    return op.node.domain in ("", CONTRIB) and not exact
 
 
 def _layouts(context: Context) -> dict[str, Weight]:

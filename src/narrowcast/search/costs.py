@@ -51,10 +51,10 @@ class _Builder:
         self._context, self._prices, self._errors = context, prices, errors
         self._zero: Array = np.zeros(len(study.requirements) * len(study.buckets))
         self.needs: dict[Hashable, Cost] = {}
+        heavy = [op for op in study.ops if class_of(op.node) == "low"]
         self._work = {
             op: sum(scene.weight(op) * scene.operations(op) for scene in prices.scenes)
-            for op in study.ops
-            if class_of(op.node) == "low" or op.product
+            for op in heavy or [menu.op for menu in menus if menu.choices]
         }
         self._total_work = sum(self._work.values()) or 1.0
         choices = [choice for menu in menus for choice in menu.choices]

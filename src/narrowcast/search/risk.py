@@ -81,8 +81,9 @@ def _risk(
             measured.plain_upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
         )
         risk = unseen(measured.loss) + margin
-        if smooth is not None:
-            risk = max(risk, unseen(smooth[0]) + _Z * smooth[1])
+        if smooth is not None:  # a loss below its stand-in is partly real and partly luck
+            risk = measured.loss + (unseen(smooth[0]) - smooth[0]) + margin
+            risk = max(risk, (risk + unseen(smooth[0]) + _Z * smooth[1]) / 2)
     if (level := study.spec.confidence) is not None:
         scale = study.spec.holdout / (1 - study.spec.holdout)
         likely = unseen(smooth[0] if smooth else measured.loss)

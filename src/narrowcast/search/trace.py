@@ -91,6 +91,9 @@ def _trace(study: Study, stratum: Stratum) -> Scene:
     for run in runs:
         _note_shapes(nodes[run.node], run, shapes)
     calls = {name: count / len(batches) for name, count in Counter(r.node for r in runs).items()}
+    for mapper in (node for node in nodes.values() if is_op(node, "SequenceMap")):
+        # ONNX Runtime expands this op, so its body runs under other names.
+        calls |= {name_of(node): 1.0 for node in mapper.attributes["body"].as_graph().all_nodes()}
     return Scene(member, stratum.share, len(batches[0].samples), shapes, calls)
 
 
