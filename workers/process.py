@@ -1,5 +1,6 @@
 """The worker's end of the process that runs a job."""
 
+import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +11,9 @@ import psutil
 
 from narrowcast.service.subprocesses import environment_without_secrets, module_command
 from narrowcast.workers.messages import EVENTS, Event
+
+# A job fills every core. The API and the heartbeat beside it must not queue behind that.
+_NICENESS = 10
 
 
 class JobProcess:
@@ -22,6 +26,9 @@ class JobProcess:
             stderr=subprocess.PIPE,
             env=environment_without_secrets() | {"TMPDIR": str(folder)},
         )
+        if hasattr(os, "setpriority"):  # before it starts threads, which inherit this
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._orders, self._events = self._process.stdin, self._process.stdout
         self._output = self._process.stderr

@@ -55,6 +55,9 @@ class Database:
             hide_parameters=True,
         )
         sa.event.listen(self.engine, "connect", self._set_up)
+        # A transaction would give a reader no snapshot, and cost two more round trips.
+        no_transaction = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._for_reading = self.engine if self.is_sqlite else no_transaction
 
     def _set_up(self, connection: Any, record: object) -> None:
         for statement in _SQLITE_SET_UP if self.is_sqlite else _POSTGRES_SET_UP:
@@ -63,13 +66,14 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with storage_faults(), Session(self.engine, expire_on_commit=False) as session:
+        with storage_faults(), Session(self._for_reading) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
         """One transaction, committed unless the block raises."""
-        with self.read() as session, session.begin():
+        session = Session(self.engine, expire_on_commit=False)
+        with storage_faults(), session, session.begin():
             if self.is_sqlite:  # it has no FOR UPDATE, so lock before the first read
                 session.execute(sa.text("BEGIN IMMEDIATE"))
             yield session

@@ -104,7 +104,11 @@ class Process:
 class Serve(Process):
     def __init__(self, home: Path, *, workers=1, port=0, variables: Variables = None) -> None:
         super().__init__(home, "serve", "--port", port, "--workers", workers, variables=variables)
-        self.url = self.wait_for_line("Narrowcast is serving").split()[-1]
+        try:
+            self.url = self.wait_for_line("Narrowcast is serving").split()[-1]
+        except BaseException:
+            self.kill_all()
+            raise
 
 
 class Worker(Process):

@@ -1,5 +1,6 @@
 """`narrowcast serve`."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -32,5 +33,6 @@ def serve(
     with open_server(settings, host, port) as server:
         server.stop_on_signals()
         with local_workers(settings.home, gpus + ["cpu"] * workers):
+            gc.freeze()  # or each full collection walks the libraries, and stalls every request
             print(f"Narrowcast is serving {server.url}", flush=True)
             server.run()
