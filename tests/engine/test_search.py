@@ -37,6 +37,13 @@ def test_the_report_holds_the_evidence(case):
     assert fractions[-1] == 1
 
 
+def test_latency_is_timed_and_a_plan_is_accepted_only_if_it_is_faster(tmp_path):
+    report, _ = checks.tune(*build_case(models.wide_layers, tmp_path), tolerance=0.1, threads=1)
+    assert any(trial.latency_ms for trial in report.trials)
+    assert report.accepted == (report.latency.speedup is not None)
+    assert (report.latency.speedup or 2) > 1
+
+
 def test_a_tighter_tolerance_gives_a_safer_model(case):
     results = [checks.tune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
     assert results[0].size.ratio < results[1].size.ratio < results[2].size.ratio < 0.75

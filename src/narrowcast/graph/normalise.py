@@ -40,6 +40,9 @@ _FOLDABLE = frozenset(
 
 def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[str] = ()) -> None:
     """Rewrite `model` in place. Initializers named in `overridden` stay inputs."""
+    declared = [
+        None if value.shape is None else value.shape.copy() for value in model.graph.outputs
+    ]
     kept = {*overridden, *_settings(model)}
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     fed = [v for v in model.graph.inputs if not v.is_initializer() or v.name in kept]
@@ -48,6 +51,9 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
     passes.TopologicalSortPass()(model)
     if "ai.onnx" in model.opset_imports:  # the default domain's other spelling
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for function in model.functions.values():  # valid only where the schemas agree
+        shared = function.opset_imports.keys() & model.opset_imports.keys()
+        function.opset_imports.update({domain: model.opset_imports[domain] for domain in shared})
     inlined = passes.InlinePass()(model).modified
     settle(model, weights)
     if inlined:  # each call of a function got a copy of its constants
@@ -60,6 +66,8 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # exporters' stack traces: megabytes in each candidate
     infer_types(model)
+    for value, shape in zip(model.graph.outputs, declared, strict=True):
+        value.shape = shape  # folding pins the axes of a constant output
 
 
 def settle(model: ir.Model, weights: WeightFile) -> None:

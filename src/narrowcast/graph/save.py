@@ -71,7 +71,7 @@ def _restore_names(model: ir.Model, originals: Mapping[str, str]) -> None:
     """Constants keep their new names: a shared one may have been named by another member."""
     if not originals:
         return
-    for value in all_values(model):
+    for value in list(all_values(model)):
         if not value.is_initializer() or value.is_graph_input() or value.is_graph_output():
             value.name = originals.get(name_of(value), value.name)
     for node in model.graph.all_nodes():

@@ -69,10 +69,12 @@ class Context:
         """All products that see the same rows, this one included."""
         return self._products_by("rows", lambda each: each.rows_key)[product.rows_key]
 
+    def users(self, weight: Weight) -> list[Product]:
+        """The products that use a weight in this layout."""
+        return self._products_by("weight", lambda each: each.weight.key).get(weight.key, [])
+
     def calibrator(self, weight: Weight) -> Product | None:
-        """The first observed product that uses a weight in this layout."""
-        products = self._products_by("weight", lambda each: each.weight.key).get(weight.key, [])
-        return next((product for product in products if self.stats(product)), None)
+        return next((product for product in self.users(weight) if self.stats(product)), None)
 
     def columns(self, weight: Weight) -> Array:
         """A sample of the weight that is enough to estimate errors."""

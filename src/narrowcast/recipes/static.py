@@ -142,8 +142,7 @@ class Static(Recipe):
         return [], []
 
     def _key(self, op: Op, weight: Weight) -> str:
-        source = name_of(op.node.inputs[0]) if op.product and op.product.bias is not None else ""
-        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight)}|{source}"
+        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight)}"
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
@@ -153,8 +152,8 @@ class Static(Recipe):
                 narrow = (matrix / scales).clip(-FP8_MAX, FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
                 shift = np.zeros_like(scales)
             else:
-                least = _least_scale(op, weight, context)
-                rounded = context.round(weight, context.int8_grid, op.product, least_scale=least)
+                least, calibrator = _least_scale(weight, context), context.calibrator(weight)
+                rounded = context.round(weight, context.int8_grid, calibrator, least_scale=least)
                 narrow, scales, shift = rounded.integers, rounded.scales, rounded.shift
             stored = weight.stored(narrow)
             if _axis_as_read(op, weight) != weight.output_axis:
@@ -222,12 +221,13 @@ def _axis_as_read(op: Op, weight: Weight) -> int:
     return weight.output_axis if direct else 1 - weight.output_axis
 
 
-def _least_scale(op: Op, weight: Weight, context: Context) -> Array | None:
+def _least_scale(weight: Weight, context: Context) -> Array:
     """A nearly dead filter's scale must not be so small that its bias overflows int32."""
-    if op.product is None or op.product.bias is None or context.target != "cpu":
-        return None
-    step = levels_of(op.product.source, "int8", context).scale
-    least = 2 * np.abs(op.product.bias.astype(np.float64)) / (step * _WIDEST_BIAS)
+    least = np.zeros(weight.shape[0] * weight.shape[2])
+    for product in context.users(weight) if context.target == "cpu" else []:
+        if product.bias is not None and product.source in context.observations.spreads:
+            step = levels_of(product.source, "int8", context).scale
+            least = np.maximum(least, 2 * np.abs(product.bias) / np.float64(step * _WIDEST_BIAS))
     return np.asarray(least.reshape(weight.groups, -1), np.float32)
 
 

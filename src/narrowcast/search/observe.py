@@ -153,7 +153,7 @@ class _Pass:
         rows = {}
         for key, product in self._wishes.products.items():
             if (tensor := tensors.get(product.source)) is not None:
-                wanted = min(max(6 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
+                wanted = min(max(16 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
                 quota = math.ceil(wanted * len(batch.samples) / self._samples)
                 rows[key] = _sample_rows(tensor, product.window, quota, rng)
         return len(batch.samples), spreads, rows

@@ -1,7 +1,5 @@
 """Decides whether a model may be raised to a later opset. ONNX's converter is not always right."""
 
-import logging
-
 import numpy as np
 import onnx_ir as ir
 
@@ -12,7 +10,6 @@ from narrowcast.search.runner import write_drafts
 from narrowcast.search.scoring import Outputs, drifts_of
 from narrowcast.search.study import Study
 
-logger = logging.getLogger("narrowcast")
 _SAME = 1e-6
 _FLOATS = {"float", "float16", "bfloat16"}
 
@@ -23,7 +20,7 @@ def can_raise(study: Study, member: str, opset: int) -> bool:
         return False
     fault = _lost_node(study, model, raised) or _changed_answer(study, member, raised)
     if fault:
-        logger.info("the model stays below opset %d: %s", opset, fault)
+        study.notes.append(f"Recipes that need opset {opset} were left out: {fault}.")
     return fault is None
 
 

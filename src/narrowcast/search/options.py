@@ -24,6 +24,8 @@ class Menu:
 
     op: Op
     choices: list[Choice] = field(default_factory=list)
+    listed: tuple[Choice, ...] = ()
+    """The choices before pricing, which depend on no clock."""
     reason: str | None = None
     """Why a recipe is missing."""
     rule: Restriction | None = None
@@ -62,6 +64,8 @@ def list_options(study: Study, context: Context, scenes: Sequence[Scene]) -> lis
         for menu in group:
             for choice in [c for c in menu.choices if c.recipe not in common]:
                 menu.strike(choice, "another model of the set shares its weight and cannot follow")
+    for menu in menus:
+        menu.listed = tuple(menu.choices)
     return menus
 
 

@@ -49,14 +49,16 @@ def probe_errors(
     local = _local_errors(study, context, menus, ledger.entries.setdefault("local", {}))
     sites: dict[str, Site] = {}
     for menu in menus:
-        if sizes := [size for choice in menu.choices if (size := local[choice])]:
+        if any(local[choice] for choice in menu.choices):
+            sizes = [size for choice in _typical_choices(menu) if (size := local[choice])]
             value = menu.op.result if menu.op.linear else menu.op.node.outputs[0]
-            sites[menu.op.name] = NoiseSite(name_of(value), menu.op, float(np.median(sizes)))
+            sites[menu.op.name] = NoiseSite(name_of(value), menu.op, float(np.median(sizes or [1])))
     roundings = {rounding for choice in choices for rounding in roundings_of(choice, context)}
     for tensor, form in sorted(roundings):
         sites[f"{form} {tensor}"] = RoundingSite(tensor, levels_of(tensor, form, context))
 
-    samples = choose_probe_samples(study, scenes, len(sites))
+    weighted = sum(bool(menu.listed and menu.op.product) for menu in menus)
+    samples = choose_probe_samples(study, scenes, weighted + len(roundings))
     known: dict[str, list[float]] = ledger.entries.setdefault("sites", {})
     missing = {name: site for name, site in sites.items() if name not in known}
     known |= {name: d.tolist() for name, d in probe_sites(study, missing, samples).items()}
@@ -74,6 +76,11 @@ def probe_errors(
     return Errors(own, rounded, ledger.reused)
 
 
+def _typical_choices(menu: Menu) -> list[Choice]:
+    """Those whose errors set the size of the op's noise."""
+    return [choice for choice in menu.listed if choice.recipe.refines is None] or list(menu.listed)
+
+
 def _open_ledger(study: Study) -> Ledger:
     if study.job.custom_metric is not None:  # a function has no name that pins its meaning
         return Ledger(NoCache(), "probes", study.job.work_dir)
@@ -86,7 +93,7 @@ def _local_errors(
 ) -> dict[Choice, float | None]:
     def estimate(menu: Menu) -> dict[Choice, float | None]:
         sizes = {}
-        for choice in menu.choices:
+        for choice in dict.fromkeys([*menu.choices, *_typical_choices(menu)]):
             if (key := f"{choice.recipe.name} {menu.op.name}") not in known:
                 size = choice.recipe.local_error(menu.op, context)
                 known[key] = size if size is not None and math.isfinite(size) else None

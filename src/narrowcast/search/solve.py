@@ -18,9 +18,10 @@ from narrowcast.spec import Objective
 
 # The objective is a share of fp32's cost. Each aim has small weights on the others, so that
 # among nearly equal plans the safer, smaller or faster one wins: (seconds, size, neglect, error).
+# Size leaves the clock out, so that its plans are the same in every run.
 _WEIGHTS: dict[Objective, tuple[float, float, float, float]] = {
     "latency": (1.0, 0.005, 0.0, 0.005),
-    "size": (0.002, 1.0, 0.0, 0.002),
+    "size": (0.0, 1.0, 0.0, 0.002),
     "coverage": (1e-3, 1e-5, 1.0, 1e-5),
 }
 _OVERRUN = 1e3

@@ -30,8 +30,9 @@ _WORTH_A_TRIAL = {"latency": 0.015, "size": 0.005, "coverage": 0.0005}
 _AIM = 0.92
 CLOSE = 1.15
 """A plan priced this near the best one may be the faster one when it is timed whole."""
-_SURPRISE = 2.0
-"""A drift this far above the prediction may come from one op that the probes misjudged."""
+_HALVINGS = 10
+_SURPRISE = 1.4
+"""A trial that overruns its prediction by this much more than others holds a misjudged op."""
 
 
 @dataclass
@@ -44,6 +45,12 @@ class Candidate:
     trial: Trial
     speedup: float | None = None
     is_faster: bool = False
+
+    @property
+    def overrun(self) -> Array:
+        """The measured drift over the predicted one."""
+        assert self.assessment is not None
+        return np.asarray(self.assessment.drifts / np.maximum(self.solution.cost.errors, 1e-300))
 
 
 class Verifier:
@@ -60,11 +67,10 @@ class Verifier:
         self._study, self.context, self.solver = study, context, solver
         self._examiner, self._calibrated = examiner, calibrated
         self._samples = samples
-        self._usual_surprise = 1.0
+        self._investigated: set[int] = set()
         self.budgets = budgets
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
-        self._ceilings = np.full(len(budgets), np.inf)
         buckets = len(study.buckets)
         self.tolerances = np.repeat([each.tolerance for each in study.requirements], buckets)
         self.powers = np.repeat([each.metric.drift_power for each in study.requirements], buckets)
@@ -96,7 +102,9 @@ class Verifier:
     def safer_than(self, rejected: Candidate) -> Candidate | None:
         """A verified plan with clearly less error, chosen without the held-out samples."""
         budgets = rejected.solution.cost.errors + 1e-30
-        while budgets.max() > 1e-3 * rejected.solution.cost.errors.max() and self.trials_left > 0:
+        for _ in range(_HALVINGS):
+            if self.trials_left <= 0:
+                break
             budgets = budgets / 2
             solution = self.solver.solve(budgets, self.banned)
             if not self._improves(solution, self.solver.fp32):
@@ -186,14 +194,32 @@ class Verifier:
             return real, real.size
         return write_drafts(lower_models(choices, context, emulate=True), study.network), real.size
 
-    def _investigate(self, candidate: Candidate, place: int) -> None:
-        """Find the choice whose error was underrated most, and rate it by a direct measurement."""
+    def _investigate(self) -> None:
+        """Rate again, by a direct measurement, the choice that made a failed trial overrun."""
+        measured = [each for each in self.candidates if each.assessment is not None]
+        failed = next((each for each in reversed(measured) if not each.trial.passed), None)
+        if failed is None or failed.trial.number in self._investigated or self._is_late():
+            return
+        place = int(np.argmax(self._fails(failed) * failed.overrun))
+        others = [each for each in measured if each is not failed]
+        usual = min(others, key=lambda each: float(each.overrun[place]), default=None)
+        # A first trial has nothing to be compared with, and probes are off by a factor in general.
+        if failed.overrun[place] < _SURPRISE * (
+            _SURPRISE if usual is None else usual.overrun[place]
+        ):
+            return
+        self._investigated.add(failed.trial.number)
+        innocent = set() if usual is None else set(usual.solution.choices)
+        if not (
+            suspects := [choice for choice in failed.solution.choices if choice not in innocent]
+        ):
+            return
         prober = GroupProber(self._study, self.context, self._samples)
 
         def excess(part: Sequence[Choice]) -> float:
             return float((prober.drifts(part) - self.solver.only(set(part)).cost.errors)[place])
 
-        culprit = find_culprit(candidate.solution.choices, excess)
+        culprit = find_culprit(suspects, excess)
         self.solver.revise(culprit, prober.drifts([culprit]))
         logger.info("probed %s again with %s", culprit.op.name, culprit.recipe.name)
         for each in self.candidates:
@@ -230,21 +256,23 @@ class Verifier:
     def _correct(self, candidate: Candidate) -> None:
         """Scale each budget by how far the trial's risk was from the tolerance."""
         if candidate.assessment is None:
+            if len(self.banned) > 1:  # many small errors together may be what breaks it
+                self.budgets = np.minimum(self.budgets, candidate.solution.cost.errors + 1e-30) / 2
             return
-        risks, drifts = candidate.assessment.risks, candidate.assessment.drifts
-        failing = risks > self.tolerances
-        surprise = failing * drifts / np.maximum(candidate.solution.cost.errors, 1e-300)
-        if surprise.max() > _SURPRISE * self._usual_surprise and not self._is_late():
-            self._investigate(candidate, int(surprise.argmax()))
-        errors = candidate.solution.cost.errors
-        self._usual_surprise = max(float(np.max(drifts / np.maximum(errors, 1e-300))), 1.0)
+        self._investigate()
+        errors, risks = candidate.solution.cost.errors, candidate.assessment.risks
         room = np.clip(self.tolerances / np.maximum(risks, 1e-300), 0.05, 8) ** (1 / self.powers)
-        self._ceilings = np.where(failing, np.minimum(self._ceilings, errors), self._ceilings)
-        scaled = errors * room * _AIM
-        wanted = np.where(
-            failing, scaled, np.maximum(scaled, np.where(room > 2, self.budgets, errors))
-        )
-        self.budgets = np.maximum(np.minimum(wanted, self._ceilings * _AIM), 1e-30)
+        kept = np.where(room > 2, self.budgets, errors) * ~self._fails(candidate)
+        self.budgets = np.maximum(errors * room * _AIM, kept)
+        for each in self.candidates:
+            ceiling = np.where(self._fails(each), _AIM * each.solution.cost.errors, np.inf)
+            self.budgets = np.minimum(self.budgets, ceiling).clip(min=1e-30)
+
+    def _fails(self, candidate: Candidate) -> Array:
+        """For each requirement and bucket."""
+        if candidate.assessment is None:
+            return np.zeros(len(self.budgets), bool)
+        return np.asarray(candidate.assessment.risks > self.tolerances)
 
 
 def finite(number: float) -> float | None:
