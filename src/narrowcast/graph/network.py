@@ -61,8 +61,9 @@ class Network:
             if name in model.graph.initializers:
                 value.const_value = model.graph.initializers[name].const_value
         # The converter runs shape inference, which would narrow the declared dynamic axes.
-        for new, old in zip(raised.graph.outputs, model.graph.outputs, strict=True):
-            new.shape = old.shape
+        edges = [[*each.graph.inputs, *each.graph.outputs] for each in (raised, model)]
+        for new, old in zip(*edges, strict=True):
+            new.type, new.shape = old.type, old.shape
         settle(raised, self.weights)
         infer_types(raised)
         return raised

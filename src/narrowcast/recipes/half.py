@@ -109,7 +109,7 @@ def as_half(editor: Editor, value: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 def from_half(editor: Editor, value: ir.Value, dtype: ir.DataType) -> None:
     """Declare that a value is now made in `dtype`, and cast it back for its fp32 readers."""
-    value.type = ir.TensorType(FLOAT)
+    value.type = value.type or ir.TensorType(FLOAT)
     wide = editor.insert_after(value, partial(editor.cast, dtype=FLOAT))
     value.type = ir.TensorType(dtype)
     editor.remember(wide, dtype.name, value)

@@ -52,7 +52,7 @@ class Static(Recipe):
         if any(spread is None for spread in spreads):
             return NEEDS_CALIBRATION
         if not all(spread and spread.peak < _WIDEST_RANGE for spread in spreads):
-            return "its values include infinities or masks"
+            return "its values include masks"
         if not context.reaches(op, opset := _OPSETS[self._form]):
             return f"the model cannot be raised to opset {opset}"
         weights = {}

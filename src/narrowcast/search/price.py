@@ -49,14 +49,14 @@ def price_options(
     """Also strikes off the choices that cannot serve the objective, which saves their probes."""
     ledger = study.ledger("prices", study.runtime.deployed_threads)
     prices = Prices(choose_meter(study.runtime, context, ledger.entries), scenes)
+    tied = _tied_weights(menus)
     open_menus = [menu for menu in menus if menu.choices]
     for number, menu in enumerate(open_menus):
         study.clock.check()
         if number % (len(open_menus) // 50 + 1) == 0:
             study.clock.advance(number / len(open_menus), "timing each kind of op")
-        _measure(study, menu, prices)
+        _measure(study, menu, prices, tied)
     ledger.save()
-    tied = _tied_weights(menus)
     for menu in open_menus:
         for choice in [] if menu.pinned else list(menu.choices):
             if reason := _why_useless(study, choice, prices, tied):
@@ -64,10 +64,11 @@ def price_options(
     return prices
 
 
-def _measure(study: Study, menu: Menu, prices: Prices) -> None:
+def _measure(study: Study, menu: Menu, prices: Prices, tied: set[str]) -> None:
     op, taken = menu.op, dict[Recipe | None, float]()
     for choice in list(menu.choices):
-        if study.spec.objective == "coverage" and not (choice.recipe.computes_low or menu.pinned):
+        wanted = choice.recipe.computes_low or menu.pinned or _follows_tie(choice, tied)
+        if study.spec.objective == "coverage" and not wanted:
             menu.strike(choice, menu.reason or "no recipe computes it in low precision")
             continue
         try:
@@ -89,11 +90,15 @@ def _why_useless(study: Study, choice: Choice, prices: Prices, tied: set[str]) -
     offer = choice.offer
     if study.spec.objective != "latency" or offer.reads or offer.writes:
         return None  # an op inside a region pays off through its neighbours
-    if choice.recipe.only_stores and not tied.isdisjoint(offer.weights):
+    if _follows_tie(choice, tied):
         return None
     if prices.alone(choice.op, choice) < prices.alone(choice.op, None):
         return None
     return "no recipe is faster than fp32 at its shapes"
+
+
+def _follows_tie(choice: Choice, tied: set[str]) -> bool:
+    return choice.recipe.only_stores and not tied.isdisjoint(choice.offer.weights)
 
 
 def _tied_weights(menus: Sequence[Menu]) -> set[str]:

@@ -22,7 +22,7 @@ from narrowcast.spec import Objective
 _WEIGHTS: dict[Objective, tuple[float, float, float, float]] = {
     "latency": (1.0, 0.005, 0.0, 0.005),
     "size": (0.0, 1.0, 0.0, 0.002),
-    "coverage": (1e-3, 1e-5, 1.0, 1e-5),
+    "coverage": (1e-3, 1e-4, 1.0, 1e-5),
 }
 _OVERRUN = 1e3
 """Per whole budget. A pinned op may leave no plan within it; the least overrun then wins."""

@@ -180,7 +180,9 @@ class Verifier:
             culprit = find_culprit(solution.choices, lambda part: float(prober.drifts(part).max()))
             self.banned[culprit] = f"in trial {number}, {note}"
         trial = self._record(number, solution, size, assessment, time.monotonic() - started, note)
-        logger.info("trial %d: loss %s, at most %s %s", number, trial.loss, trial.loss_upper, note)
+        loss = math.inf if trial.loss is None else trial.loss
+        outcome = "passed" if trial.passed else "failed"
+        logger.info("trial %d %s: %s", number, outcome, note or f"loss {loss:.3g}")
         study.job.on_trial(trial)
         self.candidates.append(Candidate(solution, files, size, assessment, trial))
         return self.candidates[-1]

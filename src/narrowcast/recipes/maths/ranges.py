@@ -20,17 +20,19 @@ FP8_MAX = 448.0
 class Spread:
     low: float
     high: float
-    """Not finite if the tensor held a NaN or an infinity."""
+    """Of the finite values."""
     counts: Array
 
     @classmethod
     def of(cls, tensor: Array, rng: np.random.Generator) -> "Spread":
         values = tensor.ravel()
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        if not np.isfinite([low, high]).all():
+            return cls.of(values[np.isfinite(values)], rng)
         if len(values) > _SAMPLED:
             values = values[rng.integers(len(values), size=_SAMPLED)]
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
-        return cls(*((-np.inf, np.inf) if np.isnan(low) else (low, high)), counts.astype(np.int32))
+        return cls(low, high, counts.astype(np.int32))
 
     def __or__(self, other: "Spread") -> "Spread":
         counts = self.counts + other.counts
