@@ -149,7 +149,8 @@ class _Pass:
         names = self._exposed[self._runner.member(batch)]
         tensors: Mapping[str, Array] = self._runner.run(batch, names) if names else {}
         tensors = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size}
-        spreads = {n: Spread.of(tensors[n], rng) for n in self._wishes.ranged if n in tensors}
+        sampler = None if self._study.spec.target == "cuda" else rng
+        spreads = {n: Spread.of(tensors[n], sampler) for n in self._wishes.ranged if n in tensors}
         rows = {}
         for key, product in self._wishes.products.items():
             if (tensor := tensors.get(product.source)) is not None:

@@ -24,11 +24,14 @@ class Spread:
     counts: Array
 
     @classmethod
-    def of(cls, tensor: Array, rng: np.random.Generator) -> "Spread":
+    def of(cls, tensor: Array, rng: np.random.Generator | None) -> "Spread":
+        """Without `rng` there is no histogram, which half precision does not need."""
         values = tensor.ravel()
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
         if not np.isfinite([low, high]).all():
             return cls.of(values[np.isfinite(values)], rng)
+        if rng is None:
+            return cls(low, high, np.zeros(0, np.int32))
         if len(values) > _SAMPLED:
             values = values[rng.integers(len(values), size=_SAMPLED)]
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
