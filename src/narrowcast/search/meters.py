@@ -4,6 +4,8 @@ import math
 import sys
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,8 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
-from narrowcast.runtime.profile import Shape, finish_profile
-from narrowcast.runtime.sessions import CPU, RUNTIME_FAULTS, Runtime, explain_fault
+from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
+from narrowcast.runtime.sessions import CPU, RUNTIME_FAULTS, Feed, Runtime, explain_fault
 from narrowcast.runtime.timing import Run, interleave
 from narrowcast.search.isolate import isolate, signature
 from narrowcast.search.runner import write_drafts
@@ -164,18 +166,15 @@ class ProfilerMeter(Meter):
         editor, feed = isolate(op, choice, scene, self._context)
         (path,) = write_drafts({"": editor.model}, self._context.network).paths.values()
         try:
-            session = self._runtime.for_timing(path, profile=path.with_suffix(""))
-            busy = self._exercise(session.bind(feed))
+            # On a busy machine threads wait for each other, so one thread's time is the limit.
+            for threads in dict.fromkeys([1, self._runtime.deployed_threads]):
+                kernels = self._profile(
+                    replace(self._runtime, deployed_threads=threads), path, feed
+                )
         except RUNTIME_FAULTS as error:
             return [] if choice is None else f"it does not run alone: {explain_fault(error)}"
-        runs = finish_profile(session)
-        best = {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}.values()
-        # Time during which another process held the core is not the kernels' own.
-        own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
         uses = []
-        for run in best:
-            known = self._kernels.get(run.signature, math.inf)
-            self._kernels[run.signature] = min(known, run.seconds * own_share)
+        for run in kernels:
             role = editor.roles.get(run.node, OWN)
             is_shared = choice is not None and role in choice.offer.prepares
             if is_shared or run.op_type not in self._BORDERS:
@@ -185,6 +184,19 @@ class ProfilerMeter(Meter):
                 size = math.prod(run.outputs[0])
                 self._rates[run.op_type] = [seconds + self._kernels[run.signature], values + size]
         return uses
+
+    def _profile(self, runtime: Runtime, path: Path, feed: Feed) -> list[KernelRun]:
+        """Each node's best run. The kernels' best times are updated."""
+        session = runtime.for_timing(path, profile=path.with_suffix(""))
+        busy = self._exercise(session.bind(feed))
+        slowest_first = sorted(finish_profile(session), key=lambda run: -run.seconds)
+        best = list({run.node: run for run in slowest_first}.values())
+        # Time during which another process held the core is not the kernels' own.
+        own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
+        for run in best:
+            known = self._kernels.get(run.signature, math.inf)
+            self._kernels[run.signature] = min(known, run.seconds * own_share)
+        return best
 
     def _exercise(self, run: Run) -> float:
         """Run a few times. Returns the least processor time of a run, where that can be known."""
