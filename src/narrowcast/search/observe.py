@@ -170,12 +170,12 @@ class _Pass:
 
     def _summarise(self, key: str, writer: ObservationWriter) -> None:
         groups, inputs, _ = self._wishes.products[key].weight.shape
-        rows = np.fromfile(self._paths[key], np.float32).reshape(-1, groups, inputs)
+        # The latest samples go first, where they are held out from the covariance.
+        rows = np.fromfile(self._paths[key], np.float32).reshape(-1, groups, inputs)[::-1].copy()
         self._paths[key].unlink()
         lows, highs = map(np.array, zip(*self._ranges[key], strict=True))
         if max(highs.max(), -lows.min()) < 1e15:  # else its squares overflow, or it has a NaN
-            # The latest samples go first, where they are held out from the covariance.
-            writer.add_input(key, *summarise(rows[::-1].copy(), lows, highs))
+            writer.add_input(key, *summarise(rows, lows, highs))
 
 
 def _sample_rows(
