@@ -16,6 +16,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
+from narrowcast.runtime.kernel_times import KernelTimes
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.runtime.sessions import CPU, RUNTIME_FAULTS, Feed, Runtime, explain_fault
 from narrowcast.runtime.timing import Run, interleave
@@ -133,7 +134,7 @@ class ProfilerMeter(Meter):
     def __init__(self, runtime: Runtime, context: Context, known: dict[str, Any]) -> None:
         self._runtime, self._context = runtime, context
         self._uses: dict[str, list[list[str]] | str] = known.setdefault("uses", {})
-        self._kernels: dict[str, float] = known.setdefault("kernels", {})
+        self._kernels = KernelTimes(known)
         self._rates: dict[str, list[float]] = known.setdefault("rates", {})
 
     def seconds(self, op: Op, choice: Choice | None, scene: Scene) -> dict[str, float]:
@@ -194,8 +195,7 @@ class ProfilerMeter(Meter):
         # Time during which another process held the core is not the kernels' own.
         own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
         for run in best:
-            known = self._kernels.get(run.signature, math.inf)
-            self._kernels[run.signature] = min(known, run.seconds * own_share)
+            self._kernels.record(run, run.seconds * own_share)
         return best
 
     def _exercise(self, run: Run) -> float:
