@@ -92,6 +92,15 @@ def test_narrow_types(target, precisions, objective, expected, tmp_path):
     assert expected in checks.op_types(tuned)
 
 
+@pytest.mark.parametrize("case", [models.three_layers, models.residual_convnet])
+@pytest.mark.parametrize("recipe", ["fp8-static", "int8-static"])
+def test_activations_survive_the_cpu_optimizer_in_a_tensorrt_model(case, recipe, tmp_path):
+    model, data = build_case(case, tmp_path)
+    with open_bench(model, data, target="tensorrt") as bench:
+        tuned = bench.write(bench.uniform(recipe))
+    assert 0 < checks.distance(model, tuned, data) < 0.15
+
+
 def test_the_wall_clock_meter_times_an_op_once(tmp_path):
     with open_bench(*build_case(models.three_layers, tmp_path), target="cuda") as bench:
         known, (scene,) = {}, trace_scenes(bench.study)

@@ -190,7 +190,8 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
             is_op(given.producer(), "DequantizeLinear") for given in inputs_of(producer)
         )
         at_risk = is_op(producer, "MaxPool") or (fed_rounded and is_op(producer, "Conv", "Gemm"))
-        guarded = at_risk and context.target == "cpu"
+        # Before an fp8 Q, its CPU provider also drops a Relu and fails on a Clip.
+        guarded = at_risk if context.target == "cpu" else form == "fp8" and _is_clamped(value)
         return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
 
     return editor.derive(value, form, make)
@@ -205,6 +206,13 @@ def region_tensors(context: Context) -> frozenset[str]:
         return frozenset(names)
 
     return context.memo.get("region tensors", collect)
+
+
+def _is_clamped(value: ir.Value) -> bool:
+    producer = value.producer()
+    while producer is not None and is_op(producer, "Slice", *_MOVERS):
+        producer = inputs_of(producer)[0].producer()
+    return is_op(producer, "Relu", "Clip")
 
 
 def _weight(op: Op) -> Weight | None:
