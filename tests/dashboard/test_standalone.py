@@ -42,6 +42,7 @@ def test_tune_writes_a_page_that_asks_for_nothing_else(page, tmp_path):
     html, plain = tmp_path / "report.html", tmp_path / "report.json"
     arguments = [write_model(tmp_path / "model.onnx"), "--data", write_data(tmp_path / "data.npz")]
     arguments += ["--objective", "size", "--report", html, "--report", plain]
+    arguments += ["-o", tmp_path / "tuned.onnx"]
     outcome = CliRunner().invoke(app, ["tune", *map(str, arguments)])
     assert outcome.exit_code == 0, outcome.output
     report = Report.model_validate_json(plain.read_bytes())
