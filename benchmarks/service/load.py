@@ -3,8 +3,11 @@
 import itertools
 import random
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -19,10 +22,21 @@ from narrowcast.service.storage.tables import JobRow
 from narrowcast.spec import Spec
 from tests.service.processes import run_command, wait_for
 
-SIZES = (10_000, 100_000)
+FEW, MANY = 10_000, 100_000
 CLIENTS, LIST_CLIENTS, POLL_SECONDS = 50, 10, 60
 LISTINGS = 300
-NOISE = 1.25
+NOISE = 1.1
+
+
+@dataclass(frozen=True)
+class Site:
+    """A running service with `size` stored jobs."""
+
+    size: int
+    url: str
+    key: str
+    client: Client
+    inputs: tuple[str, str]
 
 
 class Poller:
@@ -67,19 +81,46 @@ def copy_job(database: Database, job_id: str, numbers: range) -> None:
             session.execute(sa.text("ANALYZE jobs"))
 
 
-def time_listings(url: str, key: str, size: int, model_id: str) -> dict[str, float]:
-    queries = {
-        "first page": "",
-        "middle page": f"cursor={stored_id(size // 2)}",
-        "by status": "status=failed",
-        "by model": f"model_id={model_id}",
+@contextmanager
+def open_site(kind: str, size: int) -> Iterator[Site]:
+    with open_bench(kind) as bench:
+        home = bench.folder / "home"
+        key = run_command(
+            "keys", "create", "--home", home, variables=bench.variables
+        ).stdout.strip()
+        bench.variables["NARROWCAST_REQUIRE_KEYS"] = "true"
+        url = bench.serve().url
+        client = bench.stack.enter_context(Client(url, api_key=key))
+        inputs = upload_slow_inputs(client, bench.folder)
+        original = client.wait(client.submit(*inputs, Spec(max_trials=1)).id, timeout=600)
+
+        settings = Settings(home=home, database_url=bench.variables.get("NARROWCAST_DATABASE_URL"))
+        with closing(Database(database_url(settings))) as database:
+            copy_job(database, original.id, range(size))
+        yield Site(size, url, key, client, inputs)
+
+
+def time_listings(sites: list[Site]) -> dict[int, dict[str, float]]:
+    """The sites take turns, so that a change in the machine's speed meets both."""
+    times = {site.size: defaultdict(list) for site in sites}
+    with ExitStack() as stack:
+        turns = [(site, stack.enter_context(closing(Poller(site.url, site.key)))) for site in sites]
+        for _ in range(LISTINGS):
+            turns.reverse()
+            for site, poller in turns:
+                queries = {
+                    "first page": "",
+                    "middle page": f"cursor={stored_id(site.size // 2)}",
+                    "by status": "status=failed",
+                    "by model": f"model_id={site.inputs[0]}",
+                }
+                for name, query in queries.items():
+                    taken = poller.milliseconds(f"/v1/jobs?{query}", time.monotonic())
+                    times[site.size][name].append(taken)
+    return {
+        size: {name: round(float(np.median(each)), 2) for name, each in by_query.items()}
+        for size, by_query in times.items()
     }
-    with closing(Poller(url, key)) as poller:
-        rounds = [
-            [poller.milliseconds(f"/v1/jobs?{q}", time.monotonic()) for q in queries.values()]
-            for _ in range(LISTINGS)
-        ]
-    return dict(zip(queries, np.median(rounds, axis=0).round(1).tolist(), strict=True))
 
 
 def poll(url: str, key: str, path: str) -> list[float]:
@@ -88,9 +129,10 @@ def poll(url: str, key: str, path: str) -> list[float]:
         return [poller.milliseconds(path, start + second) for second in range(POLL_SECONDS)]
 
 
-def time_polling(url: str, key: str, client: Client, inputs: tuple[str, str]) -> dict:
+def time_polling(site: Site) -> dict:
     """Enough jobs are queued that one is always running."""
-    jobs = [client.submit(*inputs, Spec(seed=seed)).id for seed in range(1, 21)]
+    url, key, client = site.url, site.key, site.client
+    jobs = [client.submit(*site.inputs, Spec(seed=seed)).id for seed in range(1, 21)]
     wait_for(lambda: client.job(jobs[0]).stage)
     single = itertools.cycle(f"/v1/jobs/{job}" for job in jobs)
     paths = ["/v1/jobs"] * LIST_CLIENTS + list(itertools.islice(single, CLIENTS - LIST_CLIENTS))
@@ -104,26 +146,12 @@ def time_polling(url: str, key: str, client: Client, inputs: tuple[str, str]) ->
 
 def main() -> None:
     kind = chosen_database(__doc__)
-    with open_bench(kind) as bench:
-        home = bench.folder / "home"
-        key = run_command(
-            "keys", "create", "--home", home, variables=bench.variables
-        ).stdout.strip()
-        bench.variables["NARROWCAST_REQUIRE_KEYS"] = "true"
-        url = bench.serve().url
-        client = bench.stack.enter_context(Client(url, api_key=key))
-        inputs = upload_slow_inputs(client, bench.folder)
-        original = client.wait(client.submit(*inputs, Spec(max_trials=1)).id, timeout=600)
+    with open_site(kind, MANY) as large:
+        with open_site(kind, FEW) as small:
+            listings = time_listings([small, large])
+        polling = time_polling(large)
 
-        settings = Settings(home=home, database_url=bench.variables.get("NARROWCAST_DATABASE_URL"))
-        database = bench.stack.enter_context(closing(Database(database_url(settings))))
-        listings = {}
-        for stored, size in itertools.pairwise((0, *SIZES)):
-            copy_job(database, original.id, range(stored, size))
-            listings[size] = time_listings(url, key, size, inputs[0])
-        polling = time_polling(url, key, client, inputs)
-
-    few, many = listings.values()
+    few, many = listings[FEW], listings[MANY]
     claims = {
         "p99 under 100 ms": polling["p99"] < 100,
         "listing does not slow down": all(many[query] <= few[query] * NOISE for query in few),
