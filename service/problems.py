@@ -11,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from narrowcast.client.resources import Problem
 from narrowcast.errors import InputError, LimitError, NarrowcastError
-from narrowcast.resources import Problem
 from narrowcast.service.errors import HttpError
 
 MEDIA_TYPE = "application/problem+json"

@@ -6,7 +6,7 @@ from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from narrowcast.errors import InputError
-from narrowcast.limits import DEFAULT_LIMITS, Limits
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.spec import describe_faults
 
 _GIB = 2**30

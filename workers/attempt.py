@@ -12,10 +12,10 @@ from typing import Literal, TypeVar
 
 from sqlalchemy.orm import Session
 
+from narrowcast.client.resources import JobResult
 from narrowcast.errors import ServerError
-from narrowcast.packing import write_zip
+from narrowcast.inputs.packing import write_zip
 from narrowcast.report import Report
-from narrowcast.resources import JobResult
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import StorageUnavailableError
 from narrowcast.service.jobs import lifecycle

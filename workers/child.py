@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from narrowcast.errors import DeviceError, InputError
-from narrowcast.search.job import Job
+from narrowcast.pipeline.job import Job
 from narrowcast.workers.messages import (
     CacheRequest,
     Event,
@@ -76,7 +76,7 @@ def _encodable(text: str) -> str:
 
 def _run(pipes: Pipes) -> Finished:
     # This takes seconds, during which the worker fetches the files.
-    from narrowcast.search.run import run_search
+    from narrowcast.pipeline.tune import run_search
 
     job = Job(
         **dict(Order.model_validate_json(pipes.receive())),

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from narrowcast.client.resources import ErrorCode
 from narrowcast.report import Progress, Report, Trial
-from narrowcast.resources import ErrorCode
 from narrowcast.spec import Spec
 
 

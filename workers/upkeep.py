@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
+from narrowcast.client.resources import ACTIVE_STATUSES
 from narrowcast.errors import ServerError
-from narrowcast.resources import ACTIVE_STATUSES
 from narrowcast.service.backend import Backend
 from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.storage.tables import JobRow, WorkerRow

@@ -13,7 +13,7 @@ import psycopg
 
 from benchmarks.service.harness import Bench, conclude, open_bench
 from narrowcast.client import Client
-from narrowcast.resources import JobState
+from narrowcast.client.resources import JobState
 from narrowcast.spec import Spec
 from tests.service.processes import free_port, wait_for
 from tests.service.samples import QUICK_JOB, cosine_between, write_data, write_model

@@ -10,7 +10,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from narrowcast.resources import Access
+from narrowcast.client.resources import Access
 from narrowcast.service.storage.database import now
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import KeyRow, SignInRow

@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field
 
-from narrowcast.resources import Access
+from narrowcast.client.resources import Access
 from narrowcast.service.access import keys
 from narrowcast.service.backend import Backend
 from narrowcast.service.dependencies import TheBackend

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request
 
-from narrowcast.resources import Page, StoredDataset, Upload
+from narrowcast.client.resources import Page, StoredDataset, Upload
 from narrowcast.service.dependencies import PageSize, TheBackend
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import DatasetRow

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from narrowcast.client.resources import ErrorCode, JobResult, JobStatus
 from narrowcast.report import Report
-from narrowcast.resources import ErrorCode, JobResult, JobStatus
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.storage.database import now
 from narrowcast.service.storage.tables import (

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy.orm import Session
 
-from narrowcast.resources import MAX_PRIORITY
+from narrowcast.client.resources import MAX_PRIORITY
 from narrowcast.service.storage.columns import new_id
 from narrowcast.service.storage.database import Database, storage_faults
 from narrowcast.service.storage.tables import JobRow

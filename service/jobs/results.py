@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
 
+from narrowcast.client.resources import JobResult, LogLine
 from narrowcast.report import Plan, Report, Trial
-from narrowcast.resources import JobResult, LogLine
 from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment, send_blob
 from narrowcast.service.errors import ConflictError

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Response
 from sqlalchemy.orm import Session
 
-from narrowcast.admission import Admission
-from narrowcast.resources import ACTIVE_STATUSES, JobRequest, JobState, JobStatus, Page
+from narrowcast.client.resources import ACTIVE_STATUSES, JobRequest, JobState, JobStatus, Page
+from narrowcast.inputs.admission import Admission
 from narrowcast.service.backend import Backend
 from narrowcast.service.dependencies import PageSize, TheBackend
 from narrowcast.service.errors import ConflictError

@@ -5,11 +5,11 @@ import hashlib
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from narrowcast.admission import Admission, check_job
+from narrowcast.client.resources import JobRequest
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import SpecError
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.resources import JobRequest
+from narrowcast.inputs.admission import Admission, check_job
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError, QueueFullError
 from narrowcast.service.jobs.lifecycle import note

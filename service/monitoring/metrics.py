@@ -11,7 +11,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 from sqlalchemy.orm import Session
 
-from narrowcast.resources import ACTIVE_STATUSES, JobStatus, WorkerStatus
+from narrowcast.client.resources import ACTIVE_STATUSES, JobStatus, WorkerStatus
 from narrowcast.service.backend import Backend
 from narrowcast.service.jobs.lifecycle import DURATION_BUCKETS
 from narrowcast.service.storage.tables import JobRow, JobTotalRow

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from narrowcast.client.resources import Access, ErrorCode, JobStatus
 from narrowcast.report import Stage
-from narrowcast.resources import Access, ErrorCode, JobStatus
 from narrowcast.service.storage.columns import AnyText, Counter, UtcTime, new_id
 from narrowcast.spec import TargetName
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from narrowcast.errors import InputError, LimitError
-from narrowcast.limits import Limits
+from narrowcast.files.limits import Limits
 
 
 class Question(BaseModel):

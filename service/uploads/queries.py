@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from narrowcast.resources import ACTIVE_STATUSES, Page, Upload
+from narrowcast.client.resources import ACTIVE_STATUSES, Page, Upload
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.storage.queries import find, list_newest, noun

@@ -5,7 +5,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from narrowcast.resources import WorkerState, WorkerStatus
+from narrowcast.client.resources import WorkerState, WorkerStatus
 from narrowcast.service.jobs import lifecycle
 from narrowcast.service.jobs.routing import Fleet
 from narrowcast.service.settings import Settings

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fastapi import APIRouter
 
-from narrowcast.resources import Page, WorkerState
+from narrowcast.client.resources import Page, WorkerState
 from narrowcast.service.dependencies import PageSize, TheBackend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.storage.queries import find, list_newest

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from narrowcast.cache import Cache, FolderCache, NoCache
-from narrowcast.destinations import check_destination
 from narrowcast.errors import InputError
-from narrowcast.packing import place_files, write_zip
+from narrowcast.inputs.destinations import check_destination
+from narrowcast.inputs.packing import place_files, write_zip
+from narrowcast.inputs.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
+from narrowcast.measure.cache import Cache, FolderCache, NoCache
 from narrowcast.report import Progress, Report
-from narrowcast.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
 from narrowcast.spec import parse_spec
 
 if TYPE_CHECKING:
@@ -81,8 +81,8 @@ def tune(
         options["metric"] = metric
     spec = parse_spec(options)
 
-    from narrowcast.search.job import Job
-    from narrowcast.search.run import run_search
+    from narrowcast.pipeline.job import Job
+    from narrowcast.pipeline.tune import run_search
 
     with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
         attached = Attached(tokenizer, preprocessor, labels)

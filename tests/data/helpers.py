@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.admission import check_job
 from narrowcast.data.inspect import inspect_dataset
 from narrowcast.data.open import open_dataset
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.inputs.admission import check_job
 from narrowcast.spec import parse_spec
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "very", "a", ",", "café"]

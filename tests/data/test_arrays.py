@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from narrowcast.admission import check_job
 from narrowcast.data.inspect import inspect_dataset
 from narrowcast.data.open import fingerprint, open_dataset
 from narrowcast.errors import DataError, LimitError
-from narrowcast.limits import Limits
+from narrowcast.files.limits import Limits
+from narrowcast.inputs.admission import check_job
 from narrowcast.spec import Spec
 from tests.data.helpers import (
     admit,

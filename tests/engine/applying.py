@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from narrowcast.measure.calibration import observe
+from narrowcast.measure.clock import Clock
+from narrowcast.measure.shapes import trace_scenes
+from narrowcast.pipeline.job import Job
+from narrowcast.pipeline.prepare import prepare_study
+from narrowcast.pipeline.tune import make_context
 from narrowcast.recipes.lowering import Choice
-from narrowcast.search.clock import Clock
-from narrowcast.search.deliver import deliver
-from narrowcast.search.job import Job
-from narrowcast.search.observe import observe
+from narrowcast.results.deliver import deliver
 from narrowcast.search.options import usable_recipes
-from narrowcast.search.run import make_context
-from narrowcast.search.study import prepare_study
-from narrowcast.search.trace import trace_scenes
 from narrowcast.spec import Spec
 
 

@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 import narrowcast
+from narrowcast.measure.op_timers import OWN, WallClockMeter
+from narrowcast.measure.runner import write_drafts
+from narrowcast.measure.shapes import trace_scenes
 from narrowcast.recipes.lowering import lower_models
 from narrowcast.runtime import sessions
 from narrowcast.runtime.devices import Gpu, list_gpus, parse_gpus
 from narrowcast.runtime.diagnosis import diagnose
 from narrowcast.runtime.gpu_check import check_gpu
-from narrowcast.search.meters import OWN, WallClockMeter
-from narrowcast.search.runner import write_drafts
-from narrowcast.search.trace import trace_scenes
 from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
 from tests.engine.nets import WIDTH, build_case

@@ -7,7 +7,7 @@ from narrowcast.recipes.maths.activations import copy_layout, spread_over_copies
 from narrowcast.recipes.maths.inputs import summarise
 from narrowcast.recipes.maths.ranges import Spread, int8_levels
 from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
-from narrowcast.search.solve import Cost, Option, Problem, Solver
+from narrowcast.search.solver import Cost, Option, Problem, Solver
 
 
 def correlated_rows(rng, count, groups, channels):

@@ -5,10 +5,10 @@ import pytest
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Network
-from narrowcast.graph.rewrites.conv_affine import fold_into_convolutions
-from narrowcast.graph.rewrites.gelu import fuse_gelu
-from narrowcast.graph.rewrites.residual import separate_residuals
-from narrowcast.graph.rewrites.rms_norm import expose_rms_norm
+from narrowcast.graph.passes.conv_affine import fold_into_convolutions
+from narrowcast.graph.passes.gelu import fuse_gelu
+from narrowcast.graph.passes.residual import separate_residuals
+from narrowcast.graph.passes.rms_norm import expose_rms_norm
 from narrowcast.graph.save import save_final
 from tests.engine import checks
 from tests.engine.nets import WIDTH, build_case

@@ -6,9 +6,11 @@ import pytest
 
 import narrowcast
 from narrowcast.graph import save
+from narrowcast.measure import calibration as observe
+from narrowcast.measure import clock, noise_probes
+from narrowcast.measure.scoring import Examiner
 from narrowcast.recipes.dynamic import Dynamic
-from narrowcast.search import clock, confirm, noise_probes, observe
-from narrowcast.search.scoring import Examiner
+from narrowcast.validate import holdout as confirm
 from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
 
@@ -136,7 +138,7 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
         return scores
 
     monkeypatch.setattr(Examiner, "score", count_trials)
-    monkeypatch.setattr("narrowcast.search.run.first_budgets", lambda *_: np.array([1e-3]))
+    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, timeout=1000)
     assert report.accepted
     assert len(report.trials) == 1
@@ -167,7 +169,7 @@ def test_without_data_the_verdict_is_unverified(case):
 
 def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
     kept, _ = checks.tune(*case, objective="size", precisions="fp16")
-    monkeypatch.setattr("narrowcast.search.scoring._MOST_KEPT_BYTES", 20_000)
+    monkeypatch.setattr("narrowcast.measure.scoring._MOST_KEPT_BYTES", 20_000)
     assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
 
 

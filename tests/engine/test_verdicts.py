@@ -7,7 +7,7 @@ from scipy import stats
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.bounds import estimate
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.search.verdicts import ERROR_SHARES, judge, level_for, samples_to_confirm
+from narrowcast.validate.verdicts import ERROR_SHARES, judge, level_for, samples_to_confirm
 
 TOLERANCE = 0.01
 RUNS = 200

@@ -10,10 +10,10 @@ import pytest
 from onnx import TensorProto, helper
 
 from narrowcast.errors import LimitError, ModelError
+from narrowcast.files.limits import Limits
 from narrowcast.graph.inspect import inspect_model
 from narrowcast.graph.ir_gaps import restore_map_types
 from narrowcast.graph.load import load_models
-from narrowcast.limits import Limits
 from tests.data.helpers import write, zipped
 from tests.intake.models import CLASSES, WIDTH, classifier, save_with_external_data
 

@@ -14,8 +14,8 @@ from narrowcast.data.inspect import inspect_dataset
 from narrowcast.data.open import fingerprint
 from narrowcast.errors import DataError, InputError, ModelError
 from narrowcast.graph.inspect import inspect_model
-from narrowcast.packing import packed_dataset
-from narrowcast.sources import Attached, gather_sources
+from narrowcast.inputs.packing import packed_dataset
+from narrowcast.inputs.sources import Attached, gather_sources
 from tests.data.helpers import tokenizer_json, write, zipped
 from tests.intake.models import classifier, samples, save_with_external_data
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.metrics.requirements import resolve_requirements
 from narrowcast.spec import Spec
 from tests.data.helpers import signature, tokens, value

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.errors import DataError, SpecError
 from tests.metrics.helpers import Scoring, normal, requirement_for
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.metrics.base import Pair
 from narrowcast.metrics.custom import CustomMetric

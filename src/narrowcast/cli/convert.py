@@ -41,10 +41,10 @@ def convert(
     from narrowcast.api import open_cache, save_files
     from narrowcast.cli.progress import show_progress
     from narrowcast.cli.spec_file import read_spec_file
-    from narrowcast.destinations import check_destination
-    from narrowcast.search.convert import convert as apply_plan
-    from narrowcast.search.job import Job
-    from narrowcast.sources import Attached, gather_sources
+    from narrowcast.inputs.destinations import check_destination
+    from narrowcast.inputs.sources import Attached, gather_sources
+    from narrowcast.pipeline.convert import convert as apply_plan
+    from narrowcast.pipeline.job import Job
 
     chosen, options = _read_plan(plan)
     destination = out or Path(f"{Path(model).stem}.tuned.onnx")

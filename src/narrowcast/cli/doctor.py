@@ -11,9 +11,9 @@ from narrowcast.spec import TARGET_PRECISIONS
 
 def doctor(as_json: AsJson = False) -> None:
     """Say what this machine can do for each target, and what is missing."""
+    from narrowcast.pipeline.prepare import describe_environment
     from narrowcast.runtime.devices import list_gpus
     from narrowcast.runtime.diagnosis import diagnose
-    from narrowcast.search.study import describe_environment
 
     machine = describe_environment(None)
     findings = diagnose(machine.cpu, machine.instruction_sets, list_gpus())

@@ -12,7 +12,7 @@ from narrowcast.cli.tables import print_table, printable
 
 if TYPE_CHECKING:
     from narrowcast.client import Client
-    from narrowcast.resources import JobState
+    from narrowcast.client.resources import JobState
 
 app = typer.Typer(name="jobs", help="List, show, cancel and download jobs.", no_args_is_help=True)
 

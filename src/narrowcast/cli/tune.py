@@ -131,7 +131,7 @@ def tune(
     """
     from narrowcast.cli.spec_file import build_spec
     from narrowcast.cli.tune_run import Remote, Request, run_tune
-    from narrowcast.sources import Attached
+    from narrowcast.inputs.sources import Attached
 
     request = Request(
         model=model,

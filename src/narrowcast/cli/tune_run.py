@@ -12,10 +12,10 @@ from narrowcast import api
 from narrowcast.cli.progress import Show, show_progress
 from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import printable
-from narrowcast.destinations import check_destination
 from narrowcast.errors import InputError, SpecError
+from narrowcast.inputs.destinations import check_destination
+from narrowcast.inputs.sources import Attached, Sources, gather_sources
 from narrowcast.report import Report
-from narrowcast.sources import Attached, Sources, gather_sources
 from narrowcast.spec import Spec
 
 EXIT_NO_GAIN = 3

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.batch import TOKENS, Feed
 from narrowcast.data.conversions import check_dtype, convert, fits, missing_unit_axis, shape_error
-from narrowcast.data.dataset import Feed
-from narrowcast.data.implied import TOKENS, implied_inputs, is_implied
+from narrowcast.data.implied import implied_inputs, is_implied
 from narrowcast.data.summary import ArrayInfo, Layout
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo, is_batch_symbol

@@ -1,30 +1,9 @@
 """What the search needs from samples, whatever files they came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from numpy.typing import NDArray
-
-Feed = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One run of the model."""
-
-    feed: Feed
-    samples: tuple[int, ...]
-    """Indexes into the dataset. With one sample, the whole of each output belongs to it; with
-    several, axis 0 of each output runs over them."""
-    labels: NDArray[Any] | None = None
-    """As the outputs are laid out: axis 0 runs over the rows of the feed."""
-    real_tokens: NDArray[Any] | None = None
-    """[rows, length], False where Narrowcast itself added padding."""
-    member: str | None = None
-    """In a set of models, the file name of the one that takes this feed."""
-    filler_rows: int = 0
-    """Rows after the samples that only fill a fixed batch size. They are not scored."""
+from narrowcast.batch import Batch
 
 
 class Dataset(Protocol):

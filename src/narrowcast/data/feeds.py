@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.batch import Batch
 from narrowcast.data.batching import member_name, unfed_notes
 from narrowcast.data.binding import Binding, bind_best, find_label, free_extents
-from narrowcast.data.dataset import Batch
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo

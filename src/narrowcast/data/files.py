@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from narrowcast import sniff
-from narrowcast.archive import is_clutter, open_zip, unpack_zip
 from narrowcast.errors import DataError
-from narrowcast.limits import Limits
+from narrowcast.files import sniff
+from narrowcast.files.archive import is_clutter, open_zip, unpack_zip
+from narrowcast.files.limits import Limits
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _JSON_START = re.compile(r'(```\w*\s+|(//|#).*\s+)*(\{\s*["\']|\[\s*[-0-9\[{"])')

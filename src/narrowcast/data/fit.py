@@ -6,28 +6,23 @@ from narrowcast.data.formats.base import Fit
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.metrics import get_metric
 from narrowcast.spec import Spec
 
 FEWEST_SAMPLES = 2
 
 
-def fit_dataset(info: DatasetInfo | None, model: ModelInfo, spec: Spec) -> Fit:
+def fit_dataset(
+    info: DatasetInfo | None, model: ModelInfo, spec: Spec, *, needs_labels: bool
+) -> Fit:
     """Raise `DataError` unless the data fits. None stands for generated inputs."""
     if info is None:
         generated.check_generable(model)
         return Fit(generated.SAMPLES_PER_MEMBER * len(model.members), False, [generated.NOTE])
     fit = FORMATS[info.format].fit(info, model, spec)
     check_sample_count(fit.samples)
-    names = [name for name in (spec.metric, *(each.name for each in spec.metrics)) if name]
-    if fit.label_obstacle and any(map(_must_have_labels, names)):
+    if fit.label_obstacle and needs_labels:
         raise DataError(fit.label_obstacle)
     return fit
-
-
-def _must_have_labels(name: str) -> bool:
-    metric = get_metric(name)
-    return metric.needs_labels and metric.against_fp32() is None
 
 
 def check_sample_count(samples: int) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.batch import TOKENS, Feed
 from narrowcast.data.conversions import numpy_dtype
-from narrowcast.data.dataset import Feed
 from narrowcast.graph.signature import ValueInfo
 
-TOKENS = "input_ids"
 MASK = "attention_mask"
 _CACHE = re.compile(r"past(_key_values|_key|_value|_kv)?([._]|$)")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from narrowcast.data.files import list_files
 from narrowcast.data.formats import read_format
 from narrowcast.data.summary import DatasetInfo
-from narrowcast.limits import DEFAULT_LIMITS, Limits
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 
 
 def inspect_dataset(

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from narrowcast import sniff
-from narrowcast.archive import extract, open_zip
 from narrowcast.data.files import File, Files
 from narrowcast.data.summary import ArrayInfo
 from narrowcast.errors import DataError
+from narrowcast.files import sniff
+from narrowcast.files.archive import extract, open_zip
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 

@@ -7,9 +7,9 @@ from narrowcast.data.files import list_files, walk
 from narrowcast.data.fit import check_sample_count, fit_dataset
 from narrowcast.data.formats import read_format
 from narrowcast.data.generated import GeneratedDataset
+from narrowcast.files.hashing import hash_file, hash_files
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.hashing import hash_file, hash_files
-from narrowcast.limits import DEFAULT_LIMITS, Limits
 from narrowcast.spec import Spec
 
 
@@ -19,6 +19,7 @@ def open_dataset(
     spec: Spec,
     work_dir: Path,
     *,
+    needs_labels: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Dataset:
     """Samples from a file, folder or zip; generated ones for None.
@@ -28,7 +29,7 @@ def open_dataset(
     if path is None:
         return GeneratedDataset(model, spec)
     source = read_format(list_files(path, path.name, work_dir, limits))
-    fit_dataset(source.info, model, spec)
+    fit_dataset(source.info, model, spec, needs_labels=needs_labels)
     dataset = source.open(model, spec)
     check_sample_count(len(dataset))
     return dataset

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.batch import Batch
 from narrowcast.data.batching import chunks, fixed_batch_size, member_name, unfed_notes
 from narrowcast.data.binding import LABEL_NAMES, Binding, Source, bind_best, free_extents
-from narrowcast.data.dataset import Batch
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.summary import Layout
 from narrowcast.errors import DataError

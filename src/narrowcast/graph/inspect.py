@@ -7,10 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.ir_gaps import MAP_DOMAIN
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
-from narrowcast.limits import DEFAULT_LIMITS, Limits
 
 _KEEP_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 

@@ -8,7 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from narrowcast.errors import ModelError
-from narrowcast.limits import Limits
+from narrowcast.files.limits import Limits
 
 MAP_DOMAIN = "narrowcast.map"
 

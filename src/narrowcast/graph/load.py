@@ -10,14 +10,14 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from narrowcast import sniff
-from narrowcast.archive import unpack_zip
 from narrowcast.errors import InputError, ModelError
+from narrowcast.files import sniff
+from narrowcast.files.archive import unpack_zip
+from narrowcast.files.hashing import hash_file, hash_files
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.stored_tensors import check_tensors, external_extents
 from narrowcast.graph.structure import check_structure
-from narrowcast.hashing import hash_file, hash_files
-from narrowcast.limits import DEFAULT_LIMITS, Limits
 from narrowcast.wording import quoted
 
 PROTOBUF_LIMIT = 2**31

@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from narrowcast.archive import inside
 from narrowcast.errors import ModelError
-from narrowcast.limits import Limits
-from narrowcast.sniff import read_head
+from narrowcast.files.archive import inside
+from narrowcast.files.limits import Limits
+from narrowcast.files.sniff import read_head
 
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 
 Array = NDArray[Any]

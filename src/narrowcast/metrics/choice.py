@@ -2,7 +2,7 @@
 
 import re
 
-from narrowcast.data.implied import TOKENS
+from narrowcast.batch import TOKENS
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.detections import looks_like_detector
 

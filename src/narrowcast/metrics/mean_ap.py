@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, Pair, uneven_terms

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.classes import string_codes

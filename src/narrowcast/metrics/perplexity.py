@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from narrowcast.data.implied import TOKENS
+from narrowcast.batch import TOKENS
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, Pair, ratio_of_sums

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from narrowcast.data.dataset import Batch
+from narrowcast.batch import Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
@@ -72,6 +72,12 @@ def resolve_requirements(
         absolute = options.absolute or metric.always_absolute
         requirements.append(Requirement(metric, options.tolerance, absolute, options.output, model))
     return requirements, notes
+
+
+def needs_labels(spec: Spec) -> bool:
+    """Whether the job names a metric that cannot do without labels."""
+    names = filter(None, (spec.metric, *(each.name for each in spec.metrics)))
+    return any(m.needs_labels and m.against_fp32() is None for m in map(get_metric, names))
 
 
 def _lists_all_metrics(spec: Spec) -> bool:

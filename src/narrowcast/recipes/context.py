@@ -11,9 +11,9 @@ import onnx_ir as ir
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import opset_of
 from narrowcast.graph.weights import Array
+from narrowcast.recipes.calibration import Observations
 from narrowcast.recipes.maths.inputs import InputStats
 from narrowcast.recipes.maths.rounding import Grid, Rounded, blank, round_matrix, sample_columns
-from narrowcast.recipes.observations import Observations
 from narrowcast.recipes.ops import Op, Product, Weight
 from narrowcast.spec import TargetName
 

@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from narrowcast.graph.casts import merge_casts
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.emulation import emulate_halves
 from narrowcast.graph.network import ir_version_for
 from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
 from narrowcast.recipes.smoothing import fold_smoothing
-from narrowcast.runtime.emulation import emulate_halves
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from narrowcast.errors import SpecError
 from narrowcast.graph.walk import name_of
+from narrowcast.measure.shapes import Scene
+from narrowcast.pipeline.prepare import Study
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
@@ -12,8 +14,6 @@ from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import Op
 from narrowcast.recipes.registry import RECIPES
 from narrowcast.recipes.rules import Restriction
-from narrowcast.search.study import Study
-from narrowcast.search.trace import Scene
 from narrowcast.spec import Precision
 from narrowcast.wording import quoted
 

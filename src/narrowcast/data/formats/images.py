@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.batching import unfed_notes
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedIndex
@@ -20,7 +21,6 @@ from narrowcast.data.images.settings import read_image_settings
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import IMAGE_SETTINGS, as_defaults, read_class_names
-from narrowcast.data.shelf import Shelf
 from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
 from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
@@ -78,7 +78,7 @@ class Images(Format):
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         plan, labels, notes = _plan(self.info, model, spec)
-        shelf = Shelf(self._decode(plan), self._files.scratch() / "pixels")
+        pixels = ArrayFile(self._decode(plan), self._files.scratch() / "pixels")
         names, encoded = [image.name for image in self._images], None
         if self._table is not None and labels.column is not None:
             at = self._table.positions[labels.column.name]
@@ -86,13 +86,13 @@ class Images(Format):
                 (cells[at] for _, cells in self._table.rows()), self._table.number
             )
         if plan.size is None:
-            return FeedDataset(_index_feeds(shelf, plan, names, encoded), model, notes=notes)
-        shape = len(shelf), *plan.shape(plan.size)
+            return FeedDataset(_index_feeds(pixels, plan, names, encoded), model, notes=notes)
+        shape = len(pixels), *plan.shape(plan.size)
         arrays: dict[str, Rows] = {
-            plan.input.name: MadeRows(shape, plan.dtype, lambda row: plan.tensor(shelf[row]))
+            plan.input.name: MadeRows(shape, plan.dtype, lambda row: plan.tensor(pixels[row]))
         }
         if plan.mask is not None:
-            arrays[PIXEL_MASK] = np.broadcast_to(True, (len(shelf), *plan.mask_shape(plan.size)))
+            arrays[PIXEL_MASK] = np.broadcast_to(True, (len(pixels), *plan.mask_shape(plan.size)))
         if encoded is not None:
             arrays[LABEL_KEY] = encoded
         file = self._files.name
@@ -126,21 +126,21 @@ def _label_column(columns: list[ColumnInfo], options: Preprocessing) -> ColumnIn
 
 
 def _index_feeds(
-    shelf: Shelf, plan: ImagePlan, names: list[str], labels: NDArray[Any] | None
+    pixels: ArrayFile, plan: ImagePlan, names: list[str], labels: NDArray[Any] | None
 ) -> FeedIndex:
     """Images of different sizes cannot share a batch."""
 
     def others(row: int) -> dict[str, NDArray[Any]]:
-        height, width, _ = shelf.shape(row)
+        height, width, _ = pixels.shape(row)
         mask = {PIXEL_MASK: np.broadcast_to(True, plan.mask_shape((height, width)))}
         return (mask if plan.mask else {}) | ({} if labels is None else {LABEL_KEY: labels[[row]]})
 
     def load(row: int) -> dict[str, NDArray[Any]]:
-        return {plan.input.name: plan.tensor(shelf[row])} | others(row)
+        return {plan.input.name: plan.tensor(pixels[row])} | others(row)
 
     index = FeedIndex()
     for row, name in enumerate(names):
-        height, width, _ = shelf.shape(row)
+        height, width, _ = pixels.shape(row)
         arrays = {plan.input.name: describe_array(plan.dtype, plan.shape((height, width)))}
         arrays |= {key: describe_array(each.dtype, each.shape) for key, each in others(row).items()}
         index.add(Layout(file=name, arrays=arrays), partial(load, row))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.binding import find_label
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import MOST_LAYOUTS, FeedDataset, FeedFit, FeedIndex
@@ -15,7 +16,6 @@ from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import TOKENIZER
-from narrowcast.data.shelf import Shelf
 from narrowcast.data.stacked import MadeRows, StackedDataset, StackedFit
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.data.tables.json_records import holds_arrays, read_records
@@ -82,10 +82,10 @@ class JsonFeeds(Format):
                 places.append(place)
                 yield from (array.astype(self._dtypes[key]) for key, array in arrays.items())
 
-        shelf = Shelf(stored(), self._files.scratch() / "records")
+        records = ArrayFile(stored(), self._files.scratch() / "records")
 
         def value(at: int, row: int) -> NDArray[Any]:
-            return shelf[row * width + at]
+            return records[row * width + at]
 
         def load(row: int) -> dict[str, NDArray[Any]]:
             return {key: value(at, row) for at, key in enumerate(self._keys)}
@@ -93,14 +93,14 @@ class JsonFeeds(Format):
         if len(self._shapes) == 1:
             rows = {
                 key: MadeRows(
-                    (len(places), *shelf.shape(at)), self._dtypes[key], partial(value, at)
+                    (len(places), *records.shape(at)), self._dtypes[key], partial(value, at)
                 )
                 for at, key in enumerate(self._keys)
             }
             return StackedDataset(rows, model, file=self._text.name, name=places.__getitem__)
         index = FeedIndex()
         for row, place in enumerate(places):
-            shapes = [shelf.shape(row * width + at) for at in range(width)]
+            shapes = [records.shape(row * width + at) for at in range(width)]
             index.add(self._layout(shapes, place), partial(load, row))
         return FeedDataset(index, model)
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast import sniff
 from narrowcast.data.feeds import FeedIndex
 from narrowcast.data.files import File, Files
 from narrowcast.data.formats.base import FeedFormat
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.summary import Layout
 from narrowcast.errors import DataError
+from narrowcast.files import sniff
 
 _INPUT = re.compile(r"input_([0-9]{1,6})\.pb", re.IGNORECASE)
 

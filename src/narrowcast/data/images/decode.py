@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from narrowcast import sniff
 from narrowcast.data.files import File
 from narrowcast.data.images.plan import ImagePlan, Size
 from narrowcast.errors import DataError, LimitError
+from narrowcast.files import sniff
 
 MOST_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")

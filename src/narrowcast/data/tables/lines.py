@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from narrowcast import sniff
 from narrowcast.data.files import File
 from narrowcast.errors import DataError
+from narrowcast.files import sniff
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from narrowcast.batch import Batch
+from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
-from narrowcast.data.dataset import Batch
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.settings import TOKENIZER
-from narrowcast.data.shelf import Shelf
 from narrowcast.data.summary import ColumnInfo, DatasetInfo
 from narrowcast.data.tables.roles import text_roles
 from narrowcast.data.tables.table import Table
@@ -90,7 +90,7 @@ class TextDataset:
         self._names: list[str] = []
         label_cells: list[str] = []
         texts = self._read(table, label_cells)
-        self._tokens = Shelf(tokenizer.encode(texts, plan.max_length), scratch / "tokens")
+        self._tokens = ArrayFile(tokenizer.encode(texts, plan.max_length), scratch / "tokens")
         self._kept = [row for row in range(len(self._tokens)) if self._tokens.shape(row)[1]]
         self.has_labels = plan.labels.column is not None and bool(self._kept)
         self._labels = plan.labels.encode(label_cells, table.number) if self.has_labels else None

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.batch import TOKENS, Feed
 from narrowcast.data.batching import fixed_batch_size
 from narrowcast.data.conversions import convert
-from narrowcast.data.dataset import Feed
-from narrowcast.data.implied import TOKENS, implied_inputs, is_implied
+from narrowcast.data.implied import implied_inputs, is_implied
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.wording import shape_text

@@ -1,0 +1,29 @@
+"""A batch of samples, which readers of data make and metrics score."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+TOKENS = "input_ids"
+"""The input that holds a language model's token ids."""
+Feed = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The samples that a model takes together."""
+
+    feed: Feed
+    samples: tuple[int, ...]
+    """Indexes into the dataset. With one sample, the whole of each output belongs to it; with
+    several, axis 0 of each output runs over them."""
+    labels: NDArray[Any] | None = None
+    """As the outputs are laid out: axis 0 runs over the rows of the feed."""
+    real_tokens: NDArray[Any] | None = None
+    """[rows, length], False where Narrowcast itself added padding."""
+    member: str | None = None
+    """In a set of models, the file name of the one that takes this feed."""
+    filler_rows: int = 0
+    """Rows after the samples that only fill a fixed batch size. They are not scored."""

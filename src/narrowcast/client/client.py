@@ -1,0 +1,277 @@
+"""The client of a Narrowcast server."""
+
+import io
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import TypeAdapter, ValidationError
+
+from narrowcast.client.connection import Connection
+from narrowcast.client.resources import (
+    ACTIVE_STATUSES,
+    JobRequest,
+    JobResult,
+    JobState,
+    JobStatus,
+    LogLine,
+    Page,
+    StoredDataset,
+    StoredModel,
+    Upload,
+)
+from narrowcast.errors import DeviceError, InputError, ServerError, SpecError
+from narrowcast.files.archive import unpack_zip
+from narrowcast.files.hashing import hash_file
+from narrowcast.files.limits import DEFAULT_LIMITS
+from narrowcast.inputs import hub
+from narrowcast.inputs.packing import packed_dataset, packed_model, place_files
+from narrowcast.report import Report, Trial
+from narrowcast.spec import Spec, describe_faults
+
+StrPath = str | os.PathLike[str]
+OnBytes = Callable[[int, int], None]
+"""Called with the bytes transferred so far and the total."""
+Parsed = TypeVar("Parsed")
+
+# The answer to an upload comes only when the server has validated and stored it.
+_UPLOAD_TIMEOUT = httpx.Timeout(3600, connect=10)
+
+
+class Client:
+    """Uploads, submits, waits and downloads, and rides out a restart of the server.
+
+    `api_key` defaults to `NARROWCAST_API_KEY`. A request that fails for a passing reason is
+    repeated for `retry_seconds`. A refusal raises `InputError`, any other fault `ServerError`.
+    """
+
+    def __init__(self, url: str, *, api_key: str | None = None, retry_seconds: float = 120) -> None:
+        key = api_key or os.environ.get("NARROWCAST_API_KEY", "")
+        self._connection = Connection(url, key.strip(), retry_seconds)
+
+    def upload_model(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredModel:
+        """Upload a model with its external data, unless the server has it already.
+
+        An `hf://OWNER/REPO/FILE` address is downloaded here first: the server fetches nothing.
+        """
+        local = hub.fetch_model(str(path)) if hub.is_hub_address(path) else Path(path)
+        with packed_model(local) as file:
+            return _parse(StoredModel, self._upload("/v1/models", file, on_progress))
+
+    def upload_dataset(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredDataset:
+        """Upload a file or a folder, unless the server has it already."""
+        with packed_dataset(Path(path)) as file:
+            return _parse(StoredDataset, self._upload("/v1/datasets", file, on_progress))
+
+    def submit(
+        self,
+        model_id: str,
+        dataset_id: str | None = None,
+        spec: Spec | None = None,
+        *,
+        priority: int = 0,
+        device: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> JobState:
+        """Queue a job. Calls with the same `idempotency_key` share one job."""
+        options = (spec or Spec()).model_dump(exclude_unset=True)
+        try:
+            request = JobRequest(
+                **options,
+                model_id=model_id,
+                dataset_id=dataset_id,
+                priority=priority,
+                device=device,
+            )
+        except ValidationError as error:
+            raise SpecError(describe_faults(error)) from None
+        body = request.model_dump(mode="json", exclude_unset=True)
+        return self._create("/v1/jobs", idempotency_key, json=body)
+
+    def wait(
+        self,
+        job_id: str,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[JobState], None] | None = None,
+    ) -> JobState:
+        """Wait until the job has succeeded, and raise its error if it ends otherwise.
+
+        After `timeout` seconds this raises `TimeoutError`, and the job goes on.
+        """
+        started = time.monotonic()
+        while True:
+            job = self.job(job_id)
+            if on_progress is not None:
+                on_progress(job)
+            if job.status not in ACTIVE_STATUSES:
+                _raise_unless_succeeded(job)
+                return job
+            waited = time.monotonic() - started
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"job {job.id} is still {job.status} after {timeout:g} seconds")
+            time.sleep(0.25 if waited < 60 else 1)
+
+    def job(self, job_id: str) -> JobState:
+        return self._get(JobState, _job_path(job_id))
+
+    def jobs(
+        self, *, status: JobStatus | None = None, model_id: str | None = None
+    ) -> Iterator[JobState]:
+        """Newest first. Pages are fetched as they are needed."""
+        cursor = None
+        while True:
+            page = self._get(
+                Page[JobState], "/v1/jobs", status=status, model_id=model_id, cursor=cursor
+            )
+            yield from page.items
+            if (cursor := page.next_cursor) is None:
+                return
+
+    def report(self, job_id: str) -> Report:
+        return self._get(Report, f"{_job_path(job_id)}/report")
+
+    def trials(self, job_id: str) -> list[Trial]:
+        return self._get(list[Trial], f"{_job_path(job_id)}/trials")
+
+    def log(self, job_id: str) -> list[LogLine]:
+        return self._get(list[LogLine], f"{_job_path(job_id)}/log")
+
+    def cancel(self, job_id: str) -> JobState:
+        return _parse(JobState, self._connection.call("POST", f"{_job_path(job_id)}/cancel"))
+
+    def retry(self, job_id: str) -> JobState:
+        """Queue a failed or cancelled job again, as a new job."""
+        return self._create(f"{_job_path(job_id)}/retry", None)
+
+    def download(
+        self, job_id: str, destination: StrPath, *, on_progress: OnBytes | None = None
+    ) -> list[Path]:
+        """Save the tuned model, checked against its hash, and return the files written.
+
+        A result of several files is unpacked beside `destination`, unless that ends in `.zip`.
+        """
+        job, destination = self.job(job_id), Path(destination)
+        if job.result is None:
+            raise InputError(f"job {job.id} has status {job.status}, so it has no model")
+        with _staging_folder(destination) as staging:
+            files = [Path(staging, "download")]
+            self._download(job.id, job.result, files[0], on_progress)
+            if job.result.format == "zip" and destination.suffix.lower() != ".zip":
+                folder = Path(staging, "files")
+                names = unpack_zip(
+                    files[0], folder, name="the result", limits=DEFAULT_LIMITS, error=InputError
+                )
+                files = [folder / name for name in names]
+            return place_files(files, destination)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _get(self, kind: type[Parsed], path: str, **query: str | None) -> Parsed:
+        params = {name: value for name, value in query.items() if value is not None}
+        return _parse(kind, self._connection.call("GET", path, params=params))
+
+    def _create(self, path: str, idempotency_key: str | None, **options: Any) -> JobState:
+        headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex, safe="/:")}
+        return _parse(JobState, self._connection.call("POST", path, headers=headers, **options))
+
+    def _upload(self, collection: str, path: Path, on_progress: OnBytes | None) -> bytes:
+        try:
+            sha256 = hash_file(path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if known := self._get(Page[Upload], collection, sha256=sha256).items:
+            upload = next((upload for upload in known if upload.name == path.name), known[0])
+            return self._connection.call("GET", f"{collection}/{upload.id}")
+        name = path.name.encode(errors="replace").decode()
+        with _ReportingFile(path, on_progress) as file:  # httpx rewinds it for each try
+            answer = self._connection.call(
+                "POST", collection, files={"file": (name, file)}, timeout=_UPLOAD_TIMEOUT
+            )
+        if _parse(Upload, answer).sha256 != sha256:
+            raise ServerError(f"{path.name} changed on its way to the server: upload it again")
+        return answer
+
+    def _download(
+        self, job_id: str, result: JobResult, path: Path, on_progress: OnBytes | None
+    ) -> None:
+        with path.open("wb") as file:
+
+            def resume() -> None:
+                headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+                url = f"{_job_path(job_id)}/model"
+                with self._connection.open("GET", url, headers=headers) as response:
+                    if response.status_code != httpx.codes.PARTIAL_CONTENT:
+                        file.seek(0)
+                    for data in response.iter_bytes():
+                        file.write(data)
+                        if on_progress is not None:
+                            on_progress(file.tell(), result.size_bytes)
+
+            self._connection.retrying(resume)
+        if hash_file(path) != result.sha256:
+            raise ServerError(
+                f"the model of job {job_id} does not match its hash, and was not saved: "
+                "download it again, and if that fails too, run the job again"
+            )
+
+
+class _ReportingFile(io.FileIO):
+    def __init__(self, path: Path, on_progress: OnBytes | None) -> None:
+        super().__init__(path)
+        self._on_progress, self._size = on_progress, path.stat().st_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if data and self._on_progress is not None:
+            self._on_progress(self.tell(), self._size)
+        return data
+
+
+def _job_path(job_id: str) -> str:
+    if not (job_id.isascii() and job_id.isalnum()):
+        raise InputError(f"{job_id!r} is not a job's id: `narrowcast jobs list` shows them")
+    return f"/v1/jobs/{job_id}"
+
+
+def _parse(kind: type[Parsed], body: bytes) -> Parsed:
+    try:
+        # A newer server may have added fields.
+        return TypeAdapter(kind).validate_json(body, extra="ignore")
+    except ValidationError as error:
+        raise ServerError(
+            f"the server's answer is not one that this client knows ({describe_faults(error):.200})"
+            ": check the address, or upgrade Narrowcast"
+        ) from None
+
+
+def _raise_unless_succeeded(job: JobState) -> None:
+    if job.status == "cancelled":
+        raise ServerError(f"job {job.id} was cancelled")
+    if job.status == "failed":
+        kind = {"bad_input": InputError, "device": DeviceError}.get(job.error_code or "")
+        raise (kind or ServerError)(f"job {job.id} failed: {job.error}")
+
+
+def _staging_folder(destination: Path) -> tempfile.TemporaryDirectory[str]:
+    """Beside the destination, so that a finished download appears there in one step."""
+    if destination.is_dir():
+        raise InputError(f"{destination} is a folder: name the file to write")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error.strerror}") from None

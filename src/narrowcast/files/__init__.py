@@ -1,0 +1,1 @@
+"""Unpacking, recognising and hashing users' files, within stated limits."""

@@ -1,0 +1,25 @@
+"""Checks a job before it is queued, from stored summaries: no model is loaded, no file read."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from narrowcast.data.fit import fit_dataset
+from narrowcast.data.summary import DatasetInfo
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.metrics.requirements import needs_labels, resolve_requirements
+from narrowcast.spec import Spec
+
+
+class Admission(BaseModel):
+    """How a job that may run will be read."""
+
+    model_config = ConfigDict(frozen=True)
+
+    metric: str = Field(description="The main metric, as given or as chosen")
+    notes: list[str] = Field(description="Conversions and choices that will be made")
+
+
+def check_job(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec) -> Admission:
+    """Raise `InputError` for a job that is bound to fail."""
+    fit = fit_dataset(dataset, model, spec, needs_labels=needs_labels(spec))
+    requirements, notes = resolve_requirements(spec, model, has_labels=fit.has_labels)
+    return Admission(metric=requirements[0].metric.name, notes=[*fit.notes, *notes])

@@ -1,0 +1,111 @@
+"""Puts a dataset and the files that explain it into one folder, which can then travel whole."""
+
+import json
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from narrowcast.data.files import IMAGE_SUFFIXES, lone_suffix, walk
+from narrowcast.data.settings import CLASS_LIST, IMAGE_SETTINGS, MODEL_SETTINGS, TOKENIZER
+from narrowcast.data.tables.sources import TABLE_SUFFIXES
+from narrowcast.errors import DataError
+from narrowcast.files import sniff
+from narrowcast.files.archive import is_clutter
+from narrowcast.files.limits import DEFAULT_LIMITS
+
+
+class Bundle:
+    """A dataset, and its attachments under the names that the readers know."""
+
+    def __init__(self, data: Path) -> None:
+        self._data = data
+        self._suffix, names = _survey(data)
+        self._held = {name.name.casefold() for name in names}
+        suffixes = [name.suffix.lower() for name in names]
+        self._is_arrays = bool({".npz", ".npy", ".pb"} & set(suffixes))
+        self._is_images = sum(suffix in IMAGE_SUFFIXES for suffix in suffixes) > 1
+        self._files: dict[str, Path] = {}
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._files.values())
+
+    def attach(self, name: str, file: Path) -> None:
+        """A folder stands for the file of that name in it."""
+        file = file / name if file.is_dir() else file
+        sniff.read_head(file, file.name, DataError)
+        self._files[name] = file
+
+    def attach_labels(self, file: Path) -> None:
+        suffix = lone_suffix(file, file.name, DEFAULT_LIMITS)
+        if self._is_arrays and suffix == ".npy":
+            self.attach("label.npy", file)
+        elif self._is_images and suffix in TABLE_SUFFIXES:
+            self.attach(f"labels{_table_suffix(file, suffix)}", file)
+        else:
+            raise DataError(
+                f"{file.name} cannot label {self._data.name}: images take a table of file names "
+                "and labels, arrays take a .npy file, and a table has its labels in a column"
+            )
+
+    def lacking(self) -> list[str]:
+        """The attachments that such data can use, and that it does not have yet."""
+        if self._is_arrays:
+            return []
+        useful = [IMAGE_SETTINGS if self._is_images else TOKENIZER]
+        useful += [] if CLASS_LIST in self._held else [MODEL_SETTINGS]
+        return [name for name in useful if name not in self._held and name not in self._files]
+
+    def look_in(self, folder: Path) -> None:
+        for name in self.lacking():
+            if (folder / name).is_file() and (name != MODEL_SETTINGS or _classes(folder / name)):
+                self._files[name] = folder / name
+
+    def assemble(self, scratch: Path) -> Path:
+        """The data itself if nothing is attached; else a folder of links in `scratch`."""
+        if not self._files:
+            return self._data
+        name = self._data.resolve().name if self._data.is_dir() else self._data.name
+        folder = scratch / "bundle" / (PurePosixPath(name).stem.lstrip(".") or "data")
+        folder.mkdir(parents=True)
+        _link(self._data, folder / f"{folder.name}{self._suffix}")
+        for role, file in self._files.items():
+            if role == MODEL_SETTINGS:  # the rest of it need not leave this machine
+                (folder / role).write_text(json.dumps({"id2label": _classes(file)}))
+            elif not (folder / role).exists():
+                _link(file, folder / role)
+        return folder
+
+
+def _survey(data: Path) -> tuple[str, list[PurePosixPath]]:
+    """The suffix that the data needs, and the names of its files."""
+    if data.is_dir():
+        return "", walk(data)
+    suffix = lone_suffix(data, data.name, DEFAULT_LIMITS)
+    if suffix is None:
+        with zipfile.ZipFile(data) as archive:
+            names = map(PurePosixPath, archive.namelist())
+        return ".zip", [name for name in names if not is_clutter(name)]
+    suffix = _table_suffix(data, suffix) if suffix in TABLE_SUFFIXES else suffix
+    return suffix, [PurePosixPath(f"data{suffix}")]
+
+
+def _table_suffix(file: Path, by_content: str) -> str:
+    """A name says more than the content does, such as that commas are only punctuation."""
+    return file.suffix.lower() if file.suffix.lower() in TABLE_SUFFIXES else by_content
+
+
+def _classes(config: Path) -> Mapping[str, str] | None:
+    try:
+        content = json.loads(config.read_bytes())
+    except (OSError, ValueError):  # a file of that name may belong to anything
+        return None
+    return content.get("id2label") if isinstance(content, dict) else None
+
+
+def _link(source: Path, link: Path) -> None:
+    try:
+        link.symlink_to(source.absolute(), target_is_directory=source.is_dir())
+    except OSError:  # Windows allows links only to some users
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)

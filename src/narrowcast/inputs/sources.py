@@ -1,0 +1,150 @@
+"""Turns what a caller gives as model and data into files that a job can read."""
+
+import os
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from narrowcast.errors import DataError, ModelError
+from narrowcast.inputs import hub
+
+if TYPE_CHECKING:
+    import onnx
+
+    from narrowcast.inputs.attachments import Bundle
+
+StrPath: TypeAlias = str | os.PathLike[str]
+ModelSource: TypeAlias = "StrPath | onnx.ModelProto"
+DataSource: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Sources:
+    model: Path
+    data: Path | None
+    originals: tuple[Path, ...]
+    """The user's own files, which no result may replace."""
+
+
+@dataclass(frozen=True)
+class Attached:
+    """Files that explain the data, where they do not lie in it or beside it."""
+
+    tokenizer: StrPath | None = None
+    preprocessor: StrPath | None = None
+    labels: StrPath | None = None
+
+
+def gather_sources(
+    model: ModelSource, data: DataSource | None, scratch: Path, attached: Attached | None = None
+) -> Sources:
+    """What is in memory, or must be put together, is written to `scratch`."""
+    attached = attached or Attached()
+    if data is None and attached != Attached():
+        raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")
+    model_path = _model_file(model, scratch)
+    if data is None:
+        return Sources(model_path, None, (model_path.absolute(),))
+    data_path = _data_file(data, scratch)
+    bundle = _bundle(data_path, attached)
+    bundle.look_in(data_path.parent)
+    if hub.is_hub_address(model):
+        hub.fetch_beside(str(model), bundle.lacking())
+    bundle.look_in(model_path.parent)
+    if model_path.parent.name == "onnx":  # as repositories on the Hub are laid out
+        bundle.look_in(model_path.parent.parent)
+    originals = tuple(path.absolute() for path in (model_path, data_path, *bundle.files))
+    return Sources(model_path, bundle.assemble(scratch), originals)
+
+
+def _bundle(data: Path, attached: Attached) -> "Bundle":
+    from narrowcast.data.settings import IMAGE_SETTINGS, TOKENIZER
+    from narrowcast.inputs.attachments import Bundle
+
+    bundle = Bundle(data)
+    for name, given in ((TOKENIZER, attached.tokenizer), (IMAGE_SETTINGS, attached.preprocessor)):
+        if given is not None:
+            bundle.attach(name, _local_file(given))
+    if attached.labels is not None:
+        bundle.attach_labels(_local_file(attached.labels))
+    return bundle
+
+
+def _local_file(source: StrPath) -> Path:
+    return hub.fetch_file(str(source)) if hub.is_hub_address(source) else Path(source).expanduser()
+
+
+def _model_file(model: ModelSource, scratch: Path) -> Path:
+    if hub.is_hub_address(model):
+        return hub.fetch_model(str(model))
+    if isinstance(model, str | os.PathLike):
+        return Path(model).expanduser()
+    import onnx
+    from google.protobuf.message import EncodeError
+
+    if not isinstance(model, onnx.ModelProto):
+        raise ModelError(
+            f"the model is a {type(model).__name__}: export it to ONNX, and give its path or "
+            "its onnx.ModelProto"
+        )
+    try:
+        (scratch / "model.onnx").write_bytes(model.SerializeToString())
+    except (EncodeError, ValueError):
+        raise ModelError(
+            "the model is over 2 GB: save it with external data, and give its path"
+        ) from None
+    return scratch / "model.onnx"
+
+
+def _data_file(data: DataSource, scratch: Path) -> Path:
+    import numpy as np
+
+    if isinstance(data, str | os.PathLike):
+        return Path(data).expanduser()
+    if isinstance(data, np.ndarray):
+        data = {"arr_0": data}
+    if isinstance(data, Mapping):
+        return _write_npz(data, scratch / "data.npz")
+    feeds = scratch / "feeds"
+    feeds.mkdir()
+    count = 0
+    for count, feed in enumerate(data if isinstance(data, Iterable) else [data], 1):
+        if not isinstance(feed, Mapping):
+            raise DataError(
+                f"the data holds a {type(feed).__name__}: give a path, a dict with an array for "
+                "each input, or a list of such dicts"
+            )
+        _write_npz(feed, feeds / f"{count - 1}.npz")
+    if count < 2:
+        raise DataError(f"the data is a list of {count} feeds: give at least 2")
+    return feeds
+
+
+def _write_npz(arrays: Mapping[str, Any], path: Path) -> Path:
+    """Unlike `numpy.savez`, this gives the same bytes each time, so that the cache applies."""
+    import numpy as np
+
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, _plain_array(name, values))
+    return path
+
+
+def _plain_array(name: str, values: Any) -> Any:
+    import numpy as np
+
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(
+            f'"{name}" is not one array ({error}): for samples of different shapes, give a list '
+            "of feeds"
+        ) from None
+    if not array.dtype.hasobject:
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    if all(isinstance(item, str) for item in array.flat):
+        return array.astype(str)
+    raise DataError(f'"{name}" holds Python objects: give an array of numbers or strings')

@@ -1,0 +1,1 @@
+"""Everything that is learnt by running a model, and the store that keeps it."""

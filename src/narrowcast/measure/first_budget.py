@@ -1,0 +1,89 @@
+"""A first guess at how much drift each requirement tolerates. Trials then correct it.
+
+Noise is added to fp32's own outputs until the metric's loss reaches the tolerance. That needs no
+run of the model, and no knowledge of the metric.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from narrowcast.batch import Batch
+from narrowcast.measure.risk import expected_loss
+from narrowcast.measure.scoring import Column, Examiner, Outputs, join_columns
+from narrowcast.metrics.base import Array
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.pipeline.prepare import Study
+
+Example = tuple[Batch, Outputs, Outputs]
+"""A batch, fp32's outputs and noise for them."""
+_FIRST_SIZE = 0.02
+_MASK = 1e30
+_MOST_VALUES = 10**6
+_MOST_BATCHES = 256
+_ROUNDS = 4
+_LEAST_BUDGET = 1e-30
+
+
+def first_budgets(study: Study, examiner: Examiner) -> Array:
+    """[requirements × buckets]"""
+    rng = np.random.default_rng(study.spec.seed)
+    examples = [(batch, outputs, _noise(outputs, rng)) for batch, outputs in _examples(examiner)]
+    samples = examiner.samples / len(study.buckets)
+    budgets = [_search(requirement, examples, samples) for requirement in study.requirements]
+    return np.repeat(budgets, len(study.buckets)).clip(min=_LEAST_BUDGET)
+
+
+def _examples(examiner: Examiner) -> list[tuple[Batch, Outputs]]:
+    examples, values = [], 0
+    for batch, outputs in examiner.examples():
+        examples.append((batch, outputs))
+        values += sum(value.size for value in outputs.values() if isinstance(value, np.ndarray))
+        if values > _MOST_VALUES or len(examples) >= _MOST_BATCHES:
+            break
+    return examples
+
+
+def _noise(outputs: Outputs, rng: np.random.Generator) -> Outputs:
+    """For each float output, noise as large as its finite values."""
+    noise = {}
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            finite = value[np.abs(value) < _MASK]
+            size = float(finite.std(dtype=np.float64)) if finite.size else 0.0
+            noise[name] = size * rng.standard_normal(value.shape, np.float32)
+    return noise
+
+
+def _shake(requirement: Requirement, examples: Sequence[Example], size: float) -> dict[str, Column]:
+    """Each direction is taken both ways, so that lucky changes cancel."""
+    metric, parts = requirement.metric, dict[str, list[Column]]()
+    for (batch, outputs, noise), sign in product(examples, (1, -1)):
+        shaken = {**outputs, **{name: outputs[name] + sign * size * noise[name] for name in noise}}
+        for name, pair in requirement.pairs(shaken, outputs, batch).items():
+            if pair is not None:
+                column = Column(np.array(batch.samples), metric.terms(pair), metric.drift(pair))
+                parts.setdefault(name, []).append(column)
+    return {name: join_columns(columns) for name, columns in parts.items()}
+
+
+def _search(requirement: Requirement, examples: Sequence[Example], samples: float) -> float:
+    tolerance, power = requirement.tolerance, requirement.metric.drift_power
+    budget, size = float(tolerance ** (1 / power)), _FIRST_SIZE
+    fp32 = _shake(requirement, examples, 0)
+    for _ in range(_ROUNDS if tolerance else 0):
+        shaken = _shake(requirement, examples, size)
+        name = max(shaken, key=lambda name: float(shaken[name].drifts.mean()), default=None)
+        if name is None or len(shaken[name].samples) != len(fp32[name].samples):
+            break
+        loss, error = expected_loss(requirement, shaken[name], fp32[name])
+        risk = max(loss, 0) + 1.645 * error * math.sqrt(min(len(fp32[name].samples) / samples, 2))
+        ratio = float(np.clip(tolerance / max(risk, 1e-300), 1e-3, 30) ** (1 / power))
+        if not 0 < (found := float(shaken[name].drifts.mean()) * ratio) < math.inf:
+            break
+        budget, size = found, size * min(math.sqrt(ratio), 4)
+        if 0.25 < ratio < 4:  # near enough to extrapolate
+            break
+    return budget

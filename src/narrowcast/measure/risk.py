@@ -1,0 +1,99 @@
+"""How large a plan's loss could be on unseen data, judging by the steering samples."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.measure.scoring import Column, Scores
+from narrowcast.metrics.base import TINY, Array
+from narrowcast.metrics.bounds import estimate
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.pipeline.prepare import Study
+
+_LEVEL, _Z = 0.95, 1.645
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Each array has an entry per requirement and bucket, for the worst output."""
+
+    losses: Array
+    risks: Array
+    drifts: Array
+
+
+def stand_in(requirement: Requirement, tuned: Column, fp32: Column) -> tuple[float, float] | None:
+    """The metric's smooth estimate of the loss, and its standard error."""
+    losses = requirement.metric.stand_in(tuned.terms, fp32.terms, tuned.drifts)
+    if losses is None:
+        return None
+    unit = 1 if requirement.absolute else max(abs(requirement.metric.score(fp32.terms)), TINY)
+    return float(losses.mean()) / unit, float(losses.std()) / math.sqrt(len(losses)) / unit
+
+
+def expected_loss(requirement: Requirement, tuned: Column, fp32: Column) -> tuple[float, float]:
+    if (smooth := stand_in(requirement, tuned, fp32)) is not None:
+        return smooth
+    measured = estimate(requirement, tuned.terms, fp32.terms)
+    return measured.loss, measured.error
+
+
+def by_bucket(
+    study: Study, scores: Scores, fp32: Scores
+) -> Iterator[tuple[int, int, str, Column, Column]]:
+    """The requirement's and the bucket's positions, the output, and the rows of both models."""
+    for (index, output), column in scores.items():
+        for number, bucket in enumerate(study.buckets):
+            if (chosen := np.isin(column.samples, bucket.samples)).any():
+                yield index, number, output, column.rows(chosen), fp32[index, output].rows(chosen)
+
+
+def assess(study: Study, scores: Scores, fp32: Scores, calibrated: Collection[int]) -> Assessment:
+    shape = len(study.requirements), len(study.buckets)
+    losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
+    for index, bucket, _, tuned, reference in by_bucket(study, scores, fp32):
+        loss, risk = _risk(study, study.requirements[index], tuned, reference, calibrated)
+        place = index, bucket
+        losses[place], risks[place] = max(losses[place], loss), max(risks[place], risk)
+        drifts[place] = max(drifts[place], tuned.drifts.mean())
+    return Assessment(np.where(losses == -np.inf, 0, losses).ravel(), risks.ravel(), drifts.ravel())
+
+
+def _risk(
+    study: Study, requirement: Requirement, tuned: Column, fp32: Column, calibrated: Collection[int]
+) -> tuple[float, float]:
+    measured, smooth = (
+        estimate(requirement, tuned.terms, fp32.terms),
+        stand_in(requirement, tuned, fp32),
+    )
+    overfit = _overfit(tuned, calibrated) ** requirement.metric.drift_power
+
+    def unseen(loss: float) -> float:
+        return max(loss, loss * overfit)
+
+    if requirement.metric.counts_labels:  # a count is too noisy to steer by, unless it is clear
+        loss, error = smooth or (measured.loss, measured.error)
+        risk = max(unseen(loss) + _Z * error, measured.lower(_LEVEL))
+    else:
+        margin = (
+            measured.plain_upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
+        )
+        risk = unseen(measured.loss) + margin
+        if smooth is not None:  # a loss below its stand-in is partly real and partly luck
+            risk = measured.loss + (unseen(smooth[0]) - smooth[0]) + margin
+            risk = max(risk, (risk + unseen(smooth[0]) + _Z * smooth[1]) / 2)
+    if (level := study.spec.confidence) is not None:
+        scale = study.spec.holdout / (1 - study.spec.holdout)
+        likely = unseen(smooth[0] if smooth else measured.loss)
+        risk = max(risk, likely + measured.upper(level, scale=scale) - measured.loss)
+    return measured.loss, math.inf if math.isnan(risk) else risk
+
+
+def _overfit(column: Column, calibrated: Collection[int]) -> float:
+    """Repairs fit the calibration samples better than others."""
+    fresh = ~np.isin(column.samples, list(calibrated))
+    if fresh.sum() < 2 or not column.drifts.any():
+        return 1.0
+    return float(np.clip(column.drifts[fresh].mean() / column.drifts.mean(), 1, 4))

@@ -1,0 +1,1 @@
+"""The verdict of the held-out samples, and its bounds."""
