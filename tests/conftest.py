@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from narrowcast.runtime.devices import list_gpus
+from narrowcast.targets.cuda import list_gpus
 from tests.service.processes import Serve
 
 pytest.register_assert_rewrite("tests.service.site")

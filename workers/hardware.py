@@ -1,66 +1,87 @@
-"""Describes the device that a worker serves."""
+"""Finds and describes the devices that workers serve."""
 
 import hashlib
 import multiprocessing
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
-
-import psutil
+from typing import TypeVar
 
 from narrowcast.errors import DeviceError, InputError
-from narrowcast.runtime.devices import cpu_name, list_gpus
 from narrowcast.service.storage.tables import WorkerRow
-from narrowcast.spec import TargetName
+from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
+from narrowcast.targets.base import Device, Target
+
+T = TypeVar("T")
 
 
-def parse_device(device: str) -> str:
-    """`cpu` or `cuda:N`."""
-    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", device)
-    if match is None:
-        raise InputError(f"--device must be cpu or cuda:N, but it is {device!r}")
-    return device if device == "cpu" else f"cuda:{int(match[1] or 0)}"
+def parse_device(address: str) -> str:
+    """Check a `--device`, and give a GPU without a number the first."""
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,3}))?", address)
+    kind = DEVICE_KINDS.get(match[1]) if match else None
+    if match is None or kind is None or (match[2] and not kind.is_gpu):
+        forms = " or ".join(each.address("N") for each in DEVICE_KINDS.values())
+        raise InputError(f"--device must be {forms}, but it is {address!r}")
+    return kind.address(int(match[2] or 0))
 
 
-def describe_worker(device: str, labels: Sequence[str], token: str) -> WorkerRow:
-    """A GPU worker starts without targets: `probe_targets` finds them."""
-    host = socket.gethostname()
-    worker = WorkerRow(
+def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRow:
+    """A GPU worker starts without targets, since `probe_targets` must prove them first."""
+    host, device = socket.gethostname(), _find_device(address)
+    return WorkerRow(
         # With the host's name, so that machines cloned from one disk image differ.
         id=hashlib.sha256(f"{host} {token}".encode()).hexdigest()[:24],
         host=host,
-        device=device,
+        device=address,
+        hardware=device.name,
+        memory_bytes=device.memory_bytes,
         labels=sorted(set(labels)),
+        targets=[target.name for target in _targets_on(address) if not target.needs_gpu],
         version=version("narrowcast"),
     )
-    if device == "cpu":
-        worker.hardware, worker.memory_bytes = cpu_name(), psutil.virtual_memory().total
-        worker.targets = ["cpu"]
-        return worker
-    gpus = {f"cuda:{gpu.index}": gpu for gpu in list_gpus()}
-    if device not in gpus:
-        found = ", ".join(gpus) or "no NVIDIA GPU"
-        raise DeviceError(
-            f"there is no {device}, as this machine has {found}: run `narrowcast doctor`"
-        )
-    worker.hardware, worker.memory_bytes = gpus[device].name, gpus[device].memory_bytes
-    worker.targets = []
-    return worker
 
 
-def probe_targets(device: str) -> list[TargetName]:
-    """In another process, since CUDA keeps memory on the device until its process ends."""
+def gpus_to_serve() -> list[str]:
+    """The addresses of the GPUs that `narrowcast serve` starts workers for."""
+    kinds = [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]
+    return [kind.address(gpu.index) for kind in kinds for gpu in kind.discover()]
+
+
+def probe_targets(address: str) -> list[str]:
+    """The targets that run on a GPU. Raises `DeviceError` if none does."""
+    return _in_own_process(_working_targets, address)
+
+
+def _in_own_process(work: Callable[[str], T], address: str) -> T:
+    """A driver may crash its process, and keeps memory on the device until that ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_check_gpu, int(device.removeprefix("cuda:"))).result()
+            return pool.submit(work, address).result()
         except BrokenProcessPool:
-            raise DeviceError(f"testing {device} crashed: run `narrowcast doctor`") from None
+            raise DeviceError(f"testing {address} crashed: run `narrowcast doctor`") from None
 
 
-def _check_gpu(index: int) -> list[TargetName]:
-    from narrowcast.runtime.gpu_check import check_gpu
+def _working_targets(address: str) -> list[str]:
+    from narrowcast.runtime.diagnosis import check_gpu
 
-    return check_gpu(index)
+    gpu = _find_device(address)
+    findings = [check_gpu(target, gpu) for target in _targets_on(address)]
+    if not (ready := [finding.target for finding in findings if finding.state == "ready"]):
+        raise DeviceError(f"{findings[0].device} is not usable: {findings[0].detail}")
+    return ready
+
+
+def _targets_on(address: str) -> list[Target]:
+    return [target for target in TARGETS.values() if target.device_kind is kind_of(address)]
+
+
+def _find_device(address: str) -> Device:
+    kind = kind_of(address)
+    devices = {kind.address(device.index): device for device in kind.discover()}
+    if address not in devices:
+        found = f"this machine has {', '.join(devices)}" if devices else kind.if_absent
+        raise DeviceError(f"there is no {address}, as {found}: run `narrowcast doctor`")
+    return devices[address]

@@ -19,6 +19,7 @@ from narrowcast.service.slots import occupy_slot
 from narrowcast.service.storage.schema import migrate
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.service.workers import registry
+from narrowcast.targets import kind_of
 from narrowcast.workers.attempt import Attempt
 from narrowcast.workers.hardware import describe_worker, parse_device, probe_targets
 from narrowcast.workers.upkeep import Upkeep
@@ -52,7 +53,7 @@ def _start_and_work(
         open_backend(settings) as backend,
     ):
         row = describe_worker(device, labels, slot.token)
-        if device != "cpu":
+        if kind_of(device).is_gpu:
             _probe_gpu(backend, row)
         Worker(backend, row, slot.scratch, stopping).run()
 

@@ -14,7 +14,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from narrowcast.client import Client
-from narrowcast.runtime.devices import core_count, cpu_name
+from narrowcast.runtime.machine import core_count
+from narrowcast.targets.cpu import this_cpu
 from tests.service.postgres import Postgres
 from tests.service.processes import Serve, Worker
 from tests.service.samples import write_data
@@ -79,6 +80,6 @@ def upload_slow_inputs(client: Client, folder: Path) -> tuple[str, str]:
 
 
 def conclude(figures: dict, claims: dict[str, bool]) -> None:
-    print(json.dumps(figures | {"machine": f"{core_count()} cores of {cpu_name()}"}, indent=2))
+    print(json.dumps(figures | {"machine": f"{core_count()} cores of {this_cpu().name}"}, indent=2))
     if missed := [claim for claim, holds in claims.items() if not holds]:
         sys.exit(f"missed: {'; '.join(missed)}")

@@ -9,19 +9,21 @@ from datetime import datetime, timedelta
 from narrowcast.errors import SpecError
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS, kind_of
+from narrowcast.targets.cpu import CPU
 
 
 def pool_of(worker: WorkerRow) -> str:
     """Workers that may run exactly the same jobs share a queue."""
     traits = json.dumps([worker.hardware, sorted(worker.labels), sorted(worker.targets)])
-    return f"{worker.device.partition(':')[0]}-{hashlib.sha256(traits.encode()).hexdigest()[:12]}"
+    return f"{kind_of(worker.device).name}-{hashlib.sha256(traits.encode()).hexdigest()[:12]}"
 
 
 def spec_for(worker: WorkerRow, spec: Spec) -> Spec:
     """Routing has settled whether to emulate, so the engine must not decide again."""
-    if spec.target == "cpu":
+    if not TARGETS[spec.target].needs_gpu:
         return spec
-    emulate = worker.device == "cpu"
+    emulate = not kind_of(worker.device).is_gpu
     return spec.model_copy(update={"emulate": emulate, "require_device": not emulate})
 
 
@@ -39,7 +41,7 @@ class Fleet:
     def may_run(self, worker: WorkerRow, job: JobRow) -> bool:
         if job.device is not None and not _is_device(worker, job.device):
             return False
-        return ("cpu" if self._is_emulated(job) else job.target) in worker.targets
+        return (CPU.name if self._is_emulated(job) else job.target) in worker.targets
 
     def pools_for(self, job: JobRow) -> set[str]:
         """Pools that are away pick up their queued jobs when they return."""
@@ -67,7 +69,8 @@ class Fleet:
 
     def _why_waiting(self, job: JobRow) -> str:
         candidates = self._candidates(job)
-        needs_gpu = job.target != "cpu" and not self._is_emulated(job)
+        kind = TARGETS[job.target].device_kind
+        needs_gpu = kind.is_gpu and not self._is_emulated(job)
         wanted = f"{job.target} worker" if needs_gpu else "CPU worker"
         if job.device is not None:
             wanted += f' that matches "{job.device}"'
@@ -75,7 +78,8 @@ class Fleet:
             return f"waiting for a free {wanted}"
         remedy = "start `narrowcast worker`"
         if needs_gpu:
-            remedy = "start `narrowcast worker --device cuda:0`, or submit the job with `emulate`"
+            command = f"narrowcast worker --device {kind.address(0)}"
+            remedy = f"start `{command}`, or submit the job with `emulate`"
         if not candidates:
             return f"waiting for a {wanted}, but none is registered: {remedy}"
         last = max(candidates, key=lambda worker: worker.last_seen_at)
@@ -88,9 +92,10 @@ class Fleet:
         return [worker for worker in self.workers if self.may_run(worker, job)]
 
     def _is_emulated(self, job: JobRow) -> bool:
-        if job.target == "cpu" or job.spec["require_device"]:
+        kind = TARGETS[job.target].device_kind
+        if not kind.is_gpu or job.spec["require_device"]:
             return False
-        return job.spec["emulate"] or all(worker.device == "cpu" for worker in self.workers)
+        return job.spec["emulate"] or all(kind_of(w.device) is not kind for w in self.workers)
 
 
 def _is_device(worker: WorkerRow, device: str) -> bool:

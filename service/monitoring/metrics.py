@@ -16,7 +16,7 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.jobs.lifecycle import DURATION_BUCKETS
 from narrowcast.service.storage.tables import JobRow, JobTotalRow
 from narrowcast.service.workers.registry import describe_workers, load_fleet
-from narrowcast.spec import TargetName
+from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class ServiceMetrics(Collector):
 
     def _workers(self, session: Session) -> Metric:
         workers = describe_workers(session, load_fleet(session, self.backend.settings))
-        counts = Counter((worker.device.partition(":")[0], worker.status) for worker in workers)
+        counts = Counter((kind_of(worker.device).name, worker.status) for worker in workers)
         gauge = GaugeMetricFamily("narrowcast_workers", "Workers", labels=["device", "status"])
-        for device in ("cpu", "cuda"):
+        for device in DEVICE_KINDS:
             for status in get_args(WorkerStatus):
                 gauge.add_metric([device, status], counts[device, status])
         return gauge
@@ -43,7 +43,7 @@ class ServiceMetrics(Collector):
 def _jobs(session: Session, status: JobStatus, name: str, meaning: str) -> Metric:
     counts = Counter(session.scalars(sa.select(JobRow.target).filter_by(status=status)))
     gauge = GaugeMetricFamily(name, meaning, labels=["target"])
-    for target in get_args(TargetName):
+    for target in TARGETS:
         gauge.add_metric([target], counts[target])
     return gauge
 

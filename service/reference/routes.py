@@ -4,7 +4,9 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from narrowcast.metrics import METRICS
-from narrowcast.spec import TARGET_PRECISIONS, Precision, TargetName
+from narrowcast.spec import TargetName
+from narrowcast.targets import TARGETS
+from narrowcast.targets.base import Precision
 
 router = APIRouter(prefix="/v1", tags=["reference"])
 
@@ -24,7 +26,8 @@ class Choices(BaseModel):
 def get_choices() -> Choices:
     """The metrics, and the precisions of each target."""
     metrics = [MetricChoice.model_validate(m, from_attributes=True) for m in METRICS.values()]
-    return Choices(metrics=metrics, precisions=TARGET_PRECISIONS)
+    precisions = {name: list(target.precisions) for name, target in TARGETS.items()}
+    return Choices(metrics=metrics, precisions=precisions)
 
 
 @router.get("/op-classes")

@@ -8,7 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from narrowcast.spec import Precision, Spec, TargetName
+from narrowcast.spec import Spec, TargetName
+from narrowcast.targets.base import Precision
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
 Stage = Literal[

@@ -1,24 +1,21 @@
 """What a job asks: one definition for the library, the CLI, the API and the dashboard."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from narrowcast.errors import SpecError
 from narrowcast.preprocessing import Preprocessing
+from narrowcast.targets import TARGETS
+from narrowcast.targets.base import Precision
 
-Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
+if TYPE_CHECKING:
+    TargetName = str
+else:  # validation and the API's schema list whatever is registered
+    TargetName = Literal[*TARGETS]
 Objective = Literal["latency", "size", "coverage"]
-TargetName = Literal["cpu", "cuda", "tensorrt"]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-# On the CPU, fp16 is a storage format only: the arithmetic stays fp32.
-TARGET_PRECISIONS: Mapping[TargetName, tuple[Precision, ...]] = {
-    "cpu": ("fp16", "int8", "int4"),
-    "cuda": ("fp16", "bf16", "int8", "int4"),
-    "tensorrt": ("fp16", "bf16", "fp8", "int8"),
-}
 
 
 class _Frozen(BaseModel):
@@ -88,7 +85,7 @@ class Spec(_Frozen):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        offered = TARGET_PRECISIONS[self.target]
+        offered = TARGETS[self.target].precisions
         pinned = [precision for rule in self.rules for precision in rule.precisions]
         for precision in [*(self.precisions or ()), *pinned]:
             if precision != "fp32" and precision not in offered:
@@ -102,7 +99,7 @@ class Spec(_Frozen):
 
     @property
     def allowed_precisions(self) -> frozenset[Precision]:
-        chosen = TARGET_PRECISIONS[self.target] if self.precisions is None else self.precisions
+        chosen = TARGETS[self.target].precisions if self.precisions is None else self.precisions
         return frozenset({"fp32", *chosen})
 
 

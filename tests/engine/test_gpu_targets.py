@@ -1,9 +1,11 @@
 """GPU targets. Tests marked `gpu` take the real path; the others emulate."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import pynvml
 import pytest
 
 import narrowcast
@@ -11,15 +13,14 @@ from narrowcast.measure.op_timers import OWN, WallClockMeter
 from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.shapes import trace_scenes
 from narrowcast.recipes.lowering import lower_models
-from narrowcast.runtime import sessions
-from narrowcast.runtime.devices import Gpu, list_gpus, parse_gpus
-from narrowcast.runtime.diagnosis import diagnose
-from narrowcast.runtime.gpu_check import check_gpu
+from narrowcast.runtime.diagnosis import check_gpu, diagnose
+from narrowcast.targets import TARGETS, cuda
+from narrowcast.targets.base import Device
 from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
 from tests.engine.nets import WIDTH, build_case
 
-HAS_GPU = bool(list_gpus())
+HAS_GPU = bool(cuda.list_gpus())
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 needs_no_gpu = pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
 FP16 = {"target": "cuda", "precisions": "fp16", "objective": "coverage", "emulate": True}
@@ -114,13 +115,26 @@ def test_the_wall_clock_meter_times_an_op_once(tmp_path):
     ]
 
 
-def test_visible_devices_renumber_the_gpus():
-    listing = "0, GPU-aa, 23034 MiB, NVIDIA L4\n1, GPU-bb, [N/A], NVIDIA GB10\n"
-    assert parse_gpus(listing, "GPU-bb,0") == [
-        Gpu(0, "NVIDIA GB10", 0),
-        Gpu(1, "NVIDIA L4", 23034 * 2**20),
-    ]
-    assert parse_gpus(listing, "") == []
+def test_nvml_lists_the_gpus_that_cuda_sees(monkeypatch):
+    def memory(handle):
+        if handle:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return SimpleNamespace(total=24 * 2**30)
+
+    driver = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": int,
+        "nvmlDeviceGetUUID": ["GPU-aaaa", "GPU-bbbb"].__getitem__,
+        "nvmlDeviceGetName": ["NVIDIA L4", "NVIDIA GB10"].__getitem__,
+        "nvmlDeviceGetMemoryInfo": memory,
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb,0")
+    assert cuda.list_gpus() == [Device(0, "NVIDIA GB10"), Device(1, "NVIDIA L4", 24 * 2**30)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert cuda.list_gpus() == []
 
 
 @needs_no_gpu
@@ -129,38 +143,35 @@ def test_without_a_gpu_a_job_emulates_unless_that_is_forbidden(tmp_path):
     assert checks.tune(model, data, target="cuda")[0].emulated
     with pytest.raises(narrowcast.DeviceError, match="require_device"):
         checks.tune(model, data, target="cuda", require_device=True)
-    with pytest.raises(narrowcast.DeviceError, match="no GPU 0"):
-        check_gpu(0)
 
 
 @needs_no_gpu
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
-    listed = [Gpu(0, "a GPU without its libraries", 0)]
-    monkeypatch.setattr(sessions, "list_gpus", lambda: listed)
+    listed = [Device(0, "a GPU without its libraries")]
+    monkeypatch.setitem(vars(cuda.CUDA.device_kind), "discover", lambda: listed)
     with pytest.raises(narrowcast.DeviceError, match="narrowcast doctor"):
         checks.tune(*build_case(models.three_layers, tmp_path), target="cuda")
-    assert [finding.state for finding in diagnose("", [], listed)] == ["ready", "broken", "broken"]
+    assert [finding.state for finding in diagnose()][:3] == ["ready", "broken", "broken"]
 
 
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int4"])
 def test_a_real_gpu_is_measured(precision, tmp_path):
-    assert "cuda" in check_gpu(0)
     model, data = build_case(models.wide_layers, tmp_path)
     options = {"target": "cuda", "precisions": precision, "objective": "size", "tolerance": 0.3}
     report, _ = checks.tune(model, data, require_device=True, **options)
     assert report.accepted
     assert not report.emulated
     assert report.latency.tuned_ms > 0
-    assert {op.provider for op in report.ops} - {None} == {sessions.CUDA}
+    assert {op.provider for op in report.ops} - {None} == {cuda.PROVIDER}
 
 
 @pytest.mark.gpu
 @needs_gpu
 def test_tensorrt_is_measured(tmp_path):
-    if "tensorrt" not in check_gpu(0):
+    if check_gpu(TARGETS["tensorrt"], cuda.list_gpus()[0]).state != "ready":
         pytest.skip("needs TensorRT")
     model, data = build_case(models.residual_convnet, tmp_path)
     options = {"target": "tensorrt", "objective": "coverage", "tolerance": 0.1}

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from narrowcast.runtime.kernels import cuda_types
+from narrowcast.targets.cuda import kernel_types
 from tests.engine import checks
 from tests.engine.hard_graphs import CASES
 from tests.engine.nets import build_case
@@ -59,13 +59,10 @@ def assert_kernels_exist(source, tuned):
         for node, types in checks.typed_nodes(path):
             floats = [(index, dtype) for index, dtype in enumerate(types) if dtype in TYPE_NAMES]
             if floats and not node.domain and node.name:
-                (index, dtype), formals = (
-                    floats[0],
-                    onnx.defs.get_schema(node.op_type, opset).inputs,
-                )
-                variable = formals[min(index, len(formals) - 1)].type_str
-                has_kernel = TYPE_NAMES[dtype] in cuda_types(node.op_type, opset, variable)
-                found[node.name] = dtype, has_kernel
+                (index, dtype), schema = floats[0], onnx.defs.get_schema(node.op_type, opset)
+                variable = schema.inputs[min(index, len(schema.inputs) - 1)].type_str
+                listed = kernel_types(node.op_type, schema.since_version, variable)
+                found[node.name] = dtype, TYPE_NAMES[dtype] in listed
         return found
 
     before = runs_on_cuda(source)

@@ -151,15 +151,23 @@ def test_a_worker_for_a_missing_gpu_says_so_and_does_not_register(local_site):
     assert local_site.get("/v1/workers")["items"] == []
 
 
+IMAGINARY_NVML = """
+from types import SimpleNamespace
+NVMLError = OSError
+nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *_: 1
+nvmlDeviceGetUUID = lambda handle: "GPU-imaginary"
+nvmlDeviceGetName = lambda handle: "NVIDIA Imaginary"
+nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=2**30)
+"""
+
+
 def test_a_gpu_that_runs_nothing_does_not_hold_up_gpu_jobs(local_site, tmp_path):
-    driver = tmp_path / "nvidia-smi"
-    driver.write_text("#!/bin/sh\necho '63, GPU-0, 1024 MiB, NVIDIA Imaginary'\n")
-    driver.chmod(0o755)
-    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "63"}
+    (tmp_path / "pynvml.py").write_text(IMAGINARY_NVML)
+    variables = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
     home = local_site.settings.home
     result = run_command("worker", "--device", "cuda:0", "--home", home, variables=variables)
     assert result.returncode == 1
-    assert "NVIDIA Imaginary) is not usable" in result.stderr
+    assert "NVIDIA Imaginary is not usable" in result.stderr
     assert local_site.get("/v1/workers")["items"] == []
 
 

@@ -6,19 +6,18 @@ from dataclasses import asdict
 
 from narrowcast.cli.options import AsJson
 from narrowcast.cli.tables import print_table
-from narrowcast.spec import TARGET_PRECISIONS
+from narrowcast.targets import TARGETS
 
 
 def doctor(as_json: AsJson = False) -> None:
     """Say what this machine can do for each target, and what is missing."""
-    from narrowcast.pipeline.prepare import describe_environment
-    from narrowcast.runtime.devices import list_gpus
     from narrowcast.runtime.diagnosis import diagnose
+    from narrowcast.runtime.machine import describe_environment
 
     machine = describe_environment(None)
-    findings = diagnose(machine.cpu, machine.instruction_sets, list_gpus())
+    findings = list(diagnose())
     if as_json:
-        targets = [asdict(f) | {"precisions": TARGET_PRECISIONS[f.target]} for f in findings]
+        targets = [asdict(f) | {"precisions": TARGETS[f.target].precisions} for f in findings]
         print(json.dumps(machine.model_dump(exclude={"gpu"}) | {"targets": targets}))
         return
     print(f"{machine.cpu}, {machine.cores} cores: {' '.join(machine.instruction_sets)}")
@@ -29,8 +28,8 @@ def doctor(as_json: AsJson = False) -> None:
             (
                 f.target,
                 f.state,
-                ",".join(TARGET_PRECISIONS[f.target]),
-                f.detail if f.target == "cpu" or not f.device else f"{f.device}: {f.detail}",
+                ",".join(TARGETS[f.target].precisions),
+                f.detail if f.device in (None, machine.cpu) else f"{f.device}: {f.detail}",
             )
             for f in findings
         ),

@@ -19,17 +19,17 @@ def serve(
     ] = 1,
 ) -> None:
     """Run the API, the dashboard and local workers."""
-    from narrowcast.runtime.devices import list_gpus
     from narrowcast.service.logs import configure_logging
     from narrowcast.service.server import open_server
     from narrowcast.service.settings import load_settings
     from narrowcast.service.storage.schema import migrate
+    from narrowcast.workers.hardware import gpus_to_serve
     from narrowcast.workers.supervisor import local_workers
 
     configure_logging()
     settings = load_settings(resolve_home(home))
     migrate(settings)
-    gpus = [f"cuda:{gpu.index}" for gpu in list_gpus()] if workers else []
+    gpus = gpus_to_serve() if workers else []
     with open_server(settings, host, port) as server:
         server.stop_on_signals()
         with local_workers(settings.home, gpus + ["cpu"] * workers):

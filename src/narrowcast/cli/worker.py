@@ -5,11 +5,14 @@ from typing import Annotated
 import typer
 
 from narrowcast.cli.options import Home, resolve_home
+from narrowcast.targets import DEVICE_KINDS
+
+_DEVICES = "|".join(kind.address("N") for kind in DEVICE_KINDS.values())
 
 
 def worker(
     home: Home = None,
-    device: Annotated[str, typer.Option(metavar="cpu|cuda:N", help="What to measure on.")] = "cpu",
+    device: Annotated[str, typer.Option(metavar=_DEVICES, help="What to measure on.")] = "cpu",
     label: Annotated[
         list[str] | None, typer.Option(help="A name that a job's `device` can ask for. Repeatable.")
     ] = None,

@@ -25,7 +25,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.maths.inputs import summarise
 from narrowcast.recipes.maths.ranges import Spread
 from narrowcast.recipes.ops import Product, Window
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 
 _CALIBRATING_SHARE = 0.75
 """The other steering samples show how much the repairs overfit."""
@@ -41,6 +41,7 @@ class Wishes:
     products: dict[str, Product]
     """By `rows_key`."""
     ranged: list[str]
+    histograms: bool
 
     @property
     def tensors(self) -> set[str]:
@@ -83,7 +84,11 @@ def _wishes(context: Context, recipes: Sequence[Recipe]) -> Wishes:
     visible = [op for op in context.ops if not op.in_body]
     ranged = {name for op in visible for recipe in recipes for name in recipe.ranged(op, context)}
     products = [op.product for op in visible if any(recipe.uses_inputs for recipe in recipes)]
-    return Wishes({product.rows_key: product for product in products if product}, sorted(ranged))
+    return Wishes(
+        {product.rows_key: product for product in products if product},
+        sorted(ranged),
+        any(r.uses_histograms for r in recipes),
+    )
 
 
 def _batch_size(study: Study, wishes: Wishes, scenes: Sequence[Scene]) -> int:
@@ -115,10 +120,10 @@ class _Pass:
         self._runner = write_drafts(models, study.network).open(study.runtime.for_reference)
 
     def run(self, batches: Iterator[Batch], writer: ObservationWriter) -> None:
-        clock, lanes = self._study.clock, self._study.runtime.lanes
+        clock = self._study.clock
         spreads: dict[str, Spread] = {}
         done = 0
-        for number, (count, seen, rows) in enumerate(in_lanes(self._look, batches, lanes)):
+        for number, (count, seen, rows) in enumerate(parallel_map(self._look, batches)):
             for name, spread in seen.items():
                 spreads[name] = spreads[name] | spread if name in spreads else spread
             for key, (sample, low, high) in rows.items():
@@ -128,7 +133,7 @@ class _Pass:
             if number + 1 >= len(self._study.strata) and clock.should_hurry(0.25):
                 break
         del self._runner
-        summaries = in_lanes(lambda key: self._summarise(key, writer), list(self._ranges), lanes)
+        summaries = parallel_map(lambda key: self._summarise(key, writer), list(self._ranges))
         for number, _ in enumerate(summaries):
             clock.check()
             clock.advance(0.7 + 0.3 * number / len(self._ranges), "factorising covariances")
@@ -149,7 +154,7 @@ class _Pass:
         names = self._exposed[self._runner.member(batch)]
         tensors: Mapping[str, Array] = self._runner.run(batch, names) if names else {}
         tensors = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size}
-        sampler = None if self._study.spec.target == "cuda" else rng
+        sampler = rng if self._wishes.histograms else None
         spreads = {n: Spread.of(tensors[n], sampler) for n in self._wishes.ranged if n in tensors}
         rows = {}
         for key, product in self._wishes.products.items():

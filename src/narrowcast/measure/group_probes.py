@@ -17,7 +17,7 @@ from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.runtime.sessions import RUNTIME_FAULTS
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 
 _NEGLIGIBLE = 0.1
 """Of the budget."""
@@ -45,7 +45,7 @@ class GroupProber:
 
         try:
             runner = self._open(choices)
-            parts = list(in_lanes(measure, range(len(self._samples)), study.runtime.lanes))
+            parts = list(parallel_map(measure, range(len(self._samples))))
         except RUNTIME_FAULTS:
             return np.full(len(study.requirements) * len(study.buckets), np.inf)
         return np.asarray(np.sum(parts, axis=0))

@@ -23,7 +23,7 @@ from narrowcast.pipeline.prepare import Study
 from narrowcast.recipes.maths.ranges import Levels
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.runtime.sessions import RUNTIME_FAULTS
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 
 _MOST_NOISE_VALUES = 2**18
 _FEWEST_NOISE_ROWS = 16
@@ -97,7 +97,7 @@ def probe_sites(
             break
         taps = tapped[runner.member(sample.batch)][1]
         probe = _Prober(study, runner, taps, sample)
-        results = in_lanes(probe.drifts, taps, study.runtime.lanes)
+        results = parallel_map(probe.drifts, taps)
         for index, (name, drifts) in enumerate(zip(taps, results, strict=True)):
             totals[name] += sample.spread(drifts, buckets)
             study.clock.check()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.batch import Feed
 from narrowcast.graph.walk import inputs_of, is_op, made_by, name_of
 from narrowcast.measure.isolate import isolate, signature
 from narrowcast.measure.runner import write_drafts
@@ -21,8 +22,9 @@ from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 from narrowcast.runtime.kernel_times import KernelTimes
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
-from narrowcast.runtime.sessions import CPU, RUNTIME_FAULTS, Feed, Runtime, explain_fault
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, Runtime, explain_fault
 from narrowcast.runtime.timing import Run, interleave
+from narrowcast.targets.base import CPU_PROVIDER
 
 OWN = ""
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
@@ -44,7 +46,7 @@ class Meter(ABC):
 
 def choose_meter(runtime: Runtime, context: Context, known: dict[str, Any]) -> Meter:
     """`known` holds earlier measurements, and gains the new ones."""
-    if runtime.target == "cpu":
+    if runtime.target.timing == "profiler":
         return ProfilerMeter(runtime, context, known)
     return Roofline() if runtime.emulated else WallClockMeter(runtime, context, known)
 
@@ -90,7 +92,7 @@ class WallClockMeter(Roofline):
 
     def seconds(self, op: Op, choice: Choice | None, scene: Scene) -> dict[str, float]:
         estimate, heavy = super().seconds(op, choice, scene), class_of(op.node) == "low"
-        if not heavy and (choice is None or self._runtime.target != "cuda"):
+        if not heavy and (choice is None or self._runtime.target.compiles_graph):
             return estimate
         key = (
             f"{signature(op, scene) if heavy else op.node.op_type} {choice and choice.recipe.name}"
@@ -110,7 +112,11 @@ class WallClockMeter(Roofline):
         (path,) = write_drafts({"": editor.model}, self._context.network).paths.values()
         try:
             session = self._runtime.for_timing(path)
-            if choice is not None and self._runtime.gpu and CPU in session.placements().values():
+            if (
+                choice is not None
+                and self._runtime.gpu
+                and CPU_PROVIDER in session.placements().values()
+            ):
                 return f"this GPU has no kernel for it in {choice.recipe.precision}"
             if not timed:
                 return 0.0

@@ -7,11 +7,10 @@ from narrowcast.graph.walk import name_of, opset_of
 from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import Outputs, drifts_of
 from narrowcast.pipeline.prepare import Study
-from narrowcast.runtime.kernels import cuda_float_types
+from narrowcast.recipes.kernels import listed_floats
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 
 _SAME = 1e-6
-_FLOATS = {"float", "float16", "bfloat16"}
 
 
 def can_raise(study: Study, member: str, opset: int) -> bool:
@@ -29,10 +28,10 @@ def _lost_node(study: Study, model: ir.Model, raised: ir.Model) -> str | None:
     for node in model.graph.all_nodes():
         if (successor := successors.get(name_of(node))) is None:
             return f'node "{node.name}" would be replaced'
-        if study.spec.target == "cuda":
-            had = cuda_float_types(node, opset_of(model)) & _FLOATS
-            if not had <= cuda_float_types(successor, opset_of(raised)):
-                return f"{node.op_type} would lose its CUDA kernel"
+        target = study.runtime.target
+        had = listed_floats(target, node, opset_of(model))
+        if not had <= listed_floats(target, successor, opset_of(raised)):
+            return f"{node.op_type} would lose its {target.title} kernel"
     return None
 
 

@@ -17,7 +17,7 @@ from narrowcast.metrics.base import TINY, Array, Pair
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.pipeline.prepare import Study
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 
 Outputs = Mapping[str, Any]
 _MOST_KEPT_BYTES = 4 * 2**30
@@ -129,7 +129,7 @@ class Examiner:
     ) -> Scores:
         parts: dict[tuple[int, str], list[Column]] = {}
         done = 0
-        for scores in in_lanes(work, enumerate(self._batches()), self._study.runtime.lanes):
+        for scores in parallel_map(work, enumerate(self._batches())):
             self._study.clock.check()
             done += max((len(column.samples) for column in scores.values()), default=0)
             on_progress(done / self.samples)

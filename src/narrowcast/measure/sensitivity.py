@@ -19,7 +19,7 @@ from narrowcast.recipes.base import Form
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.static import levels_of, region_tensors, rounded_at
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.options import Menu
 
 Rounding = tuple[str, Form]
@@ -100,5 +100,5 @@ def _local_errors(
             sizes[choice] = known[key]
         return sizes
 
-    found = in_lanes(estimate, [menu for menu in menus if menu.choices], study.runtime.lanes)
+    found = parallel_map(estimate, [menu for menu in menus if menu.choices])
     return {choice: size for sizes in found for choice, size in sizes.items()}

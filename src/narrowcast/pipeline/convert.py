@@ -19,7 +19,7 @@ from narrowcast.recipes.base import NEEDS_CALIBRATION, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.recipes.ops import Op
-from narrowcast.recipes.registry import RECIPES
+from narrowcast.recipes.registry import recipes_for
 from narrowcast.report import Plan
 from narrowcast.results.deliver import deliver
 from narrowcast.results.explain import UNCHANGED
@@ -41,7 +41,7 @@ def convert(job: Job, plan: Plan) -> Converted:
     """Of `job.spec`, only what shapes the samples counts. The data calibrates the recipes."""
     kept = job.spec.model_dump(include={"batch_size", "seed", "holdout", "preprocessing"})
     options = kept | plan.model_dump(exclude={"format_version", "recipes"})
-    spec = parse_spec(options | {"metric": "relative_l2", "emulate": plan.target != "cpu"})
+    spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
     with ExitStack() as resources:
         study = prepare_study(replace(job, spec=spec), Clock(None, job.on_progress))
         share_cores(study, resources)
@@ -63,7 +63,7 @@ def convert(job: Job, plan: Plan) -> Converted:
 def _read(plan: Plan, study: Study) -> dict[Op, list[Recipe]]:
     """An entry may name a precision instead of a recipe: the first recipe that fits is taken."""
     ops = {op.name: op for op in study.ops}
-    usable = [recipe for recipe in RECIPES.values() if plan.target in recipe.targets]
+    usable = recipes_for(study.runtime.target)
     wanted = {}
     for node, name in plan.recipes.items():
         if node not in ops:

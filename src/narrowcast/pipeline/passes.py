@@ -10,14 +10,12 @@ import onnx
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Network
-from narrowcast.graph.passes.conv_affine import fold_into_convolutions
-from narrowcast.graph.passes.gelu import fuse_gelu
-from narrowcast.graph.passes.residual import residual_adds, separate_residuals
-from narrowcast.graph.passes.rms_norm import expose_rms_norm
+from narrowcast.graph.passes import PASSES, RESIDUAL
+from narrowcast.graph.passes.residual import residual_adds
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.runtime.timing import interleave
 
-_RESIDUAL = """
+_RESIDUAL_BLOCK = """
 <ir_version: 8, opset_import: ["": 17]>
 residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float[1, 128, 512] y) {{
     h = {op}(a, b)
@@ -27,16 +25,14 @@ residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float
 _CLEARLY_FASTER = 1.3
 
 
-def rewrite_for_cpu(network: Network, runtime: Runtime) -> dict[str, int]:
-    """Changes the network's models. Returns how often each rewrite applied."""
+def apply_passes(network: Network, runtime: Runtime) -> dict[str, int]:
+    """Change the network's models, and return how often each pass applied."""
     counts: Counter[str] = Counter()
-    for model in network.models.values():
+    for model in network.models.values() if runtime.target.passes else ():
         editor = Editor(model)
-        counts["folded into Conv"] += fold_into_convolutions(editor, network.weights)
-        counts["fused GELU"] += fuse_gelu(editor)
-        counts["fusable RMSNorm"] += expose_rms_norm(editor)
-        if residual_adds(model) and _fused_residual_is_slower(runtime):
-            counts["separate residual sum"] += separate_residuals(editor)
+        for name in runtime.target.passes:
+            if name != RESIDUAL or (residual_adds(model) and _fused_residual_is_slower(runtime)):
+                counts[name] += PASSES[name](editor, network.weights)
         editor.finish()
     return dict(+counts)
 
@@ -49,7 +45,7 @@ def _fused_residual_is_slower(runtime: Runtime) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         for op in ("Add", "Sum"):
             path = Path(folder, f"{op}.onnx")
-            onnx.save(onnx.parser.parse_model(_RESIDUAL.format(op=op)), path)
+            onnx.save(onnx.parser.parse_model(_RESIDUAL_BLOCK.format(op=op)), path)
             contenders.append([(1.0, runtime.for_timing(path).bind(feed))])
     fused, separate = np.median(interleave(contenders, seconds=0.02), axis=0)
     return bool(fused > _CLEARLY_FASTER * separate)

@@ -1,13 +1,8 @@
 """The first two steps: a job's model, normalised, and its samples, split."""
 
-import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
-
-import onnx
-import onnxruntime
 
 from narrowcast.batch import Batch
 from narrowcast.data.buckets import Bucket, make_buckets
@@ -22,11 +17,11 @@ from narrowcast.measure.runner import Files
 from narrowcast.measure.store import Ledger, cache_key
 from narrowcast.metrics.requirements import Requirement, needs_labels, resolve_requirements
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.passes import rewrite_for_cpu
+from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.ops import Op, list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
 from narrowcast.report import Environment
-from narrowcast.runtime import devices
+from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.sessions import Runtime, choose_runtime
 from narrowcast.spec import Spec
 
@@ -101,7 +96,7 @@ def prepare_study(job: Job, clock: Clock) -> Study:
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network = Network(loaded.models, folder, overridden=fed)
     restrictions = match_rules(spec.rules, network)
-    rewrites = rewrite_for_cpu(network, runtime) if spec.target == "cpu" else {}
+    rewrites = apply_passes(network, runtime)
 
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
@@ -115,7 +110,7 @@ def prepare_study(job: Job, clock: Clock) -> Study:
         model_sha256=loaded.sha256,
         data_sha256=None if job.data is None else fingerprint(job.data),
         network=network,
-        ops=list_ops(network, absorb=spec.target == "cpu"),
+        ops=list_ops(network, absorb=runtime.target.int8.integer_regions),
         rewrites=rewrites,
         restrictions=restrictions,
         dataset=dataset,
@@ -123,21 +118,6 @@ def prepare_study(job: Job, clock: Clock) -> Study:
         buckets=buckets,
         strata=split_samples(dataset, buckets, holdout=spec.holdout, seed=spec.seed),
         notes=[*dataset.notes, *notes],
-    )
-
-
-def describe_environment(gpu: devices.Gpu | None) -> Environment:
-    versions = {
-        name: metadata.version(name) for name in ("narrowcast", "onnx-ir", "numpy", "scipy")
-    }
-    versions |= {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
-    return Environment(
-        cpu=devices.cpu_name(),
-        instruction_sets=devices.instruction_sets(),
-        cores=devices.core_count(),
-        gpu=None if gpu is None else gpu.name,
-        platform=f"{platform.system()} {platform.machine()}",
-        versions=versions | {"python": platform.python_version()},
     )
 
 

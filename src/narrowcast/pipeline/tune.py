@@ -21,6 +21,7 @@ from narrowcast.pipeline.job import Job, Outcome
 from narrowcast.pipeline.prepare import Study, prepare_study
 from narrowcast.recipes.context import Context
 from narrowcast.results.reporting import Findings, conclude, review_baseline
+from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.search.loop import Verifier
 from narrowcast.search.options import list_options, usable_recipes
 from narrowcast.search.program import build_problem
@@ -85,7 +86,7 @@ def make_context(study: Study) -> Context:
     return Context(
         network=study.network,
         ops=study.ops,
-        target=study.spec.target,
+        target=study.runtime.target,
         can_raise=functools.cache(functools.partial(can_raise, study)),
         full_range_int8=study.spec.full_range_int8,
         keep_fp32_weights=study.spec.keep_fp32_weights,
@@ -95,6 +96,5 @@ def make_context(study: Study) -> Context:
 
 def share_cores(study: Study, resources: ExitStack) -> None:
     """Each lane gets its part of the cores for NumPy. Overflow is a finding here, not a warning."""
-    threads = -(-study.environment.cores // study.runtime.lanes)
-    resources.enter_context(threadpool_limits(threads, user_api="blas"))
+    resources.enter_context(threadpool_limits(CORES_PER_TASK, user_api="blas"))
     resources.enter_context(np.errstate(all="ignore"))

@@ -8,7 +8,7 @@ from typing import Literal
 from narrowcast.graph.editor import Editor
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
-from narrowcast.spec import Precision, TargetName
+from narrowcast.targets.base import Precision
 
 Form = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 NEEDS_CALIBRATION = "it needs calibration data"
@@ -43,7 +43,8 @@ class Recipe(ABC):
     name: str
     """Plans store it, so it never changes."""
     precision: Precision
-    targets: tuple[TargetName, ...]
+    family: str
+    """Targets list the families that they run. Variants with repairs share one."""
     computes_low: bool = True
     """False if only the storage is narrow."""
     only_stores: bool = False
@@ -54,6 +55,8 @@ class Recipe(ABC):
     """A second precision that the job must allow."""
     uses_inputs: bool = False
     """Whether statistics of a product's input help."""
+    uses_histograms: bool = False
+    """Whether it needs more than the least and greatest value of the tensors in `ranged`."""
 
     @abstractmethod
     def offer(self, op: Op, context: Context) -> Offer | str | None:

@@ -42,7 +42,7 @@ class Blocks(Recipe):
         self._grid = Grid(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
         self.precision = "int4" if bits == 4 else "int8"
         self.name = f"int{bits}-blocks{block}" + "+smooth" * smooth + "+fp16" * half
-        self.targets = ("cuda",) if half else ("cpu", "cuda")
+        self.family = "blocks" + "+fp16" * half
         self.activations, self.computes_low = "fp16" if half else None, half
         self.refines = refines
 
@@ -113,7 +113,7 @@ class Blocks(Recipe):
             source = as_half(editor, source, _HALF)
         _, inputs, outputs = product.weight.shape
         sizes = {"K": inputs, "N": outputs, "bits": self._bits, "block_size": self._block}
-        level = {"accuracy_level": _INT8_ARITHMETIC if context.target == "cpu" else 0}
+        level = {"accuracy_level": _INT8_ARITHMETIC * context.target.int8.quantizes_block_inputs}
         node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
         result = node.outputs[0]
         result.type, made = ir.TensorType(dtype), [node]
@@ -155,7 +155,7 @@ class Blocks(Recipe):
 
     def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:
         error = expected_error(matrix, self._grid, stats.innovation, factor)
-        if context.target == "cpu":
+        if context.target.int8.quantizes_block_inputs:
             error += output_error(row_noise(stats, factor, self._block), matrix)
         return error
 

@@ -15,7 +15,7 @@ from narrowcast.recipes.calibration import Observations
 from narrowcast.recipes.maths.inputs import InputStats
 from narrowcast.recipes.maths.rounding import Grid, Rounded, blank, round_matrix, sample_columns
 from narrowcast.recipes.ops import Op, Product, Weight
-from narrowcast.spec import TargetName
+from narrowcast.targets.base import Target
 
 T = TypeVar("T")
 Tensors = tuple[ir.TensorProtocol, ...]
@@ -39,7 +39,7 @@ class Memo:
 class Context:
     network: Network
     ops: Sequence[Op]
-    target: TargetName
+    target: Target
     can_raise: Callable[[str, int], bool]
     """Whether a member still works at a later opset."""
     observations: Observations = field(default_factory=Observations)
@@ -53,7 +53,7 @@ class Context:
     @property
     def int8_grid(self) -> Grid:
         """Without VNNI, a CPU's sum of two uint8 × int8 products saturates beyond 7-bit weights."""
-        limit = 127 if self.full_range_int8 or self.target != "cpu" else 64
+        limit = 64 if self.target.int8.saturates and not self.full_range_int8 else 127
         return Grid(-limit, limit)
 
     def opset(self, op: Op) -> int:

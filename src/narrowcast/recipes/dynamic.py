@@ -39,7 +39,7 @@ class _Quantized:
 
 class Dynamic(Recipe):
     precision = "int8"
-    targets = ("cpu",)
+    family = "int8-dynamic"
     uses_inputs = True
 
     def __init__(

@@ -11,11 +11,11 @@ from narrowcast.graph.walk import name_of
 from narrowcast.recipes.base import Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.half_safety import HEADROOM, exact_nodes, range_fault
+from narrowcast.recipes.kernels import has_kernel
 from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 from narrowcast.recipes.products import swap_weight
 from narrowcast.recipes.storage import half_constant
-from narrowcast.runtime.kernels import cuda_types, type_name
 
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _WIDE_HEADROOM = 64.0
@@ -25,10 +25,8 @@ _ONE_TYPE_THROUGHOUT = ("BatchNormalization", "RMSNormalization", "Attention")
 
 
 class Half(Recipe):
-    targets = ("cuda", "tensorrt")
-
     def __init__(self, form: Literal["fp16", "bf16"]) -> None:
-        self.name = self.precision = self._form = form
+        self.name = self.family = self.precision = self._form = form
         self._dtype = DTYPES[form]
 
     def ranged(self, op: Op, context: Context) -> list[str]:
@@ -87,20 +85,10 @@ class Half(Recipe):
             steps = _BF16_OPSETS if class_of(op.node) == "low" else _BF16_OPSETS[:1]
             candidates = [max(own, step) for step in steps]
         for opset in candidates:
-            if self._has_kernel(op, opset, context) and context.reaches(op, opset):
+            runs = has_kernel(context.target, op.node.op_type, opset, self._dtype)
+            if runs and context.reaches(op, opset):
                 return opset
         return None
-
-    def _has_kernel(self, op: Op, opset: int, context: Context) -> bool:
-        node, wanted = op.node, type_name(self._dtype)
-        schema = schema_of(node.op_type, "", opset)
-        if schema is None or schema.deprecated:
-            return False
-        variable = schema.outputs[0].type_str
-        allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
-        if f"tensor({wanted})" not in allowed.get(variable, ()):
-            return False
-        return context.target != "cuda" or wanted in cuda_types(node.op_type, opset, variable)
 
 
 def as_half(editor: Editor, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -13,9 +13,8 @@ _INPUTS = 8
 
 
 class DynamicLstm(Recipe):
-    name = "int8-lstm"
+    name = family = "int8-lstm"
     precision = "int8"
-    targets = ("cpu",)
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
         if not (weights := _weights(op)):

@@ -7,6 +7,7 @@ from narrowcast.recipes.half import Half
 from narrowcast.recipes.recurrent import DynamicLstm
 from narrowcast.recipes.static import Static
 from narrowcast.recipes.storage import HalfStorage, Int8Storage
+from narrowcast.targets.base import Target
 
 _INT4 = Blocks(4, 128)
 _INT4_HALF = Blocks(4, 128, half=True)
@@ -37,3 +38,7 @@ RECIPES: dict[str, Recipe] = {
         HalfStorage(),
     )
 }
+
+
+def recipes_for(target: Target) -> list[Recipe]:
+    return [recipe for recipe in RECIPES.values() if recipe.family in target.recipes]

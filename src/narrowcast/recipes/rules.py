@@ -12,7 +12,8 @@ from narrowcast.errors import SpecError
 from narrowcast.graph.network import Network
 from narrowcast.graph.types import schema_of
 from narrowcast.graph.walk import name_of
-from narrowcast.spec import Precision, Rule
+from narrowcast.spec import Rule
+from narrowcast.targets.base import Precision
 from narrowcast.wording import did_you_mean
 
 

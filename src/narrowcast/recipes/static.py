@@ -33,12 +33,11 @@ _WIDEST_BIAS = 2.0**30
 
 
 class Static(Recipe):
-    uses_inputs = True
+    uses_inputs = uses_histograms = True
 
     def __init__(self, form: Literal["int8", "fp8"]) -> None:
         self.precision = self._form = form
-        self.name = f"{form}-static"
-        self.targets = ("cpu", "tensorrt") if form == "int8" else ("tensorrt",)
+        self.name = self.family = f"{form}-static"
 
     def ranged(self, op: Op, context: Context) -> list[str]:
         reads, writes = self._borders(op, context)
@@ -119,7 +118,7 @@ class Static(Recipe):
             index = holder.inputs.index(other_input(holder, node.outputs[0]))
         elif node.op_type == "Gemm":
             node.attributes.pop("beta", None)
-        if context.target == "cpu" and holder is node and product.gain == 1:
+        if context.target.int8.integer_regions and holder is node and product.gain == 1:
             steps = read(scales) * np.float32(levels_of(product.source, "int8", context).scale)
             counts = np.rint(bias / np.maximum(steps, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
             addend = _dequantize(editor, editor.constant(counts.astype(np.int32)), steps, 0)
@@ -131,13 +130,13 @@ class Static(Recipe):
         """The values that the op takes and gives in 8 bits. None taken: it is not for this op."""
         if op.in_body:
             return [], []
-        on_cpu = context.target == "cpu"
+        has_regions = context.target.int8.integer_regions
         if _weight(op) is not None:
             # For products alone, ranges found at run time are as fast and safer.
-            if op.linear and on_cpu and not _region(context):
+            if op.linear and has_regions and not _region(context):
                 return [], []
-            return inputs_of(op.node)[:1], [op.result] if on_cpu and not op.linear else []
-        if on_cpu and op.name in _region(context):
+            return inputs_of(op.node)[:1], [op.result] if has_regions and not op.linear else []
+        if has_regions and op.name in _region(context):
             return _data_inputs(op.node), [op.result]
         return [], []
 
@@ -175,7 +174,7 @@ def levels_of(tensor: str, form: Form, context: Context) -> Levels:
         spread = context.observations.spreads[rounded_at(tensor, context)]
         if form == "fp8":
             return fp8_levels(spread)
-        return int8_levels(spread, symmetric=context.target != "cpu")
+        return int8_levels(spread, symmetric=not context.target.int8.integer_regions)
 
     return context.memo.get(("levels", tensor, form), choose)
 
@@ -191,7 +190,9 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
         )
         at_risk = is_op(producer, "MaxPool") or (fed_rounded and is_op(producer, "Conv", "Gemm"))
         # Before an fp8 Q, its CPU provider also drops a Relu and fails on a Clip.
-        guarded = at_risk if context.target == "cpu" else form == "fp8" and _is_clamped(value)
+        guarded = (
+            at_risk if context.target.int8.integer_regions else form == "fp8" and _is_clamped(value)
+        )
         return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
 
     return editor.derive(value, form, make)
@@ -232,7 +233,7 @@ def _axis_as_read(op: Op, weight: Weight) -> int:
 def _least_scale(weight: Weight, context: Context) -> Array:
     """A nearly dead filter's scale must not be so small that its bias overflows int32."""
     least = np.zeros(weight.shape[0] * weight.shape[2])
-    for product in context.users(weight) if context.target == "cpu" else []:
+    for product in context.users(weight) if context.target.int8.integer_regions else []:
         if product.bias is not None and product.source in context.observations.spreads:
             step = levels_of(product.source, "int8", context).scale
             least = np.maximum(least, 2 * np.abs(product.bias) / np.float64(step * _WIDEST_BIAS))
@@ -264,7 +265,7 @@ def _region(context: Context) -> frozenset[str]:
 
 def _moved_from(context: Context) -> dict[str, str]:
     def collect() -> dict[str, str]:
-        region = _region(context) if context.target == "cpu" else frozenset()
+        region = _region(context) if context.target.int8.integer_regions else frozenset()
         movers = [op for op in context.ops if op.name in region and is_op(op.node, *_MOVERS)]
         return {name_of(op.result): name_of(op.node.inputs[0]) for op in movers}
 

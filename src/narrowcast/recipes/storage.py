@@ -27,9 +27,8 @@ _HALF_NOISE = 2.0**-22 / 6
 class Int8Storage(Recipe):
     """A scale per output and, where it helps a calibrated product, a factor per input."""
 
-    name = "int8-weights"
+    name = family = "int8-weights"
     precision = "int8"
-    targets = ("cpu", "cuda")
     computes_low = False
     only_stores = True
     uses_inputs = True
@@ -102,9 +101,8 @@ class Int8Storage(Recipe):
 
 
 class HalfStorage(Recipe):
-    name = "fp16-weights"
+    name = family = "fp16-weights"
     precision = "fp16"
-    targets = ("cpu", "cuda", "tensorrt")
     computes_low = False
     only_stores = True
 

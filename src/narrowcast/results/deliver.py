@@ -14,7 +14,7 @@ from narrowcast.measure.runner import Files, Runner
 from narrowcast.pipeline.prepare import Study
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.runtime.sessions import CPU
+from narrowcast.targets.base import CPU_PROVIDER
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Delivery:
             for session in runner.sessions.values()
             for node, provider in session.placements().items()
         }
-        if providers and set(providers.values()) == {CPU}:
+        if providers and set(providers.values()) == {CPU_PROVIDER}:
             raise DeviceError(
                 "ONNX Runtime ran the whole model on the CPU: run `narrowcast doctor` to see why"
             )

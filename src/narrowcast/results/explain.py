@@ -16,7 +16,7 @@ from narrowcast.report import OpResult
 from narrowcast.search.loop import Verifier
 from narrowcast.search.options import Menu
 from narrowcast.search.solver import Cost, Option, Solution, Solver
-from narrowcast.spec import Precision
+from narrowcast.targets.base import Precision
 
 UNCHANGED = "unchanged"
 _OWN_PRECISIONS: dict[ir.DataType | None, Precision] = {

@@ -1,54 +1,80 @@
-"""What this machine can do for each target, and what it lacks."""
+"""Proves that each target really computes on this machine's devices, or says what is missing."""
 
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from typing import Literal
 
-import onnxruntime as ort
+import numpy as np
+import onnx
 
-from narrowcast.runtime.devices import Gpu
-from narrowcast.runtime.gpu_check import target_fault
-from narrowcast.runtime.sessions import CUDA
-from narrowcast.spec import TargetName
+from narrowcast.errors import DeviceError
+from narrowcast.runtime.machine import describe_environment
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, Runtime, explain_fault
+from narrowcast.targets import TARGETS
+from narrowcast.targets.base import CPU_PROVIDER, Device, Target
 
-_REMEDIES: dict[TargetName, str] = {
-    "cuda": "install Narrowcast's `cuda` extra, which brings CUDA and cuDNN, and a driver as new",
-    "tensorrt": "install the TensorRT 10 libraries, which the `cuda` extra does not bring",
+# On CUDA, a convolution needs cuDNN and a product needs cuBLAS.
+_MODEL = """
+<ir_version: 8, opset_import: ["": 17]>
+check (float[1, 8, 8, 8] x, float[8, 8, 1, 1] w) => (float[1, 8, 8, 8] y) {
+    h = Conv(x, w)
+    y = MatMul(h, x)
 }
+"""
+_FAULTS: tuple[type[Exception], ...] = (DeviceError, *RUNTIME_FAULTS)
 
 
 @dataclass(frozen=True)
 class Finding:
-    target: TargetName
+    target: str
     device: str | None
-    state: str
-    """`ready`, `emulated` or `broken`."""
+    state: Literal["ready", "emulated", "broken"]
     detail: str
 
 
-def diagnose(cpu: str, instruction_sets: list[str], gpus: list[Gpu]) -> list[Finding]:
-    findings = [_check_cpu(cpu, instruction_sets)]
-    for target in _REMEDIES:
-        if not gpus:
-            detail = "the NVIDIA driver lists no GPU, so latency is not measured"
-            findings.append(Finding(target, None, "emulated", detail))
-        findings += [_check_gpu(target, gpu) for gpu in gpus]
-    return findings
+def diagnose() -> Iterator[Finding]:
+    for target in TARGETS.values():
+        kind = target.device_kind
+        if not (devices := kind.discover()):
+            yield Finding(
+                target.name, None, "emulated", f"latency is not measured: {kind.if_absent}"
+            )
+        for device in devices:
+            yield check_gpu(target, device) if target.needs_gpu else _check_cpu(target, device)
 
 
-def _check_cpu(cpu: str, instruction_sets: list[str]) -> Finding:
+def check_gpu(target: Target, gpu: Device) -> Finding:
+    """Run a small model on the device, before any job depends on it."""
+    device = f"{target.device_kind.address(gpu.index)} {gpu.name}"
+    try:
+        _run_small_model(target, gpu)
+    except _FAULTS as error:
+        return Finding(target.name, device, "broken", f"{target.remedy} ({explain_fault(error)})")
+    return Finding(target.name, device, "ready", "a test model ran on it")
+
+
+def _check_cpu(target: Target, cpu: Device) -> Finding:
     installed = {each.name for each in metadata.distributions()}
     if {"onnxruntime", "onnxruntime-gpu"} <= installed:
         detail = "onnxruntime and onnxruntime-gpu overwrite each other: remove both, and reinstall"
-        return Finding("cpu", cpu, "broken", detail)
-    if any("vnni" in name or name in ("asimddp", "amx_int8") for name in instruction_sets):
-        return Finding("cpu", cpu, "ready", "its int8 products do not saturate")
-    return Finding("cpu", cpu, "ready", "its int8 products may saturate: avoid --full-range-int8")
+        return Finding(target.name, cpu.name, "broken", detail)
+    features = describe_environment(None).instruction_sets
+    exact = any("vnni" in name or name in ("asimddp", "amx_int8") for name in features)
+    detail = "do not saturate" if exact else "may saturate: avoid --full-range-int8"
+    return Finding(target.name, cpu.name, "ready", f"its int8 products {detail}")
 
 
-def _check_gpu(target: TargetName, gpu: Gpu) -> Finding:
-    device = f"cuda:{gpu.index} {gpu.name}"
-    if CUDA not in ort.get_available_providers():
-        return Finding(target, device, "broken", "this build of ONNX Runtime has no CUDA provider")
-    if (fault := target_fault(target, gpu)) is not None:
-        return Finding(target, device, "broken", f"{_REMEDIES[target]} ({fault})")
-    return Finding(target, device, "ready", "a test model ran on it")
+def _run_small_model(target: Target, gpu: Device) -> None:
+    target.device_kind.activate(gpu)
+    feed = {"x": np.ones((1, 8, 8, 8), np.float32), "w": np.ones((8, 8, 1, 1), np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "check.onnx")
+        onnx.save(onnx.parser.parse_model(_MODEL), path)
+        session = Runtime(target, gpu).for_accuracy(path)
+    if CPU_PROVIDER in session.placements().values():
+        raise DeviceError("ONNX Runtime placed the test model's nodes on the CPU")
+    if not np.allclose(session.run(feed)["y"], 64):
+        raise DeviceError("the test model's result is wrong")

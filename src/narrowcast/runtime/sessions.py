@@ -1,7 +1,8 @@
 """Opens models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,46 +11,51 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from narrowcast.batch import Feed
 from narrowcast.errors import DeviceError
-from narrowcast.runtime.devices import Gpu, core_count, list_gpus
-from narrowcast.spec import Spec, TargetName
+from narrowcast.runtime.machine import core_count
+from narrowcast.runtime.threads import CORES_PER_TASK
+from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS
+from narrowcast.targets.base import CPU_PROVIDER, Device, Providers, Target
 
-CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 RUNTIME_FAULTS: tuple[type[Exception], ...] = (
     *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)),
     RuntimeError,
 )
 """What ONNX Runtime raises for a model that it cannot load or run."""
-_MOST_LANES = 4
 _FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
-Feed = Mapping[str, Any]
+_GPU_TURN = threading.Lock()
+"""A GPU runs one batch at a time, so that its memory holds only one."""
 
 
 class Session:
-    def __init__(self, inner: ort.InferenceSession, gpu: Gpu | None) -> None:
-        self.inner, self._gpu = inner, gpu
+    def __init__(self, inner: ort.InferenceSession, output_place: tuple[str, int] | None) -> None:
+        """`output_place` is where a timed run on a GPU leaves its outputs, and None on the CPU."""
+        self.inner, self._output_place = inner, output_place
         self.outputs: list[str] = [value.name for value in inner.get_outputs()]
+        self._turn: AbstractContextManager[object] = _GPU_TURN if output_place else nullcontext()
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.outputs)
-        return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
+        with self._turn:
+            return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
 
     def bind(self, feed: Feed) -> Callable[[], object]:
-        """One run, for timing. On a GPU the inputs and outputs stay on the device."""
+        """Prepare one run for timing. For a GPU, the inputs are copied to the device ahead."""
         plain = all(isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in feed.values())
         tensors = all(value.type.startswith("tensor") for value in self.inner.get_outputs())
-        if self._gpu is None or not plain or not tensors:
-            return lambda: self.inner.run(None, feed, self._quiet)
-        binding, index = self.inner.io_binding(), self._gpu.index
+        if self._output_place is None or not plain or not tensors:
+            return lambda: self.run(feed)
+        binding = self.inner.io_binding()
         for name, value in feed.items():
-            binding.bind_ortvalue_input(
-                name, ort.OrtValue.ortvalue_from_numpy(value, "cuda", index)
-            )
+            binding.bind_cpu_input(name, value)
+        binding.synchronize_inputs()
         for name in self.outputs:
-            binding.bind_output(name, "cuda", index)
-        return lambda: self.inner.run_with_iobinding(binding)
+            binding.bind_output(name, *self._output_place)
+        return lambda: self.inner.run_with_iobinding(binding, self._quiet)
 
     def placements(self) -> dict[str, str]:
         """The provider of each node that survived ONNX Runtime's optimizations."""
@@ -62,37 +68,33 @@ class Session:
 
 @dataclass(frozen=True)
 class Runtime:
-    target: TargetName
-    gpu: Gpu | None = None
+    """A target as it runs on this machine."""
+
+    target: Target
+    gpu: Device | None = None
     deployed_threads: int = 1
 
     @property
     def emulated(self) -> bool:
-        return self.target != "cpu" and self.gpu is None
-
-    @property
-    def lanes(self) -> int:
-        """Batches run side by side, which keeps cores busy while Python scores outputs."""
-        return 1 if self.gpu else min(core_count(), _MOST_LANES)
+        return self.target.needs_gpu and self.gpu is None
 
     def for_reference(self, path: Path, *, profile: Path | None = None) -> Session:
-        """Exact fp32 arithmetic. With `profile`, every node runs as written, and is recorded."""
-        options = self._options(math.ceil(core_count() / self.lanes), profile)
+        """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written."""
+        options = self._options(CORES_PER_TASK, profile)
         if profile is not None:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        return self._open(path, options, self._providers(CUDA, tf32=False))
+        return self._open(path, options, self.target.reference_providers)
 
     def for_accuracy(self, path: Path) -> Session:
-        """The deployment's arithmetic, on every core."""
-        options = self._options(math.ceil(core_count() / self.lanes), None)
-        return self._open(path, options, self._deployed_providers())
+        """Open with the deployment's arithmetic, to run several batches side by side."""
+        return self._open(path, self._options(CORES_PER_TASK, None), self.target.providers)
 
     def for_timing(self, path: Path, *, profile: Path | None = None) -> Session:
-        """As deployed. With `profile`, work that ops could share is kept in nodes of its own."""
+        """Open as deployed. With `profile`, work that ops could share stays in its own nodes."""
         options = self._options(self.deployed_threads, profile)
         unfused = [] if profile is None else ["DynamicQuantizeMatMulFusion"]
-        return self._open(path, options, self._deployed_providers(), disabled_optimizers=unfused)
+        return self._open(path, options, self.target.providers, disabled_optimizers=unfused)
 
     def _options(self, threads: int, profile: Path | None) -> ort.SessionOptions:
         options = ort.SessionOptions()
@@ -100,62 +102,44 @@ class Runtime:
         # An idle session's spinning threads would slow down the one that runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        if self.emulated and self.target == "tensorrt":
-            # The CPU's integer kernels may saturate, which TensorRT's do not.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        for setting in self.target.emulation_config.items() if self.emulated else ():
+            options.add_session_config_entry(*setting)
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         return options
 
-    def _deployed_providers(self) -> list[tuple[str, dict[str, Any]]]:
-        return self._providers(TENSORRT if self.target == "tensorrt" else CUDA, tf32=True)
-
-    def _providers(self, first: str, *, tf32: bool) -> list[tuple[str, dict[str, Any]]]:
-        if self.gpu is None:
-            return [(CPU, {})]
-        device = {"device_id": self.gpu.index}
-        # TensorRT gets no precision flag, so that it follows the model's own types.
-        leading = [(TENSORRT, device)] if first == TENSORRT else []
-        return [*leading, (CUDA, device | {"use_tf32": int(tf32)}), (CPU, {})]
-
     def _open(
-        self,
-        path: Path,
-        options: ort.SessionOptions,
-        providers: list[tuple[str, dict[str, Any]]],
-        **further: Any,
+        self, path: Path, options: ort.SessionOptions, providers: Providers, **further: Any
     ) -> Session:
-        inner = ort.InferenceSession(path, options, providers, enable_fallback=False, **further)
-        wanted = providers[0][0]
-        if wanted not in inner.get_providers():
+        gpu, memory = self.gpu if providers else None, self.target.device_kind.output_memory
+        chain = [(name, {**own, **gpu.options}) for name, own in providers.items()] if gpu else []
+        chain.append((CPU_PROVIDER, {}))
+        inner = ort.InferenceSession(path, options, chain, enable_fallback=False, **further)
+        if (wanted := chain[0][0]) not in inner.get_providers():
             raise DeviceError(
                 f"ONNX Runtime could not start {wanted} and fell back to "
                 f"{inner.get_providers()[0]}: run `narrowcast doctor` to see what is missing"
             )
-        return Session(inner, self.gpu)
+        return Session(inner, (memory, 0 if memory == "cpu" else gpu.index) if gpu else None)
 
 
 def choose_runtime(spec: Spec, device_index: int) -> Runtime:
-    """The real device where there is one. A GPU that is present but unusable is an error."""
-    threads = spec.threads or core_count()
-    if spec.target == "cpu" or spec.emulate:
-        return Runtime(spec.target, None, threads)
-    gpus = list_gpus()
+    """Use the real device where there is one. A GPU that is present but unusable is an error."""
+    target, threads = TARGETS[spec.target], spec.threads or core_count()
+    if not target.needs_gpu or spec.emulate:
+        return Runtime(target, None, threads)
+    kind = target.device_kind
+    gpus = kind.discover()
     if device_index < len(gpus):
-        load_gpu_libraries()
-        return Runtime(spec.target, gpus[device_index], threads)
+        kind.activate(gpus[device_index])
+        return Runtime(target, gpus[device_index], threads)
     if spec.require_device:
+        lack = f"this machine has only {len(gpus)}" if gpus else kind.if_absent
         raise DeviceError(
-            f'target "{spec.target}" needs GPU {device_index}, but this machine has {len(gpus)} '
-            "and require_device forbids emulation: run on a GPU, or drop require_device"
+            f'target "{target.name}" needs {kind.address(device_index)}, and require_device '
+            f"forbids emulation, but {lack}"
         )
-    return Runtime(spec.target, None, threads)
-
-
-def load_gpu_libraries() -> None:
-    """Find CUDA and cuDNN in the wheels that the `cuda` extra installs."""
-    if CUDA in ort.get_available_providers():
-        ort.preload_dlls()
+    return Runtime(target, None, threads)
 
 
 def explain_fault(error: Exception) -> str:

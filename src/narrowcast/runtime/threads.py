@@ -6,18 +6,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+from narrowcast.runtime.machine import core_count
+
 T = TypeVar("T")
 R = TypeVar("R")
+PARALLEL_TASKS = min(core_count(), 4)
+"""Batches run side by side, which keeps the cores busy while Python scores outputs."""
+CORES_PER_TASK = -(-core_count() // PARALLEL_TASKS)
 
 
-def in_lanes(work: Callable[[T], R], items: Iterable[T], lanes: int) -> Iterator[R]:
+def parallel_map(
+    work: Callable[[T], R], items: Iterable[T], threads: int = PARALLEL_TASKS
+) -> Iterator[R]:
     """Like `map`, and as lazy: only a few items are in memory at a time."""
-    with ThreadPoolExecutor(lanes) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
                 pending.append(pool.submit(copy_context().run, work, item))
-                if len(pending) > 2 * lanes:
+                if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

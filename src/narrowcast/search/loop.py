@@ -20,7 +20,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.report import Trial
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
-from narrowcast.runtime.threads import in_lanes
+from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.solver import Solution, Solver
 
 logger = logging.getLogger("narrowcast")
@@ -189,7 +189,7 @@ class Verifier:
 
     def _build(self, choices: list[Choice]) -> tuple[Files, int]:
         study, context = self._study, self.context
-        for _ in in_lanes(lambda c: c.recipe.prepare(c.op, context), choices, study.runtime.lanes):
+        for _ in parallel_map(lambda c: c.recipe.prepare(c.op, context), choices):
             study.clock.check()
         real = write_drafts(lower_models(choices, context), study.network)
         if not study.runtime.emulated:

@@ -12,9 +12,9 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import Op
-from narrowcast.recipes.registry import RECIPES
+from narrowcast.recipes.registry import recipes_for
 from narrowcast.recipes.rules import Restriction
-from narrowcast.spec import Precision
+from narrowcast.targets.base import Precision
 from narrowcast.wording import quoted
 
 
@@ -46,9 +46,8 @@ def usable_recipes(study: Study) -> list[Recipe]:
     allowed = spec.allowed_precisions.union(*(rule.precisions for rule in spec.rules))
     return [
         recipe
-        for recipe in RECIPES.values()
-        if spec.target in recipe.targets
-        and {recipe.precision, recipe.activations} <= {*allowed, None}
+        for recipe in recipes_for(study.runtime.target)
+        if {recipe.precision, recipe.activations} <= {*allowed, None}
     ]
 
 

@@ -3,3 +3,21 @@
 Once the products are int8, the ops around them take up to half of the time. Each rewrite edits a
 model and returns how many places it changed.
 """
+
+from collections.abc import Callable
+
+from narrowcast.graph.editor import Editor
+from narrowcast.graph.passes.conv_affine import fold_into_convolutions
+from narrowcast.graph.passes.gelu import fuse_gelu
+from narrowcast.graph.passes.residual import separate_residuals
+from narrowcast.graph.passes.rms_norm import expose_rms_norm
+from narrowcast.graph.weights import WeightFile
+
+RESIDUAL = "separate residual sum"
+PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
+    "folded into Conv": fold_into_convolutions,
+    "fused GELU": lambda editor, _: fuse_gelu(editor),
+    "fusable RMSNorm": lambda editor, _: expose_rms_norm(editor),
+    RESIDUAL: lambda editor, _: separate_residuals(editor),
+}
+"""Targets, plans and reports use these names, so they never change."""

@@ -1,0 +1,38 @@
+"""Tells from a target's table of kernels which element types an op can have there."""
+
+import onnx_ir as ir
+
+from narrowcast.graph.types import schema_of, tensor_type, type_variables
+from narrowcast.targets.base import Target
+
+_FLOATS = {
+    ir.DataType.FLOAT: "float",
+    ir.DataType.FLOAT16: "float16",
+    ir.DataType.BFLOAT16: "bfloat16",
+}
+
+
+def has_kernel(target: Target, op_type: str, opset: int, dtype: ir.DataType) -> bool:
+    """Whether ONNX allows a standard op to give this type, and the table does not rule it out."""
+    schema = schema_of(op_type, "", opset)
+    if schema is None or schema.deprecated:
+        return False
+    variable, listed = schema.outputs[0].type_str, target.kernel_types
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    if f"tensor({_FLOATS[dtype]})" not in allowed.get(variable, ()):
+        return False
+    return listed is None or _FLOATS[dtype] in listed(op_type, schema.since_version, variable)
+
+
+def listed_floats(target: Target, node: ir.Node, opset: int) -> frozenset[str]:
+    """The float types that the table lists for the node's first float input or output."""
+    schema = schema_of(node.op_type, node.domain, opset)
+    if schema is None or node.domain or target.kernel_types is None:
+        return frozenset()
+    inputs, outputs = type_variables(node, schema)
+    slots = [*zip(inputs, node.inputs, strict=True), *zip(outputs, node.outputs, strict=True)]
+    floats = [name for name, value in slots if tensor_type(value) == ir.DataType.FLOAT]
+    listed = target.kernel_types(
+        node.op_type, schema.since_version, (floats or inputs or outputs)[0]
+    )
+    return listed.intersection(_FLOATS.values())

@@ -1,0 +1,91 @@
+"""ONNX Runtime's CUDA provider, on NVIDIA's GPUs."""
+
+import csv
+import functools
+import os
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+from narrowcast.targets.base import Device, DeviceKind, Target
+
+PROVIDER = "CUDAExecutionProvider"
+
+
+def list_gpus() -> list[Device]:
+    """The GPUs that NVML finds, numbered as CUDA numbers them in this process."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    except pynvml.NVMLError:  # there is no driver
+        return []
+
+    def describe(index: int, handle: Any) -> Device:
+        memory = 0
+        with suppress(pynvml.NVMLError):  # a GPU that shares the host's memory reports none
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        return Device(index, pynvml.nvmlDeviceGetName(handle), memory, {"device_id": str(index)})
+
+    visible = visible_gpus(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return [describe(index, handles[position]) for index, position in enumerate(visible)]
+
+
+def visible_gpus(uuids: list[str], setting: str | None) -> list[int]:
+    """The positions that CUDA_VISIBLE_DEVICES selects, by number or by the start of a UUID."""
+    if setting is None:
+        return list(range(len(uuids)))
+    wanted = filter(None, map(str.strip, setting.split(",")))
+    return [n for w in wanted for n, uuid in enumerate(uuids) if w == str(n) or uuid.startswith(w)]
+
+
+def kernel_types(op_type: str, version: int, variable: str) -> frozenset[str]:
+    """Looks in the table beside this file, which holds ONNX Runtime 1.30's operator list."""
+    found: set[str] = set()
+    for row in _kernel_table().get(op_type, []):
+        # "12+" means schema version 12 alone, for as long as that is the newest.
+        versions = [int(part) for part in row["versions"].strip("[]+").split(",")]
+        types = dict(part.split("=") for part in row["types"].split(";") if part)
+        if versions[0] <= version <= versions[-1]:
+            found.update(types.get(variable, types.get("T", "")).split(","))
+    return frozenset(found - {""})
+
+
+@functools.cache
+def _kernel_table() -> dict[str, list[dict[str, str]]]:
+    text = resources.files(__package__).joinpath("cuda_kernels.tsv").read_text()
+    table: dict[str, list[dict[str, str]]] = {}
+    for row in csv.DictReader(text.splitlines(), delimiter="\t"):
+        if row["domain"] == "ai.onnx":
+            table.setdefault(row["op"], []).append(row)
+    return table
+
+
+def _load_libraries(device: Device) -> None:
+    """Find CUDA and cuDNN in the wheels that the `cuda` extra installs."""
+    import onnxruntime
+
+    if PROVIDER in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()
+
+
+CUDA = Target(
+    name="cuda",
+    title="CUDA",
+    device_kind=DeviceKind(
+        name="cuda",
+        discover=list_gpus,
+        if_absent="the NVIDIA driver lists no GPU",
+        activate=_load_libraries,
+        output_memory="cuda",
+    ),
+    providers={PROVIDER: {}},
+    reference_providers={PROVIDER: {"use_tf32": "0"}},
+    precisions=("fp16", "bf16", "int8", "int4"),
+    recipes=("fp16", "bf16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    kernel_types=kernel_types,
+    remedy="install Narrowcast's `cuda` extra, which brings CUDA and cuDNN, and a driver as new",
+)
