@@ -76,7 +76,7 @@ def _encodable(text: str) -> str:
 
 def _run(pipes: Pipes) -> Finished:
     # This takes seconds, during which the worker fetches the files.
-    from narrowcast.pipeline.tune import run_search
+    from narrowcast.pipeline.tune import run_tune
 
     job = Job(
         **dict(Order.model_validate_json(pipes.receive())),
@@ -84,7 +84,7 @@ def _run(pipes: Pipes) -> Finished:
         on_progress=lambda progress: pipes.send(Progressed(progress=progress)),
         on_trial=lambda trial: pipes.send(Tried(trial=trial)),
     )
-    outcome = run_search(job)
+    outcome = run_tune(job)
     return Finished(report=outcome.report, files=list(outcome.files))
 
 

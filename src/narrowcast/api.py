@@ -82,14 +82,14 @@ def tune(
     spec = parse_spec(options)
 
     from narrowcast.pipeline.job import Job
-    from narrowcast.pipeline.tune import run_search
+    from narrowcast.pipeline.tune import run_tune
 
     with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
         attached = Attached(tokenizer, preprocessor, labels)
         sources = gather_sources(model, data, Path(scratch), attached)
         work_dir = Path(scratch, "work")
         work_dir.mkdir()
-        outcome = run_search(
+        outcome = run_tune(
             Job(
                 model=sources.model,
                 data=sources.data,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 TOKENS = "input_ids"
 """The input that holds a language model's token ids."""
 Feed = Mapping[str, Any]
+Outputs = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Losses are in the tolerance's unit: relative to the fp32 score unless the requir
 A figure that is not finite is None.
 """
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,6 +16,10 @@ Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected
 Stage = Literal[
     "normalise", "split", "observe", "list", "price", "probe", "solve", "verify", "confirm"
 ]
+
+
+def finite(number: float) -> float | None:
+    return float(number) if math.isfinite(number) else None
 
 
 class _Record(BaseModel):

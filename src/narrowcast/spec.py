@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from narrowcast.errors import SpecError
+from narrowcast.goals import GOALS
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
 
 if TYPE_CHECKING:
     TargetName = str
+    Objective = str
 else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
-Objective = Literal["latency", "size", "coverage"]
+    Objective = Literal[*GOALS]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 

@@ -6,14 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from narrowcast.measure.calibration import observe
-from narrowcast.measure.clock import Clock
-from narrowcast.measure.shapes import trace_scenes
+from narrowcast.measure.calibration import calibrate
+from narrowcast.measure.shapes import trace_shapes
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.prepare import prepare_study
-from narrowcast.pipeline.tune import make_context
+from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.lowering import Choice
 from narrowcast.results.deliver import deliver
 from narrowcast.search.options import usable_recipes
@@ -21,32 +17,32 @@ from narrowcast.spec import Spec
 
 
 class Bench:
-    def __init__(self, study, context):
-        self.study, self.context = study, context
+    def __init__(self, job, harness, context, traces):
+        self.job, self.harness, self.context, self.traces = job, harness, context, traces
         self.choices = {
             op.name: [
                 Choice(op, recipe, offer)
-                for recipe in usable_recipes(study)
+                for recipe in usable_recipes(job.spec)
                 if not isinstance(offer := recipe.offer(op, context), str | None)
             ]
-            for op in study.ops
+            for op in context.ops
         }
 
     def uniform(self, name):
         return [c for choices in self.choices.values() for c in choices if c.recipe.name == name]
 
     def write(self, choices):
-        (file,) = deliver(self.study, self.context, choices).everything
-        return Path(shutil.copyfile(file, self.study.job.model.with_name("tuned.onnx")))
+        (file,) = deliver(self.context, choices, self.job.work_dir, lower_io=False).everything
+        return Path(shutil.copyfile(file, self.job.model.with_name("tuned.onnx")))
 
 
 @contextmanager
 def open_bench(model, data, **options):
-    spec = Spec(metric="relative_l2", emulate=options.get("target", "cpu") != "cpu", **options)
-    with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
+    spec = Spec(**{"metric": "relative_l2", "emulate": True} | options)
+    with tempfile.TemporaryDirectory() as folder:
         job = Job(model=model, data=data, spec=spec, work_dir=Path(folder))
-        study = prepare_study(job, Clock(None, job.on_progress))
-        context = make_context(study)
-        observations, _ = observe(study, context, usable_recipes(study), trace_scenes(study))
-        with observations:
-            yield Bench(study, replace(context, observations=observations))
+        with prepare(job) as prepared:
+            harness, context = prepared.harness, prepared.context
+            traces = trace_shapes(harness, context.network)
+            with calibrate(harness, context, usable_recipes(spec), traces) as calibration:
+                yield Bench(job, harness, replace(context, calibration=calibration), traces)

@@ -1,6 +1,5 @@
 """GPU targets. Tests marked `gpu` take the real path; the others emulate."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +8,11 @@ import pynvml
 import pytest
 
 import narrowcast
-from narrowcast.measure.op_timers import OWN, WallClockMeter
+from narrowcast.measure.op_timers import WallClock
 from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.shapes import trace_scenes
 from narrowcast.recipes.lowering import lower_models
 from narrowcast.runtime.diagnosis import check_gpu, diagnose
+from narrowcast.search.program import OWN
 from narrowcast.targets import TARGETS, cuda
 from narrowcast.targets.base import Device
 from tests.engine import checks, hard_graphs, models
@@ -35,7 +34,7 @@ def test_emulation_overflows_where_the_cpu_provider_would_hide_it(tmp_path):
     large = {"x": np.full((1, WIDTH), 300, np.float32)}
     with open_bench(model, data, target="cuda") as bench:
         plan = bench.uniform("fp16")
-        twin = write_drafts(lower_models(plan, bench.context, emulate=True), bench.study.network)
+        twin = write_drafts(lower_models(plan, bench.context, emulate=True), bench.context.network)
         assert len(plan) == 3
         assert np.isinf(checks.session(twin.paths["model.onnx"]).run(None, large)[0]).all()
 
@@ -102,17 +101,14 @@ def test_activations_survive_the_cpu_optimizer_in_a_tensorrt_model(case, recipe,
     assert 0 < checks.distance(model, tuned, data) < 0.15
 
 
-def test_the_wall_clock_meter_times_an_op_once(tmp_path):
+def test_the_wall_clock_times_each_shape_of_heavy_op_once(tmp_path, monkeypatch):
+    timed = []
+    monkeypatch.setattr(WallClock, "_time", lambda _, op, *rest: timed.append(op.name) or 1.0)
     with open_bench(*build_case(models.three_layers, tmp_path), target="cuda") as bench:
-        known, (scene,) = {}, trace_scenes(bench.study)
-        meter = WallClockMeter(bench.study.runtime, bench.context, known)
-        seconds = {c.op.name: meter.seconds(c.op, c, scene)[OWN] for c in bench.uniform("fp16")}
-    assert all(value > 0 for value in seconds.values())
-    assert sorted(key.split()[0] for key in json.loads(json.dumps(known))) == [
-        "Add",
-        "MatMul",
-        "Relu",
-    ]
+        timer, (trace,) = WallClock(bench.harness, bench.context), bench.traces
+        seconds = {c.op.name: timer.seconds(c.op, c, trace)[OWN] for c in bench.uniform("fp16")}
+    assert timed == ["MatMul0"]
+    assert [name for name in seconds if seconds[name] > 0.5] == ["MatMul0", "MatMul3", "MatMul6"]
 
 
 def test_nvml_lists_the_gpus_that_cuda_sees(monkeypatch):

@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from narrowcast.goals import GOALS
 from narrowcast.recipes.maths.activations import copy_layout, spread_over_copies
 from narrowcast.recipes.maths.inputs import summarise
-from narrowcast.recipes.maths.ranges import Spread, int8_levels
+from narrowcast.recipes.maths.ranges import Distribution, int8_levels
 from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
 from narrowcast.search.solver import Cost, Option, Problem, Solver
 
@@ -57,7 +58,9 @@ def test_a_range_clips_a_rare_tail_but_not_a_bounded_tensor():
     tailed = np.abs(rng.standard_normal(2_000_000, np.float32))
     tailed[0] = 18
     bounded = rng.uniform(-1, 3, 100_000).astype(np.float32)
-    clipped, whole = (int8_levels(Spread.of(t, rng), symmetric=False) for t in (tailed, bounded))
+    clipped, whole = (
+        int8_levels(Distribution.of(t, rng), symmetric=False) for t in (tailed, bounded)
+    )
     assert 3.5 < 255 * clipped.scale < 9
     assert (255 * whole.scale, whole.zero) == (pytest.approx(4, rel=0.02), 64)
 
@@ -74,7 +77,7 @@ def test_the_solver_matches_brute_force_on_a_chain_with_borders(seed):
     options = {index: [option(index, "fp32"), option(index, "low")] for index in range(count)}
     forms = itertools.product(range(count + 1), ("fp32", "low"))
     needs = {form: Cost(np.zeros(1), 0.3 * (form != (0, "fp32"))) for form in forms}
-    solver = Solver(Problem(options, needs, [(count, "fp32")], [], "latency", 1))
+    solver = Solver(Problem(options, needs, [(count, "fp32")], [], GOALS["latency"], 1))
     plans = (solver.evaluate(dict(enumerate(p))) for p in itertools.product(*options.values()))
     best = min(plan.cost.seconds for plan in plans if plan.cost.errors[0] <= 1.5)
     solution = solver.solve(np.array([1.5]))

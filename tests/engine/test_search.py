@@ -6,11 +6,10 @@ import pytest
 
 import narrowcast
 from narrowcast.graph import save
-from narrowcast.measure import calibration as observe
-from narrowcast.measure import clock, noise_probes
-from narrowcast.measure.scoring import Examiner
+from narrowcast.measure import calibration, clock, noise_probes
+from narrowcast.measure.trials import TrialRunner
 from narrowcast.recipes.dynamic import Dynamic
-from narrowcast.validate import holdout as confirm
+from narrowcast.validate.holdout import Evidence, HeldOutTest
 from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
 
@@ -74,8 +73,8 @@ def test_held_out_samples_do_not_steer(case):
 def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
     options = {"objective": "size", "home": tmp_path / "home"}
     first, _ = checks.tune(*case, **options)
-    monkeypatch.delattr(observe, "_Pass")
-    monkeypatch.delattr(noise_probes, "_Prober")
+    monkeypatch.delattr(calibration, "_Collector")
+    monkeypatch.delattr(noise_probes, "_ProbeModel")
     second, _ = checks.tune(*case, tolerance=0.1, **options)
     assert (first.reused_cache, second.reused_cache) == (False, True)
     assert (first.holdout.jobs, second.holdout.jobs) == (1, 2)
@@ -83,12 +82,13 @@ def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
 
 
 def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case, monkeypatch):
-    weigh = confirm._weigh
+    judge = HeldOutTest.judge
 
-    def reject_the_first(study, examiner, scores, attempt):
-        return weigh(study, examiner, scores, attempt) if attempt else confirm.Evidence("rejected")
+    def reject_the_first(self, runner, **options):
+        evidence = judge(self, runner, **options)
+        return evidence if self.attempts > 1 else Evidence("rejected")
 
-    monkeypatch.setattr(confirm, "_weigh", reject_the_first)
+    monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
     report, _ = checks.tune(*case, objective="size", tolerance=0.15)
     assert report.accepted
     assert report.holdout.candidates == 2
@@ -130,14 +130,13 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
     trials = []
     monkeypatch.setattr(clock.Clock, "check", expire_after_a_trial)
     monkeypatch.setattr(clock.Clock, "lift_deadline", lambda self: trials.clear())
-    score = Examiner.score
+    trial = TrialRunner.trial
 
-    def count_trials(self, *given, track_changes=False):
-        scores = score(self, *given, track_changes=track_changes)
-        trials.extend([] if track_changes else [scores])
-        return scores
+    def count_trials(*given):
+        trials.append(trial(*given))
+        return trials[-1]
 
-    monkeypatch.setattr(Examiner, "score", count_trials)
+    monkeypatch.setattr(TrialRunner, "trial", count_trials)
     monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, timeout=1000)
     assert report.accepted

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from narrowcast.cli.options import AsJson, Home, resolve_home
+from narrowcast.goals import GOALS
 from narrowcast.targets import TARGETS
 
 
@@ -66,7 +67,7 @@ def tune(
     buckets: Annotated[
         str | None, _option("auto|none|NAME=LENGTH,...", "Groups by length. [default: auto]")
     ] = None,
-    objective: Annotated[str | None, _option("latency|size|coverage", "[default: latency]")] = None,
+    objective: Annotated[str | None, _option("|".join(GOALS), "[default: latency]")] = None,
     target: Annotated[str | None, _option("|".join(TARGETS), "[default: cpu]")] = None,
     precisions: Annotated[
         str | None, _option("P,P,...", "Of fp16, bf16, fp8, int8, int4. [default: the target's]")

@@ -53,13 +53,6 @@ def other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
     return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
 
 
-def last_dim(value: ir.Value | None) -> int | None:
-    if value is None or not value.shape:
-        return None
-    dim = value.shape[-1]
-    return dim if isinstance(dim, int) else None
-
-
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.inputs

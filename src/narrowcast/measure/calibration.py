@@ -1,168 +1,176 @@
-"""Step 3: one pass over calibration samples, which gathers what the recipes ask for."""
+"""One pass over the calibration samples, which gathers the statistics that the recipes ask for."""
 
 import math
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.batch import Batch
+from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.data.split import Split
+from narrowcast.graph.network import Network
 from narrowcast.graph.walk import all_values, name_of
 from narrowcast.graph.weights import Array
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.shapes import Scene, operations_per_sample
-from narrowcast.pipeline.prepare import Study
+from narrowcast.measure.shapes import Trace, operations_per_sample
 from narrowcast.recipes.base import Recipe
-from narrowcast.recipes.calibration import Observations, ObservationWriter
+from narrowcast.recipes.calibration import Calibration, CalibrationWriter
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.maths.inputs import summarise
-from narrowcast.recipes.maths.ranges import Spread
-from narrowcast.recipes.ops import Product, Window
+from narrowcast.recipes.maths.ranges import Distribution
+from narrowcast.recipes.ops import Op, Product, Window
 from narrowcast.runtime.threads import parallel_map
 
 _CALIBRATING_SHARE = 0.75
 """The other steering samples show how much the repairs overfit."""
-_OPERATIONS = 5e11
-_FEWEST_SAMPLES, _MOST_SAMPLES = 96, 2048
+_OPERATIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 5e11, 96, 2048
+"""A small model gets as many samples as this much arithmetic pays for, within the two bounds."""
 _FEWEST_ROWS, _MOST_ROWS = 2048, 8192
+"""A covariance wants 16 rows for each channel. Fewer overfit, and more fill the disk."""
 _MOST_RANGES = 64
 _EXPOSED_BYTES = 2**28
+_Sighting = tuple[dict[str, Distribution], dict[str, tuple[Array, Array, Array]]]
 
 
-@dataclass(frozen=True)
-class Wishes:
-    products: dict[str, Product]
-    """By `rows_key`."""
+class CalibrationTask(NamedTuple):
+    products: list[str]
+    """The products whose input rows are sampled, by `Product.rows_key`."""
     ranged: list[str]
     histograms: bool
 
-    @property
-    def tensors(self) -> set[str]:
-        return {*self.ranged, *(product.source for product in self.products.values())}
 
-
-def calibration_samples(study: Study, scenes: Sequence[Scene]) -> list[tuple[int, ...]]:
-    """For each stratum. A small model gets more samples than a large one."""
-    if study.dataset.generated:
+def calibration_samples(
+    split: Split, traces: Sequence[Trace], ops: Sequence[Op]
+) -> list[tuple[int, ...]]:
+    """The samples of each group that calibrate."""
+    if split.dataset.generated:
         return []
-    affordable = _OPERATIONS / operations_per_sample(scenes, study.ops)
-    total = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+    total = min(
+        max(_OPERATIONS / operations_per_sample(traces, ops), _FEWEST_SAMPLES), _MOST_SAMPLES
+    )
     return [
-        s.steering[: math.ceil(min(_CALIBRATING_SHARE * len(s.steering), total * s.share))]
-        for s in study.strata
+        g.steering[: math.ceil(min(_CALIBRATING_SHARE * len(g.steering), total * g.share))]
+        for g in split.groups
     ]
 
 
-def observe(
-    study: Study, context: Context, recipes: Sequence[Recipe], scenes: Sequence[Scene]
-) -> tuple[Observations, bool]:
-    """The observations, and whether they came from the cache."""
-    wishes, samples = _wishes(context, recipes), calibration_samples(study, scenes)
-    if not samples or not wishes.tensors:
-        return Observations(), False
-    key = study.key("observations", list(wishes.products), wishes.ranged)
-    path = study.job.work_dir / key
-    if study.job.cache.fetch(key, path):
-        if zipfile.is_zipfile(path):
-            return Observations(path), True
-        path.unlink()
-    batches = _batches(study, samples, _batch_size(study, wishes, scenes))
-    _Pass(study, wishes, sum(map(len, samples))).run(batches, ObservationWriter(path))
-    if not study.clock.hurried:
-        study.job.cache.store(key, path)
-    return Observations(path), False
-
-
-def _wishes(context: Context, recipes: Sequence[Recipe]) -> Wishes:
+def calibrate(
+    harness: Harness, context: Context, recipes: Sequence[Recipe], traces: Sequence[Trace]
+) -> Calibration:
     visible = [op for op in context.ops if not op.in_body]
     ranged = {name for op in visible for recipe in recipes for name in recipe.ranged(op, context)}
-    products = [op.product for op in visible if any(recipe.uses_inputs for recipe in recipes)]
-    return Wishes(
-        {product.rows_key: product for product in products if product},
-        sorted(ranged),
-        any(r.uses_histograms for r in recipes),
-    )
+    wants_rows = any(recipe.uses_inputs for recipe in recipes)
+    products = {op.product.rows_key: op.product for op in visible if op.product and wants_rows}
+    samples = calibration_samples(harness.split, traces, context.ops)
+    if not samples or not (ranged or products):
+        return Calibration()
+    task = CalibrationTask(list(products), sorted(ranged), any(r.uses_histograms for r in recipes))
+    key, journals = harness.store.key(task), harness.store.journals
+    path = harness.work_dir / key
+    if journals.cache.fetch(key, path) and zipfile.is_zipfile(path):
+        journals.reused = True
+        return Calibration(path, key)
+    path.unlink(missing_ok=True)
+    if not _Collector(harness, context.network, task, products, samples).write(path, traces):
+        return Calibration(path, None)
+    journals.cache.store(key, path)
+    return Calibration(path, key)
 
 
-def _batch_size(study: Study, wishes: Wishes, scenes: Sequence[Scene]) -> int:
-    """The deployed size, unless the exposed tensors of such a batch would fill the memory."""
-    tensors = wishes.tensors
-    per_sample = max(
-        4 * sum(math.prod(scene.shapes.get(name, ())) for name in tensors) / scene.samples
-        for scene in scenes
-    )
-    return int(min(max(_EXPOSED_BYTES // max(per_sample, 1), 1), study.spec.batch_size))
-
-
-def _batches(study: Study, samples: Sequence[Sequence[int]], size: int) -> Iterator[Batch]:
-    """The strata take turns, so that a pass that is cut short has still seen each."""
-    for turn in zip_longest(*(study.batches(group, size) for group in samples)):
-        yield from filter(None, turn)
-
-
-class _Pass:
+class _Collector:
     """Sampled rows wait on disk, so that only one covariance per thread is ever in memory."""
 
-    def __init__(self, study: Study, wishes: Wishes, samples: int) -> None:
-        self._study, self._wishes, self._samples = study, wishes, samples
-        self._folder = Path(tempfile.mkdtemp(prefix="rows-", dir=study.job.work_dir))
-        self._paths = {key: self._folder / str(n) for n, key in enumerate(wishes.products)}
+    def __init__(
+        self,
+        harness: Harness,
+        network: Network,
+        task: CalibrationTask,
+        products: Mapping[str, Product],
+        samples: Sequence[Sequence[int]],
+    ) -> None:
+        self._harness, self._task, self._products = harness, task, products
+        self._samples, self._count = samples, sum(map(len, samples))
+        self._tensors = {*task.ranged, *(product.source for product in products.values())}
+        self._folder = Path(tempfile.mkdtemp(prefix="rows-", dir=harness.work_dir))
+        self._paths = {key: self._folder / str(n) for n, key in enumerate(products)}
         self._ranges: dict[str, list[tuple[Array, Array]]] = {}
-        self._exposed: dict[str, list[str]] = {}
-        models = {member: self._expose(member, m) for member, m in study.network.models.items()}
-        self._runner = write_drafts(models, study.network).open(study.runtime.for_reference)
+        models = {name: self._expose(model) for name, model in network.models.items()}
+        self._runner = harness.reference(write_drafts(models, network))
 
-    def run(self, batches: Iterator[Batch], writer: ObservationWriter) -> None:
-        clock = self._study.clock
-        spreads: dict[str, Spread] = {}
-        done = 0
-        for number, (count, seen, rows) in enumerate(parallel_map(self._look, batches)):
-            for name, spread in seen.items():
-                spreads[name] = spreads[name] | spread if name in spreads else spread
-            for key, (sample, low, high) in rows.items():
-                self._keep(key, sample, low, high)
+    def write(self, path: Path, traces: Sequence[Trace]) -> bool:
+        """Return False if the job's timeout cut the pass short."""
+        clock, writer, done = self._harness.clock, CalibrationWriter(path), 0
+        distributions: dict[str, Distribution] = {}
+        for number, (count, runs) in enumerate(parallel_map(self._look, self._batches(traces)), 1):
+            for seen, rows in runs:
+                distributions |= {
+                    n: distributions[n] | d if n in distributions else d for n, d in seen.items()
+                }
+                for key, sampled in rows.items():
+                    self._keep(key, *sampled)
             done += count
-            clock.advance(0.4 + 0.3 * done / self._samples, "observing the calibration samples")
-            if number + 1 >= len(self._study.strata) and clock.should_hurry(0.25):
+            clock.advance(0.4 + 0.3 * done / self._count, "running the calibration samples")
+            if number >= len(self._samples) and clock.is_past(0.25):
                 break
         del self._runner
         summaries = parallel_map(lambda key: self._summarise(key, writer), list(self._ranges))
         for number, _ in enumerate(summaries):
             clock.check()
             clock.advance(0.7 + 0.3 * number / len(self._ranges), "factorising covariances")
-        writer.finish(spreads)
+        writer.finish(distributions)
         shutil.rmtree(self._folder)
+        return done == self._count
 
-    def _expose(self, member: str, model: ir.Model) -> ir.Model:
-        model, wanted = model.clone(), self._wishes.tensors
-        values = [value for value in all_values(model) if value.name in wanted]
-        self._exposed[member] = [name_of(value) for value in values]
+    def _batches(self, traces: Sequence[Trace]) -> Iterator[Batch]:
+        """The groups take turns, so that a pass that is cut short has still seen each."""
+        split = self._harness.split
+        per_sample = max(
+            4 * sum(math.prod(trace.shapes.get(name, ())) for name in self._tensors) / trace.samples
+            for trace in traces
+        )
+        size = int(min(max(_EXPOSED_BYTES // max(per_sample, 1), 1), split.batch_size))
+        turns = zip_longest(*(split.batches(group, size) for group in self._samples))
+        return filter(None, chain.from_iterable(turns))
+
+    def _expose(self, model: ir.Model) -> ir.Model:
+        model = model.clone()
+        values = [value for value in all_values(model) if name_of(value) in self._tensors]
         model.graph.outputs.extend(value for value in values if not value.is_graph_output())
         return model
 
-    def _look(
-        self, batch: Batch
-    ) -> tuple[int, dict[str, Spread], dict[str, tuple[Array, Array, Array]]]:
-        rng = np.random.default_rng([self._study.spec.seed, batch.samples[0]])
-        names = self._exposed[self._runner.member(batch)]
-        tensors: Mapping[str, Array] = self._runner.run(batch, names) if names else {}
-        tensors = {n: t for n, t in tensors.items() if t.dtype == np.float32 and t.size}
-        sampler = rng if self._wishes.histograms else None
-        spreads = {n: Spread.of(tensors[n], sampler) for n in self._wishes.ranged if n in tensors}
+    def _look(self, batch: Batch) -> tuple[int, list[_Sighting]]:
+        rng, runs = np.random.default_rng([self._harness.split.seed, batch.samples[0]]), []
+
+        def run_graph(graph: str, feed: Feed) -> Outputs:
+            outputs = self._runner.run_draft(graph, feed)
+            exposed = {name: outputs[name] for name in self._tensors & outputs.keys()}
+            usable = {n: t for n, t in exposed.items() if t.dtype == np.float32 and t.size}
+            runs.append(self._sample(usable, len(batch.samples), rng))
+            return self._runner.as_declared(graph, outputs)
+
+        self._harness.workload.run(batch, run_graph)
+        return len(batch.samples), runs
+
+    def _sample(self, tensors: Outputs, samples: int, rng: np.random.Generator) -> _Sighting:
+        seen = {
+            name: Distribution.of(tensors[name], rng if self._task.histograms else None)
+            for name in self._task.ranged
+            if name in tensors
+        }
         rows = {}
-        for key, product in self._wishes.products.items():
+        for key, product in self._products.items():
             if (tensor := tensors.get(product.source)) is not None:
                 wanted = min(max(16 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
-                quota = math.ceil(wanted * len(batch.samples) / self._samples)
+                quota = math.ceil(wanted * samples / self._count)
                 rows[key] = _sample_rows(tensor, product.window, quota, rng)
-        return len(batch.samples), spreads, rows
+        return seen, rows
 
     def _keep(self, key: str, sample: Array, low: Array, high: Array) -> None:
         with self._paths[key].open("ab") as file:
@@ -173,8 +181,8 @@ class _Pass:
             lows, highs = zip(ranges.pop(), ranges.pop(), strict=True)
             ranges.append((np.minimum(*lows), np.maximum(*highs)))
 
-    def _summarise(self, key: str, writer: ObservationWriter) -> None:
-        groups, inputs, _ = self._wishes.products[key].weight.shape
+    def _summarise(self, key: str, writer: CalibrationWriter) -> None:
+        groups, inputs, _ = self._products[key].weight.shape
         # The latest samples go first, where they are held out from the covariance.
         rows = np.fromfile(self._paths[key], np.float32).reshape(-1, groups, inputs)[::-1].copy()
         self._paths[key].unlink()

@@ -33,8 +33,6 @@ class Clock:
         self._stage: Stage = "normalise"
         self._fraction = 0.0
         self._seconds: dict[Stage, float] = {}
-        self.hurried = False
-        """True once a measurement was cut short for the deadline, so it must not be cached."""
 
     @property
     def elapsed(self) -> float:
@@ -53,11 +51,13 @@ class Clock:
         self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
         self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
 
-    def should_hurry(self, share: float) -> bool:
+    def reporter(self, message: str, share: float = 1.0) -> Callable[[float], None]:
+        """A listener for work that makes up the first `share` of the present stage."""
+        return lambda done: self.advance(share * done, message)
+
+    def is_past(self, share: float) -> bool:
         """Whether this share of the timeout has passed. The caller then makes do with less."""
-        late = self.elapsed > share * self._timeout
-        self.hurried |= late
-        return late
+        return self.elapsed > share * self._timeout
 
     def check(self) -> None:
         if self.elapsed > self._timeout:

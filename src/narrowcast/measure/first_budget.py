@@ -10,12 +10,13 @@ from itertools import product
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.batch import Batch, Outputs
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import expected_loss
-from narrowcast.measure.scoring import Column, Examiner, Outputs, join_columns
+from narrowcast.measure.scoring import SampleScores, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.pipeline.prepare import Study
+from narrowcast.search.budget import LEAST_BUDGET
 
 Example = tuple[Batch, Outputs, Outputs]
 """A batch, fp32's outputs and noise for them."""
@@ -24,21 +25,20 @@ _MASK = 1e30
 _MOST_VALUES = 10**6
 _MOST_BATCHES = 256
 _ROUNDS = 4
-_LEAST_BUDGET = 1e-30
 
 
-def first_budgets(study: Study, examiner: Examiner) -> Array:
-    """[requirements × buckets]"""
-    rng = np.random.default_rng(study.spec.seed)
-    examples = [(batch, outputs, _noise(outputs, rng)) for batch, outputs in _examples(examiner)]
-    samples = examiner.samples / len(study.buckets)
-    budgets = [_search(requirement, examples, samples) for requirement in study.requirements]
-    return np.repeat(budgets, len(study.buckets)).clip(min=_LEAST_BUDGET)
+def first_budgets(harness: Harness, scorer: Scorer) -> Array:
+    """A budget for each constraint. Without this guess, counted metrics take more trials."""
+    rng = np.random.default_rng(harness.split.seed)
+    examples = [(batch, outputs, _noise(outputs, rng)) for batch, outputs in _examples(scorer)]
+    samples = scorer.samples / len(harness.split.buckets)
+    budgets = [_search(requirement, examples, samples) for requirement in harness.requirements]
+    return np.repeat(budgets, len(harness.split.buckets)).clip(min=LEAST_BUDGET)
 
 
-def _examples(examiner: Examiner) -> list[tuple[Batch, Outputs]]:
+def _examples(scorer: Scorer) -> list[tuple[Batch, Outputs]]:
     examples, values = [], 0
-    for batch, outputs in examiner.examples():
+    for batch, outputs in scorer.examples():
         examples.append((batch, outputs))
         values += sum(value.size for value in outputs.values() if isinstance(value, np.ndarray))
         if values > _MOST_VALUES or len(examples) >= _MOST_BATCHES:
@@ -57,16 +57,20 @@ def _noise(outputs: Outputs, rng: np.random.Generator) -> Outputs:
     return noise
 
 
-def _shake(requirement: Requirement, examples: Sequence[Example], size: float) -> dict[str, Column]:
+def _shake(
+    requirement: Requirement, examples: Sequence[Example], size: float
+) -> dict[str, SampleScores]:
     """Each direction is taken both ways, so that lucky changes cancel."""
-    metric, parts = requirement.metric, dict[str, list[Column]]()
+    metric, parts = requirement.metric, dict[str, list[SampleScores]]()
     for (batch, outputs, noise), sign in product(examples, (1, -1)):
         shaken = {**outputs, **{name: outputs[name] + sign * size * noise[name] for name in noise}}
         for name, pair in requirement.pairs(shaken, outputs, batch).items():
             if pair is not None:
-                column = Column(np.array(batch.samples), metric.terms(pair), metric.drift(pair))
+                column = SampleScores(
+                    np.array(batch.samples), metric.terms(pair), metric.drift(pair)
+                )
                 parts.setdefault(name, []).append(column)
-    return {name: join_columns(columns) for name, columns in parts.items()}
+    return {name: SampleScores.join(columns) for name, columns in parts.items()}
 
 
 def _search(requirement: Requirement, examples: Sequence[Example], samples: float) -> float:

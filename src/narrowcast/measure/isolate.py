@@ -1,6 +1,7 @@
 """Cuts one op out as a model of its own, to be timed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +9,8 @@ import onnx_ir as ir
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import is_op, name_of
 from narrowcast.graph.weights import Array, constant_of
-from narrowcast.measure.shapes import Scene
+from narrowcast.measure.runner import write_drafts
+from narrowcast.measure.shapes import Trace
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
@@ -16,17 +18,25 @@ from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 _SEQUENCE_LENGTHS = 4
 
 
-def signature(op: Op, scene: Scene) -> str:
-    """Equal for ops that take the same time."""
+@dataclass(frozen=True)
+class IsolatedOp:
+    path: Path
+    feed: dict[str, Array]
+    roles: dict[str, str]
+
+
+def signature(op: Op, trace: Trace | None) -> str:
+    """It is equal for ops that take the same time or, without a trace, the same kernel."""
     attributes = sorted((name, str(given.value)) for name, given in op.node.attributes.items())
-    inputs = [(stored_behind(v) is not None, scene.shape(v)) for v in op.node.inputs]
-    return f"{op.node.op_type} {attributes} {inputs} {op.tail and op.tail.op_type}"
+    inputs = [
+        (stored_behind(v) is not None, v and v.type, trace and trace.shape(v))
+        for v in op.node.inputs
+    ]
+    return f"{op.node.op_identifier()} {attributes} {inputs} {op.tail and op.tail.op_type}"
 
 
-def isolate(
-    op: Op, choice: Choice | None, scene: Scene, context: Context
-) -> tuple[Editor, dict[str, Array]]:
-    """The op alone, lowered with blank weights, and a feed. Integer inputs are fed zeros."""
+def isolate(op: Op, choice: Choice | None, trace: Trace, context: Context) -> IsolatedOp:
+    """Write the op alone, lowered with blank weights. Its integer inputs are fed zeros."""
     opset = 0 if choice is None else choice.offer.opset
     whole = context.network.at_opset(op.member, opset)
     assert whole is not None
@@ -46,7 +56,7 @@ def isolate(
         elif stored_behind(value) is not None and (transpose := value.producer()) is not None:
             copy_node(transpose)
         else:
-            dtype, shape = value.dtype or FLOAT, scene.shape(value) or ()
+            dtype, shape = value.dtype or FLOAT, trace.shape(value) or ()
             copies[value] = ir.val(value.name, dtype, shape)
             graph.inputs.append(copies[value])
             noise = np.random.default_rng(0).random(shape, np.float32)
@@ -69,8 +79,8 @@ def isolate(
     editor = Editor(ir.Model(graph, ir_version=whole.ir_version))
     if choice is not None:
         choice.recipe.lower(op, editor, replace(context, draft=True))
-    editor.finish()
-    return editor, feed
+    drafts = write_drafts({op.member: editor.finish()}, context.network)
+    return IsolatedOp(drafts.paths[op.member], feed, editor.roles)
 
 
 def _is_lengths(node: ir.Node, index: int) -> bool:

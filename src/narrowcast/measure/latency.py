@@ -1,110 +1,82 @@
-"""Step 6: the seconds that each choice takes per deployed batch."""
+"""Adds up the seconds that each choice takes per deployed batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from narrowcast.measure.op_timers import OWN, Meter, UnfitError, choose_meter
-from narrowcast.measure.shapes import Scene
-from narrowcast.pipeline.prepare import Study
-from narrowcast.recipes.base import Form, Recipe
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.isolate import isolate, signature
+from narrowcast.measure.op_profiler import Profiler
+from narrowcast.measure.op_timers import OpTimer, Roofline, WallClock
+from narrowcast.measure.shapes import Trace
+from narrowcast.recipes.base import Form
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op
-from narrowcast.search.options import Menu
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.search.program import OWN, UnfitError
+from narrowcast.targets.base import CPU_PROVIDER
 
-_HOPELESS = 1.3
-"""A recipe this much slower than the op's fastest does not get its refinements priced."""
+
+class PlacementTask(NamedTuple):
+    """The result is the number of nodes that fall to the CPU, or a reason why none loads."""
+
+    signature: str
+    recipe: str | None
+    keep_fp32_weights: bool
 
 
-@dataclass(frozen=True)
-class Prices:
-    meter: Meter
-    scenes: Sequence[Scene]
+class LatencyTable:
+    """This is the search's `Latencies`. Each distinct shape is timed when it is first asked for."""
+
+    def __init__(self, harness: Harness, context: Context, traces: Sequence[Trace]) -> None:
+        self._harness, self._context, self._traces = harness, context, traces
+        timer = Profiler if context.target.timing == "profiler" else WallClock
+        self._timer: OpTimer = Roofline() if harness.runtime.emulated else timer(harness, context)
 
     def seconds(self, op: Op, choice: Choice | None) -> dict[str, float]:
-        """By role: the op's own time under `OWN`, and the work that it can share."""
         choice = None if choice is None or choice.recipe.only_stores else choice
         total: dict[str, float] = {}
-        for scene in self.scenes:
-            if weight := scene.weight(op):
-                for role, seconds in self.meter.seconds(op, choice, scene).items():
-                    total[role] = total.get(role, 0) + weight * seconds
+        for trace in self._traces:
+            if runs := trace.runs(op):
+                for role, seconds in self._timer.seconds(op, choice, trace).items():
+                    total[role] = total.get(role, 0) + runs * seconds
         paid = {} if choice is None else choice.offer.prepares
         return {role: total.get(role, 0) for role in (OWN, *paid) if paid.get(role, True)}
 
-    def alone(self, op: Op, choice: Choice | None) -> float:
-        return sum(self.seconds(op, choice).values())
-
     def conversion(self, op: Op, tensor: str, form: Form) -> float:
-        """Of a tensor that `op` reads or makes, to or from fp32."""
         return sum(
-            scene.weight(op) * self.meter.conversion(tuple(scene.shapes.get(tensor, ())), form)
-            for scene in self.scenes
+            trace.runs(op) * self._timer.conversion(tuple(trace.shapes.get(tensor, ())), form)
+            for trace in self._traces
         )
 
+    def operations(self, op: Op) -> float:
+        return sum(trace.runs(op) * trace.operations(op) for trace in self._traces)
 
-def price_options(
-    study: Study, context: Context, menus: Sequence[Menu], scenes: Sequence[Scene]
-) -> Prices:
-    """Also strikes off the choices that cannot serve the objective, which saves their probes."""
-    ledger = study.ledger("prices", study.runtime.deployed_threads)
-    prices = Prices(choose_meter(study.runtime, context, ledger.entries), scenes)
-    tied = _tied_weights(menus)
-    open_menus = [menu for menu in menus if menu.choices]
-    for number, menu in enumerate(open_menus):
-        study.clock.check()
-        if number % (len(open_menus) // 50 + 1) == 0:
-            study.clock.advance(number / len(open_menus), "timing each kind of op")
-        _measure(study, menu, prices, tied)
-    ledger.save()
-    for menu in open_menus:
-        for choice in [] if menu.pinned else list(menu.choices):
-            if reason := _why_useless(study, choice, prices, tied):
-                menu.strike(choice, reason)
-    return prices
+    def check_kernel(self, choice: Choice) -> None:
+        """Ask the GPU's provider where it would place the op with this recipe."""
+        runtime, op = self._harness.runtime, choice.op
+        if runtime.gpu is None or (runtime.target.compiles_graph and class_of(op.node) != "low"):
+            return
+        if isinstance(fallen := self._nodes_on_cpu(op, choice), str):
+            raise UnfitError(fallen)
+        # Narrow storage costs nothing where the op falls to the CPU in fp32 as well.
+        if fallen and not (choice.recipe.only_stores and self._nodes_on_cpu(op, None)):
+            raise UnfitError(f"the provider has no kernel for it in {choice.recipe.precision}")
 
+    def _nodes_on_cpu(self, op: Op, choice: Choice | None) -> int | str:
+        recipe = None if choice is None else choice.recipe.name
+        task = PlacementTask(signature(op, None), recipe, self._context.keep_fp32_weights)
+        found: int | str = self._harness.store.result(task, partial(self._place, op, choice))
+        return found
 
-def _measure(study: Study, menu: Menu, prices: Prices, tied: set[str]) -> None:
-    op, taken = menu.op, dict[Recipe | None, float]()
-    for choice in list(menu.choices):
-        wanted = choice.recipe.computes_low or menu.pinned or _follows_tie(choice, tied)
-        if study.spec.objective == "coverage" and not wanted:
-            menu.strike(choice, menu.reason or "no recipe computes it in low precision")
-            continue
+    def _place(self, op: Op, choice: Choice | None) -> int | str:
+        trace = max(self._traces, key=lambda trace: trace.runs(op))
         try:
-            fastest = min([prices.alone(op, None), *taken.values()])
-            rough = taken.get(choice.recipe.refines, 0)
-            if (
-                study.spec.objective == "latency"
-                and rough > _HOPELESS * fastest
-                and not menu.pinned
-            ):
-                menu.choices.remove(choice)
-            else:
-                taken[choice.recipe] = prices.alone(op, choice)
-        except UnfitError as error:
-            menu.strike(choice, str(error))
-
-
-def _why_useless(study: Study, choice: Choice, prices: Prices, tied: set[str]) -> str | None:
-    offer = choice.offer
-    if study.spec.objective != "latency" or offer.reads or offer.writes:
-        return None  # an op inside a region pays off through its neighbours
-    if _follows_tie(choice, tied):
-        return None
-    if prices.alone(choice.op, choice) < prices.alone(choice.op, None):
-        return None
-    return "no recipe is faster than fp32 at its shapes"
-
-
-def _follows_tie(choice: Choice, tied: set[str]) -> bool:
-    return choice.recipe.only_stores and not tied.isdisjoint(choice.offer.weights)
-
-
-def _tied_weights(menus: Sequence[Menu]) -> set[str]:
-    """Lowering only one reader of these would make the model larger."""
-    readers: dict[tuple[str, str], set[str]] = {}
-    for menu in menus:
-        for name in menu.op.constants:
-            readers.setdefault((menu.op.member, name), set()).add(menu.op.node.op_type)
-    return {name for (_, name), op_types in readers.items() if len(op_types) > 1}
+            session = self._harness.runtime.for_timing(
+                isolate(op, choice, trace, self._context).path
+            )
+        except RUNTIME_FAULTS as error:
+            return f"it does not load alone: {explain_fault(error)}"
+        return list(session.placements().values()).count(CPU_PROVIDER)

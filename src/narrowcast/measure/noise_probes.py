@@ -4,35 +4,40 @@ The probe model adds an input to each tensor of interest. All of them are fed ze
 """
 
 import math
+import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.network import Network
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.probe_samples import ProbeBatch
-from narrowcast.measure.runner import Runner, write_drafts
+from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
-from narrowcast.pipeline.prepare import Study
+from narrowcast.recipes.context import Context, Memo
 from narrowcast.recipes.maths.ranges import Levels
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.runtime.sessions import RUNTIME_FAULTS
 from narrowcast.runtime.threads import parallel_map
 
 _MOST_NOISE_VALUES = 2**18
+"""Drawing noise for a large tensor would cost more than the run, so rows of it are repeated."""
 _FEWEST_NOISE_ROWS = 16
 _SILENCE = np.zeros((), np.float32)
 
 
 @dataclass(frozen=True)
 class NoiseSite:
-    """An op's result. Its probe gives a gain: drift per unit of `Recipe.local_error`."""
+    """Noise on an op's result gives its gain: the drift per unit of `Recipe.local_error`."""
 
     tensor: str
     op: Op
@@ -40,7 +45,7 @@ class NoiseSite:
     """The squared noise in one row. It is as large as the op's own errors, to act as they do."""
 
     def disturbance(self, shape: Array, rng: np.random.Generator) -> Array:
-        product = self.op.product
+        product, shape = self.op.product, shape if len(shape) else np.ones(1, np.int64)
         axis = 1 if product is not None and product.window is not None else len(shape) - 1
         others = np.delete(shape, axis)
         width, rows = int(shape[axis]), int(others.prod())
@@ -61,7 +66,7 @@ class NoiseSite:
 
 @dataclass(frozen=True)
 class RoundingSite:
-    """A tensor with fixed levels. Its probe gives the drift of really rounding it."""
+    """Really rounding a tensor to its fixed levels gives the drift that this causes."""
 
     tensor: str
     levels: Levels
@@ -74,6 +79,12 @@ class RoundingSite:
 Site = NoiseSite | RoundingSite
 
 
+class NoiseProbe(NamedTuple):
+    site: str
+    size: float
+    samples: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class _Tap:
     site: Site
@@ -83,63 +94,82 @@ class _Tap:
 
 
 def probe_sites(
-    study: Study, sites: Mapping[str, Site], samples: Sequence[ProbeBatch]
+    harness: Harness, context: Context, sites: Mapping[str, Site], batches: Sequence[ProbeBatch]
 ) -> dict[str, Array]:
-    if not sites:
-        return {}
-    tapped = {member: _tap(model, sites) for member, model in study.network.models.items()}
-    drafts = write_drafts({member: model for member, (model, _) in tapped.items()}, study.network)
-    runner, buckets = drafts.open(study.runtime.for_reference), len(study.buckets)
-    totals = {name: np.zeros(len(study.requirements) * buckets) for name in sites}
-    covered = np.zeros(buckets)
-    for number, sample in enumerate(samples):
-        if number >= len(study.strata) and study.clock.should_hurry(0.5):
+    """Each site's drift for each constraint, per unit of its size."""
+    store, clock, models = harness.store_for(context), harness.clock, Memo()
+    totals = {name: np.zeros(harness.constraints) for name in sites}
+    covered = np.zeros(harness.constraints)
+
+    def drifts(batch: Batch, name: str) -> Array:
+        def measure() -> Array:
+            model = models.get(None, lambda: _ProbeModel(harness, context.network, sites))
+            return model.drifts(batch, name)
+
+        return np.array(store.result(NoiseProbe(name, sites[name].size, batch.samples), measure))
+
+    for number, probe in enumerate(batches):
+        if number >= len(harness.split.groups) and clock.is_past(0.5):
             break
-        taps = tapped[runner.member(sample.batch)][1]
-        probe = _Prober(study, runner, taps, sample)
-        results = parallel_map(probe.drifts, taps)
-        for index, (name, drifts) in enumerate(zip(taps, results, strict=True)):
-            totals[name] += sample.spread(drifts, buckets)
-            study.clock.check()
+        results = parallel_map(partial(drifts, probe.batch), sites)
+        for index, (name, found) in enumerate(zip(sites, results, strict=True)):
+            totals[name] += probe.weigh(found)
+            clock.check()
             if index % 16 == 0:
-                done = (number + index / len(taps)) / len(samples)
-                study.clock.advance(0.9 * done, f"probing {len(sites)} tensors")
-        covered[sample.bucket] += sample.weight
-    whole = np.tile(covered, len(study.requirements))
-    return {name: total / whole / sites[name].size for name, total in totals.items()}
+                done = (number + index / len(sites)) / len(batches)
+                clock.advance(0.9 * done, f"probing {len(sites)} tensors")
+        covered += probe.weigh(np.ones(len(harness.requirements)))
+    return {name: total / covered / sites[name].size for name, total in totals.items()}
 
 
-class _Prober:
-    def __init__(
-        self,
-        study: Study,
-        runner: Runner,
-        taps: Mapping[str, _Tap],
-        sample: ProbeBatch,
-    ) -> None:
-        self._study, self._runner, self._taps = study, runner, taps
-        self._batch = sample.batch
-        model = study.network.models[runner.member(self._batch)]
-        self._outputs = [name_of(value) for value in model.graph.outputs]
-        self._silence = {tap.inlet: _SILENCE for tap in taps.values()}
-        self._seen = runner.run(self._batch, None, self._silence)
-        self._fp32 = self._declared(self._seen)
+class _ProbeModel:
+    def __init__(self, harness: Harness, network: Network, sites: Mapping[str, Site]) -> None:
+        tapped = {graph: _tap(model, sites) for graph, model in network.models.items()}
+        drafts = write_drafts({graph: model for graph, (model, _) in tapped.items()}, network)
+        self._harness, self._network, self._runner = harness, network, harness.reference(drafts)
+        self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
+        self._silent: tuple[Batch, Outputs, list[tuple[str, Outputs]]] | None = None
+        """The batch in hand, its result without noise, and all outputs of each of its runs."""
+        self._lock = threading.Lock()
 
-    def drifts(self, name: str) -> Array:
-        tap, batch, study = self._taps[name], self._batch, self._study
-        rng = np.random.default_rng([study.spec.seed, batch.samples[0], zlib.crc32(name.encode())])
-        seen = self._seen[tap.outlet]
-        if isinstance(tap.site, NoiseSite) and not len(seen):
-            seen = np.ones(1, np.int64)
-        feed = self._silence | {tap.inlet: tap.site.disturbance(seen, rng)}
+    def drifts(self, batch: Batch, name: str) -> Array:
+        harness = self._harness
+        with self._lock:
+            if self._silent is None or self._silent[0] is not batch:
+                self._silent = batch, *self._run_silently(batch)
+            _, fp32, runs = self._silent
+        if not any(name in self._taps[graph] for graph, _ in runs):
+            return np.zeros(len(harness.requirements))
+        rng = np.random.default_rng(
+            [harness.split.seed, batch.samples[0], zlib.crc32(name.encode())]
+        )
+        silent_outputs = (outputs for _, outputs in runs)
+
+        def run_graph(graph: str, feed: Feed) -> Outputs:
+            inlets, seen = self._silence(graph), next(silent_outputs)
+            if tap := self._taps[graph].get(name):
+                inlets[tap.inlet] = tap.site.disturbance(seen[tap.outlet], rng)
+            wanted = [name_of(value) for value in self._network.models[graph].graph.outputs]
+            outputs = self._runner.run_draft(graph, feed, wanted, inlets)
+            return self._runner.as_declared(graph, outputs)
+
         try:
-            outputs = self._declared(self._runner.run(batch, self._outputs, feed))
+            outputs = harness.workload.run(batch, run_graph)
         except RUNTIME_FAULTS:
-            return np.full(len(study.requirements), np.inf)
-        return drifts_of(study.requirements, outputs, self._fp32, batch)
+            return np.full(len(harness.requirements), np.inf)
+        return drifts_of(harness.requirements, outputs, fp32, batch)
 
-    def _declared(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self._runner.as_declared(self._batch, {n: outputs[n] for n in self._outputs})
+    def _run_silently(self, batch: Batch) -> tuple[Outputs, list[tuple[str, Outputs]]]:
+        runs: list[tuple[str, Outputs]] = []
+
+        def run_graph(graph: str, feed: Feed) -> Outputs:
+            runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
+            return self._runner.as_declared(*runs[-1])
+
+        return self._harness.workload.run(batch, run_graph), runs
+
+    def _silence(self, graph: str) -> dict[str, Array]:
+        return {tap.inlet: _SILENCE for tap in self._taps[graph].values()}
 
 
 def _tap(model: ir.Model, sites: Mapping[str, Site]) -> tuple[ir.Model, dict[str, _Tap]]:

@@ -3,51 +3,53 @@
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.network import Network
 from narrowcast.graph.walk import name_of, opset_of
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.scoring import Outputs, drifts_of
-from narrowcast.pipeline.prepare import Study
+from narrowcast.measure.scoring import drifts_of
 from narrowcast.recipes.kernels import listed_floats
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.targets.base import Target
 
 _SAME = 1e-6
 
 
-def can_raise(study: Study, member: str, opset: int) -> bool:
-    model, raised = study.network.models[member], study.network.at_opset(member, opset)
-    if raised is None:
+def can_raise(harness: Harness, network: Network, notes: list[str], graph: str, opset: int) -> bool:
+    """If the converted model is faulty, this also adds the reason to `notes`."""
+    if (raised := network.at_opset(graph, opset)) is None:
         return False
-    fault = _lost_node(study, model, raised) or _changed_answer(study, member, raised)
-    if fault:
-        study.notes.append(f"Recipes that need opset {opset} were left out: {fault}.")
+    fault = _lost_node(harness.runtime.target, network.models[graph], raised)
+    if fault := fault or _changed_outputs(harness, network, graph, raised):
+        notes.append(f"Recipes that need opset {opset} were left out: {fault}.")
     return fault is None
 
 
-def _lost_node(study: Study, model: ir.Model, raised: ir.Model) -> str | None:
+def _lost_node(target: Target, model: ir.Model, raised: ir.Model) -> str | None:
     successors = {name_of(node): node for node in raised.graph.all_nodes()}
     for node in model.graph.all_nodes():
         if (successor := successors.get(name_of(node))) is None:
             return f'node "{node.name}" would be replaced'
-        target = study.runtime.target
         had = listed_floats(target, node, opset_of(model))
         if not had <= listed_floats(target, successor, opset_of(raised)):
             return f"{node.op_type} would lose its {target.title} kernel"
     return None
 
 
-def _changed_answer(study: Study, member: str, raised: ir.Model) -> str | None:
-    stratum = next((each for each in study.strata if study.member(each) == member), None)
-    if stratum is None:
+def _changed_outputs(
+    harness: Harness, network: Network, graph: str, raised: ir.Model
+) -> str | None:
+    drafts = [write_drafts(m, network) for m in (network.models, network.models | {graph: raised})]
+    phases, batches = (
+        harness.reference(drafts[0]).phases,
+        map(harness.split.typical_batch, harness.split.groups),
+    )
+    batch = next((b for b in batches if any(phase.graph == graph for phase in phases(b))), None)
+    if batch is None:
         return "no sample can check it"
-    batch = study.typical_batch(stratum)
-
-    def answer(model: ir.Model) -> Outputs:
-        drafts = write_drafts({member: model}, study.network)
-        return drafts.open(study.runtime.for_reference).answer(batch)
-
     try:
-        before, after = answer(study.network.models[member]), answer(raised)
+        before, after = (harness.reference(files).run(batch) for files in drafts)
     except RUNTIME_FAULTS as error:
         return explain_fault(error)
-    drifts = drifts_of(study.requirements, after, before, batch)
+    drifts = drifts_of(harness.requirements, after, before, batch)
     return None if np.all(drifts < _SAME) else "its outputs would change"

@@ -1,48 +1,41 @@
-"""The few steering samples that probes run on."""
+"""Chooses the few steering samples that probes run on."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowcast.batch import Batch
-from narrowcast.measure.shapes import Scene, operations_per_sample
+from narrowcast.data.split import Split
 from narrowcast.metrics.base import Array
-from narrowcast.pipeline.prepare import Study
 
-FEW_PROBES = 40
-"""About how many probes of real choices a job makes."""
 _PASSES = 1.5
 _FREE_OPERATIONS = 1e11
-"""So little arithmetic takes no time worth saving."""
+"""So little arithmetic takes no time worth saving, so a tiny model gets steadier probes."""
 _MOST_SAMPLES = 32
 
 
 @dataclass(frozen=True)
 class ProbeBatch:
     batch: Batch
-    bucket: int
-    weight: float
-    """Its share of the bucket."""
+    weights: Array
+    """The share of each bucket that this batch stands for."""
 
-    def spread(self, drifts: Array, buckets: int) -> Array:
-        """Its part of the drift of every requirement and bucket."""
-        table = np.zeros((len(drifts), buckets))
-        table[:, self.bucket] = self.weight * drifts
-        return table.ravel()
+    def weigh(self, drifts: Array) -> Array:
+        """Turn a drift for each requirement into this batch's part of each constraint's drift."""
+        return np.where(self.weights > 0, np.outer(drifts, self.weights), 0).ravel()
 
 
-def choose_probe_samples(study: Study, scenes: Sequence[Scene], probes: int) -> list[ProbeBatch]:
-    """As many as let `probes` probes cost about one and a half passes over the data."""
-    free = _FREE_OPERATIONS / operations_per_sample(scenes, study.ops)
-    each = max(_PASSES * len(study.dataset), free) / max(probes, 1) / len(study.strata)
-    count = min(math.ceil(each), _MOST_SAMPLES)
+def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:
+    """Take as many samples of `operations` each as let the probes cost about 1.5 passes."""
+    affordable = max(_PASSES * len(split.dataset), _FREE_OPERATIONS / operations)
+    count = min(math.ceil(affordable / max(probes, 1) / len(split.groups)), _MOST_SAMPLES)
     chosen = []
-    for stratum in study.strata:
-        samples = stratum.steering[-count:]  # these did not calibrate
-        share = stratum.share * len(study.dataset) / len(study.buckets[stratum.bucket].samples)
-        for number, batch in enumerate(study.batches(samples)):
-            weight = share * len(batch.samples) / len(samples)
-            chosen.append((number, ProbeBatch(batch, stratum.bucket, weight)))
+    for group in split.groups:
+        samples = group.steering[-count:]  # these did not calibrate
+        share = group.share * len(split.dataset) / len(split.buckets[group.bucket].samples)
+        for number, batch in enumerate(split.batches(samples)):
+            weights = np.zeros(len(split.buckets))
+            weights[group.bucket] = share * len(batch.samples) / len(samples)
+            chosen.append((number, ProbeBatch(batch, weights)))
     return [probe for _, probe in sorted(chosen, key=lambda pair: pair[0])]

@@ -1,30 +1,25 @@
-"""How large a plan's loss could be on unseen data, judging by the steering samples."""
+"""Estimates how large a plan's loss could be on unseen data, judging by the steering samples."""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from narrowcast.measure.scoring import Column, Scores
-from narrowcast.metrics.base import TINY, Array
+from narrowcast.data.buckets import Bucket
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.scoring import SampleScores, Scores
+from narrowcast.metrics.base import TINY
 from narrowcast.metrics.bounds import estimate
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.pipeline.prepare import Study
+from narrowcast.search.loop import Assessment
+from narrowcast.spec import Spec
 
 _LEVEL, _Z = 0.95, 1.645
 
 
-@dataclass(frozen=True)
-class Assessment:
-    """Each array has an entry per requirement and bucket, for the worst output."""
-
-    losses: Array
-    risks: Array
-    drifts: Array
-
-
-def stand_in(requirement: Requirement, tuned: Column, fp32: Column) -> tuple[float, float] | None:
+def stand_in(
+    requirement: Requirement, tuned: SampleScores, fp32: SampleScores
+) -> tuple[float, float] | None:
     """The metric's smooth estimate of the loss, and its standard error."""
     losses = requirement.metric.stand_in(tuned.terms, fp32.terms, tuned.drifts)
     if losses is None:
@@ -33,7 +28,9 @@ def stand_in(requirement: Requirement, tuned: Column, fp32: Column) -> tuple[flo
     return float(losses.mean()) / unit, float(losses.std()) / math.sqrt(len(losses)) / unit
 
 
-def expected_loss(requirement: Requirement, tuned: Column, fp32: Column) -> tuple[float, float]:
+def expected_loss(
+    requirement: Requirement, tuned: SampleScores, fp32: SampleScores
+) -> tuple[float, float]:
     if (smooth := stand_in(requirement, tuned, fp32)) is not None:
         return smooth
     measured = estimate(requirement, tuned.terms, fp32.terms)
@@ -41,20 +38,23 @@ def expected_loss(requirement: Requirement, tuned: Column, fp32: Column) -> tupl
 
 
 def by_bucket(
-    study: Study, scores: Scores, fp32: Scores
-) -> Iterator[tuple[int, int, str, Column, Column]]:
+    buckets: Sequence[Bucket], scores: Scores, fp32: Scores
+) -> Iterator[tuple[int, int, str, SampleScores, SampleScores]]:
     """The requirement's and the bucket's positions, the output, and the rows of both models."""
     for (index, output), column in scores.items():
-        for number, bucket in enumerate(study.buckets):
+        for number, bucket in enumerate(buckets):
             if (chosen := np.isin(column.samples, bucket.samples)).any():
                 yield index, number, output, column.rows(chosen), fp32[index, output].rows(chosen)
 
 
-def assess(study: Study, scores: Scores, fp32: Scores, calibrated: Collection[int]) -> Assessment:
-    shape = len(study.requirements), len(study.buckets)
+def assess(
+    harness: Harness, spec: Spec, scores: Scores, fp32: Scores, calibrated: Collection[int]
+) -> Assessment:
+    """Each constraint counts with its worst output."""
+    shape = len(harness.requirements), len(harness.split.buckets)
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
-    for index, bucket, _, tuned, reference in by_bucket(study, scores, fp32):
-        loss, risk = _risk(study, study.requirements[index], tuned, reference, calibrated)
+    for index, bucket, _, tuned, reference in by_bucket(harness.split.buckets, scores, fp32):
+        loss, risk = _risk(spec, harness.requirements[index], tuned, reference, calibrated)
         place = index, bucket
         losses[place], risks[place] = max(losses[place], loss), max(risks[place], risk)
         drifts[place] = max(drifts[place], tuned.drifts.mean())
@@ -62,7 +62,11 @@ def assess(study: Study, scores: Scores, fp32: Scores, calibrated: Collection[in
 
 
 def _risk(
-    study: Study, requirement: Requirement, tuned: Column, fp32: Column, calibrated: Collection[int]
+    spec: Spec,
+    requirement: Requirement,
+    tuned: SampleScores,
+    fp32: SampleScores,
+    calibrated: Collection[int],
 ) -> tuple[float, float]:
     measured, smooth = (
         estimate(requirement, tuned.terms, fp32.terms),
@@ -84,15 +88,15 @@ def _risk(
         if smooth is not None:  # a loss below its stand-in is partly real and partly luck
             risk = measured.loss + (unseen(smooth[0]) - smooth[0]) + margin
             risk = max(risk, (risk + unseen(smooth[0]) + _Z * smooth[1]) / 2)
-    if (level := study.spec.confidence) is not None:
-        scale = study.spec.holdout / (1 - study.spec.holdout)
+    if (level := spec.confidence) is not None:
+        scale = spec.holdout / (1 - spec.holdout)
         likely = unseen(smooth[0] if smooth else measured.loss)
         risk = max(risk, likely + measured.upper(level, scale=scale) - measured.loss)
     return measured.loss, math.inf if math.isnan(risk) else risk
 
 
-def _overfit(column: Column, calibrated: Collection[int]) -> float:
-    """Repairs fit the calibration samples better than others."""
+def _overfit(column: SampleScores, calibrated: Collection[int]) -> float:
+    """Repairs fit the calibration samples better than others, so a trial looks too good."""
     fresh = ~np.isin(column.samples, list(calibrated))
     if fresh.sum() < 2 or not column.drifts.any():
         return 1.0

@@ -1,73 +1,86 @@
-"""Runs a batch on whichever model of a set takes it."""
+"""Runs a workload on one version of its models: the original, a candidate or a probe."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import onnx_ir as ir
 
-from narrowcast.batch import Batch
+from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.network import Network
 from narrowcast.graph.save import save_draft
+from narrowcast.recipes.context import Memo
 from narrowcast.runtime.sessions import Session
+from narrowcast.workloads.base import Phase, Workload
 
 
 @dataclass(frozen=True)
-class Files:
-    """Models on disk, by member."""
-
+class ModelFiles:
     paths: Mapping[str, Path]
+    """Each graph's file, by the graph's name."""
+    size: int
     prefixed: bool = False
-    """Drafts of a set have each member's name before the names of its values."""
-    size: int = 0
-
-    def open(self, opener: Callable[[Path], Session]) -> "Runner":
-        return Runner({member: opener(path) for member, path in self.paths.items()}, self.prefixed)
+    """In the drafts of a set of models, each value's name starts with its graph's."""
 
 
-@dataclass(frozen=True)
 class Runner:
-    sessions: Mapping[str, Session]
-    prefixed: bool
+    """A graph's session is opened when it is first needed."""
 
-    def member(self, batch: Batch) -> str:
-        return batch.member or next(iter(self.sessions))
+    def __init__(
+        self, files: ModelFiles, workload: Workload, opener: Callable[[Path], Session]
+    ) -> None:
+        self._files, self._workload, self._opener = files, workload, opener
+        self._sessions = Memo()
 
-    def feed(self, batch: Batch) -> dict[str, Any]:
-        prefix = self._prefix(batch)
-        return {prefix + name: value for name, value in batch.feed.items()}
+    def session(self, graph: str) -> Session:
+        return self._sessions.get(graph, lambda: self._opener(self._files.paths[graph]))
 
-    def run(
+    def load(self) -> Self:
+        """Open every graph now, to tell a model that does not load from one that does not run."""
+        for graph in self._files.paths:
+            self.session(graph)
+        return self
+
+    def run(self, batch: Batch) -> Outputs:
+        return self._workload.run(batch, self._run_graph)
+
+    def phases(self, batch: Batch) -> list[Phase]:
+        return self._workload.phases(batch, self._run_graph)
+
+    def run_draft(
         self,
-        batch: Batch,
+        graph: str,
+        feed: Feed,
         outputs: Sequence[str] | None = None,
-        further: Mapping[str, Any] | None = None,
+        further: Feed | None = None,
     ) -> dict[str, Any]:
-        """The outputs under the names that the draft gives them."""
-        feed = self.feed(batch) | dict(further or {})
-        return self.sessions[self.member(batch)].run(feed, outputs)
+        """Run one graph. `outputs`, the further inputs and the result have the draft's names."""
+        return self.session(graph).run(self.draft_feed(graph, feed) | dict(further or {}), outputs)
 
-    def answer(self, batch: Batch) -> dict[str, Any]:
-        return self.as_declared(batch, self.run(batch))
+    def draft_feed(self, graph: str, feed: Feed) -> dict[str, Any]:
+        return {self._prefix(graph) + name: value for name, value in feed.items()}
 
-    def as_declared(self, batch: Batch, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {name.removeprefix(self._prefix(batch)): value for name, value in outputs.items()}
+    def as_declared(self, graph: str, outputs: Outputs) -> Outputs:
+        return {name.removeprefix(self._prefix(graph)): value for name, value in outputs.items()}
 
-    def bind(self, batch: Batch) -> Callable[[], object]:
-        return self.sessions[self.member(batch)].bind(self.feed(batch))
+    def placements(self) -> dict[str, str]:
+        found = (self.session(graph).placements() for graph in self._files.paths)
+        return {node: provider for own in found for node, provider in own.items()}
 
-    def _prefix(self, batch: Batch) -> str:
-        return f"{batch.member}:" if self.prefixed else ""
+    def _run_graph(self, graph: str, feed: Feed) -> Outputs:
+        return self.as_declared(graph, self.run_draft(graph, feed))
+
+    def _prefix(self, graph: str) -> str:
+        return f"{graph}:" if self._files.prefixed else ""
 
 
-def write_drafts(models: Mapping[str, ir.Model], network: Network) -> Files:
-    paths, size = {}, 0
-    for member, model in models.items():
-        with tempfile.NamedTemporaryFile(
-            suffix=".onnx", dir=network.weights.folder, delete=False
-        ) as file:
-            paths[member] = Path(file.name)
-        size += save_draft(model, paths[member])
-    return Files(paths, len(network.models) > 1, size)
+def write_drafts(models: Mapping[str, ir.Model], network: Network) -> ModelFiles:
+    """Write the graphs alone. They point into the network's file of weights."""
+    paths, size, folder = {}, 0, network.weights.folder
+    for name, model in models.items():
+        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=folder, delete=False) as file:
+            paths[name] = Path(file.name)
+        size += save_draft(model, paths[name])
+    return ModelFiles(paths, size, prefixed=len(network.models) > 1)

@@ -1,4 +1,4 @@
-"""The shapes that each op meets in deployment, and how often it runs."""
+"""Traces the shapes that each op meets in deployment, and how often it runs."""
 
 import math
 from collections import Counter
@@ -6,28 +6,36 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.data.split import Stratum
+from narrowcast.data.split import SampleGroup
+from narrowcast.graph.network import Network
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import inputs_of, int_attribute, is_op, name_of
-from narrowcast.measure.runner import write_drafts
-from narrowcast.pipeline.prepare import Study
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.runner import Runner, write_drafts
 from narrowcast.recipes.ops import Op
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
+from narrowcast.workloads.base import Phase
 
 _BRANCH_BATCHES = 24
 """With control flow, one batch may not reach every op."""
 
 
-@dataclass(frozen=True)
-class Scene:
-    """A typical batch of one stratum."""
+class TraceTask(NamedTuple):
+    group: int
 
-    member: str
+
+@dataclass(frozen=True)
+class Trace:
+    """One phase of a typical batch of one group of samples."""
+
+    graph: str
     share: float
+    """How often this run happens per batch of the deployment."""
     samples: int
     shapes: dict[str, Shape]
     calls: dict[str, float]
@@ -41,14 +49,14 @@ class Scene:
     def elements(self, value: ir.Value | None) -> int:
         return math.prod(self.shape(value) or ())
 
-    def weight(self, op: Op) -> float:
-        """How often the op runs in this scene, per batch of the deployment."""
-        if op.member != self.member:
+    def runs(self, op: Op) -> float:
+        """How often the op runs with these shapes, per batch of the deployment."""
+        if op.member != self.graph:
             return 0.0
         return self.share * self.calls.get(op.name, 0.0 if op.in_body else 1.0)
 
     def operations(self, op: Op) -> float:
-        """Multiplications and additions in one run. A light op counts one per value."""
+        """The multiplications and additions in one run. A light op counts one per value."""
         node, made = op.node, sum(map(self.elements, op.node.outputs))
         first, second = (self.shape(value) or (1,) for value in [*node.inputs, None, None][:2])
         if is_op(node, "Conv"):
@@ -62,39 +70,51 @@ class Scene:
         return float(made)
 
 
-def trace_scenes(study: Study) -> list[Scene]:
-    ledger = study.ledger("scenes", study.rewrites)
-    if "scenes" not in ledger.entries:
-        ledger.entries["scenes"] = [vars(_trace(study, stratum)) for stratum in study.strata]
-        ledger.save()
-    return [Scene(**fields) for fields in ledger.entries["scenes"]]
+def trace_shapes(harness: Harness, network: Network) -> list[Trace]:
+    return [
+        Trace(**fields)
+        for number, group in enumerate(harness.split.groups)
+        for fields in harness.store.result(
+            TraceTask(number), partial(_trace, harness, network, group)
+        )
+    ]
 
 
-def operations_per_sample(scenes: Sequence[Scene], ops: Sequence[Op]) -> float:
-    return 1 + sum(s.weight(op) * s.operations(op) / s.samples for s in scenes for op in ops)
+def operations_per_sample(traces: Sequence[Trace], ops: Sequence[Op]) -> float:
+    return 1 + sum(t.runs(op) * t.operations(op) / t.samples for t in traces for op in ops)
 
 
-def _trace(study: Study, stratum: Stratum) -> Scene:
-    member = study.member(stratum)
-    model = study.network.models[member]
-    opener = partial(study.runtime.for_reference, profile=study.job.work_dir / "trace")
-    runner = write_drafts({member: model}, study.network).open(opener)
-    batches = [study.typical_batch(stratum)]
-    if any(op.in_body for op in study.ops if op.member == member):
-        batches += islice(study.batches(stratum.steering), _BRANCH_BATCHES)
-    for batch in batches:
-        runner.run(batch)
-    fed = runner.feed(batches[0]).items()
+def _trace(harness: Harness, network: Network, group: SampleGroup) -> list[dict[str, Any]]:
+    drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(group)
+    batches = [typical]
+    if any(node.graph is not network.models[name].graph for name, node in network.nodes()):
+        batches += islice(harness.split.batches(group.steering), _BRANCH_BATCHES)
+    opener = partial(harness.runtime.for_reference, profile=harness.work_dir / "trace")
+    traces = []
+    for phases in zip(*map(harness.reference(drafts).phases, batches), strict=False):
+        graph, share = phases[0].graph, group.share * phases[0].repeats
+        found = _profile(Runner(drafts, harness.workload, opener), network.models[graph], phases)
+        traces.append(vars(Trace(graph, share, len(typical.samples), *found)))
+    return traces
+
+
+def _profile(
+    runner: Runner, model: ir.Model, phases: Sequence[Phase]
+) -> tuple[dict[str, Shape], dict[str, float]]:
+    graph = phases[0].graph
+    for phase in phases:
+        runner.run_draft(graph, phase.feed)
+    fed = runner.draft_feed(graph, phases[0].feed).items()
     shapes = {name: value.shape for name, value in fed if isinstance(value, np.ndarray)}
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
-    runs = [run for run in finish_profile(runner.sessions[member]) if run.node in nodes]
+    runs = [run for run in finish_profile(runner.session(graph)) if run.node in nodes]
     for run in runs:
         _note_shapes(nodes[run.node], run, shapes)
-    calls = {name: count / len(batches) for name, count in Counter(r.node for r in runs).items()}
+    calls = {name: count / len(phases) for name, count in Counter(r.node for r in runs).items()}
     for mapper in (node for node in nodes.values() if is_op(node, "SequenceMap")):
         # ONNX Runtime expands this op, so its body runs under other names.
         calls |= {name_of(node): 1.0 for node in mapper.attributes["body"].as_graph().all_nodes()}
-    return Scene(member, stratum.share, len(batches[0].samples), shapes, calls)
+    return shapes, calls
 
 
 def _note_shapes(node: ir.Node, run: KernelRun, shapes: dict[str, Shape]) -> None:

@@ -1,15 +1,24 @@
-"""Measurements that later jobs can reuse, under keys that name all that they depend on."""
+"""Keeps each measurement as it ends, for later jobs and for this one if it is killed."""
 
 import hashlib
 import json
 import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from narrowcast.measure.cache import Cache
 
+Task = tuple[Any, ...]
+"""A named tuple that, with the store's scope, holds all that one measurement depends on."""
 _FORMAT = 1
 """Raise it when a measurement's meaning changes: older entries are then never asked for."""
+_SAVE_SECONDS = 1.0
+"""Results that follow each other faster than this are saved together."""
 
 
 def cache_key(kind: str, *facts: object) -> str:
@@ -17,24 +26,64 @@ def cache_key(kind: str, *facts: object) -> str:
     return f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:40]}"
 
 
-class Ledger:
-    """A JSON object that grows as jobs measure more."""
+class Journals:
+    """JSON objects in the cache. Thousands of tasks share one, which saves a file for each."""
 
-    def __init__(self, cache: Cache, key: str, folder: Path) -> None:
-        self._cache, self._key, self._folder = cache, key, folder
-        self.entries: dict[str, Any] = {}
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if cache.fetch(key, path := Path(scratch, key)):
-                try:
-                    self.entries = json.loads(path.read_text())
-                except ValueError:  # damaged: measure again
-                    self.entries = {}
-        self.reused = bool(self.entries)
-        self._saved = json.dumps(self.entries)
+    def __init__(self, cache: Cache, folder: Path) -> None:
+        self.cache, self._folder = cache, folder
+        self.reused = False
+        self._contents: dict[str, dict[str, Any]] = {}
+        self._unsaved: set[str] = set()
+        self._saved_at, self._lock = 0.0, threading.RLock()
+
+    def read(self, journal: str) -> dict[str, Any]:
+        with self._lock:
+            if journal not in self._contents:
+                self._contents[journal] = {}
+                # A damaged journal is as good as none: its tasks are measured again.
+                with tempfile.TemporaryDirectory(dir=self._folder) as scratch, suppress(ValueError):
+                    if self.cache.fetch(journal, path := Path(scratch, journal)):
+                        self._contents[journal] = json.loads(path.read_text())
+            return self._contents[journal]
+
+    def write(self, journal: str, key: str, value: object) -> None:
+        with self._lock:
+            self.read(journal)[key] = value
+            self._unsaved.add(journal)
+            if time.monotonic() - self._saved_at > _SAVE_SECONDS:
+                self.save()
 
     def save(self) -> None:
-        if (text := json.dumps(self.entries)) != self._saved:
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                (path := Path(scratch, self._key)).write_text(text)
-                self._cache.store(self._key, path)
-            self._saved = text
+        with self._lock, tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            while self._unsaved:
+                path = Path(scratch, self._unsaved.pop())
+                path.write_text(json.dumps(self._contents[path.name]))
+                self.cache.store(path.name, path)
+            self._saved_at = time.monotonic()
+
+
+@dataclass(frozen=True)
+class Store:
+    journals: Journals
+    scope: str | None = ""
+    """A digest of what all tasks here depend on. With None, nothing is kept or looked up."""
+
+    def within(self, *facts: object) -> "Store":
+        """A store for tasks that also depend on these facts."""
+        return (
+            self if self.scope is None else replace(self, scope=cache_key("", self.scope, *facts))
+        )
+
+    def key(self, task: Task) -> str:
+        return cache_key(type(task).__name__, self.scope, task)
+
+    def result(self, task: Task, measure: Callable[[], object]) -> Any:
+        """The task's result in JSON's types. It is measured only if no job has done so yet."""
+        journal, key = cache_key(f"{type(task).__name__}s", self.scope), self.key(task)
+        if self.scope is not None and key in (known := self.journals.read(journal)):
+            self.journals.reused = True
+            return known[key]
+        result = json.loads(json.dumps(measure(), default=lambda array: array.tolist()))
+        if self.scope is not None:
+            self.journals.write(journal, key, result)
+        return result

@@ -1,20 +1,17 @@
 """Applies a given plan, without a search."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowcast.errors import SpecError
-from narrowcast.measure.calibration import observe
-from narrowcast.measure.clock import Clock
+from narrowcast.measure.calibration import calibrate
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.scoring import BrokenOutputError, Examiner
-from narrowcast.measure.shapes import trace_scenes
-from narrowcast.metrics.base import Array
+from narrowcast.measure.scoring import BrokenOutputError, Scorer
+from narrowcast.measure.shapes import trace_shapes
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.prepare import Study, prepare_study
-from narrowcast.pipeline.tune import make_context, share_cores
+from narrowcast.pipeline.prepare import SAMPLING_OPTIONS, prepare
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
@@ -39,31 +36,29 @@ class Converted:
 
 def convert(job: Job, plan: Plan) -> Converted:
     """Of `job.spec`, only what shapes the samples counts. The data calibrates the recipes."""
-    kept = job.spec.model_dump(include={"batch_size", "seed", "holdout", "preprocessing"})
+    kept = job.spec.model_dump(include=SAMPLING_OPTIONS)
     options = kept | plan.model_dump(exclude={"format_version", "recipes"})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
-    with ExitStack() as resources:
-        study = prepare_study(replace(job, spec=spec), Clock(None, job.on_progress))
-        share_cores(study, resources)
-        wanted = _read(plan, study)
-        study.clock.enter("observe", "running the original model")
-        groups = [each.held_out[:_CHECKED_SAMPLES] for each in study.strata]
-        examiner = Examiner(study, groups, lambda done: None)
+    with prepare(replace(job, spec=spec)) as prepared:
+        harness, context = prepared.harness, prepared.context
+        wanted = _read(plan, context)
+        harness.clock.enter("observe", "running the original model")
+        groups = [group.held_out[:_CHECKED_SAMPLES] for group in harness.split.groups]
+        scorer = Scorer(harness, prepared.original, groups)
         recipes = list(dict.fromkeys(recipe for named in wanted.values() for recipe in named))
-        context = make_context(study)
-        observations, _ = observe(study, context, recipes, trace_scenes(study))
-        context = replace(context, observations=resources.enter_context(observations))
-        study.clock.enter("verify", "converting")
+        calibration = calibrate(harness, context, recipes, trace_shapes(harness, context.network))
+        context = replace(context, calibration=prepared.resources.enter_context(calibration))
+        harness.clock.enter("verify", "converting")
         choices = [_choose(op, named, context) for op, named in wanted.items()]
-        distance = _check(study, examiner, choices, context)
-        files = deliver(study, context, choices).everything
-    return Converted(files, len(choices), None if study.dataset.generated else distance)
+        distance = _check(harness, scorer, choices, context)
+        files = deliver(context, choices, job.work_dir, lower_io=plan.lower_io).everything
+    return Converted(files, len(choices), None if harness.split.dataset.generated else distance)
 
 
-def _read(plan: Plan, study: Study) -> dict[Op, list[Recipe]]:
+def _read(plan: Plan, context: Context) -> dict[Op, list[Recipe]]:
     """An entry may name a precision instead of a recipe: the first recipe that fits is taken."""
-    ops = {op.name: op for op in study.ops}
-    usable = recipes_for(study.runtime.target)
+    ops = {op.name: op for op in context.ops}
+    usable = recipes_for(context.target)
     wanted = {}
     for node, name in plan.recipes.items():
         if node not in ops:
@@ -94,13 +89,13 @@ def _choose(op: Op, recipes: Sequence[Recipe], context: Context) -> Choice:
     raise SpecError(f'{recipes[0].name} cannot apply to node "{op.name}", since {reason}: {remedy}')
 
 
-def _check(study: Study, examiner: Examiner, choices: Sequence[Choice], context: Context) -> float:
-    drafts = write_drafts(lower_models(choices, context, emulate=True), study.network)
+def _check(harness: Harness, scorer: Scorer, choices: Sequence[Choice], context: Context) -> float:
+    drafts = write_drafts(lower_models(choices, context, emulate=True), context.network)
     try:
-        scores = examiner.score(drafts.open(study.runtime.for_accuracy), lambda done: None)
+        scores = scorer.score(harness.deployed(drafts))
     except BrokenOutputError as error:
-        if study.dataset.generated:  # made-up inputs may lie far outside the real range
+        if harness.split.dataset.generated:  # made-up inputs may lie far outside the real range
             return float("inf")
         raise SpecError(f"the plan breaks this model ({error}): tune the model instead") from None
-    terms: list[Array] = [column.terms for column in scores.values()]
-    return max(map(study.requirements[0].metric.score, terms), default=0.0)
+    terms = [column.terms for column in scores.values()]
+    return max(map(harness.requirements[0].metric.score, terms), default=0.0)

@@ -1,100 +1,108 @@
-"""The search, from a job to its outcome."""
+"""Tunes a model, in the steps of docs/method.md."""
 
-import functools
-from contextlib import ExitStack
 from dataclasses import replace
 
-import numpy as np
-from threadpoolctl import threadpool_limits
-
-from narrowcast.measure.benchmark import choose_finalist
-from narrowcast.measure.calibration import calibration_samples, observe
-from narrowcast.measure.clock import Clock, OutOfTimeError
+from narrowcast.goals import GOALS
+from narrowcast.measure.calibration import calibrate, calibration_samples
+from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
-from narrowcast.measure.latency import price_options
-from narrowcast.measure.opsets import can_raise
-from narrowcast.measure.probe_samples import FEW_PROBES, choose_probe_samples
-from narrowcast.measure.scoring import Examiner
-from narrowcast.measure.sensitivity import probe_errors
-from narrowcast.measure.shapes import trace_scenes
+from narrowcast.measure.latency import LatencyTable
+from narrowcast.measure.probe_samples import choose_probe_batches
+from narrowcast.measure.scoring import Scorer
+from narrowcast.measure.sensitivity import measure_sensitivities
+from narrowcast.measure.shapes import operations_per_sample, trace_shapes
+from narrowcast.measure.trials import TrialRunner
+from narrowcast.pipeline.finalists import confirm_finalist
 from narrowcast.pipeline.job import Job, Outcome
-from narrowcast.pipeline.prepare import Study, prepare_study
-from narrowcast.recipes.context import Context
-from narrowcast.results.reporting import Findings, conclude, review_baseline
-from narrowcast.runtime.threads import CORES_PER_TASK
-from narrowcast.search.loop import Verifier
-from narrowcast.search.options import list_options, usable_recipes
+from narrowcast.pipeline.prepare import Prepared, prepare
+from narrowcast.report import Size
+from narrowcast.results.deliver import deliver_original
+from narrowcast.results.findings import Findings
+from narrowcast.results.reporting import build_report
+from narrowcast.search.attribution import MOST_PROBES
+from narrowcast.search.budget import Constraints
+from narrowcast.search.loop import DEFAULT_TRIALS, PlanSearch
+from narrowcast.search.options import check_pins, list_choices, usable_recipes
 from narrowcast.search.program import build_problem
+from narrowcast.search.pruning import prune
 from narrowcast.search.solver import Solver
-from narrowcast.validate.holdout import cannot_confirm, confirm
+from narrowcast.validate.baseline import review_baseline
+from narrowcast.validate.holdout import cannot_confirm
 
 
-def run_search(job: Job) -> Outcome:
-    clock, findings = Clock(job.spec.timeout, job.on_progress), Findings()
-    with ExitStack() as resources:
-        study = prepare_study(job, clock)
-        share_cores(study, resources)
+def run_tune(job: Job) -> Outcome:
+    with prepare(job) as prepared:
+        harness, original, findings = prepared.harness, prepared.original, Findings(prepared.notes)
+        trials = None
         try:
-            _find_plans(study, findings, resources)
+            trials = _set_up_search(job, prepared, findings)
+            if findings.search is not None:
+                harness.clock.enter("verify", "trying plans on the real model")
+                findings.search.run()
         except OutOfTimeError:
             findings.obstacle = f"the timeout of {job.spec.timeout:g} s ended the search"
-        clock.lift_deadline()
-        verifier = findings.verifier
-        if verifier is not None and (best := choose_finalist(study, verifier.passed())):
-            clock.enter("confirm", "checking the held-out samples")
-            findings.confirmation = confirm(study, verifier, best)
-        return conclude(study, findings)
+        harness.clock.lift_deadline()
+        if trials is not None:
+            confirm_finalist(job, prepared, trials, findings)
+
+        harness.clock.enter("confirm", "writing the report")
+        delivery = findings.delivery or deliver_original(
+            original, prepared.context.network if prepared.has_external_data else None, job.work_dir
+        )
+        tuned = delivery.files.size
+        size = Size(fp32_bytes=original.size, tuned_bytes=tuned, ratio=tuned / original.size)
+        report = build_report(findings, prepared.provenance, harness, prepared.context, size)
+        harness.clock.advance(1, "done")
+        return Outcome(report, delivery.everything)
 
 
-def _find_plans(study: Study, findings: Findings, resources: ExitStack) -> None:
-    clock = study.clock
+def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:
+    """Measure all that the solver needs. Returns None if there is nothing to search for."""
+    spec, goal, harness, context = (
+        job.spec,
+        GOALS[job.spec.objective],
+        prepared.harness,
+        prepared.context,
+    )
+    clock, split = harness.clock, harness.split
+
     clock.enter("observe", "running the original model")
-    steering = [stratum.steering for stratum in study.strata]
-    examiner = Examiner(study, steering, lambda d: clock.advance(0.4 * d, "running the original"))
-    review_baseline(study, examiner, findings)
-    if obstacle := cannot_confirm(study, examiner.fp32):
+    steering = [group.steering for group in split.groups]
+    scorer = Scorer(
+        harness, prepared.original, steering, clock.reporter("running the original", 0.4)
+    )
+    if not split.dataset.generated:
+        findings.warnings, findings.baselines = review_baseline(harness.requirements, scorer)
+    if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32):
         findings.obstacle = obstacle
-        return
-    scenes, context = trace_scenes(study), make_context(study)
-    observations, findings.reused_cache = observe(study, context, usable_recipes(study), scenes)
-    context = replace(context, observations=resources.enter_context(observations))
+        return None
+    traces = trace_shapes(harness, context.network)
+    calibration = calibrate(harness, context, usable_recipes(spec), traces)
+    context = replace(context, calibration=prepared.resources.enter_context(calibration))
 
     clock.enter("list", "listing each op's recipes")
-    findings.menus = menus = list_options(study, context, scenes)
+    ops = list_choices(context, spec, prepared.rules, lambda op: sum(t.runs(op) for t in traces))
+    findings.ops = ops
+    findings.warnings += check_pins(ops, context)
 
     clock.enter("price", "timing each kind of op")
-    prices = price_options(study, context, menus, scenes)
-    if not any(menu.choices for menu in menus):
-        return
+    latencies = LatencyTable(harness, context, traces)
+    prune(ops, goal, latencies, clock.reporter("timing each kind of op"))
+    if not any(each.choices for each in ops):
+        return None
 
-    clock.enter("probe", "estimating each recipe's error")
-    budgets = first_budgets(study, examiner)
-    errors = probe_errors(study, context, menus, scenes, budgets)
-    findings.reused_cache |= errors.reused
+    clock.enter("probe", "measuring each op's sensitivity")
+    budgets, operations = first_budgets(harness, scorer), operations_per_sample(traces, context.ops)
+    sensitivities = measure_sensitivities(harness, context, ops, operations, budgets)
 
     clock.enter("solve", "choosing a recipe for each op")
-    solver = Solver(build_problem(study, context, menus, prices, errors))
-
-    clock.enter("verify", "trying plans on the real model")
-    calibrated = [index for samples in calibration_samples(study, scenes) for index in samples]
-    samples = choose_probe_samples(study, scenes, FEW_PROBES)
-    findings.verifier = Verifier(study, context, solver, examiner, budgets, calibrated, samples)
-    findings.verifier.search()
-
-
-def make_context(study: Study) -> Context:
-    return Context(
-        network=study.network,
-        ops=study.ops,
-        target=study.runtime.target,
-        can_raise=functools.cache(functools.partial(can_raise, study)),
-        full_range_int8=study.spec.full_range_int8,
-        keep_fp32_weights=study.spec.keep_fp32_weights,
-        emulated=study.runtime.emulated,
+    constraints = Constraints.of(harness.requirements, len(split.buckets))
+    problem = build_problem(context, ops, goal, latencies, sensitivities, prepared.original.size)
+    calibrated = [index for own in calibration_samples(split, traces, context.ops) for index in own]
+    probe_batches = choose_probe_batches(split, operations, MOST_PROBES)
+    trials = TrialRunner(harness, context, spec, scorer, calibrated, probe_batches)
+    max_trials = spec.max_trials or DEFAULT_TRIALS
+    findings.search = PlanSearch(
+        Solver(problem), constraints, budgets, trials, max_trials, job.on_trial
     )
-
-
-def share_cores(study: Study, resources: ExitStack) -> None:
-    """Each lane gets its part of the cores for NumPy. Overflow is a finding here, not a warning."""
-    resources.enter_context(threadpool_limits(CORES_PER_TASK, user_api="blas"))
-    resources.enter_context(np.errstate(all="ignore"))
+    return trials

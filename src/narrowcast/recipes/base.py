@@ -11,6 +11,8 @@ from narrowcast.recipes.ops import Op
 from narrowcast.targets.base import Precision
 
 Form = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+Rounding = tuple[str, Form]
+"""A tensor's name, and the 8-bit form that it is rounded to."""
 NEEDS_CALIBRATION = "it needs calibration data"
 
 
@@ -37,6 +39,15 @@ class Offer:
     inherits_layout: bool = False
     """The op costs next to nothing if its input's producer is lowered too."""
     opset: int = 0
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return {**self.reads, **self.writes}
+
+    @property
+    def is_half(self) -> bool:
+        """Whether the op's arithmetic is in half precision."""
+        return not {"fp16", "bf16"}.isdisjoint(self.forms.values())
 
 
 class Recipe(ABC):

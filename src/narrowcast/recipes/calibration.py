@@ -13,12 +13,12 @@ import numpy as np
 
 from narrowcast.graph.weights import Array
 from narrowcast.recipes.maths.inputs import Feedback, InputStats
-from narrowcast.recipes.maths.ranges import Spread
+from narrowcast.recipes.maths.ranges import Distribution
 
 _INDEX = "index.json"
 
 
-class ObservationWriter:
+class CalibrationWriter:
     def __init__(self, path: Path) -> None:
         self._zip, self._lock = zipfile.ZipFile(path, "w"), threading.Lock()
         self._inputs: list[str] = []
@@ -33,10 +33,15 @@ class ObservationWriter:
                     self._add(f"{len(self._inputs)}/{field.name}", getattr(record, field.name))
             self._inputs.append(key)
 
-    def finish(self, spreads: Mapping[str, Spread]) -> None:
-        self._add("counts", np.array([spread.counts for spread in spreads.values()]))
-        self._add("bounds", np.array([(spread.low, spread.high) for spread in spreads.values()]))
-        self._zip.writestr(_INDEX, json.dumps({"inputs": self._inputs, "spreads": list(spreads)}))
+    def finish(self, distributions: Mapping[str, Distribution]) -> None:
+        self._add("counts", np.array([observed.counts for observed in distributions.values()]))
+        self._add(
+            "bounds",
+            np.array([(observed.low, observed.high) for observed in distributions.values()]),
+        )
+        self._zip.writestr(
+            _INDEX, json.dumps({"inputs": self._inputs, "distributions": list(distributions)})
+        )
         self._zip.close()
 
     def _add(self, name: str, array: Array) -> None:
@@ -44,19 +49,25 @@ class ObservationWriter:
             np.lib.format.write_array(file, array, allow_pickle=False)
 
 
-class Observations:
-    """Empty without a file. Covariances are large, so they are read only when they are used."""
+class Calibration:
+    """It is empty without a file. Covariances are large, so each is read only when it is used."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, key: str | None = "") -> None:
+        """`key` names these statistics in other keys. It is None if they cannot be repeated."""
+        self.key = key
         self._zip = None if path is None else zipfile.ZipFile(path)
         self._inputs: dict[str, int] = {}
-        self.spreads: dict[str, Spread] = {}
+        self.distributions: dict[str, Distribution] = {}
         self.input_stats = functools.cache(self._input_stats)
         if self._zip is not None:
             index = json.loads(self._zip.read(_INDEX))
             self._inputs = {key: number for number, key in enumerate(index["inputs"])}
-            found = zip(index["spreads"], self._read("bounds"), self._read("counts"), strict=True)
-            self.spreads = {n: Spread(float(b[0]), float(b[1]), counts) for n, b, counts in found}
+            found = zip(
+                index["distributions"], self._read("bounds"), self._read("counts"), strict=True
+            )
+            self.distributions = {
+                n: Distribution(float(b[0]), float(b[1]), counts) for n, b, counts in found
+            }
 
     def __enter__(self) -> Self:
         return self

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import opset_of
 from narrowcast.graph.weights import Array
-from narrowcast.recipes.calibration import Observations
+from narrowcast.recipes.calibration import Calibration
 from narrowcast.recipes.maths.inputs import InputStats
 from narrowcast.recipes.maths.rounding import Grid, Rounded, blank, round_matrix, sample_columns
 from narrowcast.recipes.ops import Op, Product, Weight
@@ -42,7 +42,7 @@ class Context:
     target: Target
     can_raise: Callable[[str, int], bool]
     """Whether a member still works at a later opset."""
-    observations: Observations = field(default_factory=Observations)
+    calibration: Calibration = field(default_factory=Calibration)
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     emulated: bool = False
@@ -63,7 +63,7 @@ class Context:
         return opset <= self.opset(op) or self.can_raise(op.member, opset)
 
     def stats(self, product: Product | None) -> InputStats | None:
-        return None if product is None else self.observations.input_stats(product.rows_key)
+        return None if product is None else self.calibration.input_stats(product.rows_key)
 
     def readers(self, product: Product) -> list[Product]:
         """All products that see the same rows, this one included."""
@@ -97,7 +97,7 @@ class Context:
             return blank(weight.shape, grid)
         if product is None or (stats := self.stats(product)) is None:
             return round_matrix(weight.matrix(), grid, mean=None, feedback=None, **further)
-        feedback = self.observations.feedback(product.rows_key)
+        feedback = self.calibration.feedback(product.rows_key)
         return round_matrix(weight.matrix(), grid, mean=stats.mean, feedback=feedback, **further)
 
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:

@@ -37,12 +37,12 @@ def range_fault(
     for name in tensors:
         if name in masked:
             return "a mask or another constant that is too large flows through it"
-        if (spread := context.observations.spreads.get(name)) is None:
+        if (values := context.calibration.distributions.get(name)) is None:
             continue
-        if spread.peak * headroom > largest:
-            return f"its values reach {spread.peak:.3g}, too close to overflow"
-        if 0 < spread.peak < smallest * headroom:
-            return f"its values stay below {spread.peak:.3g}, too close to underflow"
+        if values.peak * headroom > largest:
+            return f"its values reach {values.peak:.3g}, too close to overflow"
+        if 0 < values.peak < smallest * headroom:
+            return f"its values stay below {values.peak:.3g}, too close to underflow"
     faults = (constant_fault(name, tensor, dtype, context) for name, tensor in constants)
     return next(filter(None, faults), None)
 

@@ -22,6 +22,11 @@ class Choice:
     offer: Offer
 
 
+def recipe_names(choices: Sequence[Choice]) -> dict[str, str]:
+    """A plan as it is stored: the name of each op's recipe, by the op's name."""
+    return {choice.op.name: choice.recipe.name for choice in choices}
+
+
 def lower_models(
     choices: Sequence[Choice], context: Context, *, emulate: bool = False
 ) -> Mapping[str, ir.Model]:

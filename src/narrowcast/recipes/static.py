@@ -15,7 +15,7 @@ from narrowcast.graph.editor import Editor
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of, other_input
 from narrowcast.graph.weights import Array, constant_of, read
-from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
+from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe, Rounding
 from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.maths.activations import output_error
 from narrowcast.recipes.maths.ranges import FP8_MAX, Levels, fp8_levels, int8_levels
@@ -47,10 +47,12 @@ class Static(Recipe):
         reads, writes = self._borders(op, context)
         if not reads:
             return None
-        spreads = [context.observations.spreads.get(name) for name in self.ranged(op, context)]
-        if any(spread is None for spread in spreads):
+        distributions = [
+            context.calibration.distributions.get(name) for name in self.ranged(op, context)
+        ]
+        if any(observed is None for observed in distributions):
             return NEEDS_CALIBRATION
-        if not all(spread and spread.peak < _WIDEST_RANGE for spread in spreads):
+        if not all(observed and observed.peak < _WIDEST_RANGE for observed in distributions):
             return "its values include masks"
         if not context.reaches(op, opset := _OPSETS[self._form]):
             return f"the model cannot be raised to opset {opset}"
@@ -77,8 +79,8 @@ class Static(Recipe):
         if product.window is None and product.source not in region_tensors(context):
             levels = levels_of(product.source, self._form, context)
             excess = np.maximum(stats.highs - levels.round(stats.highs), 0).max(0) ** 2
-            noise = np.square(levels.round(stats.witnesses) - stats.witnesses).mean(0)
-            error += output_error(noise + excess / len(stats.witnesses), matrix)
+            noise = np.square(levels.round(stats.example_rows) - stats.example_rows).mean(0)
+            error += output_error(noise + excess / len(stats.example_rows), matrix)
         return error * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
@@ -164,17 +166,17 @@ class Static(Recipe):
 
 def rounded_at(tensor: str, context: Context) -> str:
     """The tensor whose levels this one has: itself, or the source of the movers that made it."""
-    while (source := _moved_from(context).get(tensor)) in context.observations.spreads:
+    while (source := _moved_from(context).get(tensor)) in context.calibration.distributions:
         tensor = source or tensor
     return tensor
 
 
 def levels_of(tensor: str, form: Form, context: Context) -> Levels:
     def choose() -> Levels:
-        spread = context.observations.spreads[rounded_at(tensor, context)]
+        observed = context.calibration.distributions[rounded_at(tensor, context)]
         if form == "fp8":
-            return fp8_levels(spread)
-        return int8_levels(spread, symmetric=not context.target.int8.integer_regions)
+            return fp8_levels(observed)
+        return int8_levels(observed, symmetric=not context.target.int8.integer_regions)
 
     return context.memo.get(("levels", tensor, form), choose)
 
@@ -196,6 +198,12 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
         return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
 
     return editor.derive(value, form, make)
+
+
+def roundings_of(offer: Offer, context: Context) -> list[Rounding]:
+    """The roundings inside an integer region that an offer relies on. Several ops may share one."""
+    narrow = [(tensor, form) for tensor, form in offer.forms.items() if form in ("int8", "fp8")]
+    return [(rounded_at(t, context), form) for t, form in narrow if t in region_tensors(context)]
 
 
 def region_tensors(context: Context) -> frozenset[str]:
@@ -234,7 +242,7 @@ def _least_scale(weight: Weight, context: Context) -> Array:
     """A nearly dead filter's scale must not be so small that its bias overflows int32."""
     least = np.zeros(weight.shape[0] * weight.shape[2])
     for product in context.users(weight) if context.target.int8.integer_regions else []:
-        if product.bias is not None and product.source in context.observations.spreads:
+        if product.bias is not None and product.source in context.calibration.distributions:
             step = levels_of(product.source, "int8", context).scale
             least = np.maximum(least, 2 * np.abs(product.bias) / np.float64(step * _WIDEST_BIAS))
     return np.asarray(least.reshape(weight.groups, -1), np.float32)

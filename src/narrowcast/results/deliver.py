@@ -3,79 +3,56 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from narrowcast.errors import DeviceError
 from narrowcast.graph.casts import lower_interface
+from narrowcast.graph.network import Network
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.save import save_final
-from narrowcast.measure.runner import Files, Runner
-from narrowcast.pipeline.prepare import Study
+from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.targets.base import CPU_PROVIDER
 
 
 @dataclass(frozen=True)
 class Delivery:
-    files: Files
+    files: ModelFiles
     everything: tuple[Path, ...]
     """The models and their external data."""
     lowered_io: list[str] = field(default_factory=list)
-    providers: dict[str, str] = field(default_factory=dict)
-    """On a real GPU, where each node ran."""
-
-    def placed(self, study: Study, runner: Runner) -> "Delivery":
-        if study.runtime.gpu is None:
-            return self
-        providers = {
-            node: provider
-            for session in runner.sessions.values()
-            for node, provider in session.placements().items()
-        }
-        if providers and set(providers.values()) == {CPU_PROVIDER}:
-            raise DeviceError(
-                "ONNX Runtime ran the whole model on the CPU: run `narrowcast doctor` to see why"
-            )
-        return replace(self, providers=providers)
 
 
-def deliver(study: Study, context: Context, choices: Sequence[Choice]) -> Delivery:
-    folder, names = _new_folder(study), study.network.original_names
-    paths, written, lowered = {}, [], []
-    for member, model in lower_models(choices, context).items():
-        if study.spec.lower_io:
-            lowered += [names.get(name, name) for name in lower_interface(model)]
+def deliver(
+    context: Context, choices: Sequence[Choice], work_dir: Path, *, lower_io: bool
+) -> Delivery:
+    folder, names = _new_folder(work_dir), context.network.original_names
+    written, lowered = [], []
+    for name, model in lower_models(choices, context).items():
+        if lower_io:
+            lowered += [names.get(value, value) for value in lower_interface(model)]
             drop_unused(model)
-        paths[member] = folder / member
-        written += save_final(model, paths[member], names)
-    size = sum(path.stat().st_size for path in written)
-    return Delivery(Files(paths, size=size), tuple(written), lowered)
+        written += save_final(model, folder / name, names)
+    return _delivery({name: folder / name for name in context.network.models}, written, lowered)
 
 
-def deliver_original(study: Study) -> Delivery:
+def deliver_original(original: ModelFiles, network: Network | None, work_dir: Path) -> Delivery:
     """A lone file is copied byte for byte. External data is gathered, as for a tuned model."""
-    if study.external_data:
-        return _gathered(study)
-    folder = _new_folder(study)
-    paths = {
-        member: Path(shutil.copyfile(path, folder / member))
-        for member, path in study.original.paths.items()
-    }
-    return Delivery(Files(paths, size=study.original.size), tuple(paths.values()))
+    folder, written = _new_folder(work_dir), []
+    for name, path in original.paths.items():
+        if network is not None:
+            written += save_final(
+                network.models[name].clone(), folder / name, network.original_names
+            )
+        else:
+            written.append(Path(shutil.copyfile(path, folder / name)))
+    return _delivery({name: folder / name for name in original.paths}, written, [])
 
 
-def _gathered(study: Study) -> Delivery:
-    folder, network = _new_folder(study), study.network
-    written = [
-        path
-        for member, model in network.models.items()
-        for path in save_final(model.clone(), folder / member, network.original_names)
-    ]
+def _delivery(paths: dict[str, Path], written: list[Path], lowered: list[str]) -> Delivery:
     size = sum(path.stat().st_size for path in written)
-    return Delivery(Files({m: folder / m for m in network.models}, size=size), tuple(written))
+    return Delivery(ModelFiles(paths, size), tuple(written), lowered)
 
 
-def _new_folder(study: Study) -> Path:
-    return Path(tempfile.mkdtemp(prefix="result-", dir=study.job.work_dir))
+def _new_folder(work_dir: Path) -> Path:
+    return Path(tempfile.mkdtemp(prefix="result-", dir=work_dir))

@@ -1,8 +1,8 @@
 """Says for each op what was chosen and why."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +10,13 @@ import onnx_ir as ir
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import name_of
 from narrowcast.metrics.base import Array
-from narrowcast.pipeline.prepare import Study
+from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.report import OpResult
-from narrowcast.search.loop import Verifier
-from narrowcast.search.options import Menu
-from narrowcast.search.solver import Cost, Option, Solution, Solver
+from narrowcast.results.findings import Findings
+from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.options import OpChoices
+from narrowcast.search.solver import Cost, Option, Solution
 from narrowcast.targets.base import Precision
 
 UNCHANGED = "unchanged"
@@ -23,46 +24,30 @@ _OWN_PRECISIONS: dict[ir.DataType | None, Precision] = {
     ir.DataType.FLOAT16: "fp16",
     ir.DataType.BFLOAT16: "bf16",
 }
-_BEST = {"latency": "the fastest", "size": "the smallest", "coverage": "a low-precision"}
 
 
-@dataclass(frozen=True)
-class _Share:
-    """An option's own cost, with its part of what it shares."""
-
-    errors: Array
-    seconds: float
-    size: float
-
-
-def explain_ops(
-    study: Study,
-    menus: Sequence[Menu],
-    verifier: Verifier | None,
-    solution: Solution | None,
-    providers: Mapping[str, str],
-) -> list[OpResult]:
-    """Without a solution, every op is reported as it was."""
-    explainer = None
-    if verifier is not None and solution is not None:
-        explainer = _Explainer(study, verifier, solution)
+def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
+    """Without a winner, every op is reported as it was."""
+    explainer, providers = None, findings.providers
+    if findings.search is not None and findings.winner is not None:
+        explainer = _Explainer(findings.search, findings.winner)
     results = []
-    for menu in menus:
-        op, dtype = menu.op, _float_type(menu.op)
+    for listed in findings.ops or [OpChoices(op, reason=findings.obstacle) for op in context.ops]:
+        op, dtype = listed.op, _float_type(listed.op)
         if dtype is None:
             continue
-        name = study.network.original_name(op.node)
+        name = context.network.original_name(op.node)
         result = OpResult(
             name=op.name,
             op_type=op.node.op_type,
             precision=_OWN_PRECISIONS.get(dtype, "fp32"),
             recipe=UNCHANGED,
-            reason=_without_choice(study, menu, dtype),
-            precisions=sorted(menu.offered),
+            reason=_without_choice(listed, dtype, context.target.name),
+            precisions=sorted(listed.offered),
             provider=providers.get(op.name, providers.get(name)),
         )
-        if explainer is not None and menu.choices:
-            result = result.model_copy(update=explainer.describe(menu))
+        if explainer is not None and listed.choices:
+            result = result.model_copy(update=explainer.describe(listed))
         results.append(result)
     return results
 
@@ -76,91 +61,89 @@ def _float_type(op: Op) -> ir.DataType | None:
     return next(iter(floats), None)
 
 
-def _without_choice(study: Study, menu: Menu, dtype: ir.DataType) -> str:
-    node = menu.op.node
+def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
+    node = listed.op.node
     if dtype != FLOAT:
         return f"the model already has it in {dtype.name.lower()}"
-    if menu.rule is not None and menu.rule.precisions == {"fp32"}:
-        return f"{menu.rule.rule} keeps it in fp32"
-    if menu.choices:
+    if listed.rule is not None and listed.rule.precisions == {"fp32"}:
+        return f"{listed.rule.rule} keeps it in fp32"
+    if listed.choices:
         return "no plan was accepted"
-    if menu.reason is not None:
-        return menu.reason
+    if listed.reason is not None:
+        return listed.reason
     if node.domain:
         return f"operators of the domain {node.domain} are left alone"
-    return f'no allowed recipe applies to this {node.op_type} on target "{study.spec.target}"'
+    return f'no allowed recipe applies to this {node.op_type} on target "{target}"'
 
 
 class _Explainer:
-    def __init__(self, study: Study, verifier: Verifier, solution: Solution) -> None:
-        self._study, self._verifier, self._solution = study, verifier, solution
-        self._solver: Solver = verifier.solver
+    def __init__(self, search: PlanSearch, winner: Candidate) -> None:
+        self._solver, self._banned, self._budgets = search.solver, search.banned, search.budgets
+        self._solution = solution = winner.solution
+        self._is_timed = winner.timing is not None
         self._before = self._shares(self._solver.fp32)
         self._after = self._shares(solution)
         self._total = self._of_budget(solution.cost.errors, np.sum) or 1.0
 
-    def describe(self, menu: Menu) -> dict[str, object]:
-        op = menu.op
+    def describe(self, listed: OpChoices) -> dict[str, object]:
+        op = listed.op
         option, before, after = self._solution.picks[op], self._before[op], self._after[op]
         if option.choice is None:
-            return {"reason": self._why_fp32(menu)}
-        timed = not self._study.runtime.emulated
+            return {"reason": self._why_fp32(listed)}
         absorbs = op.tail is not None and not option.choice.recipe.only_stores
         return {
             "precision": option.choice.recipe.precision,
             "recipe": option.choice.recipe.name,
-            "reason": self._why_lowered(menu, option),
+            "reason": self._why_lowered(listed, option),
             "error_share": self._of_budget(after.errors, np.sum) / self._total,
-            "time_saved_ms": 1000 * (before.seconds - after.seconds) if timed else None,
+            "time_saved_ms": 1000 * (before.seconds - after.seconds) if self._is_timed else None,
             "bytes_saved": round(before.size - after.size),
             "merged": [name_of(op.tail)] if absorbs else [],
         }
 
-    def _why_fp32(self, menu: Menu) -> str:
-        for choice in menu.choices:
-            if (cause := self._verifier.banned.get(choice)) is not None:
+    def _why_fp32(self, listed: OpChoices) -> str:
+        for choice in listed.choices:
+            if (cause := self._banned.get(choice)) is not None:
                 return f"with {choice.recipe.name}, {cause}"
-        options = self._solver.problem.options[menu.op]
+        options = self._solver.problem.options[listed.op]
         useful = [o for o in options[1:] if self._value(o) < self._value(options[0])]
         least = min((self._error(option) for option in useful), default=0.0)
         if least > 0.005:
             return f"its safest useful recipe would take {_percent(least)} of the error budget"
         return "lowering it would save too little to pay for its conversions and its error"
 
-    def _why_lowered(self, menu: Menu, option: Option) -> str:
-        if menu.pinned and menu.rule is not None:
-            return f"{menu.rule.rule} asks for it"
-        options = self._solver.problem.options[menu.op]
+    def _why_lowered(self, listed: OpChoices, option: Option) -> str:
+        if listed.pinned and listed.rule is not None:
+            return f"{listed.rule.rule} asks for it"
+        options = self._solver.problem.options[listed.op]
         best = min(options, key=self._value)
         if best.choice is None and self._value(best) < self._value(option):
             return "it follows its neighbours, which saves conversions"
         if best.choice is None or self._value(best) >= 0.99 * self._value(option):
-            return f"{_BEST[self._study.spec.objective]} recipe, and within the error budget"
+            return f"{self._solver.problem.goal.superlative} recipe, and within the error budget"
         share = _percent(self._error(best))
         return f"{best.choice.recipe.name} is cheaper, but would take {share} of the error budget"
 
     def _own(self, option: Option) -> Cost:
         return replace(option.cost, errors=self._solver.errors_of(option))
 
-    def _costs(self, option: Option) -> list[_Share]:
+    def _costs(self, option: Option) -> list[Cost]:
         needs = [need for need in option.needs if not _is_form(need)]
-        costs = [self._own(option), *(self._solver.problem.needs[need] for need in needs)]
-        return [_Share(cost.errors, cost.seconds, cost.size) for cost in costs]
+        return [self._own(option), *(self._solver.problem.needs[need] for need in needs)]
 
     def _value(self, option: Option) -> float:
-        objective, costs = self._study.spec.objective, self._costs(option)
-        if objective == "coverage":
-            return option.cost.neglect
-        return sum(cost.seconds if objective == "latency" else cost.size for cost in costs)
+        resource = self._solver.problem.goal.minimises
+        return float(sum(getattr(cost, resource) for cost in self._costs(option)))
 
     def _error(self, option: Option) -> float:
         return sum(self._of_budget(cost.errors, np.max) for cost in self._costs(option))
 
     def _of_budget(self, errors: Array, reduce: Callable[[Array], float]) -> float:
         with np.errstate(over="ignore"):
-            return min(float(reduce(errors / self._verifier.budgets)), 1e30)
+            return min(float(reduce(errors / self._budgets)), 1e30)
 
-    def _shares(self, solution: Solution) -> dict[Op, _Share]:
+    def _shares(self, solution: Solution) -> dict[Op, Cost]:
+        """Each op's own cost, with its part of what it shares."""
         provided = {need for option in solution.picks.values() for need in option.provides}
         users = Counter(need for option in solution.picks.values() for need in option.needs)
         shares = {}
@@ -169,7 +152,7 @@ class _Explainer:
             parts += [
                 (self._solver.problem.needs[n], users[n]) for n in option.needs if n not in provided
             ]
-            shares[op] = _Share(
+            shares[op] = Cost(
                 np.sum([cost.errors / count for cost, count in parts], axis=0),
                 sum(cost.seconds / count for cost, count in parts),
                 sum(cost.size / count for cost, count in parts),

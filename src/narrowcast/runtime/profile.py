@@ -1,9 +1,8 @@
 """Reads what ONNX Runtime's profiler recorded."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from narrowcast.runtime.sessions import Session
 
@@ -11,8 +10,7 @@ Shape = tuple[int, ...]
 _SUFFIX = "_kernel_time"
 
 
-@dataclass(frozen=True)
-class KernelRun:
+class KernelRun(NamedTuple):
     node: str
     op_type: str
     seconds: float

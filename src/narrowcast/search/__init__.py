@@ -1,1 +1,1 @@
-"""Probe, price, solve and verify."""
+"""Chooses a recipe for each op. No session is opened here: measurements are handed in."""

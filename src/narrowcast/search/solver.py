@@ -1,32 +1,26 @@
-"""Step 7: the least cost within the error budgets, as a mixed-integer program.
+"""Finds the least cost within the error budgets, as a mixed-integer program.
 
 There is a binary variable per op and option. What options can share is a *need*, with a variable
 of its own: a stored weight, a converted tensor, a prepared input. A need is paid once, and not at
 all if the chosen option of the tensor's producer provides it.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, sparse
 
+from narrowcast.goals.base import Goal
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.spec import Objective
 
-# The objective is a share of fp32's cost. Each aim has small weights on the others, so that
-# among nearly equal plans the safer, smaller or faster one wins: (seconds, size, neglect, error).
-# Size leaves the clock out, so that its plans are the same in every run.
-_WEIGHTS: dict[Objective, tuple[float, float, float, float]] = {
-    "latency": (1.0, 0.005, 0.0, 0.005),
-    "size": (0.0, 1.0, 0.0, 0.002),
-    "coverage": (1e-3, 1e-4, 1.0, 1e-5),
-}
 _OVERRUN = 1e3
-"""Per whole budget. A pinned op may leave no plan within it; the least overrun then wins."""
+"""Pins may leave no plan within a budget. This penalty then makes the least overrun win."""
 _LARGEST_SHARE = 1e3
+"""HiGHS rejects infinite or huge coefficients."""
 _SECONDS = 10.0
 
 
@@ -35,14 +29,14 @@ class Cost:
     errors: Array
     seconds: float = 0.0
     size: float = 0.0
-    work: float = 0.0
+    fp32_work: float = 0.0
     """The share of heavy arithmetic that stays in fp32."""
-    neglect: float = 0.0
-    """What the coverage objective minimises."""
+    uncovered: float = 0.0
+    """This is `fp32_work`, plus a little for each heavy op in fp32."""
 
     @property
     def amounts(self) -> tuple[float, float, float, float]:
-        return self.seconds, self.size, self.work, self.neglect
+        return self.seconds, self.size, self.fp32_work, self.uncovered
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +55,7 @@ class Problem:
     needs: Mapping[Hashable, Cost]
     required: Sequence[Hashable]
     ties: Sequence[Sequence[Op]]
-    objective: Objective
+    goal: Goal
     model_bytes: int
 
 
@@ -118,21 +112,22 @@ class Solver:
             }
         )
 
-    def revise(self, choice: Choice, errors: Array) -> None:
-        """Raise a choice's predicted errors, so that alone it causes at least `errors`."""
-        alone = self.only({choice})
-        missing = np.maximum(errors - alone.cost.errors, 0)
-        self._errors[self._column[alone.picks[choice.op]]] += missing
+    def add_errors(self, further: Mapping[Choice, Array]) -> None:
+        for option in self._options:
+            if option.choice is not None and option.choice in further:
+                self._errors[self._column[option]] += further[option.choice]
 
     def errors_of(self, option: Option) -> Array:
         return np.asarray(self._errors[self._column[option]])
 
     def value(self, cost: Cost) -> float:
-        """The objective alone: seconds, bytes of the whole model, or what stays in fp32."""
-        size = self.problem.model_bytes + cost.size - self.fp32.cost.size
-        return {"latency": cost.seconds, "size": size, "coverage": cost.neglect}[
-            self.problem.objective
-        ]
+        """What the goal minimises. A size is that of the whole model."""
+        whole = replace(cost, size=self.problem.model_bytes + cost.size - self.fp32.cost.size)
+        return float(getattr(whole, self.problem.goal.minimises))
+
+    def coverage(self, cost: Cost) -> float:
+        """The share of the heavy arithmetic that is in low precision."""
+        return float(np.clip(self.fp32.cost.fp32_work - cost.fp32_work, 0, 1))
 
     def _total(self, amounts: Array) -> Cost:
         used = amounts > 1e-9
@@ -141,14 +136,12 @@ class Solver:
     def _optimise(self, budgets: Array, banned: Collection[Choice], *, whole: bool) -> Array:
         with np.errstate(over="ignore"):
             shares = np.minimum(self._errors / budgets, _LARGEST_SHARE)
-        seconds, size, neglect, error = _WEIGHTS[self.problem.objective]
-        scales = [
-            seconds / (self.fp32.cost.seconds or 1),
-            size / self.problem.model_bytes,
-            0,
-            neglect,
-        ]
-        objective = self._amounts @ scales + error * shares.mean(1)
+        goal = self.problem.goal
+        weights = defaultdict(float, {**goal.tie_breaks, goal.minimises: 1.0})
+        # Each resource counts as a share of what fp32 takes.
+        seconds, size = self.fp32.cost.seconds or 1, self.problem.model_bytes
+        scales = [weights["seconds"] / seconds, weights["size"] / size, 0, weights["uncovered"]]
+        objective = self._amounts @ scales + weights["errors"] * shares.mean(1)
         count, limits = len(self._column), len(budgets)
         lower, upper = np.zeros(count + limits), np.r_[np.ones(count), np.full(limits, np.inf)]
         for options in self.problem.options.values():

@@ -1,20 +1,18 @@
-"""Step 9: the verdict of the held-out samples on the very files that the user gets."""
+"""Gives the verdict of the held-out samples on a finished model."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from narrowcast.measure.benchmark import choose_finalist
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import by_bucket, stand_in
-from narrowcast.measure.scoring import BrokenOutputError, Column, Examiner, Scores
-from narrowcast.measure.store import Ledger, cache_key
+from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.scoring import BrokenOutputError, SampleScores, Scorer, Scores
+from narrowcast.measure.store import cache_key
+from narrowcast.metrics.base import TINY, Pair
 from narrowcast.metrics.bounds import estimate
-from narrowcast.metrics.requirements import Requirement
-from narrowcast.pipeline.prepare import Study
-from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict
-from narrowcast.results.deliver import Delivery, deliver
-from narrowcast.search.loop import Candidate, Verifier, finite
+from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict, finite
 from narrowcast.validate import verdicts
 
 _CHANGED_SAMPLES = 10
@@ -28,57 +26,114 @@ class Evidence:
     changed: list[ChangedSample] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Confirmation:
-    """The default: no plan reached the held-out samples."""
+class HeldOutTest:
+    """Each model that it judges spends a share of the error rate, so only a few can be judged."""
 
-    winner: Candidate | None = None
-    delivery: Delivery | None = None
-    evidence: Evidence | None = None
-    """On the winner, or else on the last plan that was rejected."""
-    attempts: int = 0
-    jobs: int = 0
+    def __init__(self, harness: Harness, original: ModelFiles, confidence: float | None) -> None:
+        self._harness, self._confidence, self.attempts = harness, confidence, 0
+        groups = [group.held_out for group in harness.split.groups]
+        self._scorer = Scorer(harness, original, groups, lambda done: self._advance(done / 2))
 
+    @property
+    def is_spent(self) -> bool:
+        return self.attempts == len(verdicts.ERROR_SHARES)
 
-def confirm(study: Study, verifier: Verifier, first: Candidate) -> Confirmation:
-    def advance(done: float) -> None:
-        study.clock.advance(done, "checking the held-out samples")
+    def accepts(self, verdict: Verdict) -> bool:
+        return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
 
-    examiner = Examiner(
-        study, [stratum.held_out for stratum in study.strata], lambda d: advance(d / 2)
-    )
-    jobs, candidate, attempt = _count_job(study), first, 0
-    while True:
-        delivery = deliver(study, verifier.context, candidate.solution.choices)
-        # Under emulation only the twin can run, and a lowered interface takes other feeds.
-        files = candidate.files if study.runtime.emulated or delivery.lowered_io else delivery.files
-        runner = files.open(study.runtime.for_accuracy)
+    def judge(self, runner: Runner) -> Evidence:
+        level = verdicts.level_for(self.attempts, self._confidence or verdicts.DEFAULT_CONFIDENCE)
+        self.attempts += 1
+        changes: dict[int, float] = {}
+
+        def track(pair: Pair) -> None:
+            energy, squared_error, _ = pair.moments()
+            distances = np.sqrt(squared_error / np.maximum(energy, TINY))
+            for sample, distance in zip(pair.batch.samples, distances, strict=True):
+                changes[sample] = max(changes.get(sample, 0), float(distance))
+
         try:
-            scores = examiner.score(runner, lambda d: advance(0.5 + d / 2), track_changes=True)
-            evidence = _weigh(study, examiner, scores, attempt)
+            scores = self._scorer.score(runner, lambda done: self._advance(0.5 + done / 2), track)
         except BrokenOutputError:
-            evidence = Evidence("rejected")
-        attempt += 1
-        if _accepts(study, evidence.verdict):
-            return Confirmation(candidate, delivery.placed(study, runner), evidence, attempt, jobs)
-        del runner
-        safer = verifier.safer_than(candidate) if attempt < len(verdicts.ERROR_SHARES) else None
-        if safer is None or choose_finalist(study, [safer]) is None:
-            return Confirmation(None, None, evidence, attempt, jobs)
-        candidate = safer
+            return Evidence("rejected")
+        split, fp32 = self._harness.split, self._scorer.fp32
+        metrics = self._worst([(*key, own, fp32[key]) for key, own in scores.items()], level)
+        buckets = self._by_bucket(scores, level) if len(split.buckets) > 1 else []
+        every = [*metrics, *(result for bucket in buckets for result in bucket.metrics)]
+        most = sorted(changes.items(), key=lambda item: -item[1])[:_CHANGED_SAMPLES]
+        changed = [
+            ChangedSample(index=index, name=split.dataset.name(index), change=change)
+            for index, change in most
+            if math.isfinite(change)
+        ]
+        return Evidence(verdicts.weakest(r.verdict for r in every), metrics, buckets, changed)
+
+    def _advance(self, done: float) -> None:
+        self._harness.clock.advance(done, "checking the held-out samples")
+
+    def _by_bucket(self, scores: Scores, level: float) -> list[BucketResult]:
+        split = self._harness.split
+        parts = list(by_bucket(split.buckets, scores, self._scorer.fp32))
+        return [
+            BucketResult(
+                name=bucket.name,
+                samples=len(bucket.samples),
+                share=len(bucket.samples) / len(split.dataset),
+                pooled=list(bucket.pooled),
+                metrics=self._worst(own, level),
+            )
+            for number, bucket in enumerate(split.buckets)
+            if (own := [(i, name, t, f) for i, b, name, t, f in parts if b == number])
+        ]
+
+    def _worst(
+        self, entries: list[tuple[int, str, SampleScores, SampleScores]], level: float
+    ) -> list[MetricResult]:
+        """Each requirement's result on its worst output."""
+        results: dict[int, list[MetricResult]] = {}
+        for entry in entries:
+            results.setdefault(entry[0], []).append(self._result(*entry, level))
+        return [min(results[index], key=_badness) for index in sorted(results)]
+
+    def _result(
+        self, index: int, output: str, tuned: SampleScores, fp32: SampleScores, level: float
+    ) -> MetricResult:
+        requirement = self._harness.requirements[index]
+        measured, tolerance = estimate(requirement, tuned.terms, fp32.terms), requirement.tolerance
+        smooth = (stand_in(requirement, tuned, fp32) or (None,))[0]
+        verdict = verdicts.judge(measured, tolerance, level, smooth)
+        if self._harness.split.dataset.generated and verdict != "rejected":
+            verdict = "unverified"
+        is_open = verdict in ("likely", "inconclusive")
+        return MetricResult(
+            name=requirement.metric.name,
+            output=output,
+            tolerance=tolerance,
+            absolute=requirement.absolute,
+            fp32=finite(measured.fp32),
+            tuned=finite(measured.tuned),
+            loss=finite(measured.loss),
+            loss_lower=finite(measured.lower(level)),
+            loss_upper=finite(measured.upper(level)),
+            samples=measured.samples,
+            verdict=verdict,
+            samples_to_confirm=(
+                verdicts.samples_to_confirm(measured, tolerance, level, smooth) if is_open else None
+            ),
+        )
 
 
-def cannot_confirm(study: Study, fp32: Scores) -> str | None:
-    """With `confidence`: why not even a lossless plan could be accepted."""
-    if study.spec.confidence is None:
+def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> str | None:
+    """Why not even a lossless plan could be accepted at the confidence that the job demands."""
+    if confidence is None:
         return None
-    if study.dataset.generated:
+    if harness.split.dataset.generated:
         return "generated inputs cannot confirm a plan: give data, or drop the confidence level"
-    level = verdicts.level_for(0, study.spec.confidence)
-    for index, bucket, _, column, _ in by_bucket(study, fp32, fp32):
-        requirement = study.requirements[index]
-        held = sum(len(each.held_out) for each in study.strata if each.bucket == bucket)
-        rows = column.rows(np.arange(max(held, 1)) % len(column.samples))
+    level = verdicts.level_for(0, confidence)
+    for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
+        requirement = harness.requirements[index]
+        held = sum(len(group.held_out) for group in harness.split.groups if group.bucket == bucket)
+        rows = scores.rows(np.arange(max(held, 1)) % len(scores.samples))
         lossless = estimate(requirement, rows.terms, rows.terms)
         if verdicts.judge(lossless, requirement.tolerance, level, None) != "confirmed":
             needed = verdicts.samples_to_confirm(lossless, requirement.tolerance, level, None)
@@ -91,80 +146,14 @@ def cannot_confirm(study: Study, fp32: Scores) -> str | None:
     return None
 
 
-def _accepts(study: Study, verdict: Verdict) -> bool:
-    return verdict == "confirmed" or (study.spec.confidence is None and verdict != "rejected")
-
-
-def _count_job(study: Study) -> int:
-    held_out = [stratum.held_out for stratum in study.strata]
-    key = cache_key("holdout", study.model_sha256, study.data_sha256, held_out)
-    ledger = Ledger(study.job.cache, key, study.job.work_dir)
-    jobs: int = ledger.entries.get("jobs", 0) + 1
-    ledger.entries["jobs"] = jobs
-    ledger.save()
+def count_use(harness: Harness, model_sha256: str, data_sha256: str | None) -> int:
+    """Count this job among those that have met these held-out samples, and return their number."""
+    held_out, journals = [group.held_out for group in harness.split.groups], harness.store.journals
+    journal = cache_key("holdout", model_sha256, data_sha256, held_out)
+    jobs: int = journals.read(journal).get("jobs", 0) + 1
+    journals.write(journal, "jobs", jobs)
     return jobs
-
-
-def _weigh(study: Study, examiner: Examiner, scores: Scores, attempt: int) -> Evidence:
-    level = verdicts.level_for(attempt, study.spec.confidence or verdicts.DEFAULT_CONFIDENCE)
-
-    def worst(entries: list[tuple[int, str, Column, Column]]) -> list[MetricResult]:
-        results: dict[int, list[MetricResult]] = {}
-        for index, output, tuned, fp32 in entries:
-            result = _result(study, study.requirements[index], output, tuned, fp32, level)
-            results.setdefault(index, []).append(result)
-        return [min(results[index], key=_badness) for index in sorted(results)]
-
-    metrics = worst([(i, name, c, examiner.fp32[i, name]) for (i, name), c in scores.items()])
-    buckets = []
-    parts = list(by_bucket(study, scores, examiner.fp32)) if len(study.buckets) > 1 else []
-    for number, bucket in enumerate(study.buckets):
-        if results := worst([(i, name, t, f) for i, b, name, t, f in parts if b == number]):
-            buckets.append(
-                BucketResult(
-                    name=bucket.name,
-                    samples=len(bucket.samples),
-                    share=len(bucket.samples) / len(study.dataset),
-                    pooled=list(bucket.pooled),
-                    metrics=results,
-                )
-            )
-    every = [*metrics, *(result for bucket in buckets for result in bucket.metrics)]
-    most = sorted(examiner.changes.items(), key=lambda item: -item[1])[:_CHANGED_SAMPLES]
-    changed = [
-        ChangedSample(index=index, name=study.dataset.name(index), change=change)
-        for index, change in most
-        if math.isfinite(change)
-    ]
-    return Evidence(verdicts.weakest(result.verdict for result in every), metrics, buckets, changed)
 
 
 def _badness(result: MetricResult) -> tuple[int, float]:
     return verdicts.rank(result.verdict), -(math.inf if result.loss is None else result.loss)
-
-
-def _result(
-    study: Study, requirement: Requirement, output: str, tuned: Column, fp32: Column, level: float
-) -> MetricResult:
-    measured, tolerance = estimate(requirement, tuned.terms, fp32.terms), requirement.tolerance
-    smooth = (stand_in(requirement, tuned, fp32) or (None,))[0]
-    verdict = verdicts.judge(measured, tolerance, level, smooth)
-    if study.dataset.generated and verdict != "rejected":
-        verdict = "unverified"
-    is_open = verdict in ("likely", "inconclusive")
-    return MetricResult(
-        name=requirement.metric.name,
-        output=output,
-        tolerance=tolerance,
-        absolute=requirement.absolute,
-        fp32=finite(measured.fp32),
-        tuned=finite(measured.tuned),
-        loss=finite(measured.loss),
-        loss_lower=finite(measured.lower(level)),
-        loss_upper=finite(measured.upper(level)),
-        samples=measured.samples,
-        verdict=verdict,
-        samples_to_confirm=(
-            verdicts.samples_to_confirm(measured, tolerance, level, smooth) if is_open else None
-        ),
-    )

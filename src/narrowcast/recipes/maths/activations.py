@@ -30,7 +30,7 @@ def batch_noise(stats: InputStats, factor: Array, copies: Array | None = None) -
 def row_noise(stats: InputStats, factor: Array, block: int | None = None) -> Array:
     """Per channel, the squared error with a symmetric range per row, or per block of a row."""
     channels = len(factor)
-    sizes = np.abs(stats.witnesses) * _inverse(factor)
+    sizes = np.abs(stats.example_rows) * _inverse(factor)
     peaks = np.maximum.reduceat(sizes, np.arange(0, channels, block or channels), axis=1)
     squared_steps = np.square(peaks / 127, dtype=np.float64).mean(0)
     return step_noise(stats, squared_steps.repeat(block or channels)[:channels] * factor**2)

@@ -11,7 +11,7 @@ from scipy import linalg
 from narrowcast.graph.weights import Array
 
 _MASSIVE = 5.0
-_MOST_WITNESSES = 128
+_MOST_EXAMPLES = 128
 _FEWEST_ROWS = 16
 _MOST_CORRELATED = 2**27
 
@@ -26,7 +26,7 @@ class InputStats:
     lows: Array
     highs: Array
     """[batches, channels]: each batch's exact range."""
-    witnesses: Array
+    example_rows: Array
     """[rows, channels]: some rows of the first group."""
 
     @property
@@ -47,7 +47,7 @@ class Feedback:
 def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedback | None]:
     """From a sample of [rows, groups, channels], in random order. Changes `rows`."""
     rows *= _row_weights(rows)[:, None, None]
-    held = max(min(len(rows) // 8, _MOST_WITNESSES), 1)
+    held = max(min(len(rows) // 8, _MOST_EXAMPLES), 1)
     mean = rows.mean(0)
     power = np.einsum("rgk,rgk->gk", rows, rows) / len(rows)
     innovation, feedback = power, None
@@ -60,8 +60,8 @@ def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedb
             innovation = unseen
         else:
             feedback = None
-    witnesses = rows[:_MOST_WITNESSES, 0].copy()
-    return InputStats(mean, power, innovation, lows, highs, witnesses), feedback
+    example_rows = rows[:_MOST_EXAMPLES, 0].copy()
+    return InputStats(mean, power, innovation, lows, highs, example_rows), feedback
 
 
 def _row_weights(rows: Array) -> Array:

@@ -17,14 +17,14 @@ FP8_MAX = 448.0
 
 
 @dataclass(frozen=True)
-class Spread:
+class Distribution:
     low: float
     high: float
     """Of the finite values."""
     counts: Array
 
     @classmethod
-    def of(cls, tensor: Array, rng: np.random.Generator | None) -> "Spread":
+    def of(cls, tensor: Array, rng: np.random.Generator | None) -> "Distribution":
         """Without `rng` there is no histogram, which half precision does not need."""
         values = tensor.ravel()
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
@@ -37,9 +37,9 @@ class Spread:
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
         return cls(low, high, counts.astype(np.int32))
 
-    def __or__(self, other: "Spread") -> "Spread":
+    def __or__(self, other: "Distribution") -> "Distribution":
         counts = self.counts + other.counts
-        return Spread(min(self.low, other.low), max(self.high, other.high), counts)
+        return Distribution(min(self.low, other.low), max(self.high, other.high), counts)
 
     @property
     def peak(self) -> float:
@@ -74,19 +74,19 @@ class Levels:
         return np.asarray(stored * np.float32(self.scale))
 
 
-def fp8_levels(spread: Spread) -> Levels:
+def fp8_levels(observed: Distribution) -> Levels:
     """A float keeps its relative error, so headroom costs nothing."""
-    scale = 2 * spread.peak / FP8_MAX or 1.0
+    scale = 2 * observed.peak / FP8_MAX or 1.0
     return Levels(scale, 0, np.dtype(ml_dtypes.float8_e4m3fn))
 
 
-def int8_levels(spread: Spread, *, symmetric: bool) -> Levels:
+def int8_levels(observed: Distribution, *, symmetric: bool) -> Levels:
     """The least error among the full range, percentiles, and even steps between them."""
-    values, shares = spread.histogram()
+    values, shares = observed.histogram()
     if not len(values):
-        return _levels(spread.low, spread.high, symmetric)
+        return _levels(observed.low, observed.high, symmetric)
     below, above = np.cumsum(shares), np.cumsum(shares[::-1])
-    ranges = [(spread.low * part, spread.high * part) for part in np.geomspace(1, 0.25, 9)]
+    ranges = [(observed.low * part, observed.high * part) for part in np.geomspace(1, 0.25, 9)]
     for percentile in _PERCENTILES:
         tail = min(1 - percentile / 100, below[-1] / 2)
         low, high = values[np.searchsorted(below, tail)], values[-1 - np.searchsorted(above, tail)]

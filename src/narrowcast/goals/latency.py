@@ -1,0 +1,13 @@
+"""The fastest model within the tolerance."""
+
+from narrowcast.goals.base import LEAST_GAIN, Goal
+
+LATENCY = Goal(
+    name="latency",
+    minimises="seconds",
+    tie_breaks={"size": 0.005, "errors": 0.005},
+    worth_a_trial=0.015,
+    min_speedup=LEAST_GAIN,
+    comparative="faster",
+    superlative="the fastest",
+)

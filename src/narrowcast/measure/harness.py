@@ -1,0 +1,49 @@
+"""The conditions under which a job's models are measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from narrowcast.data.split import Split
+from narrowcast.measure.clock import Clock
+from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.store import Store
+from narrowcast.metrics.custom import CustomMetric
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.recipes.context import Context
+from narrowcast.runtime.sessions import Runtime
+from narrowcast.workloads.base import Workload
+
+
+@dataclass(frozen=True)
+class Harness:
+    """It knows nothing of recipes or of the search, so it can measure any version of the model."""
+
+    runtime: Runtime
+    workload: Workload
+    split: Split
+    requirements: Sequence[Requirement]
+    clock: Clock
+    store: Store
+    work_dir: Path
+
+    @property
+    def constraints(self) -> int:
+        """Each requirement must hold in each bucket. Arrays of drifts have this many entries."""
+        return len(self.requirements) * len(self.split.buckets)
+
+    def reference(self, files: ModelFiles) -> Runner:
+        return Runner(files, self.workload, self.runtime.for_reference)
+
+    def deployed(self, files: ModelFiles) -> Runner:
+        return Runner(files, self.workload, self.runtime.for_accuracy)
+
+    def store_for(self, context: Context) -> Store:
+        """The store for results that depend on the metrics and on how recipes round."""
+        # Neither a user's function nor a calibration that was cut short has a lasting name.
+        is_custom = any(isinstance(each.metric, CustomMetric) for each in self.requirements)
+        if is_custom or context.calibration.key is None:
+            return replace(self.store, scope=None)
+        metrics = [(each.metric.name, each.output, each.absolute) for each in self.requirements]
+        options = context.full_range_int8, context.keep_fp32_weights
+        return self.store.within(metrics, context.calibration.key, options)

@@ -1,0 +1,142 @@
+"""Times one op on the CPU, kernel by kernel, with ONNX Runtime's profiler."""
+
+import math
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+from narrowcast.graph.walk import is_op, made_by
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.isolate import IsolatedOp, isolate
+from narrowcast.measure.op_timers import VIEWS, OpTiming
+from narrowcast.measure.shapes import Trace
+from narrowcast.recipes.base import Form
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.ops import FLOAT, Op
+from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.runtime.timing import Run
+from narrowcast.search.program import OWN, UnfitError
+
+_BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
+_PER_NODE = 1e-6
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 12, 0.02
+_NEAR = 1.25
+"""Products whose depths differ by more than this use the caches differently."""
+
+
+class KernelTimes:
+    """The best time seen for each kernel, since a noisy machine can only make one too long."""
+
+    def __init__(self) -> None:
+        self._best: dict[str, float] = {}
+        self._depths: dict[str, tuple[str, int]] = {}
+
+    def record(self, run: KernelRun) -> None:
+        self._best[run.signature] = min(self._best.get(run.signature, math.inf), run.seconds)
+        if run.op_type == "MatMulIntegerToFloat" and run.inputs[0]:
+            self._depths[run.signature] = str(run.outputs), run.inputs[0][-1]
+
+    def __getitem__(self, signature: str) -> float:
+        """Products that differ by a few columns share a time per column, or noise would decide."""
+        if signature not in self._depths:
+            return self._best[signature]
+        outputs, depth = self._depths[signature]
+        return min(
+            self._best[other] * depth / other_depth
+            for other, (other_outputs, other_depth) in self._depths.items()
+            if other_outputs == outputs
+            and max(depth, other_depth) <= _NEAR * min(depth, other_depth)
+        )
+
+
+class Profiler:
+    """Recipes share the times of their kernels, so two of them differ by exactly their repairs."""
+
+    def __init__(self, harness: Harness, context: Context) -> None:
+        self._runtime, self._store, self._context = harness.runtime, harness.store, context
+        self._kernels = KernelTimes()
+        self._uses: dict[OpTiming, list[tuple[str, str]]] = {}
+        self._borders: list[tuple[str, float, int]] = []
+
+    def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
+        floats = [value for value in op.activations if value.dtype in (FLOAT, None)]
+        is_free = is_op(op.node, "Gather", "Resize", *VIEWS) or (choice is None and _is_fused(op))
+        result = {OWN: 0.0}
+        if is_free or not floats or any(trace.shape(value) is None for value in floats):
+            return result
+        task = OpTiming.of(op, choice, trace, self._runtime.deployed_threads, self._context)
+        if task not in self._uses:
+            found = self._store.result(task, partial(self._measure, op, choice, trace))
+            if isinstance(found, str):
+                raise UnfitError(found)
+            self._uses[task] = self._sort_kernels([KernelRun(*run) for run in found], choice)
+        for role, kernel in self._uses[task]:
+            result[role] = result.get(role, 0) + self._kernels[kernel]
+        return result
+
+    def conversion(self, shape: Shape, form: Form) -> float:
+        def rate(*op_types: str) -> float:
+            own = [border for border in self._borders if border[0] in op_types]
+            return sum(seconds for _, seconds, _ in own) / max(sum(size for *_, size in own), 1)
+
+        per_value = rate("QuantizeLinear", "DequantizeLinear")
+        if len(shape) > 2:  # integer and float convolutions each want their own memory layout
+            per_value += rate("Transpose") + rate("ReorderInput", "ReorderOutput")
+        return _PER_NODE + per_value * math.prod(shape)
+
+    def _sort_kernels(self, runs: list[KernelRun], choice: Choice | None) -> list[tuple[str, str]]:
+        """Note the conversions at the op's borders, and return its other kernels by role."""
+        uses = []
+        for run in runs:
+            self._kernels.record(run)
+            if choice is not None and run.node in choice.offer.prepares:
+                uses.append((run.node, run.signature))
+            elif run.op_type in _BORDERS:
+                size = math.prod(run.outputs[0])
+                self._borders.append((run.op_type, self._kernels[run.signature], size))
+            else:
+                uses.append((OWN, run.signature))
+        return uses
+
+    def _measure(self, op: Op, choice: Choice | None, trace: Trace) -> list[KernelRun] | str:
+        """Each node's best run, with the node's role in place of its name."""
+        alone = isolate(op, choice, trace, self._context)
+        try:
+            # On a busy machine threads wait for each other, so one thread's time is the limit.
+            runs = [
+                run for n in {1, self._runtime.deployed_threads} for run in self._profile(alone, n)
+            ]
+        except RUNTIME_FAULTS as error:
+            return [] if choice is None else f"it does not run alone: {explain_fault(error)}"
+        return [run._replace(node=alone.roles.get(run.node, OWN)) for run in _best_of(runs)]
+
+    def _profile(self, alone: IsolatedOp, threads: int) -> list[KernelRun]:
+        runtime = replace(self._runtime, deployed_threads=threads)
+        session = runtime.for_timing(alone.path, profile=alone.path.with_suffix(""))
+        busy, best = _exercise(session.bind(alone.feed)), _best_of(finish_profile(session))
+        # Time during which another process held the core is not the kernels' own.
+        own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
+        return [run._replace(seconds=run.seconds * own_share) for run in best]
+
+
+def _best_of(runs: list[KernelRun]) -> list[KernelRun]:
+    return list({run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}.values())
+
+
+def _exercise(run: Run) -> float:
+    """Run a few times. Returns the least processor time of a run, where that can be known."""
+    spent: list[float] = []
+    while len(spent) < _FEWEST_RUNS or (len(spent) < _MOST_RUNS and sum(spent) < _SECONDS):
+        start = time.thread_time()
+        run()
+        spent.append(time.thread_time() - start)
+    return min(spent) if all(spent) and sys.platform != "win32" else math.inf
+
+
+def _is_fused(op: Op) -> bool:
+    """In fp32, ONNX Runtime computes these inside the convolution before them."""
+    follows = any(made_by(value, "Conv") for value in op.node.inputs)
+    return follows and is_op(op.node, "Add", "Sigmoid", "LeakyRelu")

@@ -1,0 +1,103 @@
+"""Builds a plan's model and measures it whole, on the provider that will run it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowcast.measure.group_probes import GroupProber
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.probe_samples import ProbeBatch
+from narrowcast.measure.risk import assess
+from narrowcast.measure.runner import ModelFiles, write_drafts
+from narrowcast.measure.scoring import BrokenOutputError, Scorer
+from narrowcast.metrics.base import Array
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice, lower_models, recipe_names
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.runtime.threads import parallel_map
+from narrowcast.search.loop import Assessment, Breakage, Measurement
+from narrowcast.spec import Spec
+
+
+class TrialTask(NamedTuple):
+    recipes: dict[str, str]
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class TrialRunner:
+    """This is the search's `Evaluator`."""
+
+    harness: Harness
+    context: Context
+    spec: Spec
+    scorer: Scorer
+    calibrated: Collection[int]
+    probe_batches: Sequence[ProbeBatch]
+    _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict)
+
+    def build(self, choices: Sequence[Choice]) -> ModelFiles:
+        """Drafts that run here, with the real model's size. Under emulation they are its twin."""
+        context = self.context
+        if (plan := frozenset(choices)) not in self._built:
+            for _ in parallel_map(
+                lambda choice: choice.recipe.prepare(choice.op, context), choices
+            ):
+                self.harness.clock.check()
+            files = real = write_drafts(lower_models(choices, context), context.network)
+            if context.emulated:
+                files = write_drafts(lower_models(choices, context, emulate=True), context.network)
+            self._built[plan] = ModelFiles(files.paths, real.size, files.prefixed)
+        return self._built[plan]
+
+    def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
+        task = TrialTask(recipe_names(choices), self.spec.confidence)
+        measure = partial(self._measure, number, choices)
+        size, arrays, breakage = self.harness.store_for(self.context).result(task, measure)
+        if breakage:
+            return Measurement(size, breakage=Breakage(*breakage))
+        return Measurement(size, Assessment(*map(np.array, arrays)))
+
+    def drifts(self, choices: Sequence[Choice]) -> Array:
+        return self._prober.drifts(choices)
+
+    def breaks(self, choices: Sequence[Choice], samples: Sequence[int]) -> bool:
+        everywhere = np.ones(len(self.harness.split.buckets))
+        batches = [ProbeBatch(batch, everywhere) for batch in self.harness.split.batches(samples)]
+        return not np.isfinite(self._prober_on(batches).drifts(choices)).all()
+
+    def is_late(self) -> bool:
+        return self.harness.clock.is_past(0.7)
+
+    @cached_property
+    def _prober(self) -> GroupProber:
+        return self._prober_on(self.probe_batches)
+
+    def _prober_on(self, batches: Sequence[ProbeBatch]) -> GroupProber:
+        # Compiling an engine for every probe would take far too long.
+        emulate = self.context.emulated or self.context.target.compiles_graph
+        return GroupProber(self.harness, self.context, batches, emulate=emulate)
+
+    def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Any, Any]:
+        harness = self.harness
+
+        def advance(done: float) -> None:
+            harness.clock.advance(1 - 0.6 ** (number - 1 + done), f"trial {number}")
+
+        advance(0)
+        files = self.build(choices)
+        try:
+            scores = self.scorer.score(harness.deployed(files).load(), advance)
+        except BrokenOutputError as error:
+            return files.size, None, Breakage(str(error), error.batch.samples)
+        except RUNTIME_FAULTS as error:
+            samples = [group.steering[0] for group in harness.split.groups]
+            return files.size, None, Breakage(f"it does not load: {explain_fault(error)}", samples)
+        return (
+            files.size,
+            assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated),
+            None,
+        )

@@ -1,0 +1,57 @@
+"""The last steps of tuning: the best plans are timed, and the winner meets the held-out samples."""
+
+from narrowcast.goals import GOALS
+from narrowcast.measure.benchmark import benchmark
+from narrowcast.measure.runner import ModelFiles
+from narrowcast.measure.trials import TrialRunner
+from narrowcast.pipeline.job import Job
+from narrowcast.pipeline.prepare import Prepared
+from narrowcast.results.deliver import deliver
+from narrowcast.results.findings import Findings
+from narrowcast.search.loop import Candidate
+from narrowcast.validate.holdout import HeldOutTest, count_use
+
+
+def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings: Findings) -> None:
+    """A plan that the held-out samples reject is followed by a safer one, while there is one."""
+    harness, origin, search = prepared.harness, prepared.provenance, findings.search
+    assert search is not None
+    candidate = next(iter(search.passed()), None)
+    if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
+        return
+    harness.clock.enter("confirm", "checking the held-out samples")
+    test = HeldOutTest(harness, prepared.original, job.spec.confidence)
+    findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
+    while True:
+        choices = candidate.solution.choices
+        delivery = deliver(trials.context, choices, job.work_dir, lower_io=job.spec.lower_io)
+        # Under emulation only the twin can run, and a lowered interface takes other feeds.
+        use_draft = harness.runtime.emulated or delivery.lowered_io
+        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
+        findings.evidence = test.judge(runner)
+        findings.held_out_plans = test.attempts
+        if test.accepts(findings.evidence.verdict):
+            findings.winner, findings.delivery = candidate, delivery
+            findings.providers = runner.placements() if harness.runtime.gpu else {}
+            return
+        del runner
+        candidate = None if test.is_spent else search.safer_than(candidate)
+        if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
+            return
+
+
+def _meets_goal(job: Job, original: ModelFiles, trials: TrialRunner, candidate: Candidate) -> bool:
+    harness, choices, speedup = trials.harness, candidate.solution.choices, None
+    if not harness.runtime.emulated:
+        harness.clock.advance(1, "timing the finalist")
+        (timing,) = benchmark(harness, original, [trials.build(choices)])
+        latency = {"latency_ms": timing.fp32_ms / timing.speedup}
+        candidate.timing, candidate.trial = timing, candidate.trial.model_copy(update=latency)
+        job.on_trial(candidate.trial)
+        # A gain that could be noise counts as none.
+        speedup = timing.speedup if timing.least_speedup > 1 else min(timing.speedup, 1)
+    return GOALS[job.spec.objective].is_met(
+        speedup=speedup,
+        size_ratio=candidate.size / original.size,
+        computes_low=any(choice.recipe.computes_low for choice in choices),
+    )

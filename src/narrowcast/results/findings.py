@@ -1,0 +1,34 @@
+"""What a job has found so far. Each step adds to it, so a job that ends early can report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from narrowcast.results.deliver import Delivery
+from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.options import OpChoices
+from narrowcast.validate.holdout import Evidence
+
+
+@dataclass
+class Findings:
+    notes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    baselines: list[str] = field(default_factory=list)
+    ops: Sequence[OpChoices] = ()
+    search: PlanSearch | None = None
+    obstacle: str | None = None
+    """What ended the search before it was done."""
+    winner: Candidate | None = None
+    delivery: Delivery | None = None
+    evidence: Evidence = field(default_factory=lambda: Evidence("rejected"))
+    """The verdict on the winner, or else on the last plan that was rejected."""
+    held_out_plans: int = 0
+    held_out_jobs: int = 0
+    providers: dict[str, str] = field(default_factory=dict)
+    """On a real GPU, this says where each node ran."""
+
+    @property
+    def coverage(self) -> float:
+        if self.search is None or self.winner is None:
+            return 0.0
+        return self.search.solver.coverage(self.winner.solution.cost)

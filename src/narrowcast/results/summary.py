@@ -1,0 +1,79 @@
+"""Puts a job's outcome into words."""
+
+from collections.abc import Iterator
+
+from narrowcast.data.split import Split
+from narrowcast.goals.base import Goal
+from narrowcast.results.findings import Findings
+from narrowcast.runtime.sessions import Runtime
+from narrowcast.wording import quoted
+
+EMULATED = "emulated, latency not measured"
+
+
+def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: float) -> str:
+    notice, evidence = f" ({EMULATED})" if runtime.emulated else "", findings.evidence
+    if findings.winner is None:
+        return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, runtime)}."
+    gains = {"size": f"{size_ratio:.0%} of the size"}
+    if (timing := findings.winner.timing) is not None:
+        gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
+    if timing is None or goal.needs_low_arithmetic:
+        gains = {"uncovered": f"{findings.coverage:.0%} of the arithmetic in low precision"} | gains
+    *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
+    sentence = f"The tuned model has {', '.join(first)} and {last}{notice}"
+    if evidence.verdict == "unverified" or not evidence.metrics:
+        return f"{sentence}; without data its accuracy is unverified."
+    result = evidence.metrics[0]
+    standing = f"{evidence.verdict} within {result.tolerance:g}"
+    if evidence.verdict == "inconclusive":
+        standing = f"inconclusive against {result.tolerance:g}"
+    elif evidence.buckets:
+        standing += " in every bucket"
+    return f"{sentence}; its {result.name} loss is {result.loss:.2g}, {standing}."
+
+
+def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[str]:
+    yield from findings.notes
+    if findings.baselines and not findings.evidence.metrics:
+        yield f"On the steering samples, fp32 scores {', '.join(findings.baselines)}."
+    if lower_io and findings.delivery is not None:
+        yield f"Now in half precision at the interface: {quoted(findings.delivery.lowered_io)}."
+    if len(split.buckets) == 1 and (pooled := split.buckets[0].pooled):
+        names = quoted([split.buckets[0].name, *pooled])
+        yield f"The buckets {names} have too few samples each, so they were pooled."
+
+
+def list_warnings(findings: Findings, runtime: Runtime) -> Iterator[str]:
+    yield from findings.warnings
+    if runtime.emulated:
+        yield (
+            f'Target "{runtime.target.name}" was {EMULATED}: accuracy was checked on the CPU with '
+            "true rounding, and costs were estimated. Time the model on your GPU."
+        )
+    if findings.winner is None:
+        return
+    if findings.obstacle is not None:
+        yield f"This is the best plan so far: {findings.obstacle}."
+    if findings.evidence.verdict == "inconclusive":
+        yield (
+            "More held-out labels changed than the tolerance allows, but not significantly more, "
+            "and the smooth estimate of the loss is within it. More samples would settle this."
+        )
+    if findings.evidence.verdict == "unverified":
+        yield "No data was given, so nothing is known about the accuracy on real inputs."
+
+
+def _why_unchanged(findings: Findings, goal: Goal, runtime: Runtime) -> str:
+    gain = goal.comparative
+    if findings.held_out_plans:
+        return "the held-out samples did not bear out any plan"
+    if findings.obstacle is not None:
+        return findings.obstacle
+    if findings.search is not None and findings.search.passed():
+        return f"no plan within the tolerance was measurably {gain}"
+    if any(each.pinned for each in findings.ops):
+        return f"no plan that follows the rules was both within the tolerance and {gain}"
+    if any(each.choices for each in findings.ops):
+        return f"no plan was both within the tolerance and {gain}"
+    return f'no allowed recipe makes any op {gain} on target "{runtime.target.name}"'
