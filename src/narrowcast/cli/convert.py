@@ -13,6 +13,7 @@ from narrowcast.cli.tables import printable
 from narrowcast.errors import SpecError
 from narrowcast.report import Plan
 from narrowcast.spec import describe_faults, parse_spec
+from narrowcast.streams import stdout_to_stderr
 
 
 def convert(
@@ -48,7 +49,11 @@ def convert(
 
     chosen, options = _read_plan(plan)
     destination = out or Path(f"{Path(model).stem}.tuned.onnx")
-    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch, show_progress() as show:
+    with (
+        tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch,
+        stdout_to_stderr(),
+        show_progress() as show,
+    ):
         sources = gather_sources(model, data, Path(scratch), Attached(tokenizer, preprocessor))
         check_destination(destination, [*sources.originals, plan])
         job = Job(

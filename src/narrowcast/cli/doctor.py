@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from narrowcast.cli.options import AsJson
 from narrowcast.cli.tables import print_table
+from narrowcast.streams import stdout_to_stderr
 from narrowcast.targets import TARGETS
 
 
@@ -14,8 +15,8 @@ def doctor(as_json: AsJson = False) -> None:
     from narrowcast.runtime.diagnosis import diagnose
     from narrowcast.runtime.machine import describe_environment
 
-    machine = describe_environment(None)
-    findings = list(diagnose())
+    with stdout_to_stderr():
+        machine, findings = describe_environment(None), list(diagnose())
     if as_json:
         targets = [asdict(f) | {"precisions": TARGETS[f.target].precisions} for f in findings]
         print(json.dumps(machine.model_dump(exclude={"gpu"}) | {"targets": targets}))

@@ -17,6 +17,7 @@ from narrowcast.inputs.destinations import check_destination
 from narrowcast.inputs.sources import Attached, Sources, gather_sources
 from narrowcast.report import Report
 from narrowcast.spec import Spec
+from narrowcast.streams import stdout_to_stderr
 
 EXIT_NO_GAIN = 3
 
@@ -58,7 +59,7 @@ class _Done:
 def run_tune(request: Request) -> int:
     """Returns the exit code."""
     _check_flags(request)
-    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch, stdout_to_stderr():
         sources = gather_sources(request.model, request.data, Path(scratch), request.attached)
         _check_destinations(request, sources)
         with show_progress() as show:

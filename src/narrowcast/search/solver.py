@@ -16,6 +16,7 @@ from narrowcast.goals.base import Goal
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
+from narrowcast.streams import stdout_to_stderr
 
 _OVERRUN = 1e3
 """Pins may leave no plan within a budget. This penalty then makes the least overrun win."""
@@ -153,13 +154,14 @@ class Solver:
         rows = sparse.vstack([matrix, budgeted], format="csr")
         bounds = np.r_[low, np.full(limits, -np.inf)], np.r_[high, np.ones(limits)]
         # Scaled up, because the solver's absolute tolerances would hide the smallest ops.
-        result = optimize.milp(
-            1e4 * np.r_[objective, np.full(limits, _OVERRUN)],
-            constraints=optimize.LinearConstraint(rows, *bounds),
-            integrality=(np.arange(count + limits) < whole * len(self._options)).astype(int),
-            bounds=optimize.Bounds(lower, upper),
-            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
-        )
+        with stdout_to_stderr():  # HiGHS sometimes prints, whatever it is told
+            result = optimize.milp(
+                1e4 * np.r_[objective, np.full(limits, _OVERRUN)],
+                constraints=optimize.LinearConstraint(rows, *bounds),
+                integrality=(np.arange(count + limits) < whole * len(self._options)).astype(int),
+                bounds=optimize.Bounds(lower, upper),
+                options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
+            )
         if result.x is None and whole:  # out of time: rounding the relaxed plan comes close
             return self._optimise(budgets, banned, whole=False)
         return np.zeros(count) if result.x is None else np.asarray(result.x[:count])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import resources
 from typing import Any
 
+from narrowcast.streams import stdout_to_stderr
 from narrowcast.targets.base import Device, DeviceKind, Target
 
 PROVIDER = "CUDAExecutionProvider"
@@ -69,7 +70,8 @@ def _load_libraries(device: Device) -> None:
     import onnxruntime
 
     if PROVIDER in onnxruntime.get_available_providers():
-        onnxruntime.preload_dlls()
+        with stdout_to_stderr():
+            onnxruntime.preload_dlls()
 
 
 CUDA = Target(

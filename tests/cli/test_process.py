@@ -1,0 +1,61 @@
+"""What the command's process lets out: on standard output, and to ONNX Runtime's makers."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.engine import models
+from tests.engine.nets import build_case
+from tests.service.processes import environment
+
+NOISY_LIBRARIES = """
+import ctypes, onnxruntime, scipy.optimize
+
+def noisy(function):
+    def call(*given, **named):
+        print("from Python")
+        ctypes.CDLL(None).puts(b"from C")
+        return function(*given, **named)
+    return call
+
+scipy.optimize.milp = noisy(scipy.optimize.milp)
+"""
+
+
+def run_python(code, *arguments, cwd=None, variables=None):
+    command = [sys.executable, "-c", code, *arguments]
+    variables = environment() if variables is None else variables
+    variables.pop("PYTHONUNBUFFERED", None)
+    return subprocess.run(
+        command, cwd=cwd, env=variables, capture_output=True, text=True, check=True
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["tune model.onnx --data data --objective size", "convert model.onnx --plan plan.json"],
+)
+def test_only_the_result_reaches_standard_output(arguments, tmp_path):
+    build_case(models.three_layers, tmp_path)
+    (tmp_path / "plan.json").write_text('{"target": "cpu", "recipes": {"MatMul0": "int8"}}')
+    code = f"""{NOISY_LIBRARIES}
+onnxruntime.InferenceSession.run = noisy(onnxruntime.InferenceSession.run)
+from narrowcast.cli import main
+main()"""
+    done = run_python(code, *arguments.split(), "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["files"] == ["model.tuned.onnx"]
+    assert "from Python" in done.stderr
+    assert "from C" in done.stderr
+
+
+def test_the_library_leaves_standard_output_to_its_caller(tmp_path):
+    build_case(models.three_layers, tmp_path)
+    code = f"""{NOISY_LIBRARIES}
+import narrowcast
+from narrowcast.targets import cuda
+onnxruntime.preload_dlls = noisy(lambda: None)
+cuda.CUDA.device_kind.activate(None)
+narrowcast.tune("model.onnx", "data", objective="size", on_progress=lambda _: print("mine"))"""
+    assert set(run_python(code, cwd=tmp_path).stdout.splitlines()) == {"mine"}
