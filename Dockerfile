@@ -7,7 +7,7 @@ RUN pip wheel --no-deps --wheel-dir /dist /source && cp /source/constraints.txt 
 
 FROM python:3.11-slim AS base
 RUN useradd --create-home --uid 1000 narrowcast && install --directory --owner narrowcast /data
-ENV NARROWCAST_HOME=/data PIP_NO_CACHE_DIR=1
+ENV NARROWCAST_HOME=/data PIP_NO_CACHE_DIR=1 ORT_DISABLE_TELEMETRY=1
 VOLUME /data
 EXPOSE 8000
 ENTRYPOINT ["narrowcast"]

@@ -5,7 +5,11 @@ that needs only a part of the package does not pay for the rest.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# Users' models are private. ONNX Runtime reads this as it loads, and child processes inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from narrowcast.api import Result, tune

@@ -59,3 +59,18 @@ onnxruntime.preload_dlls = noisy(lambda: None)
 cuda.CUDA.device_kind.activate(None)
 narrowcast.tune("model.onnx", "data", objective="size", on_progress=lambda _: print("mine"))"""
     assert set(run_python(code, cwd=tmp_path).stdout.splitlines()) == {"mine"}
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "1 1 True"), ("0", "0 0 False")])
+def test_telemetry_is_off_unless_the_operator_has_decided(given, expected):
+    variables = environment({"ORT_DISABLE_TELEMETRY": given})
+    code = """
+import os, onnxruntime
+calls = []
+onnxruntime.disable_telemetry_events = lambda: calls.append(True)
+import narrowcast.runtime.sessions
+from narrowcast.service.subprocesses import environment_without_secrets as for_jobs
+print(os.environ["ORT_DISABLE_TELEMETRY"], for_jobs()["ORT_DISABLE_TELEMETRY"], any(calls))"""
+    # ONNX Runtime sends nothing under this variable, whatever the other one says.
+    variables = {k: v for k, v in variables.items() if v} | {"ORT_RUNNING_UNIT_TESTS": "1"}
+    assert run_python(code, variables=variables).stdout.strip() == expected

@@ -1,5 +1,6 @@
 """Opens models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +28,9 @@ RUNTIME_FAULTS: tuple[type[Exception], ...] = (
 _FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
 _GPU_TURN = threading.Lock()
 """A GPU runs one batch at a time, so that its memory holds only one."""
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the caller may have loaded ONNX Runtime first
+    ort.disable_telemetry_events()
 
 
 class Session:
