@@ -9,6 +9,7 @@ from narrowcast.graph import save
 from narrowcast.measure import calibration, clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.recipes.dynamic import Dynamic
+from narrowcast.search.loop import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
 from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
@@ -38,11 +39,21 @@ def test_the_report_holds_the_evidence(case):
     assert fractions[-1] == 1
 
 
-def test_latency_is_timed_and_a_plan_is_accepted_only_if_it_is_faster(tmp_path):
-    report, _ = checks.tune(*build_case(models.wide_layers, tmp_path), tolerance=0.1, threads=1)
-    assert any(trial.latency_ms for trial in report.trials)
-    assert report.accepted == (report.latency.speedup is not None)
-    assert (report.latency.speedup or 2) > 1
+def test_a_job_with_the_default_goal_delivers_a_faster_model(tmp_path):
+    model, data = build_case(models.wide_layers, tmp_path)
+    report = narrowcast.tune(model, data, threads=1).report
+    assert report.accepted, report.summary
+    assert report.coverage == pytest.approx(1)
+    assert report.latency.fp32_ms > report.latency.tuned_ms > 0
+    assert report.latency.tuned_ms in [trial.latency_ms for trial in report.trials]
+
+
+@pytest.mark.parametrize("timing", [Timing(1.0, 1.01, 1.005), Timing(1.0, 1.5, 0.9)])
+def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_path, monkeypatch):
+    monkeypatch.setattr("narrowcast.pipeline.finalists.benchmark", lambda *_: [timing])
+    report = narrowcast.tune(*build_case(models.wide_layers, tmp_path), threads=1).report
+    assert not report.accepted
+    assert "measurably faster" in report.summary
 
 
 def test_a_tighter_tolerance_gives_a_safer_model(case):
@@ -54,6 +65,22 @@ def test_without_a_gain_the_original_comes_back(case):
     report, tuned = checks.tune(*case, objective="size", tolerance=0)
     assert (report.accepted, report.verdict, report.plan.recipes) == (False, None, {})
     assert tuned.read_bytes() == case[0].read_bytes()
+
+
+@pytest.mark.parametrize("limit", [save.SINGLE_FILE_LIMIT, 1000])
+def test_an_unchanged_model_with_external_data_has_its_own_graph(limit, tmp_path, monkeypatch):
+    def foldable(n):
+        n.external_data = True
+        n.output(n.op("Mul", n.conv(n.image(), 16, 16), n.const(3), out="y"), ["batch", 16, 8, 8])
+
+    monkeypatch.setitem(save.save_copy.__kwdefaults__, "limit", limit)
+    model, data = build_case(foldable, tmp_path)
+    result = narrowcast.tune(model, data, metric="relative_l2", objective="size", tolerance=0)
+    files = result.save(tmp_path / "out" / "same.onnx")
+    assert "unchanged" in result.report.summary
+    assert len(files) == 1 + (limit == 1000)
+    assert onnx.load(files[0]).graph.node == onnx.load(model).graph.node
+    assert checks.distance(model, files[0], data) == 0
 
 
 def test_held_out_samples_do_not_steer(case):

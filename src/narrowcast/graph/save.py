@@ -1,5 +1,6 @@
 """Write models: as drafts that point into the weight file, or as files for the user."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from narrowcast.graph.ir_gaps import restore_map_types
+from narrowcast.graph.stored_tensors import all_tensors, read_external
 from narrowcast.graph.walk import all_values, name_of
 from narrowcast.graph.weights import WeightFile
 
@@ -52,6 +54,30 @@ def save_final(
             tensor.release()
     path.write_bytes(proto.SerializeToString())
     return [path]
+
+
+def save_copy(source: Path, path: Path, *, limit: int = SINGLE_FILE_LIMIT) -> list[Path]:
+    """Copy a model with its graph untouched. External data is gathered, as `save_final` does."""
+    proto = onnx.load_model_from_string(source.read_bytes())
+    external = [t for t in all_tensors(proto, source.name) if t.data_location == t.EXTERNAL]
+    if not external:
+        return [Path(shutil.copyfile(source, path))]
+    data = path.with_name(f"{path.name}.data")
+    with data.open("wb") as file:
+        for tensor in external:
+            offset, length = file.tell(), file.write(read_external(tensor, source.parent))
+            del tensor.external_data[:]
+            for key, value in {"location": data.name, "offset": offset, "length": length}.items():
+                tensor.external_data.add(key=key, value=str(value))
+    fits = data.stat().st_size + proto.ByteSize() <= limit
+    for tensor in external if fits else ():
+        tensor.raw_data = read_external(tensor, data.parent)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    path.write_bytes(proto.SerializeToString())
+    if fits:
+        data.unlink()
+    return [path] if fits else [path, data]
 
 
 def _move_weights(model: ir.Model, data: Path) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.errors import ModelError
 from narrowcast.files.archive import inside
-from narrowcast.files.limits import Limits
+from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.files.sniff import read_head
 
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -24,7 +24,7 @@ def check_tensors(model: onnx.ModelProto, path: Path, name: str, limits: Limits)
 def external_extents(model: onnx.ModelProto, name: str, limits: Limits) -> dict[str, int]:
     """Check the tensors, and return the bytes that each external data file must have."""
     extents: dict[str, int] = {}
-    for tensor in _tensors(model, name, limits):
+    for tensor in all_tensors(model, name, limits):
         size = _byte_size(tensor, name)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             location, end = _external_extent(tensor, size, name)
@@ -34,7 +34,18 @@ def external_extents(model: onnx.ModelProto, name: str, limits: Limits) -> dict[
     return extents
 
 
-def _tensors(model: onnx.ModelProto, name: str, limits: Limits) -> Iterator[onnx.TensorProto]:
+def read_external(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """The bytes of a tensor that `check_tensors` has accepted."""
+    size = _byte_size(tensor, tensor.name)
+    location, end = _external_extent(tensor, size, tensor.name)
+    with (folder / location).open("rb") as file:
+        file.seek(end - size)
+        return file.read(size)
+
+
+def all_tensors(
+    model: onnx.ModelProto, name: str, limits: Limits = DEFAULT_LIMITS
+) -> Iterator[onnx.TensorProto]:
     def in_graph(graph: onnx.GraphProto, depth: int) -> Iterator[onnx.TensorProto]:
         limits.check_depth(depth, name)
         yield from graph.initializer

@@ -96,16 +96,11 @@ def _external_data(path: Path) -> dict[str, Path]:
 def _rename_external_data(path: Path, names: Mapping[str, str]) -> None:
     import onnx
 
-    def rename(graph: onnx.GraphProto) -> None:
-        for tensor in graph.initializer:
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = names[entry.value]
-        for node in graph.node:
-            for attribute in node.attribute:
-                for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    rename(body)
+    from narrowcast.graph.stored_tensors import all_tensors
 
     model = onnx.load_model_from_string(path.read_bytes())
-    rename(model.graph)
+    for tensor in all_tensors(model, path.name):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = names[entry.value]
     path.write_bytes(model.SerializeToString())

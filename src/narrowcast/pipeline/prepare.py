@@ -45,7 +45,6 @@ class Prepared:
     harness: Harness
     context: Context
     original: ModelFiles
-    has_external_data: bool
     rules: dict[str, Restriction]
     provenance: Provenance
     notes: list[str]
@@ -95,9 +94,7 @@ def prepare(job: Job) -> Iterator[Prepared]:
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
         resources.callback(store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
-        yield Prepared(
-            harness, context, original, bool(loaded.external_data), rules, origin, notes, resources
-        )
+        yield Prepared(harness, context, original, rules, origin, notes, resources)
 
 
 def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:

@@ -1,15 +1,13 @@
 """Writes the files that the user gets."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from narrowcast.graph.casts import lower_interface
-from narrowcast.graph.network import Network
 from narrowcast.graph.normalise import drop_unused
-from narrowcast.graph.save import save_final
+from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
@@ -36,16 +34,9 @@ def deliver(
     return _delivery({name: folder / name for name in context.network.models}, written, lowered)
 
 
-def deliver_original(original: ModelFiles, network: Network | None, work_dir: Path) -> Delivery:
-    """A lone file is copied byte for byte. External data is gathered, as for a tuned model."""
-    folder, written = _new_folder(work_dir), []
-    for name, path in original.paths.items():
-        if network is not None:
-            written += save_final(
-                network.models[name].clone(), folder / name, network.original_names
-            )
-        else:
-            written.append(Path(shutil.copyfile(path, folder / name)))
+def deliver_original(original: ModelFiles, work_dir: Path) -> Delivery:
+    folder = _new_folder(work_dir)
+    written = [f for name, path in original.paths.items() for f in save_copy(path, folder / name)]
     return _delivery({name: folder / name for name in original.paths}, written, [])
 
 
