@@ -102,6 +102,9 @@ class Plan(_Record):
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     lower_io: bool = False
+    rewrites: list[str] | None = Field(
+        None, description="The exact rewrites to apply first. Null: decide as a search would"
+    )
 
 
 class Trial(_Record):

@@ -38,6 +38,34 @@ def test_a_report_gives_the_same_model_again(run):
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("given", ["plan.json", "older-report.json"])
+def test_a_rewrite_that_a_timing_decided_is_kept(run, separate, given, tmp_path, monkeypatch):
+    def residual(n):
+        h = n.op("Add", n.dense(n.rows()), "x")
+        n.output(n.op("LayerNormalization", h, n.const([1] * 128), out="y"))
+
+    build_case(residual, tmp_path / "own")
+    timing, inputs = (
+        "narrowcast.pipeline.passes._fused_residual_is_slower",
+        "own/model.onnx --data own/data",
+    )
+    monkeypatch.setattr(timing, lambda _: separate)
+    run(f"tune {inputs} --objective size -o a.onnx --plan plan.json --report report.json")
+    report = json.loads(Path("report.json").read_text())
+    del report["plan"]["rewrites"]
+    Path("older-report.json").write_text(json.dumps(report))
+    monkeypatch.setattr(timing, lambda _: not separate)
+    run(f"convert {inputs} --plan {given} -o b.onnx")
+    assert ("Sum" in checks.op_types(Path("b.onnx"))) == separate
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+
+
+def test_an_unknown_rewrite_is_named(run):
+    Path("plan.json").write_text('{"target": "cpu", "recipes": {}, "rewrites": ["fused gelu"]}')
+    assert '"fused GELU"' in run("convert model.onnx --plan plan.json", code=2)
+
+
 def test_an_edited_plan_applies_to_a_retrained_model(run, tmp_path):
     run("tune model.onnx --data data --target cuda --emulate --precisions fp16 --plan plan.json")
     plan = json.loads(Path("plan.json").read_text())

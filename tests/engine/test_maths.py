@@ -59,7 +59,7 @@ def test_a_range_clips_a_rare_tail_but_not_a_bounded_tensor():
     tailed[0] = 18
     bounded = rng.uniform(-1, 3, 100_000).astype(np.float32)
     clipped, whole = (
-        int8_levels(Distribution.of(t, rng), symmetric=False) for t in (tailed, bounded)
+        int8_levels(Distribution.of(t, [0]), symmetric=False) for t in (tailed, bounded)
     )
     assert 3.5 < 255 * clipped.scale < 9
     assert (255 * whole.scale, whole.zero) == (pytest.approx(4, rel=0.02), 64)

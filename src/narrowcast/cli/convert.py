@@ -82,7 +82,9 @@ def _read_plan(path: Path) -> tuple[Plan, dict[str, Any]]:
 
     content, options = read_document(path), {}
     if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
-        content, options = content["plan"], content["spec"]
+        applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
+        if isinstance(content, dict) and isinstance(applied, dict):
+            content.setdefault("rewrites", list(applied))  # an older plan does not list them
     if not isinstance(content, dict):
         raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
     for name in content.keys() - Plan.model_fields.keys():

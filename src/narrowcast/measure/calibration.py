@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -152,15 +153,19 @@ class _Collector:
             outputs = self._runner.run_draft(graph, feed)
             exposed = {name: outputs[name] for name in self._tensors & outputs.keys()}
             usable = {n: t for n, t in exposed.items() if t.dtype == np.float32 and t.size}
-            runs.append(self._sample(usable, len(batch.samples), rng))
+            runs.append(self._sample(usable, batch, rng))
             return self._runner.as_declared(graph, outputs)
 
         self._harness.workload.run(batch, run_graph)
         return len(batch.samples), runs
 
-    def _sample(self, tensors: Outputs, samples: int, rng: np.random.Generator) -> _Sighting:
+    def _sample(self, tensors: Outputs, batch: Batch, rng: np.random.Generator) -> _Sighting:
+        # Each histogram draws by itself, so other recipes' needs do not change what is sampled.
+        seed = [self._harness.split.seed, batch.samples[0]]
         seen = {
-            name: Distribution.of(tensors[name], rng if self._task.histograms else None)
+            name: Distribution.of(tensors[name], [*seed, zlib.crc32(name.encode())])
+            if self._task.histograms
+            else Distribution.range_of(tensors[name])
             for name in self._task.ranged
             if name in tensors
         }
@@ -168,7 +173,7 @@ class _Collector:
         for key, product in self._products.items():
             if (tensor := tensors.get(product.source)) is not None:
                 wanted = min(max(16 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
-                quota = math.ceil(wanted * samples / self._count)
+                quota = math.ceil(wanted * len(batch.samples) / self._count)
                 rows[key] = _sample_rows(tensor, product.window, quota, rng)
         return seen, rows
 

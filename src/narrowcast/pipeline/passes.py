@@ -1,19 +1,22 @@
-"""Applies the exact rewrites that make this CPU faster."""
+"""Applies the exact rewrites that make the target's provider faster."""
 
 import functools
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from narrowcast.errors import SpecError
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes import PASSES, RESIDUAL
 from narrowcast.graph.passes.residual import residual_adds
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.runtime.timing import interleave
+from narrowcast.wording import quoted
 
 _RESIDUAL_BLOCK = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -25,14 +28,25 @@ residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float
 _CLEARLY_FASTER = 1.3
 
 
-def apply_passes(network: Network, runtime: Runtime) -> dict[str, int]:
-    """Change the network's models, and return how often each pass applied."""
+def apply_passes(
+    network: Network, runtime: Runtime, planned: Sequence[str] | None
+) -> dict[str, int]:
+    """Apply a plan's passes, or else those that pay here, and count what each has changed."""
+    offered = runtime.target.passes
+    if unknown := [name for name in planned or () if name not in offered]:
+        raise SpecError(
+            f'the plan asks for the rewrites {quoted(unknown)}, but target "{runtime.target.name}" '
+            f"has only {quoted(offered)}"
+        )
+    if planned is None:
+        has_residuals = RESIDUAL in offered and any(map(residual_adds, network.models.values()))
+        separate = has_residuals and _fused_residual_is_slower(runtime)
+        planned = [name for name in offered if name != RESIDUAL or separate]
     counts: Counter[str] = Counter()
-    for model in network.models.values() if runtime.target.passes else ():
+    for model in network.models.values() if planned else ():
         editor = Editor(model)
-        for name in runtime.target.passes:
-            if name != RESIDUAL or (residual_adds(model) and _fused_residual_is_slower(runtime)):
-                counts[name] += PASSES[name](editor, network.weights)
+        for name in filter(planned.__contains__, offered):
+            counts[name] += PASSES[name](editor, network.weights)
         editor.finish()
     return dict(+counts)
 

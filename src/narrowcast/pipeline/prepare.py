@@ -52,7 +52,7 @@ class Prepared:
 
 
 @contextmanager
-def prepare(job: Job) -> Iterator[Prepared]:
+def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[Prepared]:
     spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
     clock.enter("normalise", "reading the model and the data")
     runtime = choose_runtime(spec, job.device_index)
@@ -66,7 +66,8 @@ def prepare(job: Job) -> Iterator[Prepared]:
     firsts = {dataset.member(index): index for index in reversed(range(len(dataset)))}
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network = Network(loaded.models, folder, overridden=fed)
-    rules, rewrites = match_rules(spec.rules, network), apply_passes(network, runtime)
+    rules = match_rules(spec.rules, network)
+    rewrites = apply_passes(network, runtime, planned_passes)
 
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))

@@ -31,7 +31,7 @@ def build_report(
 ) -> Report:
     spec, runtime, groups = origin.spec, harness.runtime, harness.split.groups
     search, winner, evidence = findings.search, findings.winner, findings.evidence
-    latency = Latency()
+    rewrites, latency = {} if winner is None else origin.rewrites, Latency()
     if winner is not None and (timing := winner.timing) is not None:
         latency = Latency(
             fp32_ms=timing.fp32_ms, tuned_ms=winner.trial.latency_ms, speedup=timing.speedup
@@ -50,13 +50,14 @@ def build_report(
         size=size,
         coverage=findings.coverage,
         ops=explain_ops(findings, context),
-        rewrites={} if winner is None else origin.rewrites,
+        rewrites=rewrites,
         plan=Plan(
             target=spec.target,
             recipes={} if winner is None else recipe_names(winner.solution.choices),
             full_range_int8=spec.full_range_int8,
             keep_fp32_weights=spec.keep_fp32_weights,
             lower_io=spec.lower_io,
+            rewrites=list(rewrites),
         ),
         trials=[] if search is None else [each.trial for each in search.candidates],
         frontier=[] if search is None else trace_frontier(search, winner),

@@ -1,6 +1,7 @@
 """A tensor's observed values, and the fixed 8-bit range that suits them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -24,18 +25,21 @@ class Distribution:
     counts: Array
 
     @classmethod
-    def of(cls, tensor: Array, rng: np.random.Generator | None) -> "Distribution":
-        """Without `rng` there is no histogram, which half precision does not need."""
-        values = tensor.ravel()
-        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    def range_of(cls, tensor: Array) -> "Distribution":
+        """This has no histogram, which half precision does not need."""
+        low, high = float(tensor.min(initial=0)), float(tensor.max(initial=0))
         if not np.isfinite([low, high]).all():
-            return cls.of(values[np.isfinite(values)], rng)
-        if rng is None:
-            return cls(low, high, np.zeros(0, np.int32))
+            return cls.range_of(tensor[np.isfinite(tensor)])
+        return cls(low, high, np.zeros(0, np.int32))
+
+    @classmethod
+    def of(cls, tensor: Array, seed: Sequence[int]) -> "Distribution":
+        values = tensor.ravel()
         if len(values) > _SAMPLED:
-            values = values[rng.integers(len(values), size=_SAMPLED)]
+            values = values[np.random.default_rng(seed).integers(len(values), size=_SAMPLED)]
+        values = values[np.isfinite(values)]
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
-        return cls(low, high, counts.astype(np.int32))
+        return replace(cls.range_of(tensor), counts=counts.astype(np.int32))
 
     def __or__(self, other: "Distribution") -> "Distribution":
         counts = self.counts + other.counts
