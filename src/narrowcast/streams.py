@@ -16,6 +16,9 @@ _ONE_THREAD = threading.RLock()
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Divert what Python and native code print, for the whole process."""
+    if sys.__stdout__ is None or sys.__stderr__ is None:  # the descriptors may be other files
+        yield
+        return
     with _ONE_THREAD, redirect_stdout(sys.stderr):
         _C_LIBRARY.fflush(None)
         saved = os.dup(_STDOUT)

@@ -17,14 +17,20 @@ def correlated_rows(rng, count, groups, channels):
     return (rows + 0.3 * rng.standard_normal(rows.shape) + 1).astype(np.float32)
 
 
+@pytest.mark.parametrize("too_wide", [False, True])
 @pytest.mark.parametrize(
     ("grid", "groups"), [(Grid(-64, 64), 1), (Grid(-8, 7, 32), 1), (Grid(-64, 64), 3)]
 )
-def test_compensated_rounding_wins_on_unseen_rows_by_what_it_predicts(grid, groups):
+def test_compensated_rounding_wins_on_unseen_rows_by_what_it_predicts(
+    grid, groups, too_wide, monkeypatch
+):
+    if too_wide:
+        monkeypatch.setattr("narrowcast.recipes.maths.inputs._MOST_CORRELATED", groups * 96 * 64)
     rng = np.random.default_rng(0)
     rows, unseen = (correlated_rows(rng, 1000, groups, 96) for _ in range(2))
     matrix = rng.standard_normal((groups, 96, 40)).astype(np.float32)
     stats, feedback = summarise(rows, rows.min(0), rows.max(0))
+    assert feedback.transfer.shape == (groups, 96, 64 if too_wide else 96)
 
     def error(rounded):
         steps = rounded.scales.repeat(grid.block or 96, axis=1)

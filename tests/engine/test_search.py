@@ -41,7 +41,7 @@ def test_the_report_holds_the_evidence(case):
 
 def test_a_job_with_the_default_goal_delivers_a_faster_model(tmp_path):
     model, data = build_case(models.wide_layers, tmp_path)
-    report = narrowcast.tune(model, data, threads=1).report
+    report = narrowcast.tune(model, data, metric="cosine", threads=1).report
     assert report.accepted, report.summary
     assert report.coverage == pytest.approx(1)
     assert report.latency.fp32_ms > report.latency.tuned_ms > 0
@@ -51,7 +51,7 @@ def test_a_job_with_the_default_goal_delivers_a_faster_model(tmp_path):
 @pytest.mark.parametrize("timing", [Timing(1.0, 1.01, 1.005), Timing(1.0, 1.5, 0.9)])
 def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_path, monkeypatch):
     monkeypatch.setattr("narrowcast.pipeline.finalists.benchmark", lambda *_: [timing])
-    report = narrowcast.tune(*build_case(models.wide_layers, tmp_path), threads=1).report
+    report = narrowcast.tune(*build_case(models.wide_layers, tmp_path), metric="cosine").report
     assert not report.accepted
     assert "measurably faster" in report.summary
 

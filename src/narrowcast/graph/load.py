@@ -41,7 +41,6 @@ class ModelSet:
     size_bytes: int
     sha256: str
     """The file's own digest for a single file; else one over all names and contents."""
-    external_data: tuple[Path, ...] = ()
 
 
 def load_models(
@@ -50,7 +49,6 @@ def load_models(
     """Load and validate what `path` holds. The result reads from `work_dir` while it is in use."""
     models, paths = {}, {}
     files: dict[Path, str] = {}
-    external: list[Path] = []
     sources = _find_models(path.absolute(), filename or path.name, work_dir, limits)
     for source, shown in sources.items():
         name = source.name if source.suffix.lower() == ".onnx" else "model.onnx"
@@ -60,7 +58,6 @@ def load_models(
         data = check_tensors(proto, source, shown, limits)
         files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
         paths[name] = _without_links(source, data, work_dir)
-        external += [paths[name].parent / location for location in data]
         hide_map_types(proto)
         densify_initializers(proto, shown, limits)
         models[name] = _deserialize(proto, paths[name].parent, shown)
@@ -70,7 +67,6 @@ def load_models(
         paths=paths,
         size_bytes=sum(file.stat().st_size for file in files),
         sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
-        external_data=tuple(dict.fromkeys(external)),
     )
 
 

@@ -3,6 +3,8 @@
 Arrays have a leading axis of groups, which is longer than 1 for grouped convolutions.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,9 @@ _MASSIVE = 5.0
 _MOST_EXAMPLES = 128
 _FEWEST_ROWS = 16
 _MOST_CORRELATED = 2**27
+"""The entries of one covariance. A wider input is cut into blocks that are compensated apart."""
+STEP = 64
+"""Rounding takes this many channels at a time, and a block is a whole number of such steps."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,17 @@ class Feedback:
     order: Array
     spread: Array
     transfer: Array
-    """U transposed: row k says how much of each earlier channel's error channel k takes over."""
+    """U transposed: row k says how much error channel k takes over from each earlier channel of
+    its block. The shape is [groups, channels, block width]."""
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        """The positions in `order` of each block, with its square part of `transfer`."""
+        _, channels, width = self.transfer.shape
+        for start in range(0, channels, width):
+            yield (
+                np.s_[start : start + width],
+                self.transfer[:, start : start + width, : channels - start],
+            )
 
 
 def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedback | None]:
@@ -51,7 +66,7 @@ def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedb
     mean = rows.mean(0)
     power = np.einsum("rgk,rgk->gk", rows, rows) / len(rows)
     innovation, feedback = power, None
-    if len(rows) >= _FEWEST_ROWS and power.size * power.shape[1] <= _MOST_CORRELATED:
+    if len(rows) >= _FEWEST_ROWS:
         feedback = _factorise(rows[held:], mean, power)
     if feedback is not None:
         unseen = _innovation(rows[:held], feedback)
@@ -80,30 +95,36 @@ def _factorise(rows: Array, mean: Array, power: Array) -> Feedback | None:
     damping = (0.01 + 0.1 * channels / count) * np.maximum(power - mean**2, 0)
     damping += 1e-4 * power + 0.01 * np.median(power[power > 0])
     spread = np.sqrt(power + damping)[:, order]
-    # Cholesky's method conditions on earlier channels, and rounding needs the later ones.
-    backwards = order[::-1]
-    scaled = np.take(rows, backwards, axis=2).transpose(1, 0, 2)
-    scaled /= spread[:, None, ::-1] * np.float32(np.sqrt(count))
-    transfer = np.empty((len(power), channels, channels), np.float16)
-    for group, sample in enumerate(scaled):
-        covariance = sample.T @ sample
-        covariance.flat[:: channels + 1] += damping[group, backwards] / spread[group, ::-1] ** 2
-        try:
-            lower = linalg.cholesky(covariance.T, lower=True, overwrite_a=True, check_finite=False)
-        except linalg.LinAlgError:
-            return None
-        lower /= lower.diagonal().copy()
-        transfer[group] = lower.T[::-1, ::-1]
-    return Feedback(order, spread, transfer)
+    blocks = math.ceil(power.size * channels / _MOST_CORRELATED)
+    width = min(math.ceil(channels / blocks / STEP) * STEP, channels)
+    feedback = Feedback(order, spread, np.zeros((len(power), channels, width), np.float16))
+    for block, transfer in feedback.blocks():
+        # Cholesky's method conditions on earlier channels, and rounding needs the later ones.
+        backwards, scale = order[block][::-1], spread[:, block][:, ::-1]
+        scaled = np.take(rows, backwards, axis=2).transpose(1, 0, 2)
+        scaled /= scale[:, None] * np.float32(np.sqrt(count))
+        for group, sample in enumerate(scaled):
+            covariance = sample.T @ sample
+            covariance.flat[:: len(backwards) + 1] += damping[group, backwards] / scale[group] ** 2
+            try:
+                lower = linalg.cholesky(
+                    covariance.T, lower=True, overwrite_a=True, check_finite=False
+                )
+            except linalg.LinAlgError:
+                return None
+            lower /= lower.diagonal().copy()
+            transfer[group] = lower.T[::-1, ::-1]
+    return feedback
 
 
 def _innovation(rows: Array, feedback: Feedback) -> Array:
     result = np.empty(feedback.spread.shape, np.float32)
-    for group, (spread, transfer) in enumerate(
-        zip(feedback.spread, feedback.transfer, strict=True)
-    ):
-        scaled = rows[:, group, feedback.order] / spread
-        upper = transfer.astype(np.float32).T
-        residuals = linalg.solve_triangular(upper, scaled.T, unit_diagonal=True, check_finite=False)
-        result[group, feedback.order] = np.square(residuals).mean(1) * spread**2
+    for block, transfers in feedback.blocks():
+        channels = feedback.order[block]
+        for group, spread in enumerate(feedback.spread[:, block]):
+            scaled, upper = rows[:, group, channels] / spread, transfers[group].astype(np.float32).T
+            residuals = linalg.solve_triangular(
+                upper, scaled.T, unit_diagonal=True, check_finite=False
+            )
+            result[group, channels] = np.square(residuals).mean(1) * spread**2
     return result

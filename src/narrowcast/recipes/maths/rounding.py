@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.graph.weights import Array
-from narrowcast.recipes.maths.inputs import Feedback
+from narrowcast.recipes.maths.inputs import STEP, Feedback
 
 _COLUMNS = 4096
-_STEP = 64
 _SAMPLED_COLUMNS, _EXTREME_COLUMNS = 48, 8
 _CONCENTRATION = 0.75
 _SHRINKS = (1.0, 0.94, 0.88)
@@ -175,11 +174,12 @@ def _compensate(
     per_step = np.divide(1, steps, out=np.zeros_like(steps), where=np.abs(steps) > 1e-30)
     errors = np.empty_like(levels)
     lows, highs = (list(limit[order, 0]) for limit in limits)
-    for start in range(0, len(order), _STEP):
-        stop = min(start + _STEP, len(order))
-        owed = transfer[:, start:stop, :start] @ errors[:, :start]
+    for start in range(0, len(order), STEP):
+        stop = min(start + STEP, len(order))
+        first = start - start % transfer.shape[2]  # the first channel of this block
+        owed = transfer[:, start:stop, : start - first] @ errors[:, first:start]
         for k in range(start, stop):
-            wanted = (transfer[:, k : k + 1, start:k] @ errors[:, start:k])[:, 0]
+            wanted = (transfer[:, k : k + 1, start - first : k - first] @ errors[:, start:k])[:, 0]
             wanted += owed[:, k - start]
             wanted *= per_step[:, k]
             level = levels[:, k]
