@@ -1,6 +1,7 @@
 """Finds and describes the devices that workers serve."""
 
 import hashlib
+import logging
 import multiprocessing
 import re
 import socket
@@ -12,10 +13,12 @@ from typing import TypeVar
 
 from narrowcast.errors import DeviceError, InputError
 from narrowcast.service.storage.tables import WorkerRow
-from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
+from narrowcast.targets import DEVICE_KINDS, TARGETS, hardware_vendors, kind_of
 from narrowcast.targets.base import Device, Target
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 def parse_device(address: str) -> str:
@@ -45,14 +48,31 @@ def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRo
 
 
 def gpus_to_serve() -> list[str]:
-    """The addresses of the GPUs that `narrowcast serve` starts workers for."""
-    kinds = [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]
-    return [kind.address(gpu.index) for kind in kinds for gpu in kind.discover()]
+    """One address for each hardware GPU. A later kind takes only what no earlier one can run."""
+    served: dict[str, int] = {}
+    for kind in [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]:
+        earlier = dict(served)
+        try:
+            found = _in_own_process(hardware_vendors, kind.name)
+        except DeviceError as error:  # the other workers can still serve
+            logger.error("%s", error)
+            continue
+        for address, vendor in found.items():
+            if not any(_works(other) for other in earlier if earlier[other] == vendor):
+                served[address] = vendor
+    return list(served)
 
 
 def probe_targets(address: str) -> list[str]:
     """The targets that run on a GPU. Raises `DeviceError` if none does."""
     return _in_own_process(_working_targets, address)
+
+
+def _works(address: str) -> bool:
+    try:
+        return bool(probe_targets(address))
+    except DeviceError:
+        return False
 
 
 def _in_own_process(work: Callable[[str], T], address: str) -> T:

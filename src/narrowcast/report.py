@@ -64,7 +64,7 @@ class BucketResult(_Record):
 
 
 class Latency(_Record):
-    """Median time of one batch. All None when the target was emulated."""
+    """Median time of one batch. All None under emulation and on a software adapter."""
 
     fp32_ms: float | None = None
     tuned_ms: float | None = None
@@ -86,7 +86,7 @@ class OpResult(_Record):
     recipe: str
     reason: str
     error_share: float = Field(0, description="Of the plan's predicted error")
-    time_saved_ms: float | None = Field(None, description="None when the target was emulated")
+    time_saved_ms: float | None = Field(None, description="None when nothing was timed")
     bytes_saved: int = 0
     precisions: list[Precision] = Field([], description="What this op could be pinned to")
     merged: list[str] = Field([], description="Following nodes that this op's recipe absorbs")
@@ -159,6 +159,7 @@ class Environment(_Record):
     instruction_sets: list[str]
     cores: int
     gpu: str | None = None
+    software_adapter: bool = Field(False, description="The GPU is software, so nothing was timed")
     platform: str
     versions: dict[str, str]
 
@@ -180,6 +181,7 @@ class Report(_Record):
     size: Size
     coverage: float = Field(description="Share of the arithmetic done in low precision")
     ops: list[OpResult] = Field(description="In graph order")
+    ops_on_cpu: list[str] = Field([], description="On a real GPU: the nodes that fell to the CPU")
     rewrites: dict[str, int] = Field({}, description="Exact graph rewrites applied, with counts")
     plan: Plan
     trials: list[Trial]

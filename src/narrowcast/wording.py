@@ -1,9 +1,11 @@
-"""Small pieces of error messages."""
+"""Small pieces of messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 MOST_LISTED = 8
+EMULATED = "emulated, latency not measured"
+SOFTWARE = "software adapter, latency not measured"
 
 
 def quoted(names: Iterable[object]) -> str:

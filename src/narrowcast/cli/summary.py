@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
 from narrowcast.report import MetricResult, Report
+from narrowcast.wording import EMULATED, SOFTWARE
 
 
 def print_summary(report: Report) -> None:
@@ -23,8 +24,8 @@ def _rows(report: Report) -> Iterator[list[str]]:
         for result in bucket.metrics[:1]:
             yield _metric_row(f"  {bucket.name} ({result.samples} held out)", result)
     latency, size = report.latency, report.size
-    if report.emulated:
-        yield ["latency", "-", "-", "emulated, latency not measured"]
+    if report.emulated or report.environment.software_adapter:
+        yield ["latency", "-", "-", EMULATED if report.emulated else SOFTWARE]
     elif latency.speedup is not None:
         times = [f"{_number(ms, 3)} ms" for ms in (latency.fp32_ms, latency.tuned_ms)]
         yield [
@@ -46,6 +47,8 @@ def _details(report: Report) -> Iterator[str]:
     if counts:
         listed = ", ".join(f"{count} {precision}" for precision, count in counts)
         yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
+    if report.environment.gpu is not None:
+        yield f"GPU: {report.environment.gpu}."
     yield (
         f"Trials: {len(report.trials)}, in {report.seconds:.0f} s. "
         f"Held-out samples: {report.holdout.held_out_samples}, "

@@ -85,7 +85,7 @@ class JobResult(_Resource):
     accepted: bool
     verdict: Verdict | None
     summary: str
-    speedup: float | None = Field(description="Null when the target was emulated")
+    speedup: float | None = Field(description="Null under emulation and on a software adapter")
     size_ratio: float
     emulated: bool
     format: Literal["onnx", "zip"] = Field(description="Of the download")
@@ -130,7 +130,7 @@ class WorkerState(_Resource):
     id: str
     status: WorkerStatus
     host: str
-    device: str = Field(description="`cpu` or `cuda:N`")
+    device: str = Field(description="`cpu`, `cuda:N` or `webgpu:N`")
     hardware: str = Field(description="The name of the CPU or GPU")
     memory_bytes: int
     labels: list[str]

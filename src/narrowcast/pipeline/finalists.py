@@ -28,7 +28,8 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
         # Under emulation only the twin can run, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
-        findings.evidence = test.judge(runner)
+        is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)
+        findings.evidence = test.judge(runner, can_confirm=not is_emulated_half)
         findings.held_out_plans = test.attempts
         if test.accepts(findings.evidence.verdict):
             findings.winner, findings.delivery = candidate, delivery
@@ -42,7 +43,7 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
 
 def _meets_goal(job: Job, original: ModelFiles, trials: TrialRunner, candidate: Candidate) -> bool:
     harness, choices, speedup = trials.harness, candidate.solution.choices, None
-    if not harness.runtime.emulated:
+    if harness.runtime.is_timed:
         harness.clock.advance(1, "timing the finalist")
         (timing,) = benchmark(harness, original, [trials.build(choices)])
         latency = {"latency_ms": timing.fp32_ms / timing.speedup}

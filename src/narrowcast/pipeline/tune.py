@@ -7,6 +7,7 @@ from narrowcast.measure.calibration import calibrate, calibration_samples
 from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
 from narrowcast.measure.latency import LatencyTable
+from narrowcast.measure.placement import KernelCheck, place_original
 from narrowcast.measure.probe_samples import choose_probe_batches
 from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
@@ -74,17 +75,23 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32):
         findings.obstacle = obstacle
         return None
+    if harness.runtime.gpu is not None:
+        findings.providers = place_original(harness, context.network)
     traces = trace_shapes(harness, context.network)
     calibration = calibrate(harness, context, usable_recipes(spec), traces)
     context = replace(context, calibration=prepared.resources.enter_context(calibration))
 
     clock.enter("list", "listing each op's recipes")
-    ops = list_choices(context, spec, prepared.rules, lambda op: sum(t.runs(op) for t in traces))
-    findings.ops = ops
+    latencies, kernels = (
+        LatencyTable(harness, context, traces),
+        KernelCheck(harness, context, traces),
+    )
+    findings.ops = ops = list_choices(
+        context, spec, prepared.rules, latencies.runs, kernels.why_missing
+    )
     findings.warnings += check_pins(ops, context)
 
     clock.enter("price", "timing each kind of op")
-    latencies = LatencyTable(harness, context, traces)
     prune(ops, goal, latencies, clock.reporter("timing each kind of op"))
     if not any(each.choices for each in ops):
         return None

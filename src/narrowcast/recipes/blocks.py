@@ -50,7 +50,7 @@ class Blocks(Recipe):
         return [op.linear.source, name_of(op.result)] if self._half and op.linear else []
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
-        if (weight := self._weight(op)) is None:
+        if (weight := self._weight(op, context)) is None:
             return None
         _, inputs, outputs = weight.shape
         size = self._grid.blocks(inputs) * (self._block * self._bits // 8 + 2) * outputs
@@ -68,7 +68,7 @@ class Blocks(Recipe):
         return Offer(weights, prepares=prepares)
 
     def local_error(self, op: Op, context: Context) -> float | None:
-        weight = self._weight(op)
+        weight = self._weight(op, context)
         assert weight is not None
         if (product := op.linear) is None:
             return table_error(op, weight, self._grid, None, context)
@@ -78,12 +78,12 @@ class Blocks(Recipe):
         return self._error(context, stats, context.columns(weight), factor) * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
-        weight = self._weight(op)
+        weight = self._weight(op, context)
         assert weight is not None
         self._encode(op, weight, context)
 
     def lower(self, op: Op, editor: Editor, context: Context) -> None:
-        weight = self._weight(op)
+        weight = self._weight(op, context)
         assert weight is not None
         packed, scales, shift = self._encode(op, weight, context)
         editor.move_before(editor.nodes[op.name])
@@ -143,10 +143,11 @@ class Blocks(Recipe):
         )
         finish_product(op, editor, node.outputs[0], node.outputs[0])
 
-    def _weight(self, op: Op) -> Weight | None:
+    def _weight(self, op: Op, context: Context) -> Weight | None:
         if op.linear is not None:
             return op.linear.weight if op.linear.weight.shape[1] >= self._block else None
-        table = None if self._smooth or self._half or self._bits != 4 else table_of(op)
+        is_needless = self._bits == 8 and context.target.int8.gathers
+        table = None if self._smooth or self._half or is_needless else table_of(op)
         return table if table and table.shape[1] % self._block == 0 else None
 
     def _key(self, op: Op, weight: Weight) -> str:

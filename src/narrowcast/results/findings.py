@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from narrowcast.results.deliver import Delivery
 from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.search.options import OpChoices
+from narrowcast.targets.base import CPU_PROVIDER
 from narrowcast.validate.holdout import Evidence
 
 
@@ -26,6 +27,10 @@ class Findings:
     held_out_jobs: int = 0
     providers: dict[str, str] = field(default_factory=dict)
     """On a real GPU, this says where each node ran."""
+
+    @property
+    def ops_on_cpu(self) -> list[str]:
+        return sorted(name for name in self.providers if self.providers[name] == CPU_PROVIDER)
 
     @property
     def coverage(self) -> float:

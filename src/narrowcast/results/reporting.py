@@ -40,7 +40,7 @@ def build_report(
         accepted=winner is not None,
         verdict=None if winner is None else evidence.verdict,
         summary=summarise(findings, GOALS[spec.objective], runtime, size.ratio),
-        warnings=list(list_warnings(findings, runtime)),
+        warnings=list(list_warnings(findings, runtime, spec)),
         notes=list(list_notes(findings, harness.split, lower_io=spec.lower_io)),
         emulated=runtime.emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,
@@ -50,6 +50,7 @@ def build_report(
         size=size,
         coverage=findings.coverage,
         ops=explain_ops(findings, context),
+        ops_on_cpu=findings.ops_on_cpu,
         rewrites=rewrites,
         plan=Plan(
             target=spec.target,

@@ -6,13 +6,13 @@ from narrowcast.data.split import Split
 from narrowcast.goals.base import Goal
 from narrowcast.results.findings import Findings
 from narrowcast.runtime.sessions import Runtime
-from narrowcast.wording import quoted
-
-EMULATED = "emulated, latency not measured"
+from narrowcast.spec import Spec
+from narrowcast.wording import EMULATED, SOFTWARE, quoted
 
 
 def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: float) -> str:
-    notice, evidence = f" ({EMULATED})" if runtime.emulated else "", findings.evidence
+    cause = EMULATED if runtime.emulated else SOFTWARE
+    notice, evidence = "" if runtime.is_timed else f" ({cause})", findings.evidence
     if findings.winner is None:
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, runtime)}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
@@ -39,17 +39,30 @@ def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[
         yield f"On the steering samples, fp32 scores {', '.join(findings.baselines)}."
     if lower_io and findings.delivery is not None:
         yield f"Now in half precision at the interface: {quoted(findings.delivery.lowered_io)}."
+    if fallen := findings.ops_on_cpu:
+        yield f"ONNX Runtime runs these ops on the CPU, not on the GPU: {quoted(fallen)}."
     if len(split.buckets) == 1 and (pooled := split.buckets[0].pooled):
         names = quoted([split.buckets[0].name, *pooled])
         yield f"The buckets {names} have too few samples each, so they were pooled."
 
 
-def list_warnings(findings: Findings, runtime: Runtime) -> Iterator[str]:
+def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[str]:
     yield from findings.warnings
     if runtime.emulated:
         yield (
             f'Target "{runtime.target.name}" was {EMULATED}: accuracy was checked on the CPU with '
             "true rounding, and costs were estimated. Time the model on your GPU."
+        )
+        choices = [] if findings.winner is None else findings.winner.solution.choices
+        if spec.confidence is not None or any(choice.offer.is_half for choice in choices):
+            yield (
+                "The GPU's kernels may add to the loss of half precision, so emulation never "
+                "confirms it. Tune on the device for a verdict to rely on."
+            )
+    elif runtime.gpu is not None and runtime.gpu.is_software:
+        yield (
+            f"The job ran on {runtime.gpu.name}. The accuracy is that of the provider's own "
+            "kernels, but costs were estimated. Time the model on your GPU."
         )
     if findings.winner is None:
         return

@@ -53,7 +53,8 @@ def check_gpu(target: Target, gpu: Device) -> Finding:
         _run_small_model(target, gpu)
     except _FAULTS as error:
         return Finding(target.name, device, "broken", f"{target.remedy} ({explain_fault(error)})")
-    return Finding(target.name, device, "ready", "a test model ran on it")
+    caveat = ", so accuracy is real, but latency is not measured" if gpu.is_software else ""
+    return Finding(target.name, device, "ready", f"a test model ran on it{caveat}")
 
 
 def _check_cpu(target: Target, cpu: Device) -> Finding:

@@ -25,11 +25,14 @@ def describe_environment(gpu: Device | None) -> Environment:
         name: metadata.version(name) for name in ("narrowcast", "onnx-ir", "numpy", "scipy")
     }
     versions |= {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+    if gpu is not None and gpu.plugin_device is not None:
+        versions[gpu.plugin_device.ep_name] = gpu.plugin_device.ep_metadata.get("version", "")
     return Environment(
         cpu=this_cpu().name,
         instruction_sets=[name for name in _INSTRUCTION_SETS if name in flags],
         cores=core_count(),
         gpu=None if gpu is None else gpu.name,
+        software_adapter=gpu is not None and gpu.is_software,
         platform=f"{platform.system()} {platform.machine()}",
         versions=versions | {"python": platform.python_version()},
     )

@@ -1,9 +1,10 @@
 """Opens models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
 
 import os
+import re
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,11 @@ RUNTIME_FAULTS: tuple[type[Exception], ...] = (
 )
 """What ONNX Runtime raises for a model that it cannot load or run."""
 _FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate memory|out.?of.?(device.|host.)?memory|ALLOC_FAILED|bad_alloc"
+    r"|\[Invalid Buffer",  # WebGPU only logs a failed allocation, and raises when it is used
+    re.IGNORECASE,
+)
 _GPU_TURN = threading.Lock()
 """A GPU runs one batch at a time, so that its memory holds only one."""
 
@@ -44,22 +50,29 @@ class Session:
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.outputs)
-        with self._turn:
+        with self._turn, _memory_faults():
             return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
 
     def bind(self, feed: Feed) -> Callable[[], object]:
         """Prepare one run for timing. For a GPU, the inputs are copied to the device ahead."""
         plain = all(isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in feed.values())
         tensors = all(value.type.startswith("tensor") for value in self.inner.get_outputs())
-        if self._output_place is None or not plain or not tensors:
+        if (place := self._output_place) is None or not plain or not tensors:
             return lambda: self.run(feed)
         binding = self.inner.io_binding()
-        for name, value in feed.items():
-            binding.bind_cpu_input(name, value)
-        binding.synchronize_inputs()
-        for name in self.outputs:
-            binding.bind_output(name, *self._output_place)
-        return lambda: self.inner.run_with_iobinding(binding, self._quiet)
+        with _memory_faults():
+            for name, value in feed.items():
+                binding.bind_cpu_input(name, value)
+            binding.synchronize_inputs()
+
+        def run() -> None:
+            # Bound anew each time, since the last run's outputs may have another shape.
+            for name in self.outputs:
+                binding.bind_output(name, *place)
+            with _memory_faults():
+                self.inner.run_with_iobinding(binding, self._quiet)
+
+        return run
 
     def placements(self) -> dict[str, str]:
         """The provider of each node that survived ONNX Runtime's optimizations."""
@@ -81,6 +94,11 @@ class Runtime:
     @property
     def emulated(self) -> bool:
         return self.target.needs_gpu and self.gpu is None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether times that are measured here say anything about the target."""
+        return not self.emulated and not (self.gpu and self.gpu.is_software)
 
     def for_reference(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written."""
@@ -117,9 +135,14 @@ class Runtime:
     ) -> Session:
         gpu, memory = self.gpu if providers else None, self.target.device_kind.output_memory
         chain = [(name, {**own, **gpu.options}) for name, own in providers.items()] if gpu else []
-        chain.append((CPU_PROVIDER, {}))
-        inner = ort.InferenceSession(path, options, chain, enable_fallback=False, **further)
-        if (wanted := chain[0][0]) not in inner.get_providers():
+        wanted = chain[0][0] if chain else CPU_PROVIDER
+        if gpu and gpu.plugin_device is not None:
+            options.add_provider_for_devices([gpu.plugin_device], chain[0][1])
+        else:
+            further["providers"] = [*chain, (CPU_PROVIDER, {})]
+        with _memory_faults():
+            inner = ort.InferenceSession(path, options, enable_fallback=False, **further)
+        if wanted not in inner.get_providers():
             raise DeviceError(
                 f"ONNX Runtime could not start {wanted} and fell back to "
                 f"{inner.get_providers()[0]}: run `narrowcast doctor` to see what is missing"
@@ -144,6 +167,20 @@ def choose_runtime(spec: Spec, device_index: int) -> Runtime:
             f"forbids emulation, but {lack}"
         )
     return Runtime(target, None, threads)
+
+
+@contextmanager
+def _memory_faults() -> Iterator[None]:
+    """A lack of memory says nothing about the data or a recipe, so it must end the job."""
+    try:
+        yield
+    except RUNTIME_FAULTS as error:
+        if _OUT_OF_MEMORY.search(str(error)) is None:
+            raise
+        raise DeviceError(
+            "the device ran out of memory: lower the batch size, or free the device of other work "
+            f"({explain_fault(error)})"
+        ) from None
 
 
 def explain_fault(error: Exception) -> str:

@@ -47,7 +47,11 @@ def usable_recipes(spec: Spec) -> list[Recipe]:
 
 
 def list_choices(
-    context: Context, spec: Spec, rules: Mapping[str, Restriction], runs: Callable[[Op], float]
+    context: Context,
+    spec: Spec,
+    rules: Mapping[str, Restriction],
+    runs: Callable[[Op], float],
+    why_no_kernel: Callable[[Choice], str | None],
 ) -> list[OpChoices]:
     """`rules` are by node name, and `runs` is 0 for an op that no sample reaches."""
     recipes = usable_recipes(spec)
@@ -55,6 +59,12 @@ def list_choices(
     for each in ops:
         if each.choices and not each.pinned and not runs(each.op):
             each.choices, each.reason = [], "no sample runs it, so its error is unknown"
+        for choice in list(each.choices):
+            doubt = None if each.pinned else _doubt(choice, context, spec)
+            if reason := doubt or why_no_kernel(choice):
+                each.drop(choice, reason)
+        if each.pinned:  # a pin asks for low-precision arithmetic, where there is any
+            each.choices = [c for c in each.choices if not c.recipe.only_stores] or each.choices
     for group in tied_ops(ops):
         common = set.intersection(*({c.recipe for c in each.choices} for each in group))
         for each in group:
@@ -117,17 +127,13 @@ def _choices_for(
             None,
         }:
             found.choices.append(Choice(op, recipe, offer))
-    if found.pinned:  # a pin asks for low-precision arithmetic, where there is any
-        found.choices = [c for c in found.choices if not c.recipe.only_stores] or found.choices
-    else:
-        for choice in list(found.choices):
-            if reason := _doubt(choice, context):
-                found.drop(choice, reason)
     return found
 
 
-def _doubt(choice: Choice, context: Context) -> str | None:
+def _doubt(choice: Choice, context: Context, spec: Spec) -> str | None:
     """Why a half-precision choice that could be made would not be trustworthy."""
+    if choice.offer.is_half and context.emulated and spec.confidence is not None:
+        return "emulation cannot confirm half precision, and the job demands that"
     kind = class_of(choice.op.node)
     if kind not in PRONE_TO_OVERFLOW or not choice.offer.is_half:
         return None

@@ -42,8 +42,6 @@ class Latencies(Protocol):
 
     def operations(self, op: Op) -> float: ...
 
-    def check_kernel(self, choice: Choice) -> None: ...
-
 
 @dataclass(frozen=True)
 class Sensitivities:

@@ -47,7 +47,6 @@ def _time_choices(op: OpChoices, goal: Goal, latencies: Latencies) -> None:
             op.choices.remove(choice)
             continue
         try:
-            latencies.check_kernel(choice)
             taken[choice.recipe] = _seconds(op, choice, latencies)
         except UnfitError as error:
             op.drop(choice, str(error))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -17,6 +17,11 @@ class Device:
     memory_bytes: int = 0
     options: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The provider options that select this device."""
+    vendor_id: int = field(default=0, compare=False)
+    plugin_device: Any = field(default=None, compare=False)
+    """A provider that comes as a plugin is added to a session by this `OrtEpDevice`."""
+    is_software: bool = False
+    """The provider's real kernels run on it, but their times say nothing about a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,8 @@ class Int8Rules:
     Without this, values are signed and symmetric, and only products are quantized."""
     quantizes_block_inputs: bool = False
     """MatMulNBits is asked to quantize its activations too."""
+    gathers: bool = True
+    """Gather takes int8. Where it does not, an 8-bit embedding table is stored in blocks."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

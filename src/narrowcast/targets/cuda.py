@@ -11,6 +11,7 @@ from narrowcast.streams import stdout_to_stderr
 from narrowcast.targets.base import Device, DeviceKind, Target
 
 PROVIDER = "CUDAExecutionProvider"
+_NVIDIA = 0x10DE
 
 
 def list_gpus() -> list[Device]:
@@ -29,7 +30,8 @@ def list_gpus() -> list[Device]:
         memory = 0
         with suppress(pynvml.NVMLError):  # a GPU that shares the host's memory reports none
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-        return Device(index, pynvml.nvmlDeviceGetName(handle), memory, {"device_id": str(index)})
+        name = pynvml.nvmlDeviceGetName(handle)
+        return Device(index, name, memory, {"device_id": str(index)}, _NVIDIA)
 
     visible = visible_gpus(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))
     return [describe(index, handles[position]) for index, position in enumerate(visible)]

@@ -41,7 +41,9 @@ class HeldOutTest:
     def accepts(self, verdict: Verdict) -> bool:
         return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
 
-    def judge(self, runner: Runner) -> Evidence:
+    def judge(self, runner: Runner, *, can_confirm: bool = True) -> Evidence:
+        """`can_confirm` is False if the real model may lose more than the one that runs."""
+        self._can_confirm = can_confirm
         level = verdicts.level_for(self.attempts, self._confidence or verdicts.DEFAULT_CONFIDENCE)
         self.attempts += 1
         changes: dict[int, float] = {}
@@ -104,7 +106,9 @@ class HeldOutTest:
         verdict = verdicts.judge(measured, tolerance, level, smooth)
         if self._harness.split.dataset.generated and verdict != "rejected":
             verdict = "unverified"
-        is_open = verdict in ("likely", "inconclusive")
+        if verdict == "confirmed" and not self._can_confirm:
+            verdict = "likely"
+        is_open = self._can_confirm and verdict in ("likely", "inconclusive")
         return MetricResult(
             name=requirement.metric.name,
             output=output,

@@ -1,6 +1,7 @@
 // Figures as text. A missing figure is a dash.
 
 export const EMULATED = "emulated, latency not measured";
+const SOFTWARE = "software adapter, latency not measured";
 export const MISSING = "–";
 const LOCALE = "en-US";
 
@@ -58,6 +59,12 @@ export function sentence(text) {
 
 export function shape(dims) {
   return dims ? `[${dims.map((dim) => dim ?? "?").join(", ")}]` : "any shape";
+}
+
+/** Why a report has no times, or nothing if its machine was timed. */
+export function whyUntimed({ emulated, environment }) {
+  if (emulated) return EMULATED;
+  return environment.software_adapter ? SOFTWARE : null;
 }
 
 /** Where a job's figures were measured: "cpu, batch 8, 1 thread". */

@@ -56,8 +56,9 @@ const goalFields = (metrics) => ({
   precisions,
   target: oneOf("Target", [
     ["cpu", "CPU", "ONNX Runtime's CPU provider."],
-    ["cuda", "CUDA", "Emulated if there is no GPU worker."],
-    ["tensorrt", "TensorRT", "Emulated if there is no GPU worker."],
+    ["cuda", "CUDA", "Emulated if there is no CUDA worker."],
+    ["tensorrt", "TensorRT", "Emulated if there is no CUDA worker."],
+    ["webgpu", "WebGPU", "Emulated if there is no WebGPU worker."],
   ]),
   batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
   threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),

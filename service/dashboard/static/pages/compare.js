@@ -105,8 +105,9 @@ function results(sides) {
         h("small", `tolerance ${format.number(found.tolerance)}`),
       ];
     };
-  const speed = ({ report: { emulated, latency } }) => {
-    if (emulated) return format.EMULATED;
+  const speed = ({ report }) => {
+    const { latency } = report;
+    if (format.whyUntimed(report)) return format.whyUntimed(report);
     const time = latency.tuned_ms != null && h("small", format.milliseconds(latency.tuned_ms));
     return [format.times(latency.speedup), time];
   };

@@ -41,7 +41,7 @@ export function frontierCard(report, rerun) {
   });
   const about = [
     "What more or less loss would buy, on the steering samples",
-    report.emulated && ` (${format.EMULATED})`,
+    format.whyUntimed(report) && ` (${format.whyUntimed(report)})`,
     rerun ? ". Pick a point to rerun for it." : ".",
   ];
   return card({ title: "Frontier", about, tools: switcher }, h("div.frontier", plot, list));

@@ -30,15 +30,14 @@ export const GAINS = {
 
 /** The gains that every one of `reports` has figures for. */
 export function gainsOf(...reports) {
-  const isTimed = (report) =>
-    !report.emulated && report.frontier.some((point) => point.speedup != null);
+  const isTimed = (report) => report.frontier.some((point) => point.speedup != null);
   return Object.keys(GAINS).filter((gain) => gain !== "latency" || reports.every(isTimed));
 }
 
 export function firstGain(report, gains) {
   const { objective } = report.spec;
   if (gains.includes(objective)) return objective;
-  return report.emulated ? "coverage" : "size";
+  return format.whyUntimed(report) ? "coverage" : "size";
 }
 
 /** With only `metrics` given, the first of those is the main requirement. */

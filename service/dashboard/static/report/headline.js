@@ -19,9 +19,11 @@ function figure(name, value, detail) {
   return h("div", h("dt", name), h("dd.value", value), h("dd.muted", detail));
 }
 
-function speed({ emulated, latency }) {
-  if (emulated) return figure("Speed", format.MISSING, format.EMULATED);
-  if (latency.speedup == null) return figure("Speed", format.MISSING, "not timed");
+function speed(report) {
+  const { latency } = report;
+  if (latency.speedup == null) {
+    return figure("Speed", format.MISSING, format.whyUntimed(report) ?? "not timed");
+  }
   const [before, after] = [latency.fp32_ms, latency.tuned_ms].map((ms) => format.milliseconds(ms));
   return figure("Speed", format.times(latency.speedup), `${before} → ${after} a batch`);
 }

@@ -67,7 +67,8 @@ export function opsCard(report, rerun) {
   );
 }
 
-function columns({ ops, emulated }, rerun) {
+function columns(report, rerun) {
+  const { ops } = report;
   const places = new Map(ops.map((op, index) => [op, index + 1]));
   const largestShare = ops.reduce((most, op) => Math.max(most, op.error_share), 0) || 1;
   const gain = (title, value, text) => ({
@@ -94,7 +95,7 @@ function columns({ ops, emulated }, rerun) {
       cell: recipe,
     },
     gain("Error share", (op) => op.error_share, errorShare),
-    !emulated && gain("Time saved", (op) => op.time_saved_ms, format.milliseconds),
+    !format.whyUntimed(report) && gain("Time saved", (op) => op.time_saved_ms, format.milliseconds),
     gain("Size saved", (op) => op.bytes_saved, format.bytes),
     { title: "Reason", kind: "prose", sort: (op) => op.reason, cell: (op) => op.reason },
     rerun && { title: "Pin", cell: (op) => hasChoice(op) && pin(op, rerun) },

@@ -23,11 +23,13 @@ export function optionFacts(spec) {
   return facts(given.filter(([, text]) => text !== format.MISSING));
 }
 
-function machineFacts({ environment, model_sha256, data_sha256, rewrites, reused_cache }) {
+function machineFacts(report) {
+  const { environment, model_sha256, data_sha256, rewrites, reused_cache } = report;
   return facts([
     ["CPU", `${environment.cpu}, ${format.plural(environment.cores, "core")}`],
     ["Instructions", environment.instruction_sets.join(", ")],
     ["GPU", environment.gpu],
+    ["Fell to the CPU", report.ops_on_cpu?.join(", ") || null],
     ["Platform", environment.platform],
     ["Versions", format.option(environment.versions)],
     ["Model SHA-256", h("code", model_sha256)],

@@ -1,0 +1,97 @@
+"""ONNX Runtime's WebGPU provider, a plugin that runs on the GPUs of any maker."""
+
+import functools
+import os
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+from narrowcast.errors import DeviceError
+from narrowcast.targets import vulkan
+from narrowcast.targets.base import Device, DeviceKind, Int8Rules, Target
+
+PROVIDER = "WebGpuExecutionProvider"
+ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+
+
+def list_adapters() -> list[Device]:
+    """The GPUs that the plugin can use. A software adapter counts only where there is none."""
+    listed = _plugin_devices()
+    if not listed:
+        return []
+    drivers = vulkan.list_adapters() if sys.platform == "linux" else None
+    found: list[Device] = []
+    # ONNX Runtime's order differs between processes, and an index must not.
+    for handle in sorted(listed, key=lambda each: (not _is_discrete(each), _bus(each))):
+        card = handle.device
+        name, integrated = card.metadata.get("Description"), not _is_discrete(handle)
+        if drivers is not None:
+            driver = next((d for d in drivers if d[:2] == (card.vendor_id, card.device_id)), None)
+            if driver is None or driver.kind == vulkan.SOFTWARE:
+                continue
+            name, integrated = driver.name, driver.kind == vulkan.INTEGRATED
+        if card.type.name == "GPU":
+            # The plugin ignores the device that it is given, and chooses one by this option.
+            options = {"powerPreference": "low-power" if integrated else "high-performance"}
+            name = name or f"{card.vendor} GPU {card.device_id:04x}"
+            found.append(Device(len(found), name, 0, options, card.vendor_id, handle))
+    software = [driver.name for driver in drivers or () if driver.kind == vulkan.SOFTWARE]
+    if not found and software and os.environ.get(ALLOW_SOFTWARE) == "1":
+        name = f"{software[0]}, a software adapter"
+        return [Device(0, name, plugin_device=listed[0], is_software=True)]
+    return found
+
+
+@functools.cache
+def _plugin_devices() -> list[Any]:
+    if find_spec("onnxruntime_ep_webgpu") is None:
+        return []
+    import onnxruntime
+    import onnxruntime_ep_webgpu as plugin
+
+    if PROVIDER not in {each.ep_name for each in onnxruntime.get_ep_devices()}:
+        onnxruntime.register_execution_provider_library("narrowcast", plugin.get_library_path())
+    return [each for each in onnxruntime.get_ep_devices() if each.ep_name == PROVIDER]
+
+
+def _is_discrete(handle: Any) -> bool:
+    return bool(handle.device.metadata.get("Discrete") == "1")
+
+
+def _bus(handle: Any) -> str:
+    return str(handle.device.metadata.get("pci_bus_id", ""))
+
+
+def _single_out(device: Device) -> None:
+    """Make sure that the plugin cannot take another GPU of the same power preference."""
+    if sum(other.options == device.options for other in list_adapters()) > 1:
+        # Mesa then shows this process no other GPU. Twins are told apart by their bus alone.
+        os.environ["DRI_PRIME"] = (
+            f"pci-{_bus(device.plugin_device).replace(':', '_').replace('.', '_')}!"
+        )
+        if sys.platform != "linux" or len(vulkan.list_adapters()) != 1:
+            raise DeviceError(
+                f"the WebGPU provider cannot be told to use {device.name} rather than another GPU "
+                "of this machine: run in a container that sees only one"
+            )
+
+
+WEBGPU = Target(
+    name="webgpu",
+    title="WebGPU",
+    device_kind=DeviceKind(
+        name="webgpu",
+        discover=list_adapters,
+        if_absent="no WebGPU adapter was found, which takes the `webgpu` extra and a GPU's driver",
+        activate=_single_out,
+        # A run returns before the GPU is done, unless its outputs are read back.
+        output_memory="cpu",
+    ),
+    # The device outlives its sessions, so that each shader is compiled once. Without validation,
+    # a failed allocation could pass for a wrong result.
+    providers={PROVIDER: {"preserveDevice": "1", "validationMode": "basic"}},
+    precisions=("fp16", "int8", "int4"),
+    recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    int8=Int8Rules(gathers=False),
+    remedy="install a newer driver for it",
+)
