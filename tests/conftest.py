@@ -2,15 +2,21 @@ import os
 
 import pytest
 
-from narrowcast.targets.cuda import list_gpus
+from narrowcast.targets import DEVICE_KINDS
 from tests.service.processes import Serve
 
 pytest.register_assert_rewrite("tests.service.site")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not list_gpus():
-        pytest.skip("needs an NVIDIA GPU")
+    if (mark := item.get_closest_marker("gpu")) is None:
+        return
+    kind = DEVICE_KINDS[mark.args[0] if mark.args else "webgpu"]
+    if mark.args and not kind.discover():
+        pytest.skip(kind.if_absent)
+    if not kind.discover():
+        reason = f"{kind.if_absent}; `scripts/software-gpu scripts/test` needs no GPU"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)

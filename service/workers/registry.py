@@ -11,6 +11,7 @@ from narrowcast.service.jobs.routing import Fleet
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.database import now
 from narrowcast.service.storage.tables import JobRow, WorkerRow
+from narrowcast.targets.cpu import CPU
 
 FORGOTTEN_AFTER = timedelta(days=7)
 
@@ -65,6 +66,8 @@ def forget_old_workers(session: Session) -> None:
     cutoff = now(session) - FORGOTTEN_AFTER
     session.execute(
         sa.delete(WorkerRow).where(
-            WorkerRow.gone, WorkerRow.device == "cpu", WorkerRow.last_seen_at < cutoff
+            WorkerRow.gone,
+            WorkerRow.device == CPU.device_kind.name,
+            WorkerRow.last_seen_at < cutoff,
         )
     )

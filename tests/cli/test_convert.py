@@ -103,7 +103,7 @@ def test_a_faulty_plan_is_explained(run, recipes, message):
 
 def test_doctor_covers_every_target(run):
     states = {each["target"]: each["state"] for each in json.loads(run("doctor --json"))["targets"]}
-    assert states.keys() == {"cpu", "cuda", "tensorrt"}
+    assert states.keys() == {"cpu", "cuda", "tensorrt", "webgpu"}
     assert states["cpu"] == "ready"
     assert "onnxruntime" in run("doctor")
 

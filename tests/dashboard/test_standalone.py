@@ -38,6 +38,17 @@ def show(page, report, tmp_path):
     return show
 
 
+def test_a_software_adapter_and_the_ops_that_fell_to_the_cpu_are_named(page, show, report):
+    adapter = {"gpu": "llvmpipe, a software adapter", "software_adapter": True}
+    environment = report.environment.model_copy(update=adapter)
+    show(environment=environment, latency=Latency(), ops_on_cpu=[HOSTILE, "Selu2"])
+    expect(page.locator(".figures")).to_contain_text("software adapter, latency not measured")
+    page.get_by_text("Options, machine and time").click()
+    expect(page.get_by_text(f"{HOSTILE}, Selu2")).to_be_visible()
+    expect(page.get_by_text(adapter["gpu"], exact=True)).to_be_visible()
+    expect(page.locator("body")).not_to_contain_text("Time saved", use_inner_text=True)
+
+
 def test_tune_writes_a_page_that_asks_for_nothing_else(page, tmp_path):
     html, plain = tmp_path / "report.html", tmp_path / "report.json"
     arguments = [write_model(tmp_path / "model.onnx"), "--data", write_data(tmp_path / "data.npz")]

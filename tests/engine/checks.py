@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import narrowcast
+from narrowcast.targets.webgpu import list_adapters
 
 HEAVY = {"MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
 HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
@@ -29,9 +30,14 @@ def tune(model, data, **options):
     return result.report, path
 
 
-def session(path):
+def session(path, *, on_webgpu=False):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
+    if on_webgpu:
+        options.add_provider_for_devices(
+            [list_adapters()[0].plugin_device], {"preserveDevice": "1"}
+        )
+        return ort.InferenceSession(path, options, enable_fallback=False)
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
@@ -53,13 +59,16 @@ def flatten(value):
     return np.asarray(value, np.float64).ravel()
 
 
-def distance(source, tuned, samples, *, true_halves=False):
+def distance(source, tuned, samples, *, true_halves=False, on_webgpu=False):
     """The worst output's relative L2 error. `samples` is a folder of feeds, or the feeds."""
     samples = list(samples if isinstance(samples, list) else feeds(samples))
     original = session(source)
-    lowered = ReferenceEvaluator(onnx.load(tuned), new_ops=[MatMul]) if true_halves else None
+    if true_halves:
+        lowered = ReferenceEvaluator(onnx.load(tuned), new_ops=[MatMul])
+    else:
+        lowered = session(tuned, on_webgpu=on_webgpu)
     with warnings.catch_warnings(action="ignore"):
-        runs = [[m.run(None, f) for f in samples] for m in (original, lowered or session(tuned))]
+        runs = [[m.run(None, f) for f in samples] for m in (original, lowered)]
     worst = 0.0
     for outputs in zip(zip(*runs[0], strict=True), zip(*runs[1], strict=True), strict=True):
         expected, actual = map(flatten, outputs)

@@ -52,3 +52,15 @@ def lstm_language_model(n, length="tokens"):
     h = n.op("Squeeze", n.op("LSTM", x, *weights, hidden_size=64), n.ints([1]))
     h = n.op("Transpose", h, perm=[1, 0, 2])
     n.output(n.dense(h, 64, 200, out="logits"), [1, length, 200])
+
+
+def written_out_layer_norm(n):
+    x = n.op(
+        "MatMul",
+        n.input("x", F32, [1, 4, WIDTH], lambda i: n.normal(1, 4, WIDTH)),
+        n.weight(WIDTH, WIDTH),
+    )
+    centred = n.op("Sub", x, n.op("ReduceMean", x, axes=[-1]))
+    variance = n.op("ReduceMean", n.op("Pow", centred, n.const(2)), axes=[-1])
+    normal = n.op("Div", centred, n.op("Sqrt", n.op("Add", variance, n.const(1e-3))))
+    n.output(n.op("Add", n.op("Mul", normal, n.bias(WIDTH)), n.bias(WIDTH), out="y"), [1, 4, WIDTH])

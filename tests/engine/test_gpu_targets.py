@@ -1,4 +1,4 @@
-"""GPU targets. Tests marked `gpu` take the real path; the others emulate."""
+"""NVIDIA's targets. Tests marked `gpu` take the real path; the others emulate."""
 
 from types import SimpleNamespace
 
@@ -19,9 +19,7 @@ from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
 from tests.engine.nets import WIDTH, build_case
 
-HAS_GPU = bool(cuda.list_gpus())
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
-needs_no_gpu = pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+needs_no_gpu = pytest.mark.skipif(bool(cuda.list_gpus()), reason="needs a machine without a GPU")
 FP16 = {"target": "cuda", "precisions": "fp16", "objective": "coverage", "emulate": True}
 
 
@@ -48,6 +46,26 @@ def test_the_emulated_loss_is_that_of_true_rounding(precision, tmp_path):
     assert "emulated, latency not measured" in report.summary
     assert all(op.time_saved_ms is None for op in report.ops)
     assert all(point.speedup is None for point in report.frontier)
+
+
+@pytest.mark.parametrize("target", ["cuda", "webgpu"])
+def test_emulation_never_confirms_half_precision(target, tmp_path):
+    case, options = (
+        build_case(models.three_layers, tmp_path, samples=128),
+        FP16 | {"target": target},
+    )
+    report, _ = checks.tune(*case, **options)
+    assert report.metrics[0].loss_upper < 0.002
+    assert (report.verdict, report.metrics[0].verdict) == ("likely", "likely")
+    assert report.metrics[0].samples_to_confirm is None
+    assert any("kernels may add to the loss" in warning for warning in report.warnings)
+
+    report, _ = checks.tune(*case, confidence=0.9, **options)
+    assert not report.accepted
+    assert any("kernels may add to the loss" in warning for warning in report.warnings)
+
+    report, _ = checks.tune(*case, confidence=0.9, **options | {"objective": "size"})
+    assert (report.verdict, set(report.plan.recipes.values())) == ("confirmed", {"fp16-weights"})
 
 
 def test_an_op_that_would_overflow_stays_fp32_and_says_so(tmp_path):
@@ -151,8 +169,7 @@ def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
     assert [finding.state for finding in diagnose()][:3] == ["ready", "broken", "broken"]
 
 
-@pytest.mark.gpu
-@needs_gpu
+@pytest.mark.gpu("cuda")
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int4"])
 def test_a_real_gpu_is_measured(precision, tmp_path):
     model, data = build_case(models.wide_layers, tmp_path)
@@ -164,8 +181,7 @@ def test_a_real_gpu_is_measured(precision, tmp_path):
     assert {op.provider for op in report.ops} - {None} == {cuda.PROVIDER}
 
 
-@pytest.mark.gpu
-@needs_gpu
+@pytest.mark.gpu("cuda")
 def test_tensorrt_is_measured(tmp_path):
     if check_gpu(TARGETS["tensorrt"], cuda.list_gpus()[0]).state != "ready":
         pytest.skip("needs TensorRT")

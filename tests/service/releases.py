@@ -1,4 +1,4 @@
-"""Databases as each release left them. `python -m tests.service.releases` saves this release's."""
+"""Each release's data and library. `python -m tests.service.releases` saves this release's."""
 
 import subprocess
 import tempfile
@@ -6,11 +6,13 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
+import narrowcast
 from tests.service.postgres import Postgres, find_programs
 from tests.service.processes import run_command
+from tests.service.samples import QUICK_JOB, write_data, write_model
 from tests.service.site import Site
 
-FOLDER = Path(__file__).with_name("databases")
+FOLDER = Path(__file__).with_name("released")
 DUMP, KEY = "postgresql.sql", "api-key.txt"
 WIDTH = 48
 
@@ -52,6 +54,19 @@ def _save(destination: Path, database_url: str | None) -> None:
                     archive.write(file, file.name)
 
 
+def save_files(release: Path) -> None:
+    """A report with its plan, and the library, whose client must go on working."""
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = write_model(Path(folder, "model.onnx")), write_data(Path(folder, "data.npz"))
+        report = narrowcast.tune(*inputs, **QUICK_JOB).report
+    (release / "report.json").write_text(report.model_dump_json() + "\n")
+    (release / "plan.json").write_text(report.plan.model_dump_json() + "\n")
+    package = Path(narrowcast.__file__).parent
+    with zipfile.ZipFile(release / "library.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in sorted(package.rglob("*.py")):  # this leaves out the linked folders
+            archive.write(file, file.relative_to(package.parent))
+
+
 def _run(program: str, *arguments) -> None:
     subprocess.run([find_programs() / program, *arguments], check=True, stdout=subprocess.DEVNULL)
 
@@ -59,6 +74,7 @@ def _run(program: str, *arguments) -> None:
 if __name__ == "__main__":
     release = FOLDER / version("narrowcast")
     release.mkdir(parents=True, exist_ok=True)
+    save_files(release)
     _save(release / "sqlite.zip", None)
     with Postgres() as postgres:
         _save(release / "postgresql.zip", postgres.create_database())

@@ -43,6 +43,16 @@ def test_jobs_go_by_target_and_device(local_site, offers):
     assert "NVIDIA A10" in problem(local_site.post_job(**ON_GPU, device="H100"), 422)
 
 
+def test_a_job_is_emulated_unless_a_worker_has_its_targets_kind_of_device(local_site, offers):
+    fleet = [local_site.register_worker("cpu"), local_site.register_worker("a10", **A10)]
+    assert offers(fleet, target="webgpu")[0] == {"cpu"}
+    assert "--device webgpu:0" in offers(fleet, target="webgpu", require_device=True)[1]
+    radeon = {"device": "webgpu:0", "hardware": "AMD Radeon", "targets": ["webgpu"]}
+    fleet.append(local_site.register_worker("radeon", **radeon))
+    assert offers(fleet, target="webgpu")[0] == {"radeon"}
+    assert offers(fleet, **ON_GPU)[0] == {"a10"}
+
+
 def test_a_gpu_job_waits_for_its_worker_until_that_is_deleted(local_site, offers):
     fleet = [local_site.register_worker("cpu"), local_site.register_worker("gpu", gone=True, **A10)]
     offered, reason = offers(fleet, **ON_GPU)

@@ -171,7 +171,7 @@ def test_a_gpu_that_runs_nothing_does_not_hold_up_gpu_jobs(local_site, tmp_path)
     assert local_site.get("/v1/workers")["items"] == []
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("cuda")
 def test_a_gpu_worker_measures_a_gpu_job(local_site):
     visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
     local_site.start_worker("--device", "cuda:0", variables=visible).wait_until_ready()
@@ -179,3 +179,21 @@ def test_a_gpu_worker_measures_a_gpu_job(local_site):
     result = local_site.ended(job)["result"]
     assert (result["accepted"], result["emulated"]) == (True, False)
     assert result["speedup"] is not None
+
+
+@pytest.mark.gpu
+def test_a_webgpu_worker_is_registered_routed_to_and_taken_over(open_site):
+    site = open_site(**IMPATIENT).serve()
+    first = site.start_worker("--device", "webgpu:0")
+    first.wait_until_ready()
+    [listed] = site.get("/v1/workers")["items"]
+    assert (listed["device"], listed["targets"]) == ("webgpu:0", ["webgpu"])
+    job = site.submit(target="webgpu", precisions=["fp16"], objective="coverage")
+    hold_job(first)
+    first.kill_all()
+
+    site.start_worker("--device", "webgpu", home="second")
+    assert_succeeded(site, job, attempts=2)
+    report = site.get(f"/v1/jobs/{job}/report")
+    assert (report["emulated"], report["verdict"]) == (False, "confirmed")
+    assert report["environment"]["gpu"] == listed["hardware"]

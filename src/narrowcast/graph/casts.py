@@ -1,9 +1,9 @@
-"""Removes the conversions that lowering leaves redundant."""
+"""Tidies the conversions that lowering leaves between half precision and fp32."""
 
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, name_of
+from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, name_of, sole_reader
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
@@ -22,6 +22,24 @@ def merge_casts(editor: Editor) -> None:
                 node.replace_input_with(0, source)
         if is_op(node, "Cast") and not node.outputs[0].is_graph_output():
             _reuse(node, casts)
+
+
+def guard_layer_norms(editor: Editor) -> None:
+    """Keep ONNX Runtime from fusing a written-out layer norm whose input and scale differ in type.
+
+    Its fusion swallows the casts. The result does not load from opset 17 on, and before that
+    WebGPU has no shader for it. A Concat of one tensor ends the pattern on every provider.
+    """
+    for divide in [node for node in editor.model.graph.all_nodes() if is_op(node, "Div")]:
+        centre, result = made_by(_before_cast(divide.inputs[0]), "Sub"), divide.outputs[0]
+        if centre is None or not made_by(_before_cast(centre.inputs[1]), "ReduceMean"):
+            continue
+        source, cast = centre.inputs[0], sole_reader(result, "Cast")
+        entering, leaving = _before_cast(source), result if cast is None else cast.outputs[0]
+        if source and entering and (entering.dtype in _HALVES) != (leaving.dtype in _HALVES):
+            # After a cast at the input, the rest can still fuse in one type.
+            cut = result if entering is source else source
+            editor.insert_after(cut, lambda value: editor.add("Concat", value, axis=0))
 
 
 def lower_interface(model: ir.Model) -> list[str]:
@@ -48,6 +66,11 @@ def lower_interface(model: ir.Model) -> list[str]:
             graph.outputs[index] = source
             lowered.append(name_of(source))
     return lowered
+
+
+def _before_cast(value: ir.Value | None) -> ir.Value | None:
+    cast = made_by(value, "Cast")
+    return value if cast is None else cast.inputs[0]
 
 
 def _target(cast: ir.Node) -> ir.DataType:

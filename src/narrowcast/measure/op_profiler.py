@@ -1,7 +1,6 @@
 """Times one op on the CPU, kernel by kernel, with ONNX Runtime's profiler."""
 
 import math
-import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,6 @@ from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
-from narrowcast.runtime.timing import Run
 from narrowcast.search.program import OWN, UnfitError
 
 _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
@@ -111,29 +109,17 @@ class Profiler:
             ]
         except RUNTIME_FAULTS as error:
             return [] if choice is None else f"it does not run alone: {explain_fault(error)}"
-        return [run._replace(node=alone.roles.get(run.node, OWN)) for run in _best_of(runs)]
+        best = {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}
+        return [run._replace(node=alone.roles.get(node, OWN)) for node, run in best.items()]
 
     def _profile(self, alone: IsolatedOp, threads: int) -> list[KernelRun]:
         runtime = replace(self._runtime, deployed_threads=threads)
         session = runtime.for_timing(alone.path, profile=alone.path.with_suffix(""))
-        busy, best = _exercise(session.bind(alone.feed)), _best_of(finish_profile(session))
-        # Time during which another process held the core is not the kernels' own.
-        own_share = min(busy / max(sum(run.seconds for run in best), 1e-9), 1)
-        return [run._replace(seconds=run.seconds * own_share) for run in best]
-
-
-def _best_of(runs: list[KernelRun]) -> list[KernelRun]:
-    return list({run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}.values())
-
-
-def _exercise(run: Run) -> float:
-    """Run a few times. Returns the least processor time of a run, where that can be known."""
-    spent: list[float] = []
-    while len(spent) < _FEWEST_RUNS or (len(spent) < _MOST_RUNS and sum(spent) < _SECONDS):
-        start = time.thread_time()
-        run()
-        spent.append(time.thread_time() - start)
-    return min(spent) if all(spent) and sys.platform != "win32" else math.inf
+        run, deadline = session.bind(alone.feed), time.perf_counter() + _SECONDS
+        for number in range(_MOST_RUNS):
+            if number < _FEWEST_RUNS or time.perf_counter() < deadline:
+                run()
+        return finish_profile(session)
 
 
 def _is_fused(op: Op) -> bool:

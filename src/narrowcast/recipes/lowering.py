@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from narrowcast.graph.casts import merge_casts
+from narrowcast.graph.casts import guard_layer_norms, merge_casts
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.emulation import emulate_halves
 from narrowcast.graph.network import ir_version_for
@@ -48,5 +48,8 @@ def lower_models(
         merge_casts(editor)
         if emulate:
             emulate_halves(editor, editor.halved)
+        elif editor.halved:
+            editor.finish()
+            guard_layer_norms(editor)
         models[member] = editor.finish()
     return models

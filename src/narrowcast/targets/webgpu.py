@@ -87,9 +87,8 @@ WEBGPU = Target(
         # A run returns before the GPU is done, unless its outputs are read back.
         output_memory="cpu",
     ),
-    # The device outlives its sessions, so that each shader is compiled once. Without validation,
-    # a failed allocation could pass for a wrong result.
-    providers={PROVIDER: {"preserveDevice": "1", "validationMode": "basic"}},
+    # The device outlives its sessions, so that each shader is compiled once.
+    providers={PROVIDER: {"preserveDevice": "1"}},
     precisions=("fp16", "int8", "int4"),
     recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
     int8=Int8Rules(gathers=False),

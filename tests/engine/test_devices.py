@@ -1,0 +1,113 @@
+"""Finding GPUs, with stand-ins for the drivers, and running out of their memory."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import narrowcast
+from narrowcast.measure.trials import TrialRunner
+from narrowcast.targets import vulkan, webgpu
+from narrowcast.workers import hardware
+from tests.engine import checks, models
+from tests.engine.nets import F32, I64, build_case
+
+AMD, INTEL, NVIDIA = 0x1002, 0x8086, 0x10DE
+RADEON = vulkan.Adapter(AMD, 1, 2, "Radeon")
+IRIS = vulkan.Adapter(INTEL, 2, vulkan.INTEGRATED, "Iris")
+LLVMPIPE = vulkan.Adapter(0x10005, 0, vulkan.SOFTWARE, "llvmpipe")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def card(bus, adapter):
+        ids = {"vendor_id": adapter.vendor_id, "device_id": adapter.device_id}
+        metadata, kind = {"pci_bus_id": f"0000:0{bus}:00.0"}, ort.OrtHardwareDeviceType.GPU
+        return SimpleNamespace(device=SimpleNamespace(**ids, metadata=metadata, type=kind))
+
+    def build(cards, drivers, allow_software="0"):
+        monkeypatch.setattr(sys, "platform", "linux")
+        monkeypatch.setattr(os, "environ", {webgpu.ALLOW_SOFTWARE: allow_software})
+        listed = [card(*each) for each in enumerate(cards)][::-1]
+        monkeypatch.setattr(webgpu, "_plugin_devices", lambda: listed)
+        monkeypatch.setattr(vulkan, "list_adapters", lambda: drivers)
+        return webgpu.list_adapters()
+
+    return build
+
+
+def test_each_adapter_is_named_by_its_driver_and_chosen_by_its_power(machine):
+    found = machine([IRIS, RADEON], [RADEON, IRIS, LLVMPIPE], allow_software="1")
+    assert [(each.index, each.name, each.options["powerPreference"]) for each in found] == [
+        (0, "Iris", "low-power"),
+        (1, "Radeon", "high-performance"),
+    ]
+
+
+def test_a_card_without_a_driver_does_not_lend_its_name_to_a_software_adapter(machine):
+    assert machine([RADEON], [LLVMPIPE]) == []
+    (adapter,) = machine([RADEON], [LLVMPIPE], allow_software="1")
+    assert (adapter.name, adapter.is_software) == ("llvmpipe, a software adapter", True)
+
+
+def test_one_of_two_equal_cards_is_used_only_if_the_other_can_be_hidden(machine, monkeypatch):
+    _, second = machine([RADEON, RADEON], [RADEON, RADEON])
+    with pytest.raises(narrowcast.DeviceError, match="sees only one"):
+        webgpu.WEBGPU.device_kind.activate(second)
+    assert os.environ.pop("DRI_PRIME") == "pci-0000_01_00_0!"
+    monkeypatch.setattr(
+        vulkan, "list_adapters", lambda: [RADEON] * (2 - ("DRI_PRIME" in os.environ))
+    )
+    webgpu.WEBGPU.device_kind.activate(second)
+
+
+@pytest.mark.parametrize(
+    ("cuda_works", "expected"),
+    [(True, ["cuda:0", "webgpu:1"]), (False, ["cuda:0", "webgpu:0", "webgpu:1"])],
+)
+def test_serve_takes_each_gpu_that_cuda_does_not_serve(cuda_works, expected, monkeypatch):
+    vendors = {"cuda": {"cuda:0": NVIDIA}, "webgpu": {"webgpu:0": NVIDIA, "webgpu:1": INTEL}}
+    monkeypatch.setattr(hardware, "_in_own_process", lambda _, kind: vendors[kind])
+    monkeypatch.setattr(hardware, "_works", lambda address: cuda_works)
+    assert hardware.gpus_to_serve() == expected
+
+
+def test_a_real_lack_of_memory_is_not_blamed_on_the_data(tmp_path):
+    def enormous(n):
+        size = n.input("size", I64, [2], lambda i: np.array([2**24, 2**24]))
+        huge = n.op("Expand", n.input("x", F32, [1, 1], lambda i: n.normal(1, 1)), size)
+        n.output(n.op("ReduceMax", huge, out="y"), [1, 1])
+
+    with pytest.raises(narrowcast.DeviceError, match="out of memory"):
+        checks.tune(*build_case(enormous, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA failure 2: out of memory ; GPU=0",
+        "CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED",
+        "Failed to download data from buffer: [Invalid Buffer (unlabeled)] is invalid",
+    ],
+)
+def test_a_lack_of_memory_is_not_kept_as_a_recipes_fault(message, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    def trial(*given, plain=TrialRunner.trial):
+        patch.setattr(ort.InferenceSession, "run", fail)
+        return plain(*given)
+
+    case, options = (
+        build_case(models.three_layers, tmp_path),
+        {"objective": "size", "home": tmp_path},
+    )
+    with monkeypatch.context() as patch, pytest.raises(narrowcast.DeviceError, match="memory"):
+        patch.setattr(TrialRunner, "trial", trial)
+        checks.tune(*case, **options)
+    report, _ = checks.tune(*case, **options)
+    assert report.reused_cache
+    assert report.trials[0].passed
