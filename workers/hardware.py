@@ -1,24 +1,18 @@
 """Finds and describes the devices that workers serve."""
 
 import hashlib
-import logging
 import multiprocessing
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
-from typing import TypeVar
 
 from narrowcast.errors import DeviceError, InputError
 from narrowcast.service.storage.tables import WorkerRow
-from narrowcast.targets import DEVICE_KINDS, TARGETS, hardware_vendors, kind_of
+from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
 from narrowcast.targets.base import Device, Target
-
-T = TypeVar("T")
-
-logger = logging.getLogger(__name__)
 
 
 def parse_device(address: str) -> str:
@@ -52,20 +46,21 @@ def gpus_to_serve() -> list[str]:
     served: dict[str, int] = {}
     for kind in [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]:
         earlier = dict(served)
-        try:
-            found = _in_own_process(hardware_vendors, kind.name)
-        except DeviceError as error:  # the other workers can still serve
-            logger.error("%s", error)
-            continue
-        for address, vendor in found.items():
-            if not any(_works(other) for other in earlier if earlier[other] == vendor):
-                served[address] = vendor
+        for gpu in kind.discover():
+            same_maker = [address for address in earlier if earlier[address] == gpu.vendor_id]
+            if not gpu.is_software and not any(map(_works, same_maker)):
+                served[kind.address(gpu.index)] = gpu.vendor_id
     return list(served)
 
 
 def probe_targets(address: str) -> list[str]:
     """The targets that run on a GPU. Raises `DeviceError` if none does."""
-    return _in_own_process(_working_targets, address)
+    # In another process, since a driver may crash it, and keeps device memory until it ends.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_working_targets, address).result()
+        except BrokenProcessPool:
+            raise DeviceError(f"testing {address} crashed: run `narrowcast doctor`") from None
 
 
 def _works(address: str) -> bool:
@@ -73,15 +68,6 @@ def _works(address: str) -> bool:
         return bool(probe_targets(address))
     except DeviceError:
         return False
-
-
-def _in_own_process(work: Callable[[str], T], address: str) -> T:
-    """A driver may crash its process, and keeps memory on the device until that ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(work, address).result()
-        except BrokenProcessPool:
-            raise DeviceError(f"testing {address} crashed: run `narrowcast doctor`") from None
 
 
 def _working_targets(address: str) -> list[str]:

@@ -10,7 +10,8 @@ import pytest
 
 import narrowcast
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.targets import vulkan, webgpu
+from narrowcast.targets import DEVICE_KINDS, vulkan, webgpu
+from narrowcast.targets.base import Device
 from narrowcast.workers import hardware
 from tests.engine import checks, models
 from tests.engine.nets import F32, I64, build_case
@@ -69,8 +70,10 @@ def test_one_of_two_equal_cards_is_used_only_if_the_other_can_be_hidden(machine,
     [(True, ["cuda:0", "webgpu:1"]), (False, ["cuda:0", "webgpu:0", "webgpu:1"])],
 )
 def test_serve_takes_each_gpu_that_cuda_does_not_serve(cuda_works, expected, monkeypatch):
-    vendors = {"cuda": {"cuda:0": NVIDIA}, "webgpu": {"webgpu:0": NVIDIA, "webgpu:1": INTEL}}
-    monkeypatch.setattr(hardware, "_in_own_process", lambda _, kind: vendors[kind])
+    cards = [Device(n, "", vendor_id=vendor) for n, vendor in enumerate([NVIDIA, INTEL])]
+    found = {"cuda": cards[:1], "webgpu": [*cards, Device(2, "", is_software=True)]}
+    for kind, devices in found.items():
+        monkeypatch.setitem(vars(DEVICE_KINDS[kind]), "discover", devices.copy)
     monkeypatch.setattr(hardware, "_works", lambda address: cuda_works)
     assert hardware.gpus_to_serve() == expected
 

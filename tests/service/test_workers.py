@@ -193,7 +193,7 @@ def test_a_webgpu_worker_is_registered_routed_to_and_taken_over(open_site):
     first.kill_all()
 
     site.start_worker("--device", "webgpu", home="second")
-    assert_succeeded(site, job, attempts=2)
+    assert (site.ended(job)["status"], site.job(job)["attempts"]) == ("succeeded", 2)
     report = site.get(f"/v1/jobs/{job}/report")
     assert (report["emulated"], report["verdict"]) == (False, "confirmed")
     assert report["environment"]["gpu"] == listed["hardware"]

@@ -15,6 +15,7 @@ from narrowcast.search.loop import Assessment
 from narrowcast.spec import Spec
 
 _LEVEL, _Z = 0.95, 1.645
+_WORST_SAMPLES = 4
 
 
 def stand_in(
@@ -53,12 +54,17 @@ def assess(
     """Each constraint counts with its worst output."""
     shape = len(harness.requirements), len(harness.split.buckets)
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
+    worst: list[list[int]] = [[] for _ in range(harness.constraints)]
     for index, bucket, _, tuned, reference in by_bucket(harness.split.buckets, scores, fp32):
         loss, risk = _risk(spec, harness.requirements[index], tuned, reference, calibrated)
         place = index, bucket
         losses[place], risks[place] = max(losses[place], loss), max(risks[place], risk)
-        drifts[place] = max(drifts[place], tuned.drifts.mean())
-    return Assessment(np.where(losses == -np.inf, 0, losses).ravel(), risks.ravel(), drifts.ravel())
+        if tuned.drifts.mean() >= drifts[place]:
+            drifts[place], order = tuned.drifts.mean(), np.argsort(-tuned.drifts)[:_WORST_SAMPLES]
+            worst[index * shape[1] + bucket] = tuned.samples[order].tolist()
+    return Assessment(
+        np.where(losses == -np.inf, 0, losses).ravel(), risks.ravel(), drifts.ravel(), worst
+    )
 
 
 def _risk(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,8 +36,8 @@ class TrialRunner:
     spec: Spec
     scorer: Scorer
     calibrated: Collection[int]
-    probe_batches: Sequence[ProbeBatch]
     _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict)
+    _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
 
     def build(self, choices: Sequence[Choice]) -> ModelFiles:
         """Drafts that run here, with the real model's size. Under emulation they are its twin."""
@@ -56,30 +56,28 @@ class TrialRunner:
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
         task = TrialTask(recipe_names(choices), self.spec.confidence)
         measure = partial(self._measure, number, choices)
-        size, arrays, breakage = self.harness.store_for(self.context).result(task, measure)
+        size, found, breakage = self.harness.store_for(self.context).result(task, measure)
         if breakage:
             return Measurement(size, breakage=Breakage(*breakage))
-        return Measurement(size, Assessment(*map(np.array, arrays)))
+        losses, risks, drifts = np.array(found[:3])
+        return Measurement(size, Assessment(losses, risks, drifts, found[3]))
 
-    def drifts(self, choices: Sequence[Choice]) -> Array:
-        return self._prober.drifts(choices)
-
-    def breaks(self, choices: Sequence[Choice], samples: Sequence[int]) -> bool:
-        everywhere = np.ones(len(self.harness.split.buckets))
-        batches = [ProbeBatch(batch, everywhere) for batch in self.harness.split.batches(samples)]
-        return not np.isfinite(self._prober_on(batches).drifts(choices)).all()
+    def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
+        split, context = self.harness.split, self.context
+        batches = [
+            ProbeBatch(batch, np.full(len(split.buckets), len(batch.samples) / len(samples)))
+            for batch in split.batches(samples)
+        ]
+        # Compiling an engine for every probe would take far too long.
+        emulate = context.emulated or context.target.compiles_graph
+        key = tuple(samples)
+        prober = self._probers.setdefault(
+            key, GroupProber(self.harness, context, batches, emulate=emulate)
+        )
+        return prober.drifts(choices)
 
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)
-
-    @cached_property
-    def _prober(self) -> GroupProber:
-        return self._prober_on(self.probe_batches)
-
-    def _prober_on(self, batches: Sequence[ProbeBatch]) -> GroupProber:
-        # Compiling an engine for every probe would take far too long.
-        emulate = self.context.emulated or self.context.target.compiles_graph
-        return GroupProber(self.harness, self.context, batches, emulate=emulate)
 
     def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Any, Any]:
         harness = self.harness

@@ -8,7 +8,6 @@ from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
 from narrowcast.measure.latency import LatencyTable
 from narrowcast.measure.placement import KernelCheck, place_original
-from narrowcast.measure.probe_samples import choose_probe_batches
 from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
@@ -20,7 +19,6 @@ from narrowcast.report import Size
 from narrowcast.results.deliver import deliver_original
 from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
-from narrowcast.search.attribution import MOST_PROBES
 from narrowcast.search.budget import Constraints
 from narrowcast.search.loop import DEFAULT_TRIALS, PlanSearch
 from narrowcast.search.options import check_pins, list_choices, usable_recipes
@@ -104,8 +102,7 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     constraints = Constraints.of(harness.requirements, len(split.buckets))
     problem = build_problem(context, ops, goal, latencies, sensitivities, prepared.original.size)
     calibrated = [index for own in calibration_samples(split, traces, context.ops) for index in own]
-    probe_batches = choose_probe_batches(split, operations, MOST_PROBES)
-    trials = TrialRunner(harness, context, spec, scorer, calibrated, probe_batches)
+    trials = TrialRunner(harness, context, spec, scorer, calibrated)
     max_trials = spec.max_trials or DEFAULT_TRIALS
     findings.search = PlanSearch(
         Solver(problem), constraints, budgets, trials, max_trials, job.on_trial

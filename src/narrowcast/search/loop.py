@@ -28,6 +28,8 @@ class Assessment(NamedTuple):
     losses: Array
     risks: Array
     drifts: Array
+    worst_samples: list[list[int]]
+    """The few samples that drifted most."""
 
 
 class Breakage(NamedTuple):
@@ -53,10 +55,8 @@ class Timing(NamedTuple):
 class Evaluator(Protocol):
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement: ...
 
-    def drifts(self, choices: Sequence[Choice]) -> Array:
-        """Measure the drifts on a few samples only."""
-
-    def breaks(self, choices: Sequence[Choice], samples: Sequence[int]) -> bool: ...
+    def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
+        """The drifts on a few samples, which are infinite if the choices break the model."""
 
     def is_late(self) -> bool:
         """Whether the job's timeout is near."""
@@ -141,38 +141,41 @@ class PlanSearch:
         self.candidates.append(Candidate(solution, measured.size, measured.assessment, trial))
         if measured.breakage is not None:
             self._ban_culprits(solution, number, measured.breakage)
-        elif not trial.passed and self._is_surprise():
-            self._revise_errors(solution)
+        elif not trial.passed and not self._evaluator.is_late():
+            self._revise_errors()
         return self.candidates[-1]
 
     def _ban_culprits(self, solution: Solution, number: int, breakage: Breakage) -> None:
         """A smaller budget would not remove a choice that was predicted to be harmless."""
 
         def harm(part: Sequence[Choice]) -> Array:
-            return np.array(np.inf if self._evaluator.breaks(part, breakage.samples) else 0)
+            return np.where(
+                np.isfinite(self._evaluator.drifts(part, breakage.samples)).all(), 0, np.inf
+            )
 
         harms = attribute([solution.choices], harm, np.ones(1), lambda: False)
         self.banned |= {c: f"in trial {number}, {breakage.cause}" for c in harms if harms[c]}
 
-    def _is_surprise(self) -> bool:
-        measured = [(c.assessment, c.solution.cost.errors) for c in self.candidates if c.assessment]
-        *earlier, latest = (found.drifts / (errors + LEAST_BUDGET) for found, errors in measured)
-        fails = measured[-1][0].risks > self.constraints.tolerances
-        usual = np.min(earlier, axis=0) if earlier else 1
-        return bool(np.any(fails & (latest > _SURPRISE * usual))) and not self._evaluator.is_late()
-
-    def _revise_errors(self, solution: Solution) -> None:
-        """Charge the unpredicted drift to the ops that cause it, or all others would pay for it."""
+    def _revise_errors(self) -> None:
+        """Charge a surprising drift to the ops that cause it, or all others would pay for it."""
+        measured = [(c.solution, c.assessment) for c in self.candidates if c.assessment]
+        *earlier, overrun = (a.drifts / (s.cost.errors + LEAST_BUDGET) for s, a in measured)
+        solution, found = measured[-1]
+        surprise = overrun / (np.min(earlier, axis=0).clip(min=1) if earlier else 1)
+        place = int(np.argmax(surprise * (found.risks > self.constraints.tolerances)))
+        if not surprise[place] > _SURPRISE:
+            return
 
         def excess(part: Sequence[Choice]) -> Array:
-            predicted = self.solver.only(set(part)).cost.errors
-            return np.asarray(self._evaluator.drifts(part) - predicted)
+            drifts = self._evaluator.drifts(part, found.worst_samples[place])
+            return np.asarray((drifts - self.solver.only(set(part)).cost.errors)[[place]])
 
-        logger.info("the trial drifted far more than predicted: probing its ops again")
-        budgets = np.maximum(self._first_budgets, self.budgets)
-        self.solver.add_errors(
-            attribute([solution.choices], excess, budgets, self._evaluator.is_late)
-        )
+        logger.info("the trial drifted far more than predicted: probing its worst samples")
+        if (total := excess(solution.choices))[0] <= 0:
+            return
+        blame = attribute([solution.choices], excess, total, self._evaluator.is_late)
+        unexplained, whole = (found.drifts - solution.cost.errors).clip(min=0), sum(blame.values())
+        self.solver.add_errors({c: unexplained * own / whole for c, own in blame.items()})
         for each in self.candidates:
             each.solution = self.solver.evaluate(each.solution.picks)
 

@@ -16,9 +16,3 @@ DEVICE_KINDS: dict[str, DeviceKind] = {t.device_kind.name: t.device_kind for t i
 def kind_of(address: str) -> DeviceKind:
     """The kind of a device that is named as `--device` names it, such as `cuda:0`."""
     return DEVICE_KINDS[address.partition(":")[0]]
-
-
-def hardware_vendors(kind_name: str) -> dict[str, int]:
-    """The PCI vendor of each device of a kind that is real hardware, by the device's address."""
-    kind = DEVICE_KINDS[kind_name]
-    return {kind.address(d.index): d.vendor_id for d in kind.discover() if not d.is_software}
