@@ -59,6 +59,8 @@ class SharedCache:
         self._uploader.shutdown()
 
     def _upload(self, key: str, path: Path) -> None:
+        if self._staged[key] != path:  # a newer version is waiting behind this one
+            return
         try:
             file = HashedFile.of(path)
             dropped = self._backend.blobs.put(

@@ -61,6 +61,22 @@ def test_a_rewrite_that_a_timing_decided_is_kept(run, separate, given, tmp_path,
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
 
 
+def test_the_recipes_that_a_plan_leaves_out_do_not_change_its_rounding(run, tmp_path):
+    def large_images(n):
+        n.output(
+            n.conv(n.op("Relu", n.conv(n.image(size=48))), 128, 16, out="y"), ["batch", 16, 48, 48]
+        )
+
+    model, data = build_case(large_images, tmp_path / "own", samples=8)
+    run(
+        f"tune {model} --data {data} --objective size --metric relative_l2 --tolerance 0.013 -o a.onnx --plan plan.json"
+    )
+    assert "int8-static" not in Path("plan.json").read_text()
+    assert "int8-weights" in Path("plan.json").read_text()
+    run(f"convert {model} --data {data} --plan plan.json -o b.onnx")
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+
+
 def test_an_unknown_rewrite_is_named(run):
     Path("plan.json").write_text('{"target": "cpu", "recipes": {}, "rewrites": ["fused gelu"]}')
     assert '"fused GELU"' in run("convert model.onnx --plan plan.json", code=2)

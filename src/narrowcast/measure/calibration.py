@@ -36,7 +36,9 @@ _OPERATIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 5e11, 96, 2048
 _FEWEST_ROWS, _MOST_ROWS = 2048, 8192
 """A covariance wants 16 rows for each channel. Fewer overfit, and more fill the disk."""
 _MOST_RANGES = 64
+"""Each batch adds a range for every channel, which would fill the memory without this bound."""
 _EXPOSED_BYTES = 2**28
+"""All tensors of a batch are outputs here, so a large deployed batch is cut down to this."""
 _Sighting = tuple[dict[str, Distribution], dict[str, tuple[Array, Array, Array]]]
 
 

@@ -22,13 +22,15 @@ Example = tuple[Batch, Outputs, Outputs]
 """A batch, fp32's outputs and noise for them."""
 _FIRST_SIZE = 0.02
 _MASK = 1e30
-_MOST_VALUES = 10**6
-_MOST_BATCHES = 256
+"""Larger outputs are masks, which would make the noise as large."""
+_MOST_VALUES, _MOST_BATCHES = 10**6, 256
+"""These bound the outputs that are held in memory."""
 _ROUNDS = 4
+"""One round extrapolates too far, and the search then settles for a safer plan than it needs."""
 
 
 def first_budgets(harness: Harness, scorer: Scorer) -> Array:
-    """A budget for each constraint. Without this guess, counted metrics take more trials."""
+    """Guess each constraint's budget. Without this, metrics that count labels take more trials."""
     rng = np.random.default_rng(harness.split.seed)
     examples = [(batch, outputs, _noise(outputs, rng)) for batch, outputs in _examples(scorer)]
     samples = scorer.samples / len(harness.split.buckets)

@@ -21,6 +21,7 @@ from narrowcast.search.program import OWN, UnfitError
 _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
 _PER_NODE = 1e-6
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 12, 0.02
+"""An op runs this often, or for this long, so that at least one run is undisturbed."""
 _NEAR = 1.25
 """Products whose depths differ by more than this use the caches differently."""
 

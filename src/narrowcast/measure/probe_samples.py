@@ -10,8 +10,9 @@ from narrowcast.data.split import Split
 from narrowcast.metrics.base import Array
 
 _PASSES = 1.5
+"""All probes together may cost this many runs over the data."""
 _FREE_OPERATIONS = 1e11
-"""So little arithmetic takes no time worth saving, so a tiny model gets steadier probes."""
+"""So little arithmetic takes no time worth saving, and a tiny model's probes mislead without it."""
 _MOST_SAMPLES = 32
 
 

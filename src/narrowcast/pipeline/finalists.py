@@ -1,4 +1,4 @@
-"""The last steps of tuning: the best plans are timed, and the winner meets the held-out samples."""
+"""The last steps of tuning: the best plan is timed, and then meets the held-out samples."""
 
 from narrowcast.goals import GOALS
 from narrowcast.measure.benchmark import benchmark

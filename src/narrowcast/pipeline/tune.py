@@ -55,19 +55,13 @@ def run_tune(job: Job) -> Outcome:
 
 def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:
     """Measure all that the solver needs. Returns None if there is nothing to search for."""
-    spec, goal, harness, context = (
-        job.spec,
-        GOALS[job.spec.objective],
-        prepared.harness,
-        prepared.context,
-    )
-    clock, split = harness.clock, harness.split
+    spec, harness, context = job.spec, prepared.harness, prepared.context
+    goal, clock, split = GOALS[spec.objective], harness.clock, harness.split
 
     clock.enter("observe", "running the original model")
     steering = [group.steering for group in split.groups]
-    scorer = Scorer(
-        harness, prepared.original, steering, clock.reporter("running the original", 0.4)
-    )
+    progress = clock.reporter("running the original", 0.4)
+    scorer = Scorer(harness, prepared.original, steering, progress)
     if not split.dataset.generated:
         findings.warnings, findings.baselines = review_baseline(harness.requirements, scorer)
     if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32):
@@ -80,13 +74,9 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     context = replace(context, calibration=prepared.resources.enter_context(calibration))
 
     clock.enter("list", "listing each op's recipes")
-    latencies, kernels = (
-        LatencyTable(harness, context, traces),
-        KernelCheck(harness, context, traces),
-    )
-    findings.ops = ops = list_choices(
-        context, spec, prepared.rules, latencies.runs, kernels.why_missing
-    )
+    latencies = LatencyTable(harness, context, traces)
+    why_no_kernel = KernelCheck(harness, context, traces).why_missing
+    findings.ops = ops = list_choices(context, spec, prepared.rules, latencies.runs, why_no_kernel)
     findings.warnings += check_pins(ops, context)
 
     clock.enter("price", "timing each kind of op")
@@ -103,8 +93,6 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     problem = build_problem(context, ops, goal, latencies, sensitivities, prepared.original.size)
     calibrated = [index for own in calibration_samples(split, traces, context.ops) for index in own]
     trials = TrialRunner(harness, context, spec, scorer, calibrated)
-    max_trials = spec.max_trials or DEFAULT_TRIALS
-    findings.search = PlanSearch(
-        Solver(problem), constraints, budgets, trials, max_trials, job.on_trial
-    )
+    solver, max_trials = Solver(problem), spec.max_trials or DEFAULT_TRIALS
+    findings.search = PlanSearch(solver, constraints, budgets, trials, max_trials, job.on_trial)
     return trials

@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _GPU_TURN = threading.Lock()
-"""A GPU runs one batch at a time, so that its memory holds only one."""
+"""One thread uses the GPU at a time, so that its memory holds only one batch."""
 
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the caller may have loaded ONNX Runtime first
     ort.disable_telemetry_events()
@@ -66,7 +66,7 @@ class Session:
             binding.synchronize_inputs()
 
         def run() -> None:
-            # Bound anew each time, since the last run's outputs may have another shape.
+            # The last run's outputs may have another shape, so they are bound anew.
             for name in self.outputs:
                 binding.bind_output(name, *place)
             with _memory_faults():
@@ -140,7 +140,7 @@ class Runtime:
             options.add_provider_for_devices([gpu.plugin_device], chain[0][1])
         else:
             further["providers"] = [*chain, (CPU_PROVIDER, {})]
-        with _memory_faults():
+        with _GPU_TURN if gpu else nullcontext(), _memory_faults():
             inner = ort.InferenceSession(path, options, enable_fallback=False, **further)
         if wanted not in inner.get_providers():
             raise DeviceError(

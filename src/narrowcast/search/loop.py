@@ -109,7 +109,10 @@ class PlanSearch:
             self._try(solution)
 
     def safer_than(self, rejected: Candidate) -> Candidate | None:
-        """Find a passing plan with at most half the drift, without a look at held-out samples."""
+        """Find a passing plan with at most half the drift, without a look at held-out samples.
+
+        A plan that just passes its trial often just fails there, and the job would end empty.
+        """
         solution = rejected.solution
         while len(self.candidates) < self._max_trials:
             solution = self.solver.solve(solution.cost.errors / 2 + LEAST_BUDGET, self.banned)

@@ -9,7 +9,8 @@ from narrowcast.search.options import OpChoices
 from narrowcast.search.program import Latencies, UnfitError
 
 _HOPELESS = 1.3
-"""A recipe this much slower than the op's fastest does not get its variants timed."""
+"""A recipe this much slower than the op's fastest does not get its variants timed, which would
+add half to the time of this step."""
 
 
 def prune(

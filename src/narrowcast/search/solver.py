@@ -23,6 +23,7 @@ _OVERRUN = 1e3
 _LARGEST_SHARE = 1e3
 """HiGHS rejects infinite or huge coefficients."""
 _SECONDS = 10.0
+"""Proving a plan optimal can take minutes on a large model, long after it has been found."""
 
 
 @dataclass(frozen=True)
