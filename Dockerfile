@@ -1,4 +1,4 @@
-# docker build --target cpu .    or    docker build --target cuda .
+# docker build --target cpu .    or with the target cuda or webgpu
 # CUDA and cuDNN come as wheels, so the host needs only NVIDIA's driver and container toolkit.
 
 FROM python:3.11-slim AS wheel
@@ -17,6 +17,13 @@ FROM base AS cuda
 RUN --mount=from=wheel,source=/dist,target=/dist \
     pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3,cuda]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER narrowcast
+
+FROM base AS webgpu
+RUN apt-get update && apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=from=wheel,source=/dist,target=/dist \
+    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3,webgpu]"
 USER narrowcast
 
 FROM base AS cpu

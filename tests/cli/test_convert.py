@@ -68,9 +68,8 @@ def test_the_recipes_that_a_plan_leaves_out_do_not_change_its_rounding(run, tmp_
         )
 
     model, data = build_case(large_images, tmp_path / "own", samples=8)
-    run(
-        f"tune {model} --data {data} --objective size --metric relative_l2 --tolerance 0.013 -o a.onnx --plan plan.json"
-    )
+    options = "--objective size --metric relative_l2 --tolerance 0.013"
+    run(f"tune {model} --data {data} {options} -o a.onnx --plan plan.json")
     assert "int8-static" not in Path("plan.json").read_text()
     assert "int8-weights" in Path("plan.json").read_text()
     run(f"convert {model} --data {data} --plan plan.json -o b.onnx")
