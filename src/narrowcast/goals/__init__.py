@@ -1,4 +1,4 @@
-"""What a job can aim for. A new goal is a file here and a line below."""
+"""List the goals that a job can aim for. To add one, add a file here and an entry below."""
 
 from narrowcast.goals.base import Goal
 from narrowcast.goals.coverage import COVERAGE

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 Resource = Literal["seconds", "size", "uncovered"]
-"""The fields of a plan's cost that can be minimised."""
+"""These are the fields of a plan's cost that a goal can minimise."""
 LEAST_GAIN = 1.02
 """A model that gains less than this is not worth replacing the original."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    """The job's tolerances limit the loss under every goal."""
+    """A goal names the cost to minimise. Under every goal, the job's tolerances limit the loss."""
 
     name: str
     minimises: Resource
     tie_breaks: Mapping[Resource | Literal["errors"], float]
-    """Small weights on other costs, so that the safer or smaller of two equal plans wins."""
+    """Other costs get these small weights, so the safer or smaller of two equal plans wins."""
     worth_a_trial: float
     """The search ends when no plan is predicted to beat the best one by this share."""
     min_speedup: float = 0.0
@@ -32,7 +32,7 @@ class Goal:
         return self.minimises == "seconds"
 
     def is_met(self, *, speedup: float | None, size_ratio: float, computes_low: bool) -> bool:
-        """Whether a measured plan is within the limits. An unmeasured speed limits nothing."""
+        """Return whether a plan meets the goal's limits. An unmeasured speedup passes."""
         return (
             (speedup is None or speedup > self.min_speedup)
             and size_ratio < self.max_size_ratio

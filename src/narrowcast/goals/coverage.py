@@ -1,4 +1,4 @@
-"""As much arithmetic in low precision as the tolerance allows: classic mixed precision."""
+"""Run as much arithmetic in low precision as the tolerance allows (classic mixed precision)."""
 
 from narrowcast.goals.base import Goal
 

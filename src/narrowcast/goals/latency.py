@@ -1,4 +1,4 @@
-"""The fastest model within the tolerance."""
+"""Aim for the fastest model within the tolerance."""
 
 from narrowcast.goals.base import LEAST_GAIN, Goal
 

@@ -1,4 +1,4 @@
-"""The smallest model within the tolerance."""
+"""Aim for the smallest model within the tolerance."""
 
 from narrowcast.goals.base import LEAST_GAIN, Goal
 

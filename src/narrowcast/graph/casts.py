@@ -1,4 +1,4 @@
-"""Tidies the conversions that lowering leaves between half precision and fp32."""
+"""Tidy the conversions that lowering leaves between half precision and fp32."""
 
 import onnx_ir as ir
 
@@ -43,7 +43,7 @@ def guard_layer_norms(editor: Editor) -> None:
 
 
 def lower_interface(model: ir.Model) -> list[str]:
-    """Drop the casts at the model's edge, where that changes no value. Returns the names."""
+    """Drop casts at the model's inputs and outputs if no value changes, and return their names."""
     graph, lowered = model.graph, []
     for value in graph.inputs:
         casts = [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]

@@ -1,4 +1,4 @@
-"""Adds and replaces nodes in one model, keeping names unique and the order valid."""
+"""Add and replace nodes in one model, keeping names unique and the order valid."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,15 +22,15 @@ class Editor:
         self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
         self.values = {name_of(value): value for value in all_values(model)}
         self.roles: dict[str, str] = {}
-        """For nodes that several ops may share, what they are there for."""
+        """This maps the name of each node that several ops may share to its purpose."""
         self.halved: list[ir.Node] = []
-        """Nodes that were made to compute in half precision."""
+        """These nodes were changed to compute in half precision."""
         self._shared: dict[Hashable, Any] = {}
         self._place: Callable[[ir.Node], None] = model.graph.append
         self._stem = self._role = ""
 
     def move_before(self, node: ir.Node) -> None:
-        """New nodes go before `node` and are named after it."""
+        """Insert later nodes before `node`, and name them after it."""
         self._place, self._stem = node.prepend, name_of(node)
 
     def add(
@@ -92,17 +92,17 @@ class Editor:
         return result
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` returned the first time that this key was asked for."""
+        """Call `make` the first time that `key` is asked for, and reuse its result after."""
         if key not in self._shared:
             self._shared[key] = make()
         return cast("T", self._shared[key])
 
     def remember(self, source: ir.Value, role: str, known: object) -> None:
-        """Supply what `derive` would otherwise make."""
+        """Record `known` as the result that `derive` returns for this source and role."""
         self._shared[name_of(source), role] = known
 
     def derive(self, source: ir.Value, role: str, make: Callable[[], T]) -> T:
-        """Like `once`, with the nodes placed right after `source`, where every reader sees them."""
+        """Call `make` once per source and role, and put its nodes right after `source`."""
         key = name_of(source), role
         if key not in self._shared:
             with self._after(source, role):

@@ -1,4 +1,4 @@
-"""Makes half precision round on a CPU as it does on a GPU.
+"""Make half precision round on a CPU as it does on a GPU.
 
 The CPU provider would run fp16 nodes in fp32 and drop the casts between them, which hides
 overflow. Explicit casts around an fp32 node are kept, so every half tensor is truly rounded.

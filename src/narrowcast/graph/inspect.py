@@ -1,4 +1,4 @@
-"""Describes loaded models."""
+"""Describe loaded models."""
 
 import tempfile
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Carries through the IR what `onnx_ir` cannot hold: map types and sparse initializers."""
+"""Work around what `onnx_ir` cannot represent: map types and sparse initializers."""
 
 import math
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Reads a user's model file, or zip of models, into the IR."""
+"""Read a user's model file, or zip of models, into the IR."""
 
 import mmap
 import shutil
@@ -31,16 +31,16 @@ _FOREIGN_ZIPS = {
 
 @dataclass(frozen=True)
 class ModelSet:
-    """One model, or several that are tuned together."""
+    """A model set holds one model, or several that are tuned together."""
 
     models: dict[str, ir.Model]
-    """By file name. External data stays on disk until it is read. Map types are hidden: see
-    `ir_gaps.restore_map_types`."""
+    """The keys are file names. External data stays on disk until it is read. Map types are
+    hidden: see `ir_gaps.restore_map_types`."""
     paths: dict[str, Path]
-    """Each model on disk, with its external data beside it."""
+    """These are the models' files on disk, each with its external data beside it."""
     size_bytes: int
     sha256: str
-    """The file's own digest for a single file; else one over all names and contents."""
+    """This is the digest of the only file, or else of all the files' names and contents."""
 
 
 def load_models(
@@ -71,7 +71,7 @@ def load_models(
 
 
 def external_data_locations(path: Path) -> list[str]:
-    """The files that a model keeps its weights in; none if it is not a readable model."""
+    """Return the files that hold a model's weights, or none if the model is unreadable."""
     try:
         return list(external_extents(_parse(path, path.name), path.name, DEFAULT_LIMITS))
     except InputError:
@@ -79,7 +79,7 @@ def external_data_locations(path: Path) -> list[str]:
 
 
 def _find_models(path: Path, name: str, work_dir: Path, limits: Limits) -> dict[Path, str]:
-    """Each model's file, with what errors call it."""
+    """Map the path of each model to the name that error messages use for it."""
     if path.is_dir():
         raise ModelError(f"{path} is a folder: name one .onnx file, or a zip of several")
     if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
@@ -135,7 +135,7 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
 
 
 def _without_links(model: Path, data: dict[str, Path], work_dir: Path) -> Path:
-    """ONNX's libraries refuse external data behind a link, so such a model is copied."""
+    """Copy a model whose external data is behind a link, which ONNX's libraries refuse."""
     if not any(file.is_symlink() or file.stat().st_nlink > 1 for file in data.values()):
         return model
     folder = _new_folder(work_dir)

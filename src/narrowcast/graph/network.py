@@ -1,4 +1,4 @@
-"""The normalised model, or set of models, that a job works on."""
+"""Hold the normalised model, or set of models, that a job works on."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -14,14 +14,14 @@ from narrowcast.graph.weights import WeightFile
 
 logger = logging.getLogger("narrowcast")
 Models = Mapping[str, ir.Model]
-"""By file name. Most jobs have one."""
+"""The keys are the models' file names. Most jobs have only one model."""
 
 
 class Network:
     """Candidates are edited copies of `models`, which no longer change once the search begins."""
 
     def __init__(self, models: Models, folder: Path, *, overridden: Collection[str] = ()) -> None:
-        """Takes `models` over, and keeps their weights in `folder`."""
+        """Normalise `models` in place, and keep their weights in `folder`."""
         self.weights = WeightFile(folder)
         self.models = dict(models)
         for model in self.models.values():
@@ -30,7 +30,7 @@ class Network:
         self._raised: dict[tuple[str, int], ir.Model | None] = {}
 
     def nodes(self) -> Iterator[tuple[str, ir.Node]]:
-        """Each node with its member, in graph order, bodies included."""
+        """Yield each node with its member's name, in graph order and including subgraphs."""
         for member, model in self.models.items():
             for node in model.graph.all_nodes():
                 yield member, node
@@ -39,7 +39,7 @@ class Network:
         return self.original_names.get(name_of(named), name_of(named))
 
     def at_opset(self, member: str, opset: int) -> ir.Model | None:
-        """The member at `opset` or later; None if ONNX cannot convert it."""
+        """Return the member at `opset` or later, or None if ONNX cannot convert it."""
         model = self.models[member]
         if opset <= opset_of(model):
             return model

@@ -104,7 +104,7 @@ def drop_unused(model: ir.Model) -> None:
 def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
     """Make names unique across a set of models, except that equal weights get one name.
 
-    Returns each new name's original.
+    Return a map from each new name to the original one.
     """
     originals: dict[str, str] = {}
     by_content: dict[bytes, str] = {}
@@ -137,7 +137,7 @@ def _drop_unused_nodes(graph: ir.Graph) -> None:
 
 
 def _settings(model: ir.Model) -> set[str]:
-    """Small inputs with a default. Some exporters list every weight so, and that means nothing."""
+    """Find the small inputs that have a default, unless every initializer is also an input."""
     stored = model.graph.initializers.values()
     if all(value.is_graph_input() for value in stored):
         return set()
@@ -146,7 +146,7 @@ def _settings(model: ir.Model) -> set[str]:
 
 
 def _own_body_outputs(model: ir.Model) -> None:
-    """A body's output must come from one of its own nodes, also after its constants have left."""
+    """Make each subgraph output come from a node of that subgraph, adding Identity if needed."""
     for body in list(model.graph.subgraphs()):
         for index, value in enumerate(list(body.outputs)):
             producer = value.producer()
@@ -191,7 +191,7 @@ def _fold_weights(model: ir.Model) -> bool:
 
 
 def _is_tied(weight: ir.Value) -> bool:
-    """Several readers that all fold, as in weight normalisation, leave no second copy."""
+    """Return whether a weight is shared, so that folding one reader would store it twice."""
     op_types = [node.op_type for node in readers(weight)]
     return len(op_types) > 1 and not _FOLDABLE.difference({"Transpose"}).issuperset(op_types)
 
@@ -205,7 +205,7 @@ def _unique(wanted: str, taken: set[str]) -> str:
 
 
 def _name_values(model: ir.Model) -> None:
-    """Sibling subgraphs may reuse names. Omitted optional outputs keep their empty ones."""
+    """Give values unique names across subgraphs. Omitted optional outputs stay unnamed."""
     values = list(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *all_values(model)]))
     taken, seen = {name_of(value) for value in values}, set[str]()
     for value in values:

@@ -13,7 +13,7 @@ from narrowcast.graph.walk import all_values, name_of
 from narrowcast.graph.weights import WeightFile
 
 SINGLE_FILE_LIMIT = 2**31 - 2**20
-"""Protocol buffers end at 2 GiB."""
+"""A single file stays below this size, since protocol buffers are limited to 2 GiB."""
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -25,7 +25,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def save_draft(model: ir.Model, path: Path) -> int:
-    """Write the graph alone, beside the weight file. Returns the bytes of the whole model."""
+    """Write the graph beside the weight file, and return the whole model's size in bytes."""
     graph_bytes = path.write_bytes(to_proto(model).SerializeToString())
     return graph_bytes + sum(tensor.nbytes for tensor in _external_tensors(model))
 
@@ -37,7 +37,7 @@ def save_final(
     *,
     limit: int = SINGLE_FILE_LIMIT,
 ) -> list[Path]:
-    """Write one self-contained file, or two if the model is too large. Changes `model`."""
+    """Write one self-contained file, or two if the model is too large. This changes `model`."""
     _restore_names(model, original_names)
     if save_draft(model, path) > limit:
         data = path.with_name(f"{path.name}.data")
@@ -94,7 +94,7 @@ def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
 
 
 def _restore_names(model: ir.Model, originals: Mapping[str, str]) -> None:
-    """Constants keep their new names: a shared one may have been named by another member."""
+    """Restore the original names, except of constants, which members of a set may share."""
     if not originals:
         return
     for value in list(all_values(model)):

@@ -1,4 +1,4 @@
-"""What a model takes and gives. This module is light enough for the API process."""
+"""Describe a model's inputs and outputs. This module is light enough for the API process."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ class _Record(BaseModel):
 
 
 class ValueInfo(_Record):
-    """One input or output."""
+    """Describe one input or output of a model."""
 
     name: str
     kind: Literal["tensor", "sequence", "map", "sparse", "unknown"] = "tensor"
@@ -23,7 +23,7 @@ class ValueInfo(_Record):
 
     @property
     def batch_axis(self) -> int:
-        """The axis that is named as the batch; by convention, 0."""
+        """Return the axis whose name marks it as the batch, or 0 if there is none."""
         named = (axis for axis, dim in enumerate(self.shape or ()) if is_batch_symbol(dim))
         return next(named, 0)
 
@@ -33,7 +33,7 @@ class ValueInfo(_Record):
 
 
 class MemberInfo(_Record):
-    """One ONNX file."""
+    """Describe one ONNX file of a model set."""
 
     name: str
     inputs: list[ValueInfo] = Field(description="Without weights that are listed as inputs")
@@ -45,14 +45,14 @@ class MemberInfo(_Record):
 
 
 class ModelInfo(_Record):
-    """A model, or a set of models that are tuned together."""
+    """Describe a model, or a set of models that are tuned together."""
 
     members: list[MemberInfo] = Field(min_length=1)
     size_bytes: int = Field(description="With external data")
     sha256: str
 
     def member(self, name: str | None) -> MemberInfo:
-        """The member with this file name; the first for None."""
+        """Return the member with this file name, or the first member if `name` is None."""
         return next(member for member in self.members if name in (None, member.name))
 
 

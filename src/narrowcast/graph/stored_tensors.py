@@ -1,4 +1,4 @@
-"""Checks that every tensor of a model is whole, in the file or beside it."""
+"""Check that every tensor of a model is whole, in the file or beside it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ def external_extents(model: onnx.ModelProto, name: str, limits: Limits) -> dict[
 
 
 def read_external(tensor: onnx.TensorProto, folder: Path) -> bytes:
-    """The bytes of a tensor that `check_tensors` has accepted."""
+    """Read the external bytes of a tensor that `check_tensors` has accepted."""
     size = _byte_size(tensor, tensor.name)
     location, end = _external_extent(tensor, size, tensor.name)
     with (folder / location).open("rb") as file:

@@ -1,4 +1,4 @@
-"""Refuses graphs that no runtime could run, and nothing else.
+"""Refuse graphs that no runtime could run, and nothing else.
 
 `onnx.checker` is too strict for this: it rejects unsorted nodes, outputs without a shape and
 contrib ops in the default domain, all of which ONNX Runtime accepts.

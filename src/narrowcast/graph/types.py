@@ -1,4 +1,4 @@
-"""Element types and shapes of a model's values."""
+"""Look up and infer the element types and shapes of a model's values."""
 
 import functools
 import logging
@@ -21,7 +21,7 @@ def schema_of(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | Non
 
 
 def type_variables(node: ir.Node, schema: onnx.defs.OpSchema) -> tuple[list[str], list[str]]:
-    """The schema's type name ("T", or a fixed "tensor(float)") for each input and output."""
+    """Return the schema's type name, such as "T" or "tensor(float)", per input and output."""
 
     def spread(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[str]:
         if not formals:
@@ -33,12 +33,12 @@ def type_variables(node: ir.Node, schema: onnx.defs.OpSchema) -> tuple[list[str]
 
 
 def tensor_type(value: ir.Value | None) -> ir.DataType | None:
-    """The element type of a plain tensor; None for sequences, optionals and unknowns."""
+    """Return a plain tensor's element type, or None for a sequence, optional or unknown."""
     return value.dtype if value is not None and isinstance(value.type, ir.TensorType) else None
 
 
 def infer_types(model: ir.Model) -> None:
-    """Fill in what can be known. The declared inputs and outputs are left as they are."""
+    """Infer missing types and shapes, and leave the declared inputs and outputs as they are."""
     try:
         proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
@@ -62,7 +62,7 @@ def _without_invented_names(shape: ir.Shape) -> ir.Shape:
 
 
 def _unify(node: ir.Node, opset: int) -> None:
-    """ONNX's inference stops at an unknown operator; values that share a type variable go on."""
+    """Copy types between values that share a type variable, where ONNX's inference stopped."""
     values = [*node.inputs, *node.outputs]
     schema = schema_of(node.op_type, node.domain, opset)
     if schema is None or all(value is None or value.type is not None for value in values):

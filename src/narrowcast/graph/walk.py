@@ -1,4 +1,4 @@
-"""Small questions about nodes and values."""
+"""Answer small questions about a graph's nodes and values."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ SHAPE_READERS = frozenset({"Shape", "Size"})
 
 
 def name_of(named: ir.Value | ir.Node | None) -> str:
-    """Every node and value of a normalised model has a name; an omitted input has none."""
+    """Return the name of a node or value, or an empty string for an omitted input."""
     return "" if named is None else named.name or ""
 
 
@@ -17,7 +17,7 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The value's producer, if it is a standard op of one of these types."""
+    """Return the value's producer, if it is a standard op of one of these types."""
     node = None if value is None else value.producer()
     return node if is_op(node, *op_types) else None
 
@@ -35,12 +35,12 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """One entry per use of the value's contents."""
+    """Return a node for each use of the value, except uses that read only its shape."""
     return [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
 
 
 def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The only node that can see the value, if it is of one of these types and in its graph."""
+    """Return the value's only consumer, if it has one of these types and is in the same graph."""
     uses = value.uses()
     if len(uses) != 1 or value.is_graph_output():
         return None
@@ -49,7 +49,7 @@ def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 
 def other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
-    """The other operand of a binary node."""
+    """Return the operand of a binary node that is not `value`."""
     return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
 
 

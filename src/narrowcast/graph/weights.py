@@ -25,7 +25,7 @@ class WeightFile:
         self._lock = threading.Lock()
 
     def add(self, source: Array | ir.TensorProtocol) -> ir.TensorProtocol:
-        """The same tensor, backed by the file if it is large."""
+        """Return an equal tensor, which is stored in the weight file if it is large."""
         tensor = ir.tensor(source) if isinstance(source, np.ndarray) else source
         if tensor.dtype == ir.DataType.STRING:
             return tensor
@@ -51,7 +51,7 @@ class WeightFile:
 
 
 def read(tensor: ir.TensorProtocol) -> Array:
-    """A tensor's values. Unlike a memory map, they leave memory when the caller drops them."""
+    """Read a tensor's values into an array that, unlike a memory map, is freed when dropped."""
     if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype.bitwidth < 8:
         return tensor.numpy()
     values = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
@@ -59,14 +59,14 @@ def read(tensor: ir.TensorProtocol) -> Array:
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of an initializer that a caller cannot override."""
+    """Return the value's tensor, if it is an initializer that a caller cannot override."""
     if value is None or not value.is_initializer() or value.is_graph_input():
         return None
     return value.const_value
 
 
 def scalar_of(value: ir.Value | None) -> float | None:
-    """The number held by a one-element constant of rank 0 or 1."""
+    """Return the number in a one-element constant of rank 0 or 1, and otherwise None."""
     tensor = constant_of(value)
     if tensor is None or tensor.size != 1 or len(tensor.shape) > 1:
         return None

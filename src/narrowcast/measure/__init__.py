@@ -1,1 +1,1 @@
-"""Everything that is learnt by running a model, and the store that keeps it."""
+"""Measure models by running them, and store the results."""

@@ -1,4 +1,4 @@
-"""Times whole models against the original, in turns."""
+"""Time whole models against the original, in turns."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from narrowcast.runtime.timing import Run, interleave, median_floor
 from narrowcast.search.loop import Timing
 
 _SHARE_OF_JOB, _LEAST_SECONDS, _MOST_SECONDS = 0.04, 0.1, 20.0
-"""Longer timing is steadier, and this much of it goes unnoticed."""
+"""Timing takes this share of the job's time so far, within these bounds in seconds."""
 
 
 def benchmark(harness: Harness, original: ModelFiles, others: Sequence[ModelFiles]) -> list[Timing]:

@@ -1,4 +1,4 @@
-"""Keeps statistics and probes between jobs, as files under opaque keys."""
+"""Keep statistics and probes between jobs, as files under opaque keys."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ DEFAULT_CAPACITY = 8 * 2**30
 
 
 class Cache(Protocol):
-    """Keys are short and safe as file names. An entry may vanish at any time."""
+    """A cache keeps files under short keys that are valid file names. Entries may vanish."""
 
     def fetch(self, key: str, destination: Path) -> bool:
         """Make the entry appear at `destination`, which the caller will only read."""
@@ -28,7 +28,7 @@ class NoCache:
 
 
 class FolderCache:
-    """A folder that drops its least recently used entries beyond `capacity` bytes."""
+    """Keep entries in a folder, and drop the least recently used beyond `capacity` bytes."""
 
     def __init__(self, folder: Path, *, capacity: int = DEFAULT_CAPACITY) -> None:
         self._folder, self._capacity = folder, capacity

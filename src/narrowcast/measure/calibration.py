@@ -1,4 +1,4 @@
-"""One pass over the calibration samples, which gathers the statistics that the recipes ask for."""
+"""Gather the statistics that the recipes ask for, in one pass over the calibration samples."""
 
 import math
 import shutil
@@ -30,7 +30,7 @@ from narrowcast.recipes.ops import Op, Product, Window
 from narrowcast.runtime.threads import parallel_map
 
 _CALIBRATING_SHARE = 0.75
-"""The other steering samples show how much the repairs overfit."""
+"""At most this share of the steering samples calibrates. The rest reveal overfitting."""
 _OPERATIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 5e11, 96, 2048
 """A small model gets as many samples as this much arithmetic pays for, within the two bounds."""
 _FEWEST_ROWS, _MOST_ROWS = 2048, 8192
@@ -44,7 +44,7 @@ _Sighting = tuple[dict[str, Distribution], dict[str, tuple[Array, Array, Array]]
 
 class CalibrationTask(NamedTuple):
     products: list[str]
-    """The products whose input rows are sampled, by `Product.rows_key`."""
+    """Input rows are sampled for these products, each named by its `Product.rows_key`."""
     ranged: list[str]
     histograms: bool
 
@@ -52,7 +52,7 @@ class CalibrationTask(NamedTuple):
 def calibration_samples(
     split: Split, traces: Sequence[Trace], ops: Sequence[Op]
 ) -> list[tuple[int, ...]]:
-    """The samples of each group that calibrate."""
+    """Return the indexes of the calibration samples in each group."""
     if split.dataset.generated:
         return []
     total = min(
@@ -88,7 +88,7 @@ def calibrate(
 
 
 class _Collector:
-    """Sampled rows wait on disk, so that only one covariance per thread is ever in memory."""
+    """Collect statistics, with sampled rows on disk so that each thread holds one covariance."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class _Collector:
         self._runner = harness.reference(write_drafts(models, network))
 
     def write(self, path: Path, traces: Sequence[Trace]) -> bool:
-        """Return False if the job's timeout cut the pass short."""
+        """Write the statistics to `path`. Return False if the timeout cut the pass short."""
         clock, writer, done = self._harness.clock, CalibrationWriter(path), 0
         distributions: dict[str, Distribution] = {}
         for number, (count, runs) in enumerate(parallel_map(self._look, self._batches(traces)), 1):
@@ -132,7 +132,7 @@ class _Collector:
         return done == self._count
 
     def _batches(self, traces: Sequence[Trace]) -> Iterator[Batch]:
-        """The groups take turns, so that a pass that is cut short has still seen each."""
+        """Alternate between the groups' batches, so that a shortened pass still sees each."""
         split = self._harness.split
         per_sample = max(
             4 * sum(math.prod(trace.shapes.get(name, ())) for name in self._tensors) / trace.samples
@@ -201,7 +201,7 @@ class _Collector:
 def _sample_rows(
     tensor: Array, window: Window | None, quota: int, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
-    """Some rows as the op's matrix sees them, and the range of each channel."""
+    """Sample rows of the op's input (patches for a convolution), and return the range too."""
     if window is None:
         rows = tensor.reshape(-1, tensor.shape[-1])
         chosen = rng.permutation(len(rows))[:quota]

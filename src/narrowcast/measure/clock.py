@@ -1,4 +1,4 @@
-"""A job's progress, the time that each stage takes, and its deadline."""
+"""Track a job's progress, the time that each stage takes, and its deadline."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ _STARTS: dict[Stage, float] = {
 
 
 class OutOfTimeError(Exception):
-    """The search must end with what it has."""
+    """The job's timeout has passed, so the search must end with what it has."""
 
 
 class Clock:
@@ -45,18 +45,18 @@ class Clock:
         self.advance(0, message)
 
     def advance(self, done: float, message: str) -> None:
-        """`done` is the share of the present stage."""
+        """Report progress, where `done` is the finished share of the present stage."""
         start = _STARTS[self._stage]
         end = min((later for later in _STARTS.values() if later > start), default=1.0)
         self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
         self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
 
     def reporter(self, message: str, share: float = 1.0) -> Callable[[float], None]:
-        """A listener for work that makes up the first `share` of the present stage."""
+        """Return a progress callback for work that is the first `share` of this stage."""
         return lambda done: self.advance(share * done, message)
 
     def is_past(self, share: float) -> bool:
-        """Whether this share of the timeout has passed. The caller then makes do with less."""
+        """Return whether this share of the job's timeout has passed."""
         return self.elapsed > share * self._timeout
 
     def check(self) -> None:
@@ -64,7 +64,7 @@ class Clock:
             raise OutOfTimeError
 
     def lift_deadline(self) -> None:
-        """A plan that was found in time is still timed and confirmed."""
+        """Remove the deadline, so that a plan found in time is still timed and confirmed."""
         self._timeout = math.inf
 
     def stage_seconds(self) -> dict[Stage, float]:

@@ -1,4 +1,4 @@
-"""A first guess at how much drift each requirement tolerates. Trials then correct it.
+"""Make a first guess at how much drift each requirement tolerates. Trials then correct it.
 
 Noise is added to fp32's own outputs until the metric's loss reaches the tolerance. That needs no
 run of the model, and no knowledge of the metric.
@@ -19,10 +19,10 @@ from narrowcast.metrics.requirements import Requirement
 from narrowcast.search.budget import LEAST_BUDGET
 
 Example = tuple[Batch, Outputs, Outputs]
-"""A batch, fp32's outputs and noise for them."""
+"""An example holds a batch, fp32's outputs for it, and noise to add to those outputs."""
 _FIRST_SIZE = 0.02
 _MASK = 1e30
-"""Larger outputs are masks, which would make the noise as large."""
+"""Output values above this size are masks, and do not count towards the size of the noise."""
 _MOST_VALUES, _MOST_BATCHES = 10**6, 256
 """These bound the outputs that are held in memory."""
 _ROUNDS = 4
@@ -49,7 +49,7 @@ def _examples(scorer: Scorer) -> list[tuple[Batch, Outputs]]:
 
 
 def _noise(outputs: Outputs, rng: np.random.Generator) -> Outputs:
-    """For each float output, noise as large as its finite values."""
+    """Draw noise for each float output, with the standard deviation of its unmasked values."""
     noise = {}
     for name, value in outputs.items():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
@@ -62,7 +62,7 @@ def _noise(outputs: Outputs, rng: np.random.Generator) -> Outputs:
 def _shake(
     requirement: Requirement, examples: Sequence[Example], size: float
 ) -> dict[str, SampleScores]:
-    """Each direction is taken both ways, so that lucky changes cancel."""
+    """Score the outputs with the noise added and subtracted, so that lucky changes cancel."""
     metric, parts = requirement.metric, dict[str, list[SampleScores]]()
     for (batch, outputs, noise), sign in product(examples, (1, -1)):
         shaken = {**outputs, **{name: outputs[name] + sign * size * noise[name] for name in noise}}

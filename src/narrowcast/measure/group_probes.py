@@ -1,4 +1,4 @@
-"""Measures the drift of a group of choices by really applying them, on a few samples."""
+"""Measure the drift of a group of choices by really applying them, on a few samples."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -33,7 +33,7 @@ class GroupProber:
         self._emulate = emulate
 
     def drifts(self, choices: Sequence[Choice]) -> Array:
-        """The drift for each constraint, which is infinite if the choices break the model."""
+        """Return each constraint's drift, which is infinite if the choices break the model."""
         self._harness.clock.check()
         batches = [(each.batch.samples, each.weights.tolist()) for each in self._batches]
         task = GroupProbe(recipe_names(choices), batches, self._emulate)

@@ -1,4 +1,4 @@
-"""The conditions under which a job's models are measured."""
+"""Bundle the conditions under which a job's models are measured."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from narrowcast.workloads.base import Workload
 
 @dataclass(frozen=True)
 class Harness:
-    """It knows nothing of recipes or of the search, so it can measure any version of the model."""
+    """A harness holds the runtime, samples and requirements to measure any version of a model."""
 
     runtime: Runtime
     workload: Workload
@@ -29,7 +29,7 @@ class Harness:
 
     @property
     def constraints(self) -> int:
-        """Each requirement must hold in each bucket. Arrays of drifts have this many entries."""
+        """Return the number of constraints: one for each requirement in each bucket."""
         return len(self.requirements) * len(self.split.buckets)
 
     def reference(self, files: ModelFiles) -> Runner:
@@ -39,7 +39,7 @@ class Harness:
         return Runner(files, self.workload, self.runtime.for_accuracy)
 
     def store_for(self, context: Context) -> Store:
-        """The store for results that depend on the metrics and on how recipes round."""
+        """Return the store for results that depend on the metrics and on how recipes round."""
         # Neither a user's function nor a calibration that was cut short has a lasting name.
         is_custom = any(isinstance(each.metric, CustomMetric) for each in self.requirements)
         if is_custom or context.calibration.key is None:

@@ -1,4 +1,4 @@
-"""Cuts one op out as a model of its own, to be timed."""
+"""Cut one op out as a model of its own, to be timed."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ class IsolatedOp:
 
 
 def signature(op: Op, trace: Trace | None) -> str:
-    """It is equal for ops that take the same time or, without a trace, the same kernel."""
+    """Return a key shared by ops that take the same time or, without a trace, the same kernel."""
     attributes = sorted((name, str(given.value)) for name, given in op.node.attributes.items())
     inputs = [
         (stored_behind(v) is not None, v and v.type, trace and trace.shape(v))

@@ -1,4 +1,4 @@
-"""Adds up the seconds that each choice takes per deployed batch."""
+"""Add up the seconds that each choice takes per deployed batch."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from narrowcast.search.program import OWN
 
 
 class LatencyTable:
-    """This is the search's `Latencies`. Each distinct shape is timed when it is first asked for."""
+    """Implement the search's `Latencies`, timing each distinct shape when it is first needed."""
 
     def __init__(self, harness: Harness, context: Context, traces: Sequence[Trace]) -> None:
         self._traces = traces

@@ -1,4 +1,4 @@
-"""Measures how much each tensor's error matters, with one model and one session.
+"""Measure how much each tensor's error matters, with one model and one session.
 
 The probe model adds an input to each tensor of interest. All of them are fed zero but one.
 """
@@ -42,7 +42,7 @@ class NoiseSite:
     tensor: str
     op: Op
     size: float
-    """The squared noise in one row. It is as large as the op's own errors, to act as they do."""
+    """This is the noise's squared norm per row, set to match the op's own rounding error."""
 
     def disturbance(self, shape: Array, rng: np.random.Generator) -> Array:
         product, shape = self.op.product, shape if len(shape) else np.ones(1, np.int64)
@@ -66,7 +66,7 @@ class NoiseSite:
 
 @dataclass(frozen=True)
 class RoundingSite:
-    """Really rounding a tensor to its fixed levels gives the drift that this causes."""
+    """Rounding a tensor to its calibrated 8-bit levels measures the drift that this causes."""
 
     tensor: str
     levels: Levels
@@ -90,13 +90,13 @@ class _Tap:
     site: Site
     inlet: str
     outlet: str
-    """The output that tells the site what it needs: a shape, or the values."""
+    """This model output gives the site the tensor's shape or values, whichever it needs."""
 
 
 def probe_sites(
     harness: Harness, context: Context, sites: Mapping[str, Site], batches: Sequence[ProbeBatch]
 ) -> dict[str, Array]:
-    """Each site's drift for each constraint, per unit of its size."""
+    """Return each site's drift for each constraint, per unit of the site's size."""
     store, clock, models = harness.store_for(context), harness.clock, Memo()
     totals = {name: np.zeros(harness.constraints) for name in sites}
     covered = np.zeros(harness.constraints)
@@ -129,7 +129,7 @@ class _ProbeModel:
         self._harness, self._network, self._runner = harness, network, harness.reference(drafts)
         self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
         self._silent: tuple[Batch, Outputs, list[tuple[str, Outputs]]] | None = None
-        """The batch in hand, its result without noise, and all outputs of each of its runs."""
+        """This caches the current batch, its noise-free result and each run's outputs."""
         self._lock = threading.Lock()
 
     def drifts(self, batch: Batch, name: str) -> Array:

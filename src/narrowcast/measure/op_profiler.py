@@ -1,4 +1,4 @@
-"""Times one op on the CPU, kernel by kernel, with ONNX Runtime's profiler."""
+"""Time one op on the CPU, kernel by kernel, with ONNX Runtime's profiler."""
 
 import math
 import time
@@ -27,7 +27,7 @@ _NEAR = 1.25
 
 
 class KernelTimes:
-    """The best time seen for each kernel, since a noisy machine can only make one too long."""
+    """Keep each kernel's best time, since a noisy machine can only make a run slower."""
 
     def __init__(self) -> None:
         self._best: dict[str, float] = {}
@@ -39,7 +39,7 @@ class KernelTimes:
             self._depths[run.signature] = str(run.outputs), run.inputs[0][-1]
 
     def __getitem__(self, signature: str) -> float:
-        """Products that differ by a few columns share a time per column, or noise would decide."""
+        """Return a kernel's best time. Products of similar depth share a time per column."""
         if signature not in self._depths:
             return self._best[signature]
         outputs, depth = self._depths[signature]
@@ -52,7 +52,7 @@ class KernelTimes:
 
 
 class Profiler:
-    """Recipes share the times of their kernels, so two of them differ by exactly their repairs."""
+    """Time ops as sums of shared kernel times, so recipes differ only by their extra kernels."""
 
     def __init__(self, harness: Harness, context: Context) -> None:
         self._runtime, self._store, self._context = harness.runtime, harness.store, context
@@ -101,7 +101,7 @@ class Profiler:
         return uses
 
     def _measure(self, op: Op, choice: Choice | None, trace: Trace) -> list[KernelRun] | str:
-        """Each node's best run, with the node's role in place of its name."""
+        """Return each node's fastest run, labelled by role, or why the choice does not run."""
         alone = isolate(op, choice, trace, self._context)
         try:
             # On a busy machine threads wait for each other, so one thread's time is the limit.
@@ -124,6 +124,6 @@ class Profiler:
 
 
 def _is_fused(op: Op) -> bool:
-    """In fp32, ONNX Runtime computes these inside the convolution before them."""
+    """Return whether ONNX Runtime fuses this op, in fp32, into the convolution before it."""
     follows = any(made_by(value, "Conv") for value in op.node.inputs)
     return follows and is_op(op.node, "Add", "Sigmoid", "LeakyRelu")

@@ -1,4 +1,4 @@
-"""Gives one op's time on a GPU: by the clock where there is one, and otherwise by an estimate."""
+"""Time one op on a GPU, or estimate its time where there is no GPU."""
 
 import math
 from functools import partial
@@ -26,13 +26,13 @@ _BYTES: dict[Form, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}
 
 class OpTimer(Protocol):
     def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
-        """The time of one run by role, without the conversions at the op's borders."""
+        """Return the time of one run by role, without conversions of inputs and outputs."""
 
     def conversion(self, shape: Shape, form: Form) -> float: ...
 
 
 class OpTiming(NamedTuple):
-    """The result is a reason if the choice does not run."""
+    """This task times one op. Its stored result is a reason if the choice does not run."""
 
     signature: str
     recipe: str | None
@@ -48,7 +48,7 @@ class OpTiming(NamedTuple):
 
 
 class Roofline:
-    """Adds up bytes moved and arithmetic, at the proportions of a mid-range inference GPU."""
+    """Estimate time from bytes moved and arithmetic, at the rates of a mid-range inference GPU."""
 
     _BYTES_PER_SECOND, _FP32_PER_SECOND, _PER_NODE = 600e9, 50e12, 1e-10
 
@@ -77,7 +77,7 @@ class Roofline:
 
 
 class WallClock(Roofline):
-    """Times heavy ops on the device. Light ops are too quick for that, and keep their estimate."""
+    """Time heavy ops on the device. Light ops are too quick for that, and keep their estimate."""
 
     _PER_NODE = 3e-6
 

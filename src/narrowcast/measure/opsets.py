@@ -1,4 +1,4 @@
-"""Decides whether a model may be raised to a later opset. ONNX's converter is not always right."""
+"""Decide whether a model may be raised to a later opset. ONNX's converter is not always right."""
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +16,7 @@ _SAME = 1e-6
 
 
 def can_raise(harness: Harness, network: Network, notes: list[str], graph: str, opset: int) -> bool:
-    """If the converted model is faulty, this also adds the reason to `notes`."""
+    """Return whether a graph works at `opset`. A faulty conversion adds its reason to `notes`."""
     if (raised := network.at_opset(graph, opset)) is None:
         return False
     fault = _lost_node(harness.runtime.target, network.models[graph], raised)

@@ -1,4 +1,4 @@
-"""Asks a GPU's provider what it runs, and what it leaves to the CPU."""
+"""Ask a GPU's provider what it runs, and what it leaves to the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from narrowcast.targets.base import CPU_PROVIDER
 
 
 class PlacementTask(NamedTuple):
-    """The result is the number of nodes that fall to the CPU, or the reason why none loads."""
+    """This task places one op. It gives the number of nodes on the CPU, or why it cannot load."""
 
     signature: str
     recipe: str | None
@@ -31,7 +31,7 @@ class PlacementTask(NamedTuple):
 
 
 def place_original(harness: Harness, network: Network) -> dict[str, str]:
-    """Run fp32 on the GPU first, or recipes would get the blame for its faults."""
+    """Check that the original runs on the GPU, so no recipe is blamed, and return placements."""
     drafts = write_drafts(network.models, network)
     runner, fault = harness.deployed(drafts), None
     for batch in map(harness.split.typical_batch, harness.split.groups):
@@ -51,7 +51,7 @@ def place_original(harness: Harness, network: Network) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """Places each kind of op alone on the device, once for each recipe."""
+    """Check for a kernel by loading each kind of op alone on the device, once per recipe."""
 
     harness: Harness
     context: Context

@@ -1,4 +1,4 @@
-"""Chooses the few steering samples that probes run on."""
+"""Choose the few steering samples that probes run on."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from narrowcast.metrics.base import Array
 _PASSES = 1.5
 """All probes together may cost this many runs over the data."""
 _FREE_OPERATIONS = 1e11
-"""So little arithmetic takes no time worth saving, and a tiny model's probes mislead without it."""
+"""Probes may always use this many operations: it is quick, and a tiny model needs the samples."""
 _MOST_SAMPLES = 32
 
 
@@ -20,7 +20,7 @@ _MOST_SAMPLES = 32
 class ProbeBatch:
     batch: Batch
     weights: Array
-    """The share of each bucket that this batch stands for."""
+    """This holds, for each bucket, the share of it that this batch stands for."""
 
     def weigh(self, drifts: Array) -> Array:
         """Turn a drift for each requirement into this batch's part of each constraint's drift."""
@@ -28,7 +28,7 @@ class ProbeBatch:
 
 
 def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:
-    """Take as many samples of `operations` each as let the probes cost about 1.5 passes."""
+    """Choose as many samples, at `operations` each, as keep all probes to about 1.5 passes."""
     affordable = max(_PASSES * len(split.dataset), _FREE_OPERATIONS / operations)
     count = min(math.ceil(affordable / max(probes, 1) / len(split.groups)), _MOST_SAMPLES)
     chosen = []

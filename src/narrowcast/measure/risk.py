@@ -1,4 +1,4 @@
-"""Estimates how large a plan's loss could be on unseen data, judging by the steering samples."""
+"""Estimate how large a plan's loss could be on unseen data, judging by the steering samples."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +21,7 @@ _WORST_SAMPLES = 4
 def stand_in(
     requirement: Requirement, tuned: SampleScores, fp32: SampleScores
 ) -> tuple[float, float] | None:
-    """The metric's smooth estimate of the loss, and its standard error."""
+    """Return the metric's smooth estimate of the loss and its standard error, if it has one."""
     losses = requirement.metric.stand_in(tuned.terms, fp32.terms, tuned.drifts)
     if losses is None:
         return None
@@ -41,7 +41,7 @@ def expected_loss(
 def by_bucket(
     buckets: Sequence[Bucket], scores: Scores, fp32: Scores
 ) -> Iterator[tuple[int, int, str, SampleScores, SampleScores]]:
-    """The requirement's and the bucket's positions, the output, and the rows of both models."""
+    """Yield the requirement's index, the bucket's index, the output and both models' scores."""
     for (index, output), column in scores.items():
         for number, bucket in enumerate(buckets):
             if (chosen := np.isin(column.samples, bucket.samples)).any():
@@ -51,7 +51,7 @@ def by_bucket(
 def assess(
     harness: Harness, spec: Spec, scores: Scores, fp32: Scores, calibrated: Collection[int]
 ) -> Assessment:
-    """Each constraint counts with its worst output."""
+    """Compute each constraint's loss, risk and drift, taking the worst over the outputs."""
     shape = len(harness.requirements), len(harness.split.buckets)
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
     worst: list[list[int]] = [[] for _ in range(harness.constraints)]
@@ -102,7 +102,7 @@ def _risk(
 
 
 def _overfit(column: SampleScores, calibrated: Collection[int]) -> float:
-    """Repairs fit the calibration samples better than others, so a trial looks too good."""
+    """Return the factor, from 1 to 4, by which samples not used in calibration drift more."""
     fresh = ~np.isin(column.samples, list(calibrated))
     if fresh.sum() < 2 or not column.drifts.any():
         return 1.0

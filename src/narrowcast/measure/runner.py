@@ -1,4 +1,4 @@
-"""Runs a workload on one version of its models: the original, a candidate or a probe."""
+"""Run a workload on one version of its models: the original, a candidate or a probe."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -19,14 +19,14 @@ from narrowcast.workloads.base import Phase, Workload
 @dataclass(frozen=True)
 class ModelFiles:
     paths: Mapping[str, Path]
-    """Each graph's file, by the graph's name."""
+    """This maps each graph's name to its file."""
     size: int
     prefixed: bool = False
     """In the drafts of a set of models, each value's name starts with its graph's."""
 
 
 class Runner:
-    """A graph's session is opened when it is first needed."""
+    """Run a workload on one set of files, opening each graph's session when first needed."""
 
     def __init__(
         self, files: ModelFiles, workload: Workload, opener: Callable[[Path], Session]

@@ -1,4 +1,4 @@
-"""Compares a model with fp32 over many samples. Only a few numbers per sample stay in memory."""
+"""Compare a model with fp32 over many samples. Only a few numbers per sample stay in memory."""
 
 import math
 import pickle
@@ -24,7 +24,7 @@ _MOST_KEPT_BYTES = 4 * 2**30
 
 @dataclass(frozen=True)
 class SampleScores:
-    """What one requirement finds on one output, with a row for each sample."""
+    """These are one requirement's scores on one output, with a row for each sample."""
 
     samples: Array
     terms: Array
@@ -53,7 +53,7 @@ class BrokenOutputError(Exception):
 def drifts_of(
     requirements: Sequence[Requirement], tuned: Outputs, fp32: Outputs, batch: Batch
 ) -> Array:
-    """Each requirement's mean drift, on its worst output."""
+    """Return each requirement's mean drift on its worst output."""
     result = np.zeros(len(requirements))
     for index, requirement in enumerate(requirements):
         for pair in requirement.pairs(tuned, fp32, batch).values():
@@ -63,7 +63,7 @@ def drifts_of(
 
 
 class Scorer:
-    """Scores models on fixed samples. fp32's outputs are kept on disk for as long as they fit."""
+    """Score models on fixed samples. fp32's outputs are kept on disk for as long as they fit."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Scorer:
         return self._collect(compare, on_progress)
 
     def examples(self) -> Iterator[tuple[Batch, Outputs]]:
-        """The batches in order, with fp32's outputs."""
+        """Yield the batches in order, each with fp32's outputs."""
         return ((batch, self._recall(number, batch)) for number, batch in self._batches())
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:

@@ -1,4 +1,4 @@
-"""Estimates the drift that each choice causes at the model's output."""
+"""Estimate the drift that each choice causes at the model's output."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class LocalError(NamedTuple):
 def measure_sensitivities(
     harness: Harness, context: Context, ops: Sequence[OpChoices], operations: float, budgets: Array
 ) -> Sensitivities:
-    """A choice's drift is its local error times its op's gain. Without one, it is applied."""
+    """Estimate drift as local error times the op's gain, or else by applying the choice."""
     choices = [choice for each in ops for choice in each.choices]
     local = _local_errors(harness, context, ops)
     sites: dict[str, Site] = {}
@@ -64,7 +64,7 @@ def measure_sensitivities(
 
 
 def _typical_choices(op: OpChoices) -> list[Choice]:
-    """The choices whose errors set the size of the op's noise. No timing influences them."""
+    """Return the choices whose errors set the size of the op's noise, regardless of timing."""
     return [choice for choice in op.listed if choice.recipe.refines is None] or list(op.listed)
 
 

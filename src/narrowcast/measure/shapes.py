@@ -1,4 +1,4 @@
-"""Traces the shapes that each op meets in deployment, and how often it runs."""
+"""Trace the shapes that each op meets in deployment, and how often it runs."""
 
 import math
 from collections import Counter
@@ -31,11 +31,11 @@ class TraceTask(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """One phase of a typical batch of one group of samples."""
+    """A trace holds the shapes and call counts in one phase of a sample group's typical batch."""
 
     graph: str
     share: float
-    """How often this run happens per batch of the deployment."""
+    """This run happens this many times per deployed batch, on average."""
     samples: int
     shapes: dict[str, Shape]
     calls: dict[str, float]
@@ -50,13 +50,13 @@ class Trace:
         return math.prod(self.shape(value) or ())
 
     def runs(self, op: Op) -> float:
-        """How often the op runs with these shapes, per batch of the deployment."""
+        """Return how often the op runs with these shapes, per deployed batch."""
         if op.member != self.graph:
             return 0.0
         return self.share * self.calls.get(op.name, 0.0 if op.in_body else 1.0)
 
     def operations(self, op: Op) -> float:
-        """The multiplications and additions in one run. A light op counts one per value."""
+        """Count the multiplications and additions in a run. A light op counts one per value."""
         node, made = op.node, sum(map(self.elements, op.node.outputs))
         first, second = (self.shape(value) or (1,) for value in [*node.inputs, None, None][:2])
         if is_op(node, "Conv"):

@@ -1,4 +1,4 @@
-"""Keeps each measurement as it ends, for later jobs and for this one if it is killed."""
+"""Keep each measurement as it ends, for later jobs and for this one if it is killed."""
 
 import hashlib
 import json
@@ -14,9 +14,9 @@ from typing import Any
 from narrowcast.measure.cache import Cache
 
 Task = tuple[Any, ...]
-"""A named tuple that, with the store's scope, holds all that one measurement depends on."""
+"""A task is a named tuple that, with the store's scope, holds all that a result depends on."""
 _FORMAT = 1
-"""Raise it when a measurement's meaning changes: older entries are then never asked for."""
+"""Raise this version when a measurement's meaning changes, so that older entries are ignored."""
 _SAVE_SECONDS = 1.0
 """Results that follow each other faster than this are saved together."""
 
@@ -27,7 +27,7 @@ def cache_key(kind: str, *facts: object) -> str:
 
 
 class Journals:
-    """JSON objects in the cache. Thousands of tasks share one, which saves a file for each."""
+    """Keep results in the cache as JSON files (journals), each shared by thousands of tasks."""
 
     def __init__(self, cache: Cache, folder: Path) -> None:
         self.cache, self._folder = cache, folder
@@ -66,10 +66,10 @@ class Journals:
 class Store:
     journals: Journals
     scope: str | None = ""
-    """A digest of what all tasks here depend on. With None, nothing is kept or looked up."""
+    """This digest covers what all tasks here depend on. With None, nothing is cached."""
 
     def within(self, *facts: object) -> "Store":
-        """A store for tasks that also depend on these facts."""
+        """Return a store for tasks that also depend on these facts."""
         return (
             self if self.scope is None else replace(self, scope=cache_key("", self.scope, *facts))
         )
@@ -78,7 +78,7 @@ class Store:
         return cache_key(type(task).__name__, self.scope, task)
 
     def result(self, task: Task, measure: Callable[[], object]) -> Any:
-        """The task's result in JSON's types. It is measured only if no job has done so yet."""
+        """Return the task's result in JSON types, measuring it only if it is not cached."""
         journal, key = cache_key(f"{type(task).__name__}s", self.scope), self.key(task)
         if self.scope is not None and key in (known := self.journals.read(journal)):
             self.journals.reused = True

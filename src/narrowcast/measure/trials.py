@@ -1,4 +1,4 @@
-"""Builds a plan's model and measures it whole, on the provider that will run it."""
+"""Build a plan's model and measure it whole, on the provider that will run it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class TrialTask(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """This is the search's `Evaluator`."""
+    """Implement the search's `Evaluator` by building and scoring each plan's model."""
 
     harness: Harness
     context: Context
@@ -40,7 +40,7 @@ class TrialRunner:
     _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
 
     def build(self, choices: Sequence[Choice]) -> ModelFiles:
-        """Drafts that run here, with the real model's size. Under emulation they are its twin."""
+        """Write a plan's drafts, emulated if need be, and report the real model's size."""
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
             for _ in parallel_map(

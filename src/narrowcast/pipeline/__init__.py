@@ -1,1 +1,1 @@
-"""The steps of each command, in order."""
+"""Run the steps of each command in order."""

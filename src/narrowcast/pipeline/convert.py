@@ -1,4 +1,4 @@
-"""Applies a given plan, without a search."""
+"""Apply a given plan, without a search."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,11 +31,11 @@ class Converted:
     files: tuple[Path, ...]
     lowered: int
     distance: float | None
-    """The relative L2 distance from fp32 on a few samples. None without data."""
+    """This is the relative L2 distance from fp32 on a few samples, or None without data."""
 
 
 def convert(job: Job, plan: Plan) -> Converted:
-    """Of `job.spec`, only what shapes the samples counts. The data calibrates the recipes."""
+    """Apply a plan, calibrating on the job's data. Only the spec's sampling options are used."""
     kept = job.spec.model_dump(include=SAMPLING_OPTIONS)
     options = kept | plan.model_dump(exclude={"format_version", "recipes", "rewrites"})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
@@ -56,7 +56,7 @@ def convert(job: Job, plan: Plan) -> Converted:
 
 
 def _read(plan: Plan, context: Context) -> dict[Op, list[Recipe]]:
-    """An entry may name a precision instead of a recipe: the first recipe that fits is taken."""
+    """Return each planned op's possible recipes. An entry may name a recipe or a precision."""
     ops = {op.name: op for op in context.ops}
     usable = recipes_for(context.target)
     wanted = {}

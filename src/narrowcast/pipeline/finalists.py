@@ -1,4 +1,4 @@
-"""The last steps of tuning: the best plan is timed, and then meets the held-out samples."""
+"""Finish tuning: time the best plan, and then check it on the held-out samples."""
 
 from narrowcast.goals import GOALS
 from narrowcast.measure.benchmark import benchmark
@@ -13,7 +13,7 @@ from narrowcast.validate.holdout import HeldOutTest, count_use
 
 
 def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings: Findings) -> None:
-    """A plan that the held-out samples reject is followed by a safer one, while there is one."""
+    """Check the best plan on the held-out samples, and try safer ones while they reject it."""
     harness, origin, search = prepared.harness, prepared.provenance, findings.search
     assert search is not None
     candidate = next(iter(search.passed()), None)
@@ -25,7 +25,7 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
     while True:
         choices = candidate.solution.choices
         delivery = deliver(trials.context, choices, job.work_dir, lower_io=job.spec.lower_io)
-        # Under emulation only the twin can run, and a lowered interface takes other feeds.
+        # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
         is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)

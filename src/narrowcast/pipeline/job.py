@@ -1,4 +1,4 @@
-"""What a caller hands to the search, and what it gets back."""
+"""Define what a caller hands to the search, and what it gets back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,29 +11,29 @@ from narrowcast.spec import Spec
 
 
 def _ignore(event: object) -> None:
-    """The default listener."""
+    """Ignore an event, as the default listener."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: Path
-    """An ONNX file (external data beside it) or a zip. It is recognised by content, not name."""
+    """This is an ONNX file (external data beside it) or a zip, recognised by its content."""
     data: Path | None
     spec: Spec
     work_dir: Path
-    """An empty folder for scratch files and the result. The caller removes it."""
+    """This empty folder takes scratch files and the result. The caller removes it."""
     cache: Cache = field(default_factory=NoCache)
     device_index: int = 0
     custom_metric: Metric | None = None
-    """Takes the place of `spec.metric`. Only the library offers this."""
+    """This metric replaces `spec.metric`. Only the Python library offers it."""
     on_progress: Callable[[Progress], None] = _ignore
     on_trial: Callable[[Trial], None] = _ignore
-    """Called again with the same trial number when a finalist has been timed."""
+    """This is called after each trial, and again for the same trial once it has been timed."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     report: Report
     files: tuple[Path, ...]
-    """In one folder under `work_dir`: one self-contained model, a model followed by its external
-    data, or a set of models. More than one file travels as a zip."""
+    """The files are in one folder under `work_dir`: a self-contained model, a model followed by
+    its external data, or a set of models. More than one file travels as a zip."""

@@ -1,4 +1,4 @@
-"""Applies the exact rewrites that make the target's provider faster."""
+"""Apply the exact rewrites that make the target's provider faster."""
 
 import functools
 import tempfile

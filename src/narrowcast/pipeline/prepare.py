@@ -1,4 +1,4 @@
-"""The first steps of every command: a job's model is normalised, and its samples are split."""
+"""Normalise a job's model and split its samples, as the first steps of every command."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -33,14 +33,14 @@ from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
 
 SAMPLING_OPTIONS = {"batch_size", "seed", "holdout", "preprocessing"}
-"""The options that decide which batches a job makes of its data."""
+"""These options decide which batches a job makes of its data."""
 _FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
-"""The samples that a bucket needs: one that the user named, or an automatic one by its metric."""
+"""A bucket needs this many samples: if the user named it, or else by its kind of metric."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Only the pipeline holds this. It hands each step the parts that the step reads."""
+    """This holds a prepared job. The pipeline hands each step only the parts that it reads."""
 
     harness: Harness
     context: Context

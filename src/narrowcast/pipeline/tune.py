@@ -1,4 +1,4 @@
-"""Tunes a model, in the steps of docs/method.md."""
+"""Tune a model, in the steps of docs/method.md."""
 
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ def run_tune(job: Job) -> Outcome:
 
 
 def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:
-    """Measure all that the solver needs. Returns None if there is nothing to search for."""
+    """Measure all that the solver needs. Return None if there is nothing to search for."""
     spec, harness, context = job.spec, prepared.harness, prepared.context
     goal, clock, split = GOALS[spec.objective], harness.clock, harness.split
 

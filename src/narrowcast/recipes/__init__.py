@@ -1,1 +1,1 @@
-"""The ways to lower one op. A new one is a file here and a line in `registry.py`."""
+"""A recipe is a way to lower one op. To add one, add a file here and a line in `registry.py`."""

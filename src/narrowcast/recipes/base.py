@@ -1,4 +1,4 @@
-"""The interface of a recipe: one way to lower one op."""
+"""Define the interface of a recipe, which is one way to lower one op."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from narrowcast.targets.base import Precision
 
 Form = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 Rounding = tuple[str, Form]
-"""A tensor's name, and the 8-bit form that it is rounded to."""
+"""A rounding pairs a tensor's name with the 8-bit form that it is rounded to."""
 NEEDS_CALIBRATION = "it needs calibration data"
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """One stored form of a weight. Ops that name the same key share its bytes."""
+    """An encoding is one stored form of a weight. Ops that name the same key share its bytes."""
 
     key: str
     size: int
@@ -26,16 +26,16 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Offer:
-    """What applying a recipe to an op involves, apart from the op's own time and error."""
+    """An offer says what applying a recipe to an op involves, apart from its time and error."""
 
     weights: Mapping[str, Encoding] = field(default_factory=dict)
-    """By the initializer that each replaces."""
+    """Each encoding is keyed by the name of the initializer that it replaces."""
     reads: Mapping[str, Form] = field(default_factory=dict)
     writes: Mapping[str, Form] = field(default_factory=dict)
-    """Tensors that are not listed are fp32."""
+    """`reads` and `writes` give each tensor's form. Tensors that are not listed are fp32."""
     prepares: Mapping[str, bool] = field(default_factory=dict)
-    """Work on the op's input that its other readers can share, by the role given to
-    `Editor.derive`. False if the work folds into the input's producer."""
+    """The keys are `Editor.derive` roles, for work on the op's input that its other readers can
+    share. A value is False if that work folds into the input's producer."""
     inherits_layout: bool = False
     """The op costs next to nothing if its input's producer is lowered too."""
     opset: int = 0
@@ -46,44 +46,44 @@ class Offer:
 
     @property
     def is_half(self) -> bool:
-        """Whether the op's arithmetic is in half precision."""
+        """Return whether the op's arithmetic is in half precision."""
         return not {"fp16", "bf16"}.isdisjoint(self.forms.values())
 
 
 class Recipe(ABC):
     name: str
-    """Plans store it, so it never changes."""
+    """Plans store this name, so it never changes."""
     precision: Precision
     family: str
-    """Targets list the families that they run. Variants with repairs share one."""
+    """Targets list the recipe families that they run. Variants of one method share a family."""
     computes_low: bool = True
-    """False if only the storage is narrow."""
+    """This is False if only the storage is narrow, and the arithmetic is not."""
     only_stores: bool = False
-    """The op runs exactly as in fp32."""
+    """If this is True, only the stored weights change, and the op runs exactly as in fp32."""
     refines: "Recipe | None" = None
-    """A recipe that is never slower. Where that one is far too slow, this one is not priced."""
+    """This names a recipe that is never slower. If it is far too slow, this one is not timed."""
     activations: Precision | None = None
-    """A second precision that the job must allow."""
+    """The job must also allow this precision, which the activations take."""
     uses_inputs: bool = False
-    """Whether statistics of a product's input help."""
+    """This is True if the recipe uses calibration statistics of a product's input."""
     uses_histograms: bool = False
-    """Whether it needs more than the least and greatest value of the tensors in `ranged`."""
+    """This is True if the tensors in `ranged` need histograms as well as their ranges."""
 
     @abstractmethod
     def offer(self, op: Op, context: Context) -> Offer | str | None:
-        """None if the recipe is not for this kind of op, or a reason why not for this one."""
+        """Return an offer, a reason why this op is unfit, or None for another kind of op."""
 
     @abstractmethod
     def lower(self, op: Op, editor: Editor, context: Context) -> None:
         """Rewrite the op in the editor's copy of the model."""
 
     def ranged(self, op: Op, context: Context) -> list[str]:
-        """The tensors whose values must be observed before `offer`."""
+        """Return the tensors that must be calibrated before `offer` is called."""
         return []
 
     def prepare(self, op: Op, context: Context) -> None:  # noqa: B027
-        """Do the slow arithmetic of `lower` ahead. Called for many ops at once, from threads."""
+        """Do the slow arithmetic of `lower` ahead. Threads call this for many ops at once."""
 
     def local_error(self, op: Op, context: Context) -> float | None:
-        """The squared error in one row of the op's result. None: measure it on the model."""
+        """Estimate the squared error per result row, or return None to have it probed."""
         return None

@@ -1,4 +1,4 @@
-"""Weights in 4 or 8 bits with a scale per block of inputs, multiplied without being expanded."""
+"""Store weights in 4 or 8 bits with a scale per block, and multiply without expanding them."""
 
 from functools import partial
 
@@ -37,7 +37,7 @@ class Blocks(Recipe):
         half: bool = False,
         refines: Recipe | None = None,
     ) -> None:
-        """`half`: the activations are fp16, as a GPU wants them."""
+        """With `half`, the activations are fp16, as a GPU wants them."""
         self._bits, self._block, self._smooth, self._half = bits, block, smooth, half
         self._grid = Grid(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
         self.precision = "int4" if bits == 4 else "int8"
@@ -176,7 +176,7 @@ class Blocks(Recipe):
         return context.store(self._key(op, weight), make)
 
     def _pack(self, integers: Array) -> Array:
-        """[outputs, blocks, bytes], offset to unsigned, the first of two nibbles low."""
+        """Pack integers as unsigned [outputs, blocks, bytes], with the low nibble first."""
         inputs, outputs = integers.shape
         unsigned: Array = np.pad(integers, ((0, -inputs % self._block), (0, 0))).view(np.uint8)
         unsigned += np.uint8(-self._grid.low)

@@ -1,4 +1,4 @@
-"""What one pass over calibration samples found. It is one file, so that it can be cached."""
+"""Write and read calibration statistics. They are one file, so that they can be cached."""
 
 import functools
 import json
@@ -50,10 +50,10 @@ class CalibrationWriter:
 
 
 class Calibration:
-    """It is empty without a file. Covariances are large, so each is read only when it is used."""
+    """Read statistics from a file, if there is one. Large covariances are read only when used."""
 
     def __init__(self, path: Path | None = None, key: str | None = "") -> None:
-        """`key` names these statistics in other keys. It is None if they cannot be repeated."""
+        """`key` identifies the statistics in cache keys, or is None if they cannot recur."""
         self.key = key
         self._zip = None if path is None else zipfile.ZipFile(path)
         self._inputs: dict[str, int] = {}

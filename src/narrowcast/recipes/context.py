@@ -1,4 +1,4 @@
-"""What recipes know about a job, and the work that they share between candidates."""
+"""Hold what recipes know about a job, and the work that they share between candidates."""
 
 import functools
 import threading
@@ -22,7 +22,7 @@ Tensors = tuple[ir.TensorProtocol, ...]
 
 
 class Memo:
-    """Computes each value once, also when several threads ask for it together."""
+    """Compute each value once, also when several threads ask for it together."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
@@ -41,18 +41,18 @@ class Context:
     ops: Sequence[Op]
     target: Target
     can_raise: Callable[[str, int], bool]
-    """Whether a member still works at a later opset."""
+    """This tells whether a member still works at a given later opset."""
     calibration: Calibration = field(default_factory=Calibration)
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     emulated: bool = False
     draft: bool = False
-    """Weights are blank: the model is only to be timed."""
+    """If this is True, weights are left blank, since the model is only to be timed."""
     memo: Memo = field(default_factory=Memo)
 
     @property
     def int8_grid(self) -> Grid:
-        """Without VNNI, a CPU's sum of two uint8 × int8 products saturates beyond 7-bit weights."""
+        """Return the int8 weight grid, cut to 7 bits where sums may saturate (without VNNI)."""
         limit = 64 if self.target.int8.saturates and not self.full_range_int8 else 127
         return Grid(-limit, limit)
 
@@ -66,18 +66,18 @@ class Context:
         return None if product is None else self.calibration.input_stats(product.rows_key)
 
     def readers(self, product: Product) -> list[Product]:
-        """All products that see the same rows, this one included."""
+        """Return all products that read the same input rows, this one included."""
         return self._products_by("rows", lambda each: each.rows_key)[product.rows_key]
 
     def users(self, weight: Weight) -> list[Product]:
-        """The products that use a weight in this layout."""
+        """Return the products that use a weight in this layout."""
         return self._products_by("weight", lambda each: each.weight.key).get(weight.key, [])
 
     def calibrator(self, weight: Weight) -> Product | None:
         return next((product for product in self.users(weight) if self.stats(product)), None)
 
     def columns(self, weight: Weight) -> Array:
-        """A sample of the weight that is enough to estimate errors."""
+        """Return a sample of the weight's columns that is enough to estimate errors."""
 
         def sample() -> Array:
             product = self.calibrator(weight)
@@ -92,7 +92,7 @@ class Context:
     def round(
         self, weight: Weight, grid: Grid, product: Product | None, **further: Array | None
     ) -> Rounded:
-        """Round a weight, as well as `product`'s statistics allow."""
+        """Round a weight, with error compensation if `product` has calibration statistics."""
         if self.draft:
             return blank(weight.shape, grid)
         if product is None or (stats := self.stats(product)) is None:
@@ -101,7 +101,7 @@ class Context:
         return round_matrix(weight.matrix(), grid, mean=stats.mean, feedback=feedback, **further)
 
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
-        """What `make` computes, kept in the weight file for every candidate that needs it."""
+        """Compute tensors once per key, and keep them in the weight file for all candidates."""
         return self.memo.get((key, self.draft), lambda: tuple(map(self._keep, make())))
 
     def _keep(self, array: Array) -> ir.TensorProtocol:

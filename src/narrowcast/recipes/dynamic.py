@@ -1,4 +1,4 @@
-"""int8 products whose activations get their range at run time, with optional repairs."""
+"""Quantize products to int8 with activation ranges found at run time, and handle outliers."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,8 +50,8 @@ class Dynamic(Recipe):
         outliers: bool = False,
         split: bool = False,
     ) -> None:
-        """`rows`: a range for each row. `outliers`: the widest channels stay in fp32. `split`:
-        they get several columns of the int8 product, which costs less where outputs are many."""
+        """`rows` gives each row a range. `outliers` keeps the widest channels in fp32. `split`
+        gives them several int8 columns instead, which costs less where outputs are many."""
         self._smooth = smooth or outliers or split
         self._rows, self._outliers, self._split = rows, outliers, split
         repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers, "split": split}
@@ -185,7 +185,7 @@ def _with_copies(editor: Editor, source: ir.Value, copies: Array) -> _Quantized:
 
 
 def _by_row(editor: Editor, source: ir.Value) -> _Quantized:
-    """The kernel takes one scale, so rows are normalised before it and scaled back after it."""
+    """Quantize each row by its own peak. The kernel takes one scale, so rows are rescaled."""
     sizes = editor.add("Abs", source)
     if editor.opset >= 18:
         peaks = editor.add("ReduceMax", sizes, editor.ints(-1))

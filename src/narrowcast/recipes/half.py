@@ -1,4 +1,4 @@
-"""Runs an op in fp16 or bf16. Casts at its borders are shared, and dropped between such ops."""
+"""Run an op in fp16 or bf16. Casts at its borders are shared, and dropped between such ops."""
 
 from functools import partial
 from typing import Literal
@@ -20,7 +20,7 @@ from narrowcast.recipes.storage import half_constant
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _WIDE_HEADROOM = 64.0
 _BF16_OPSETS = (13, 22)
-"""Most ops take bf16 from the first; convolutions and recurrent ops from the second."""
+"""Most ops take bf16 from opset 13, and convolutions and recurrent ops from opset 22."""
 _ONE_TYPE_THROUGHOUT = ("BatchNormalization", "RMSNormalization", "Attention")
 
 
@@ -104,7 +104,7 @@ def from_half(editor: Editor, value: ir.Value, dtype: ir.DataType) -> None:
 
 
 def _slots(node: ir.Node, opset: int) -> tuple[list[int], list[ir.Value]]:
-    """The inputs and outputs that have the result's type, if that is fp32."""
+    """Return the input indexes and the outputs that have the result's type, if that is fp32."""
     schema = schema_of(node.op_type, node.domain, opset)
     if schema is None or not node.outputs:
         return [], []

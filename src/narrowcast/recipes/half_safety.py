@@ -1,4 +1,4 @@
-"""What rules half precision out before any probe: ranges, masks and arithmetic on positions."""
+"""Rule out half precision before any probe, by ranges, masks and arithmetic on positions."""
 
 import math
 from collections.abc import Iterable
@@ -14,9 +14,9 @@ from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, LARGE, stored_behind
 
 HEADROOM = 4.0
-"""Unseen data may be this many times larger, or smaller, than anything observed."""
+"""Unseen data may be this many times larger, or smaller, than anything seen in calibration."""
 _LIMITS = {ir.DataType.FLOAT16: (2.0**-14, 65504.0), ir.DataType.BFLOAT16: (2.0**-126, 1e30)}
-"""The smallest normal and the largest value. bf16 goes further, but rounds fp32's masks to −inf."""
+"""These are the smallest normal and largest values. bf16 is capped, as it rounds masks to −inf."""
 _LOSE_THE_MASK = (
     *("Softmax", "Exp", "Sigmoid", "Tanh", "Relu", "LayerNormalization", "RMSNormalization"),
     *("ReduceMax", "MaxPool", "GlobalMaxPool"),
@@ -31,7 +31,7 @@ def range_fault(
     context: Context,
     headroom: float = HEADROOM,
 ) -> str | None:
-    """Why these values do not fit `dtype`. A tensor that was not observed passes."""
+    """Return why these values do not fit `dtype`, or None. An uncalibrated tensor passes."""
     smallest, largest = _LIMITS[dtype]
     masked = _masked_tensors(context, dtype)
     for name in tensors:
@@ -59,7 +59,7 @@ def constant_fault(
 
 
 def exact_nodes(context: Context) -> frozenset[str]:
-    """Nodes that compute sizes or positions in floats. Above 2048, fp16 skips integers."""
+    """Find the nodes that compute sizes or positions in floats: fp16 skips integers over 2048."""
     nodes = [op.node for op in context.ops]
     return context.memo.get("exact", lambda: frozenset(_from_integers(nodes) | _to_integers(nodes)))
 
@@ -74,7 +74,7 @@ def _peak(name: str, tensor: ir.TensorProtocol, context: Context) -> float:
 
 
 def _masked_tensors(context: Context, dtype: ir.DataType) -> frozenset[str]:
-    """Found in the graph, because calibration samples without padding never show a mask."""
+    """Find the tensors that carry a mask from the graph, as unpadded samples never show one."""
     limit = _LIMITS[dtype][1] / 2
 
     def is_mask(value: ir.Value) -> bool:
@@ -104,7 +104,7 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _from_integers(nodes: list[ir.Node]) -> set[str]:
-    """Nodes whose floats come only from integers and small constants."""
+    """Find the nodes whose floats come only from integers and small constants."""
     exact, counted = set[str](), set[ir.Value]()
     for node in nodes:
         floats = [value for value in inputs_of(node) if _is_float(value)]
@@ -120,7 +120,7 @@ def _from_integers(nodes: list[ir.Node]) -> set[str]:
 
 
 def _to_integers(nodes: list[ir.Node]) -> set[str]:
-    """Light nodes whose result becomes an integer or an angle."""
+    """Find the light nodes whose result becomes an integer or an angle."""
     exact, wanted = set[str](), set[ir.Value]()
     for node in reversed(nodes):
         to_integer = is_op(node, "Cast") and not _is_float(node.outputs[0])

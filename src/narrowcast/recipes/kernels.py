@@ -1,4 +1,4 @@
-"""Tells from a target's table of kernels which element types an op can have there."""
+"""Tell from a target's table of kernels which element types an op can have there."""
 
 import onnx_ir as ir
 
@@ -13,7 +13,7 @@ _FLOATS = {
 
 
 def has_kernel(target: Target, op_type: str, opset: int, dtype: ir.DataType) -> bool:
-    """Whether ONNX allows a standard op to give this type, and the table does not rule it out."""
+    """Return whether both ONNX and the target's kernel table allow an op to give this type."""
     schema = schema_of(op_type, "", opset)
     if schema is None or schema.deprecated:
         return False
@@ -25,7 +25,7 @@ def has_kernel(target: Target, op_type: str, opset: int, dtype: ir.DataType) -> 
 
 
 def listed_floats(target: Target, node: ir.Node, opset: int) -> frozenset[str]:
-    """The float types that the table lists for the node's first float input or output."""
+    """Return the float types in the kernel table for the node's first float input or output."""
     schema = schema_of(node.op_type, node.domain, opset)
     if schema is None or node.domain or target.kernel_types is None:
         return frozenset()

@@ -1,4 +1,4 @@
-"""Applies a recipe per op to a copy of the model."""
+"""Apply a recipe per op to a copy of the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ class Choice:
 
 
 def recipe_names(choices: Sequence[Choice]) -> dict[str, str]:
-    """A plan as it is stored: the name of each op's recipe, by the op's name."""
+    """Return a plan as it is stored, which maps each op's name to its recipe's name."""
     return {choice.op.name: choice.recipe.name for choice in choices}
 
 
 def lower_models(
     choices: Sequence[Choice], context: Context, *, emulate: bool = False
 ) -> Mapping[str, ir.Model]:
-    """With `emulate`, the result is a twin that rounds on a CPU as the real model does on a GPU."""
+    """Apply the choices to copies of the models. With `emulate`, they round on a CPU like a GPU."""
     position = {op: index for index, op in enumerate(context.ops)}
     models = {}
     for member in context.network.models:

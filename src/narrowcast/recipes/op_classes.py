@@ -1,4 +1,4 @@
-"""Where each op type starts in half precision. Observed ranges, probes and prices decide."""
+"""Classify op types for half precision. Calibrated ranges, probes and timings then decide."""
 
 from typing import Literal
 
@@ -44,7 +44,7 @@ _BY_ATTRIBUTE: dict[tuple[str, str, str | int], OpClass] = {
 
 
 def class_of(node: ir.Node) -> OpClass | None:
-    """None for an op that is never converted to half precision."""
+    """Return the node's class, or None if it is never converted to half precision."""
     if node.domain:
         return None
     for (op_type, name, value), kind in _BY_ATTRIBUTE.items():

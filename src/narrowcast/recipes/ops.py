@@ -1,4 +1,4 @@
-"""The units that get a recipe: a node, with the neighbours that belong to its work."""
+"""List the ops that get a recipe. An op is a node with the neighbours that belong to its work."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _CLAMPED = ("Conv", "Add", "Mul", "AveragePool", "GlobalAveragePool")
 
 @dataclass(frozen=True)
 class Weight:
-    """An initializer, seen as a matrix [groups, inputs, outputs]."""
+    """A weight is an initializer that is viewed as a matrix [groups, inputs, outputs]."""
 
     name: str
     tensor: ir.TensorProtocol
@@ -51,7 +51,7 @@ class Weight:
         return by_output.reshape(groups, outputs, inputs).transpose(0, 2, 1)
 
     def stored(self, matrix: Array) -> Array:
-        """The inverse of `matrix`."""
+        """Rearrange a [groups, inputs, outputs] matrix into the initializer's own layout."""
         dims = list(self.tensor.shape.numpy())
         by_output = matrix.transpose(0, 2, 1).reshape(dims.pop(self.output_axis), *dims)
         return np.ascontiguousarray(np.moveaxis(by_output, 0, self.output_axis))
@@ -59,7 +59,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution cuts its input into rows."""
+    """A window describes how a convolution cuts its input into rows."""
 
     kernel: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -69,7 +69,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Product:
-    """gain · (source × weight) + bias"""
+    """A product is an op that computes gain · (source × weight) + bias."""
 
     source: str
     weight: Weight
@@ -79,7 +79,7 @@ class Product:
 
     @property
     def rows_key(self) -> str:
-        """Equal for products that see the same rows."""
+        """Return a key that is equal for products that read the same input rows."""
         return self.source if self.window is None else f"{self.source}|{self.window}"
 
 
@@ -88,10 +88,10 @@ class Op:
     member: str
     node: ir.Node
     tail: ir.Node | None
-    """A bias or a clamp that the CPU's integer kernels apply at no cost."""
+    """This is a following bias or clamp that the CPU's integer kernels apply at no cost."""
     product: Product | None
     in_body: bool
-    """Inside If, Loop or Scan, where values cannot be observed."""
+    """This is True inside If, Loop or Scan, where values cannot be calibrated."""
 
     @property
     def name(self) -> str:
@@ -107,19 +107,19 @@ class Op:
 
     @property
     def activations(self) -> list[ir.Value]:
-        """The inputs that are not stored in the model."""
+        """Return the inputs that are not stored in the model."""
         return [value for value in inputs_of(self.node) if stored_behind(value) is None]
 
     @property
     def constants(self) -> dict[str, ir.TensorProtocol]:
-        """The initializers that the op reads, by name."""
+        """Return the initializers that the op reads, by name."""
         nodes = [self.node, *([self.tail] if self.tail else [])]
         stored = (stored_behind(value) for node in nodes for value in inputs_of(node))
         return {name_of(v): v.const_value for v in stored if v and v.const_value is not None}
 
 
 def stored_behind(value: ir.Value | None) -> ir.Value | None:
-    """The initializer that a value is or, as with tied weights, that it is the transpose of."""
+    """Return the initializer that a value is, or is the transpose of (as with tied weights)."""
     if constant_of(value) is not None:
         return value
     transpose = made_by(value, "Transpose")
@@ -131,7 +131,7 @@ def stored_behind(value: ir.Value | None) -> ir.Value | None:
 
 
 def weight_at(node: ir.Node, index: int) -> Weight | None:
-    """A large fp32 constant input, with the axis along which its scale should vary."""
+    """Return a large fp32 constant input, with the axis along which its scale should vary."""
     value = input_at(node, index)
     stored = stored_behind(value)
     tensor = constant_of(stored)
@@ -144,7 +144,7 @@ def weight_at(node: ir.Node, index: int) -> Weight | None:
 
 
 def list_ops(network: Network, *, absorb: bool) -> list[Op]:
-    """Every node that reads or makes values at run time, in graph order."""
+    """Return an op for every node that reads or makes values at run time, in graph order."""
     ops, absorbed = [], set[ir.Node | None]()
     for member, node in network.nodes():
         is_tie = len(node.outputs) == 1 and stored_behind(node.outputs[0]) is not None
@@ -173,7 +173,7 @@ def _natural_axis(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> int:
 
 
 def _matrix_weight(node: ir.Node) -> Weight | None:
-    """The weight of a plain x · W, or of a convolution."""
+    """Return the weight of a plain x · W or of a convolution, and otherwise None."""
     if not is_op(node, "MatMul", "Gemm", "Conv") or stored_behind(node.inputs[0]) is not None:
         return None
     weight = weight_at(node, 1) or _small_filter(node)
@@ -183,7 +183,7 @@ def _matrix_weight(node: ir.Node) -> Weight | None:
 
 
 def _small_filter(node: ir.Node) -> Weight | None:
-    """Few weights can still mean much work, or a gap in an integer region."""
+    """Return a Conv's filter however small: it may mean much work, or split an integer region."""
     tensor = constant_of(node.inputs[1])
     if node.op_type != "Conv" or tensor is None or tensor.dtype != FLOAT or not tensor.size:
         return None

@@ -1,4 +1,4 @@
-"""Steps that the recipes for weighted products share."""
+"""Provide the steps that the recipes for weighted products share."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from narrowcast.recipes.ops import Op, Product, stored_behind
 
 
 def corrected_bias(product: Product, shift: ir.TensorProtocol) -> Array | None:
-    """Bias correction (Nagel et al., 2019). An op without a bias is not given one."""
+    """Apply bias correction (Nagel et al., 2019). An op without a bias is not given one."""
     if product.bias is None:
         return None
     return np.asarray(product.bias + np.float32(product.gain) * read(shift).ravel())

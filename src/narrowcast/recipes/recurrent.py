@@ -1,4 +1,4 @@
-"""LSTM with int8 weights, and activations that get their range at each step."""
+"""Quantize an LSTM to int8 weights, with activation ranges that are found at each step."""
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class DynamicLstm(Recipe):
 
 
 def _weights(op: Op) -> list[Weight]:
-    """Input and recurrent weights, as [directions, inputs, gates]."""
+    """Return an LSTM's input and recurrent weights, viewed as [directions, inputs, gates]."""
     found = [weight_at(op.node, index) for index in (1, 2)] if is_op(op.node, "LSTM") else []
     return [_Directions(w.name, w.tensor, 1) for w in found if w] if all(found) else []
 

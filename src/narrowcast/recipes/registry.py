@@ -1,4 +1,4 @@
-"""Every recipe, by the name that plans and reports use."""
+"""Register every recipe under the name that plans and reports use."""
 
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.blocks import Blocks

@@ -1,4 +1,4 @@
-"""Matches users' rules to nodes. A name wins over a pattern, and a pattern over an op type."""
+"""Match users' rules to nodes. A name wins over a pattern, and a pattern over an op type."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ from narrowcast.wording import did_you_mean
 class Restriction:
     precisions: frozenset[Precision]
     rule: str
-    """How messages refer to the rule."""
+    """Messages refer to the rule by this text."""
     by_name: bool
 
 
 def match_rules(rules: Sequence[Rule], network: Network) -> dict[str, Restriction]:
-    """By node name. Raises `SpecError` for a rule that matches nothing or contradicts another."""
+    """Return restrictions by node name. Raise `SpecError` for unmatched or conflicting rules."""
     nodes = {node: network.original_name(node) for _, node in network.nodes()}
     winners: dict[str, tuple[int, Restriction]] = {}
     for number, rule in sorted(enumerate(rules, 1), key=lambda pair: -_rank(pair[1])):

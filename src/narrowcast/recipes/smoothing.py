@@ -1,4 +1,4 @@
-"""Scales an op's input per channel, where possible by changing constants that already do."""
+"""Scale an op's input per channel, where possible by changing constants that already do."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from narrowcast.recipes.ops import Op, Product
 
 ROLE = "smoothed"
 MUTED = 2.0**-24
-"""An outlier channel is scaled by this: nothing in 8 bits, yet exactly recoverable in fp32."""
+"""This scales an outlier channel to zero in 8 bits, yet keeps it exactly recoverable in fp32."""
 _THIN = 64
 Slot = tuple[ir.Node, int]
 
@@ -30,7 +30,7 @@ def factor_for(
     outliers: bool = False,
     copies: Array | None = None,
 ) -> Array:
-    """One factor for all readers of an input, so that they can share the scaled tensor."""
+    """Choose one smoothing factor for all readers of an input, so they share the scaled tensor."""
     stats = context.stats(product)
     assert stats is not None
 
@@ -52,7 +52,7 @@ def smooth(editor: Editor, source: ir.Value, factor: Array, purpose: str) -> ir.
 
 
 def is_free(op: Op, context: Context) -> bool:
-    """Whether the scaling will fold away if all readers of the op's input choose it."""
+    """Return whether the scaling folds away if all readers of the op's input choose it."""
     source, product = op.node.inputs[0], op.linear
     assert source is not None and product is not None
     if source.is_graph_output() or len(readers(source)) != len(context.readers(product)):
@@ -79,7 +79,7 @@ def fold_smoothing(editor: Editor) -> None:
 def _slots(
     value: ir.Value, channels: int, *, any_product: bool = False, reshapes: bool = True
 ) -> list[Slot] | None:
-    """Constants which, scaled along their last axis, scale the value's last axis alike."""
+    """Find constants that, if scaled along their last axis, scale the value's last axis alike."""
     node = value.producer()
     if node is None or node.outputs[0] is not value:
         return None

@@ -1,4 +1,4 @@
-"""Q/DQ with ranges fixed by calibration.
+"""Insert Q/DQ pairs whose ranges are fixed by calibration.
 
 On the CPU, neighbouring ops pass integers to each other, so only a region's borders convert.
 TensorRT wants signed values and float biases, and it finds the regions by itself.
@@ -25,7 +25,7 @@ from narrowcast.recipes.products import corrected_bias
 
 _ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Resize")
-"""These only move values, so their output keeps the levels of their input."""
+"""These ops only move values, so their output keeps the quantization levels of their input."""
 _OPSETS = {"int8": 13, "fp8": 19}
 _FP8_NOISE = 2.0**-8 / 6
 _WIDEST_RANGE = 1e20
@@ -66,7 +66,7 @@ class Static(Recipe):
         return Offer(weights, wanted, given, inherits_layout=is_op(op.node, "MaxPool"), opset=opset)
 
     def local_error(self, op: Op, context: Context) -> float | None:
-        """The rounding of a tensor inside a region is probed apart, once for all its readers."""
+        """Estimate the op's error, without roundings in integer regions (probed apart)."""
         if _weight(op) is None:
             return 0.0
         if (product := op.product) is None or (stats := context.stats(product)) is None:
@@ -129,7 +129,7 @@ class Static(Recipe):
         holder.replace_input_with(index, addend)
 
     def _borders(self, op: Op, context: Context) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The values that the op takes and gives in 8 bits. None taken: it is not for this op."""
+        """Return the op's 8-bit inputs and outputs. No inputs means that it does not apply."""
         if op.in_body:
             return [], []
         has_regions = context.target.int8.integer_regions
@@ -165,7 +165,7 @@ class Static(Recipe):
 
 
 def rounded_at(tensor: str, context: Context) -> str:
-    """The tensor whose levels this one has: itself, or the source of the movers that made it."""
+    """Return the tensor that sets this one's levels, looking back through data movement ops."""
     while (source := _moved_from(context).get(tensor)) in context.calibration.distributions:
         tensor = source or tensor
     return tensor
@@ -201,13 +201,13 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
 
 
 def roundings_of(offer: Offer, context: Context) -> list[Rounding]:
-    """The roundings inside an integer region that an offer relies on. Several ops may share one."""
+    """Return the roundings in an integer region that an offer relies on. Ops may share them."""
     narrow = [(tensor, form) for tensor, form in offer.forms.items() if form in ("int8", "fp8")]
     return [(rounded_at(t, context), form) for t, form in narrow if t in region_tensors(context)]
 
 
 def region_tensors(context: Context) -> frozenset[str]:
-    """The tensors whose rounding is probed as an error of its own."""
+    """Return the tensors whose rounding is probed as an error of its own."""
 
     def collect() -> frozenset[str]:
         recipe = Static("int8")
@@ -233,13 +233,13 @@ def _weight(op: Op) -> Weight | None:
 
 
 def _axis_as_read(op: Op, weight: Weight) -> int:
-    """A tied weight reaches its op through a Transpose."""
+    """Return the weight's output axis as the op reads it, after any Transpose of a tied weight."""
     direct = constant_of(op.node.inputs[1]) is not None
     return weight.output_axis if direct else 1 - weight.output_axis
 
 
 def _least_scale(weight: Weight, context: Context) -> Array:
-    """A nearly dead filter's scale must not be so small that its bias overflows int32."""
+    """Return each filter's smallest scale at which its quantized bias still fits int32."""
     least = np.zeros(weight.shape[0] * weight.shape[2])
     for product in context.users(weight) if context.target.int8.integer_regions else []:
         if product.bias is not None and product.source in context.calibration.distributions:
@@ -253,7 +253,7 @@ def _data_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def _region(context: Context) -> frozenset[str]:
-    """Convolutions, and the light ops that integers can reach from them."""
+    """Find the convolutions, and the light ops that integer tensors can reach from them."""
 
     def grow() -> frozenset[str]:
         names, reached = set[str](), set[ir.Value]()

@@ -1,4 +1,4 @@
-"""Weights stored narrow and widened when the model is loaded. Any op can take these."""
+"""Store weights in a narrow type, and widen them when the model loads. This suits any op."""
 
 from functools import partial
 
@@ -21,11 +21,11 @@ from narrowcast.recipes.tables import table_error, table_of
 _GRID = Grid(-127, 127)
 _HALF = ir.DataType.FLOAT16
 _HALF_NOISE = 2.0**-22 / 6
-"""The mean squared relative error of rounding to 11 significant bits."""
+"""This is the mean squared relative error of rounding to 11 significant bits."""
 
 
 class Int8Storage(Recipe):
-    """A scale per output and, where it helps a calibrated product, a factor per input."""
+    """Store int8 weights with a scale per output and, where it helps, a factor per input."""
 
     name = family = "int8-weights"
     precision = "int8"
@@ -153,7 +153,7 @@ class HalfStorage(Recipe):
 def half_constant(
     editor: Editor, stored: ir.Value, dtype: ir.DataType, context: Context
 ) -> ir.Value:
-    """An initializer in half precision, stored once for all its readers."""
+    """Return an initializer in half precision, which is stored once for all its readers."""
     tensor = stored.const_value
     assert tensor is not None
 
@@ -166,13 +166,13 @@ def half_constant(
 
 
 def _may_store(op: Op, context: Context) -> bool:
-    """Other domains' operators may need their weights to be initializers."""
+    """Rule out ops that must stay exact, and custom ops, which may need plain initializers."""
     exact = op.name in exact_nodes(context) and table_of(op) is None
     return op.node.domain in ("", CONTRIB) and not exact
 
 
 def _layouts(context: Context) -> dict[str, Weight]:
-    """One per initializer, so that a tied weight is stored once. A table's comes first."""
+    """Choose one layout per initializer, a table's first, so that a tied weight is stored once."""
     layouts = {table.name: table for op in context.ops if (table := table_of(op))}
     for op in context.ops:
         for weight in filter(None, (weight_at(op.node, i) for i in range(len(op.node.inputs)))):
@@ -195,7 +195,7 @@ def _is_finite(name: str, tensor: ir.TensorProtocol, context: Context) -> bool:
 
 
 def _widen(editor: Editor, scales: list[ir.Value], integers: ir.Value) -> ir.Value:
-    """Cast and Mul work at every opset, and ONNX Runtime folds them when it loads the model."""
+    """Dequantize with Cast and Mul, which work at every opset and are folded at load time."""
     value = editor.cast(integers, FLOAT)
     for scale in scales:
         value = editor.add("Mul", value, scale, dtype=FLOAT)

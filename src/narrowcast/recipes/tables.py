@@ -1,4 +1,4 @@
-"""Embedding tables: a Gather of whole rows from a stored matrix."""
+"""Recognise embedding tables, where a Gather reads whole rows from a stored matrix."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from narrowcast.recipes.maths.rounding import Grid, expected_error
 from narrowcast.recipes.ops import Op, Weight, weight_at
 
 _COMPENSATION_COST = 1.5
-"""Rounding a tied table for its product's sake moves single entries further from their values."""
+"""A tied table's error grows by this factor when it is rounded to suit its product."""
 
 
 def table_of(op: Op) -> Weight | None:
@@ -23,7 +23,7 @@ def table_of(op: Op) -> Weight | None:
 def table_error(
     op: Op, table: Weight, grid: Grid, factor: Array | None, context: Context
 ) -> float | None:
-    """The squared error in one looked-up row."""
+    """Estimate the squared error in one row that is looked up in the table."""
     if op.in_body:
         return None
     _, width, rows = table.shape

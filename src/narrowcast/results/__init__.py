@@ -1,1 +1,1 @@
-"""What a job hands back: the model, the reason for each op, the frontier and the report."""
+"""Build what a job hands back: the model, the reason for each op, the frontier and the report."""

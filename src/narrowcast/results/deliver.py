@@ -1,4 +1,4 @@
-"""Writes the files that the user gets."""
+"""Write the files that the user gets."""
 
 import tempfile
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from narrowcast.recipes.lowering import Choice, lower_models
 class Delivery:
     files: ModelFiles
     everything: tuple[Path, ...]
-    """The models and their external data."""
+    """These are all the files written: the models and their external data."""
     lowered_io: list[str] = field(default_factory=list)
 
 

@@ -1,4 +1,4 @@
-"""Says for each op what was chosen and why."""
+"""Say for each op what was chosen and why."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -27,7 +27,7 @@ _OWN_PRECISIONS: dict[ir.DataType | None, Precision] = {
 
 
 def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
-    """Without a winner, every op is reported as it was."""
+    """Report each float op's recipe and reason. Without a winning plan, all are unchanged."""
     explainer, providers = None, findings.providers
     if findings.search is not None and findings.winner is not None:
         explainer = _Explainer(findings.search, findings.winner)
@@ -53,7 +53,7 @@ def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
 
 
 def _float_type(op: Op) -> ir.DataType | None:
-    """None for an op that only handles integers, booleans or text."""
+    """Return the op's float type, or None if it only handles integers, booleans or text."""
     types = [tensor_type(value) for value in (*op.node.inputs, *op.node.outputs) if value]
     floats = [dtype for dtype in types if dtype is not None and dtype.is_floating_point()]
     if FLOAT in floats or (not floats and (op.product or None in types)):
@@ -143,7 +143,7 @@ class _Explainer:
             return min(float(reduce(errors / self._budgets)), 1e30)
 
     def _shares(self, solution: Solution) -> dict[Op, Cost]:
-        """Each op's own cost, with its part of what it shares."""
+        """Return each op's own cost plus its part of the costs that it shares."""
         provided = {need for option in solution.picks.values() for need in option.provides}
         users = Counter(need for option in solution.picks.values() for need in option.needs)
         shares = {}

@@ -1,4 +1,4 @@
-"""What a job has found so far. Each step adds to it, so a job that ends early can report."""
+"""Collect a job's findings. Each step adds to them, so a job that ends early can report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ class Findings:
     ops: Sequence[OpChoices] = ()
     search: PlanSearch | None = None
     obstacle: str | None = None
-    """What ended the search before it was done."""
+    """This says what ended the search early, if anything did."""
     winner: Candidate | None = None
     delivery: Delivery | None = None
     evidence: Evidence = field(default_factory=lambda: Evidence("rejected"))
-    """The verdict on the winner, or else on the last plan that was rejected."""
+    """This is the verdict on the winner, or else on the last plan that was rejected."""
     held_out_plans: int = 0
     held_out_jobs: int = 0
     providers: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Traces accuracy against cost, through the trials and the solver's predictions around them."""
+"""Trace accuracy against cost, through the trials and the solver's predictions around them."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.search.solver import Cost
 
 _SWEEP = np.geomspace(1 / 64, 16, 11)
-"""Multiples of the tolerance."""
+"""The frontier is predicted at these multiples of the tolerance."""
 
 
 def trace_frontier(search: PlanSearch, winner: Candidate | None) -> list[FrontierPoint]:
-    """Predictions are scaled so that they pass through the chosen plan's measurements."""
+    """Return the trials and predicted points, scaled to match the chosen plan's measurements."""
     measured = [candidate for candidate in search.candidates if candidate.assessment is not None]
     anchor = winner or next(iter(measured[::-1]), None)
     if anchor is None or anchor.assessment is None:

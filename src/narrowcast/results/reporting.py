@@ -1,4 +1,4 @@
-"""Puts a job's findings into its report."""
+"""Put a job's findings into its report."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from narrowcast.validate.verdicts import DEFAULT_CONFIDENCE
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a result was made from."""
+    """Provenance records what a result was made from."""
 
     spec: Spec
     environment: Environment

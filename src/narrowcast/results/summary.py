@@ -1,4 +1,4 @@
-"""Puts a job's outcome into words."""
+"""Put a job's outcome into words."""
 
 from collections.abc import Iterator
 

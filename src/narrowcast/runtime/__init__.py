@@ -1,1 +1,1 @@
-"""Targets, their kernels, sessions and timing."""
+"""Open, run, profile and time ONNX Runtime sessions on this machine."""

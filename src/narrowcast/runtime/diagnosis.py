@@ -1,4 +1,4 @@
-"""Proves that each target really computes on this machine's devices, or says what is missing."""
+"""Check that each target really computes on this machine's devices, or say what is missing."""
 
 import tempfile
 from collections.abc import Iterator

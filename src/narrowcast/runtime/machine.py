@@ -1,4 +1,4 @@
-"""Describes the machine that a job runs on."""
+"""Describe the machine that a job runs on."""
 
 import os
 import platform
@@ -39,7 +39,7 @@ def describe_environment(gpu: Device | None) -> Environment:
 
 
 def core_count() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Return the number of cores that this process may use, within a container's quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     try:

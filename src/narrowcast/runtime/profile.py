@@ -1,4 +1,4 @@
-"""Reads what ONNX Runtime's profiler recorded."""
+"""Read what ONNX Runtime's profiler recorded."""
 
 import json
 from pathlib import Path
@@ -16,9 +16,9 @@ class KernelRun(NamedTuple):
     seconds: float
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
-    """Only of the inputs and outputs that are present and are plain tensors."""
+    """The shapes cover only the inputs and outputs that are present and are plain tensors."""
     signature: str
-    """Equal for runs that do the same work."""
+    """The signature is equal for runs that do the same work."""
 
 
 def finish_profile(session: Session) -> list[KernelRun]:

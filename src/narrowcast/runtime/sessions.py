@@ -1,4 +1,4 @@
-"""Opens models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
+"""Open models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
 
 import os
 import re
@@ -25,7 +25,7 @@ RUNTIME_FAULTS: tuple[type[Exception], ...] = (
     *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)),
     RuntimeError,
 )
-"""What ONNX Runtime raises for a model that it cannot load or run."""
+"""ONNX Runtime raises these for a model that it cannot load or run."""
 _FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|out.?of.?(device.|host.)?memory|ALLOC_FAILED|bad_alloc"
@@ -75,7 +75,7 @@ class Session:
         return run
 
     def placements(self) -> dict[str, str]:
-        """The provider of each node that survived ONNX Runtime's optimizations."""
+        """Return the provider of each node that survived ONNX Runtime's optimizations."""
         return {
             node.name: part.ep_name
             for part in self.inner.get_provider_graph_assignment_info()
@@ -85,7 +85,7 @@ class Session:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A target as it runs on this machine."""
+    """A runtime is a target together with the device and threads that run it on this machine."""
 
     target: Target
     gpu: Device | None = None
@@ -97,7 +97,7 @@ class Runtime:
 
     @property
     def is_timed(self) -> bool:
-        """Whether times that are measured here say anything about the target."""
+        """Return whether times that are measured here say anything about the target."""
         return not self.emulated and not (self.gpu and self.gpu.is_software)
 
     def for_reference(self, path: Path, *, profile: Path | None = None) -> Session:
@@ -171,7 +171,7 @@ def choose_runtime(spec: Spec, device_index: int) -> Runtime:
 
 @contextmanager
 def _memory_faults() -> Iterator[None]:
-    """A lack of memory says nothing about the data or a recipe, so it must end the job."""
+    """Raise `DeviceError` on lack of memory, so it ends the job and no recipe is blamed."""
     try:
         yield
     except RUNTIME_FAULTS as error:
@@ -184,6 +184,6 @@ def _memory_faults() -> Iterator[None]:
 
 
 def explain_fault(error: Exception) -> str:
-    """ONNX Runtime's message on one line, without its status code."""
+    """Return ONNX Runtime's message on one line, without its status code."""
     text = " ".join(str(error).split())
     return text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text

@@ -1,4 +1,4 @@
-"""Runs work on a few threads. ONNX Runtime and NumPy release the interpreter while they compute."""
+"""Run work on a few threads. ONNX Runtime and NumPy release the interpreter while they compute."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ CORES_PER_TASK = -(-core_count() // PARALLEL_TASKS)
 def parallel_map(
     work: Callable[[T], R], items: Iterable[T], threads: int = PARALLEL_TASKS
 ) -> Iterator[R]:
-    """Like `map`, and as lazy: only a few items are in memory at a time."""
+    """Map `work` over `items` on threads, in order, with only a few items in memory at a time."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()
         try:

@@ -1,4 +1,4 @@
-"""Times models against each other on a machine whose speed drifts."""
+"""Time models against each other on a machine whose speed drifts."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 300
 def interleave(
     contenders: Sequence[Sequence[tuple[float, Run]]], *, seconds: float
 ) -> NDArray[np.float64]:
-    """[rounds, contenders]: each contender's weighted time, taken in turns for about `seconds`."""
+    """Time contenders in turns for about `seconds`. Return weighted times [rounds, contenders]."""
     for _ in range(WARM_UPS):
         for runs in contenders:
             _weighted_time(runs)
@@ -33,7 +33,7 @@ def interleave(
 
 
 def median_floor(ratios: NDArray[np.float64]) -> float:
-    """A one-sided 95% lower bound on the median, from the order statistics."""
+    """Return a one-sided 95% lower bound on the median, from the order statistics."""
     rank = math.floor((len(ratios) - 1.645 * math.sqrt(len(ratios))) / 2)
     return float(np.sort(ratios)[max(rank, 0)])
 

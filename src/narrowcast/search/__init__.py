@@ -1,1 +1,1 @@
-"""Chooses a recipe for each op. No session is opened here: measurements are handed in."""
+"""Choose a recipe for each op. No session is opened here: measurements are handed in."""

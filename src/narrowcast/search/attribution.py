@@ -1,4 +1,4 @@
-"""Finds which choices do the harm that a group of them does, by halving only where it matters."""
+"""Attribute a group's drift to its choices, by bisecting only the groups where it matters."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ Harm = Callable[[Sequence[Choice]], Array]
 class _Group:
     choices: tuple[Choice, ...]
     harm: Array
-    """What these choices add to the harm of `base`, which is applied together with them."""
+    """This is what the choices add to the harm of `base`, which is applied together with them."""
     base: tuple[Choice, ...] = ()
     base_harm: Array | float = 0.0
 
@@ -55,7 +55,7 @@ def attribute(
 
 
 def _halves(choices: tuple[Choice, ...]) -> tuple[tuple[Choice, ...], tuple[Choice, ...]]:
-    """Ops that use one kernel stay together for as long as they can, as they share its faults."""
+    """Split choices in two, keeping ops of one kernel together, since they share its faults."""
     kernels = sorted({(choice.recipe.name, choice.op.node.op_type) for choice in choices})
     if len(kernels) == 1:
         return choices[: len(choices) // 2], choices[len(choices) // 2 :]

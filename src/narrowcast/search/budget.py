@@ -1,4 +1,4 @@
-"""Corrects how much predicted drift each constraint may spend, from the trials so far."""
+"""Correct how much predicted drift each constraint may spend, from the trials so far."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from narrowcast.metrics.requirements import Requirement
 
 LEAST_BUDGET = 1e-30
 _AIM = 0.92
-"""Aiming at the tolerance itself makes the next trial fail about as often as it passes."""
+"""Budgets aim just below the tolerance, or the next trial would fail about half of the time."""
 _LEAST_ROOM = 0.01
-"""An unbounded risk says little about smaller errors, and must not end the search."""
+"""This bounds how far one trial cuts a budget, so an unbounded risk does not end the search."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Constraints:
         return cls(tolerances, powers, buckets)
 
     def worst_bucket(self, risks: Array) -> int:
-        """The position where the main requirement is at the greatest risk."""
+        """Return the index of the bucket in which the main requirement's risk is greatest."""
         return int(risks[: self.buckets].argmax())
 
     def predicted_losses(self, errors: Array, budgets: Array) -> Array:
@@ -41,7 +41,7 @@ class Constraints:
 def correct_budgets(
     first: Array, trials: Iterable[tuple[Array, Array]], constraints: Constraints
 ) -> Array:
-    """Each trial is a plan's predicted drifts and its measured risks. The latest sets the scale."""
+    """Rescale budgets by each trial's predicted drifts and measured risks. The latest counts."""
     budgets, ceiling = first, np.full_like(first, np.inf)
     for errors, risks in trials:
         is_telling = (errors > 0) & (risks > 0)

@@ -1,4 +1,4 @@
-"""Solves for a plan, tries it on the real model, learns from the trial, and solves again."""
+"""Solve for a plan, try it on the real model, learn from the trial, and solve again."""
 
 import logging
 import time
@@ -19,17 +19,17 @@ from narrowcast.search.solver import Solution, Solver
 logger = logging.getLogger("narrowcast")
 DEFAULT_TRIALS = 10
 _SURPRISE = 2.0
-"""A trial that overruns its prediction by this much more than others did holds misjudged ops."""
+"""A trial that overruns its predicted drift this many times more than others has misjudged ops."""
 
 
 class Assessment(NamedTuple):
-    """Each array has an entry for each constraint. A trial passes by its risks."""
+    """An assessment holds a trial's results per constraint. The risks decide if it passes."""
 
     losses: Array
     risks: Array
     drifts: Array
     worst_samples: list[list[int]]
-    """The few samples that drifted most."""
+    """These are the few samples that drifted most, for each constraint."""
 
 
 class Breakage(NamedTuple):
@@ -49,17 +49,17 @@ class Timing(NamedTuple):
     fp32_ms: float
     speedup: float
     least_speedup: float
-    """A one-sided 95% bound."""
+    """This is a one-sided 95% lower bound on the speedup."""
 
 
 class Evaluator(Protocol):
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement: ...
 
     def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
-        """The drifts on a few samples, which are infinite if the choices break the model."""
+        """Return the drifts on a few samples, which are infinite if the model breaks."""
 
     def is_late(self) -> bool:
-        """Whether the job's timeout is near."""
+        """Return whether the job's timeout is near."""
 
 
 @dataclass
@@ -94,7 +94,7 @@ class PlanSearch:
         return correct_budgets(self._first_budgets, trials, self.constraints)
 
     def passed(self) -> list[Candidate]:
-        """The candidates that passed their trial, with the best prediction first."""
+        """Return the candidates that passed their trial, with the best prediction first."""
         passing = [candidate for candidate in self.candidates if candidate.trial.passed]
         return sorted(passing, key=lambda candidate: self.solver.value(candidate.solution.cost))
 
@@ -149,7 +149,7 @@ class PlanSearch:
         return self.candidates[-1]
 
     def _ban_culprits(self, solution: Solution, number: int, breakage: Breakage) -> None:
-        """A smaller budget would not remove a choice that was predicted to be harmless."""
+        """Find and ban the choices that broke the model, which a smaller budget might keep."""
 
         def harm(part: Sequence[Choice]) -> Array:
             return np.where(

@@ -1,4 +1,4 @@
-"""Lists the recipes that each op may take, given the target and the user's rules."""
+"""List the recipes that each op may take, given the target and the user's rules."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,20 +20,20 @@ from narrowcast.wording import quoted
 
 @dataclass
 class OpChoices:
-    """The choices that are still open to one op. Later steps drop some of them."""
+    """Hold the choices that are still open to one op. Later steps drop some of them."""
 
     op: Op
     choices: list[Choice] = field(default_factory=list)
     listed: tuple[Choice, ...] = ()
-    """The choices before any was timed, which are the same in every run."""
+    """These are the choices before any was timed, so they are the same in every run."""
     reason: str | None = None
-    """Why a recipe is missing."""
+    """This says why a recipe is missing from the choices."""
     rule: Restriction | None = None
     offered: set[Precision] = field(default_factory=lambda: {"fp32"})
 
     @property
     def pinned(self) -> bool:
-        """Whether a rule forbids fp32, and there is something else."""
+        """Return whether a rule forbids fp32 and the op has another choice."""
         return self.rule is not None and "fp32" not in self.rule.precisions and bool(self.choices)
 
     def drop(self, choice: Choice, reason: str) -> None:
@@ -53,7 +53,7 @@ def list_choices(
     runs: Callable[[Op], float],
     why_no_kernel: Callable[[Choice], str | None],
 ) -> list[OpChoices]:
-    """`rules` are by node name, and `runs` is 0 for an op that no sample reaches."""
+    """List each op's choices. `rules` is keyed by node name; `runs` is 0 for unreached ops."""
     recipes = usable_recipes(spec)
     ops = [_choices_for(op, context, spec, rules, recipes) for op in context.ops]
     for each in ops:
@@ -76,7 +76,7 @@ def list_choices(
 
 
 def tied_ops(ops: Sequence[OpChoices]) -> list[list[OpChoices]]:
-    """Ops that use one weight in the same way in several graphs must take the same recipe."""
+    """Group the ops that use one weight alike in several graphs, and so must share a recipe."""
     groups: dict[tuple[str, ...], list[OpChoices]] = {}
     for each in ops:
         if large := [name for name, tensor in each.op.constants.items() if tensor.nbytes >= 1024]:
@@ -131,7 +131,7 @@ def _choices_for(
 
 
 def _doubt(choice: Choice, context: Context, spec: Spec) -> str | None:
-    """Why a half-precision choice that could be made would not be trustworthy."""
+    """Return why a possible half-precision choice cannot be trusted, or None if it can."""
     if choice.offer.is_half and context.emulated and spec.confidence is not None:
         return "emulation cannot confirm half precision, and the job demands that"
     kind = class_of(choice.op.node)

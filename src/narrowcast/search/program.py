@@ -1,4 +1,4 @@
-"""Turns choices, their times and their errors into the terms of one optimisation problem."""
+"""Turn choices, their times and their errors into the terms of one optimisation problem."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from narrowcast.search.options import OpChoices, tied_ops
 from narrowcast.search.solver import Cost, Option, Problem
 
 OWN = ""
-"""The role of an op's own work, as against work on its input that other ops can share."""
+"""This role marks an op's own work, as against work on its input that other ops can share."""
 _NODE_BYTES = 120
 """A node adds about this much to the file, so narrowing a tiny weight does not pay."""
 _BY_COUNT = 0.1
@@ -32,20 +32,20 @@ class UnfitError(Exception):
 
 
 class Latencies(Protocol):
-    """All figures are per batch of the deployment. A choice that cannot run raises `UnfitError`."""
+    """Give figures per deployed batch. A choice that cannot run raises `UnfitError`."""
 
     def seconds(self, op: Op, choice: Choice | None) -> dict[str, float]:
-        """The op's time by role."""
+        """Return the op's time in seconds, split by role."""
 
     def conversion(self, op: Op, tensor: str, form: Form) -> float:
-        """The time to convert a tensor that `op` reads or makes to or from fp32."""
+        """Return the time to convert a tensor that `op` reads or makes to or from fp32."""
 
     def operations(self, op: Op) -> float: ...
 
 
 @dataclass(frozen=True)
 class Sensitivities:
-    """Drifts, with an entry for each constraint. They add up over a plan."""
+    """Hold the drift of each choice and rounding, per constraint. Drifts add up over a plan."""
 
     own: dict[Choice, Array]
     rounded: dict[Rounding, Array]
@@ -101,7 +101,7 @@ class _Builder:
                 self._add_conversion(choice.op, tensor, form, form)
 
     def options(self, each: OpChoices) -> list[Option]:
-        """The first one leaves the op as it is."""
+        """Return the op's options for the solver. The first one leaves the op as it is."""
         stay = self._option(each.op, None, bool(each.choices), allowed=not each.pinned)
         return [stay, *(self._option(each.op, c, True, allowed=True) for c in each.choices)]
 

@@ -1,4 +1,4 @@
-"""Drops the choices that cannot run or cannot serve the goal, which saves probing them."""
+"""Drop the choices that cannot run or cannot serve the goal, which saves probing them."""
 
 from collections.abc import Callable, Sequence
 
@@ -58,7 +58,7 @@ def _seconds(op: OpChoices, choice: Choice | None, latencies: Latencies) -> floa
 
 
 def _tied_weights(ops: Sequence[OpChoices]) -> set[str]:
-    """Lowering only one reader of these weights would make the model larger."""
+    """Find the weights read by several op types, where lowering one reader enlarges the model."""
     readers: dict[tuple[str, str], set[str]] = {}
     for each in ops:
         for name in each.op.constants:

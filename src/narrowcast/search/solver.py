@@ -1,4 +1,4 @@
-"""Finds the least cost within the error budgets, as a mixed-integer program.
+"""Find the least cost within the error budgets, as a mixed-integer program.
 
 There is a binary variable per op and option. What options can share is a *need*, with a variable
 of its own: a stored weight, a converted tensor, a prepared input. A need is paid once, and not at
@@ -32,7 +32,7 @@ class Cost:
     seconds: float = 0.0
     size: float = 0.0
     fp32_work: float = 0.0
-    """The share of heavy arithmetic that stays in fp32."""
+    """This is the share of heavy arithmetic that stays in fp32."""
     uncovered: float = 0.0
     """This is `fp32_work`, plus a little for each heavy op in fp32."""
 
@@ -94,7 +94,7 @@ class Solver:
         )
 
     def relax(self, budgets: Array) -> Cost:
-        """The cost when ops may be split between options: close to the optimum, and much faster."""
+        """Return the cost of the linear relaxation, which is near the optimum and fast."""
         return self._total(self._optimise(budgets, (), whole=False))
 
     def evaluate(self, picks: Mapping[Op, Option]) -> Solution:
@@ -106,7 +106,7 @@ class Solver:
         return Solution(picks, self._total(amounts))
 
     def only(self, choices: Collection[Choice]) -> Solution:
-        """The plan that has these choices and leaves all other ops as they are."""
+        """Return the plan that has these choices and leaves all other ops as they are."""
         return self.evaluate(
             {
                 op: next((option for option in options if option.choice in choices), options[0])
@@ -123,12 +123,12 @@ class Solver:
         return np.asarray(self._errors[self._column[option]])
 
     def value(self, cost: Cost) -> float:
-        """What the goal minimises. A size is that of the whole model."""
+        """Return the amount that the goal minimises. A size is that of the whole model."""
         whole = replace(cost, size=self.problem.model_bytes + cost.size - self.fp32.cost.size)
         return float(getattr(whole, self.problem.goal.minimises))
 
     def coverage(self, cost: Cost) -> float:
-        """The share of the heavy arithmetic that is in low precision."""
+        """Return the share of the heavy arithmetic that is in low precision."""
         return float(np.clip(self.fp32.cost.fp32_work - cost.fp32_work, 0, 1))
 
     def _total(self, amounts: Array) -> Cost:

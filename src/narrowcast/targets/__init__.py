@@ -1,4 +1,4 @@
-"""The providers that a model can be tuned for. A new one is a file here and a line below.
+"""List the targets that a model can be tuned for. A new one is a file here and a line below.
 
 Other packages ask a target for its traits, and never compare its name.
 """
@@ -14,5 +14,5 @@ DEVICE_KINDS: dict[str, DeviceKind] = {t.device_kind.name: t.device_kind for t i
 
 
 def kind_of(address: str) -> DeviceKind:
-    """The kind of a device that is named as `--device` names it, such as `cuda:0`."""
+    """Return the kind of device for an address as `--device` takes it, such as `cuda:0`."""
     return DEVICE_KINDS[address.partition(":")[0]]

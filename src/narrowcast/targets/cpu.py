@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider."""
+"""Define the target for ONNX Runtime's CPU provider."""
 
 import platform
 from pathlib import Path
@@ -9,7 +9,7 @@ from narrowcast.targets.base import CPU_PROVIDER, Device, DeviceKind, Int8Rules,
 
 
 def cpu_field(name: str) -> str:
-    """A line of Linux's description of the processor, or nothing on other systems."""
+    """Return a field of Linux's /proc/cpuinfo, or an empty string on other systems."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

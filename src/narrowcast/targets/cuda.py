@@ -1,4 +1,4 @@
-"""ONNX Runtime's CUDA provider, on NVIDIA's GPUs."""
+"""Define the target for ONNX Runtime's CUDA provider, which runs on NVIDIA's GPUs."""
 
 import csv
 import functools
@@ -15,7 +15,7 @@ _NVIDIA = 0x10DE
 
 
 def list_gpus() -> list[Device]:
-    """The GPUs that NVML finds, numbered as CUDA numbers them in this process."""
+    """Return the GPUs that NVML finds, numbered as CUDA numbers them in this process."""
     import pynvml
 
     try:
@@ -38,7 +38,7 @@ def list_gpus() -> list[Device]:
 
 
 def visible_gpus(uuids: list[str], setting: str | None) -> list[int]:
-    """The positions that CUDA_VISIBLE_DEVICES selects, by number or by the start of a UUID."""
+    """Return the GPU indexes that CUDA_VISIBLE_DEVICES selects, by number or UUID prefix."""
     if setting is None:
         return list(range(len(uuids)))
     wanted = filter(None, map(str.strip, setting.split(",")))
@@ -46,7 +46,7 @@ def visible_gpus(uuids: list[str], setting: str | None) -> list[int]:
 
 
 def kernel_types(op_type: str, version: int, variable: str) -> frozenset[str]:
-    """Looks in the table beside this file, which holds ONNX Runtime 1.30's operator list."""
+    """Return the types that have a CUDA kernel, by ONNX Runtime 1.30's list of operators."""
     found: set[str] = set()
     for row in _kernel_table().get(op_type, []):
         # "12+" means schema version 12 alone, for as long as that is the newest.

@@ -1,4 +1,4 @@
-"""ONNX Runtime's TensorRT provider, with CUDA behind it."""
+"""Define the target for ONNX Runtime's TensorRT provider, which falls back to CUDA."""
 
 from narrowcast.targets.base import Target
 from narrowcast.targets.cuda import CUDA

@@ -1,4 +1,4 @@
-"""Asks the Vulkan loader for its adapters, which are what WebGPU runs on under Linux.
+"""Ask the Vulkan loader for its adapters, which are what WebGPU runs on under Linux.
 
 ONNX Runtime lists the cards in the machine, whether or not they have a driver, and not by name.
 """
@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 INTEGRATED, SOFTWARE = 1, 4
-"""Values of VkPhysicalDeviceType."""
+"""These are values of Vulkan's VkPhysicalDeviceType."""
 _MOST_ADAPTERS = 64
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's WebGPU provider, a plugin that runs on the GPUs of any maker."""
+"""Define the target for ONNX Runtime's WebGPU provider, a plugin for the GPUs of any maker."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 
 def list_adapters() -> list[Device]:
-    """The GPUs that the plugin can use. A software adapter counts only where there is none."""
+    """Return the GPUs that the plugin can use. A software adapter counts only if there is none."""
     listed = _plugin_devices()
     if not listed:
         return []
@@ -65,7 +65,7 @@ def _bus(handle: Any) -> str:
 def _single_out(device: Device) -> None:
     """Make sure that the plugin cannot take another GPU of the same power preference."""
     if sum(other.options == device.options for other in list_adapters()) > 1:
-        # Mesa then shows this process no other GPU. Twins are told apart by their bus alone.
+        # Mesa then shows this process no other GPU. Identical GPUs differ only in their bus.
         os.environ["DRI_PRIME"] = (
             f"pci-{_bus(device.plugin_device).replace(':', '_').replace('.', '_')}!"
         )

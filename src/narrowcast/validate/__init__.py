@@ -1,1 +1,1 @@
-"""The verdict of the held-out samples, and its bounds."""
+"""Judge a model on the held-out samples, with confidence bounds on its loss."""

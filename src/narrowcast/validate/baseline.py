@@ -1,4 +1,4 @@
-"""Looks at fp32's own scores for signs that the data or the metric does not suit the model."""
+"""Look at fp32's own scores for signs that the data or the metric does not suit the model."""
 
 from collections.abc import Sequence
 from itertools import islice

@@ -1,4 +1,4 @@
-"""Gives the verdict of the held-out samples on a finished model."""
+"""Give the verdict of the held-out samples on a finished model."""
 
 import math
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Evidence:
 
 
 class HeldOutTest:
-    """Each model that it judges spends a share of the error rate, so only a few can be judged."""
+    """Judge models on held-out samples. Each spends part of the error rate, so only a few can."""
 
     def __init__(self, harness: Harness, original: ModelFiles, confidence: float | None) -> None:
         self._harness, self._confidence, self.attempts = harness, confidence, 0
@@ -42,7 +42,7 @@ class HeldOutTest:
         return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
 
     def judge(self, runner: Runner, *, can_confirm: bool = True) -> Evidence:
-        """`can_confirm` is False if the real model may lose more than the one that runs."""
+        """Judge a model. `can_confirm` is False if the real one may lose more than this one."""
         self._can_confirm = can_confirm
         level = verdicts.level_for(self.attempts, self._confidence or verdicts.DEFAULT_CONFIDENCE)
         self.attempts += 1
@@ -91,7 +91,7 @@ class HeldOutTest:
     def _worst(
         self, entries: list[tuple[int, str, SampleScores, SampleScores]], level: float
     ) -> list[MetricResult]:
-        """Each requirement's result on its worst output."""
+        """Return each requirement's result on its worst output."""
         results: dict[int, list[MetricResult]] = {}
         for entry in entries:
             results.setdefault(entry[0], []).append(self._result(*entry, level))
@@ -128,7 +128,7 @@ class HeldOutTest:
 
 
 def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> str | None:
-    """Why not even a lossless plan could be accepted at the confidence that the job demands."""
+    """Return why even a lossless plan could not reach the demanded confidence, or None."""
     if confidence is None:
         return None
     if harness.split.dataset.generated:
@@ -151,7 +151,7 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
 
 
 def count_use(harness: Harness, model_sha256: str, data_sha256: str | None) -> int:
-    """Count this job among those that have met these held-out samples, and return their number."""
+    """Count this job among those that have used these held-out samples, and return the total."""
     held_out, journals = [group.held_out for group in harness.split.groups], harness.store.journals
     journal = cache_key("holdout", model_sha256, data_sha256, held_out)
     jobs: int = journals.read(journal).get("jobs", 0) + 1

@@ -1,4 +1,4 @@
-"""What held-out samples say about one requirement."""
+"""Decide what the held-out samples say about one requirement."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ def level_for(attempt: int, confidence: float) -> float:
 
 
 def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None) -> Verdict:
-    """`smooth_loss` is the metric's stand-in, if it has one."""
+    """Return one requirement's verdict. `smooth_loss` is the metric's smooth estimate, if any."""
     if estimate.samples >= FEWEST_TO_CONFIRM and estimate.upper(level) <= tolerance:
         return "confirmed"
     if estimate.loss <= tolerance:

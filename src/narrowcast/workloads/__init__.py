@@ -1,4 +1,4 @@
-"""The ways in which a model is run. A new one is a file here and a line below."""
+"""List the ways in which a model is run. To add one, add a file here and an entry below."""
 
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.workloads.base import Workload
@@ -9,5 +9,5 @@ WORKLOADS: list[type[Workload]] = [Variants, Single]
 
 
 def choose_workload(model: ModelInfo) -> Workload:
-    """The first kind that accepts the model, so the more particular kinds are listed first."""
+    """Return the first workload that accepts the model. More specific ones are listed first."""
     return next(kind(model) for kind in WORKLOADS if kind.accepts(model))

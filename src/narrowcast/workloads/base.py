@@ -13,11 +13,11 @@ from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.signature import ModelInfo
 
 RunGraph = Callable[[str, Feed], Outputs]
-"""Runs the graph that has this file name, and returns its outputs."""
+"""Such a function runs the graph that has the given file name, and returns its outputs."""
 
 
 class Phase(NamedTuple):
-    """A run that stands for `repeats` runs of about the same cost in each batch."""
+    """A phase is a run that stands for `repeats` runs of about the same cost in each batch."""
 
     graph: str
     feed: Feed

@@ -1,4 +1,4 @@
-"""One model, which is run once for each batch."""
+"""Run a single model once for each batch."""
 
 from narrowcast.batch import Batch, Outputs
 from narrowcast.graph.signature import ModelInfo

@@ -1,4 +1,4 @@
-"""A set of models, such as one for each input length. Each batch goes to the one that fits it."""
+"""Send each batch to the model that fits it, in a set such as one model per input length."""
 
 from narrowcast.batch import Batch
 from narrowcast.graph.signature import ModelInfo

@@ -48,7 +48,7 @@ def _fold_next(editor: Editor, weights: WeightFile, conv: ir.Node) -> bool:
 def _affine(
     node: ir.Node, source: ir.Value, channels: int, axes: int
 ) -> tuple[Array, Array] | None:
-    """The gain and offset per channel, if that is all the node does. `axes` follow the batch's."""
+    """Return a node's per-channel gain and offset, if any. `axes` excludes the batch axis."""
     if node.op_type == "BatchNormalization":
         tensors = [
             t for t in map(constant_of, node.inputs[1:]) if t is not None and t.shape == (channels,)

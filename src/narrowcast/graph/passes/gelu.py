@@ -21,7 +21,7 @@ def fuse_gelu(editor: Editor) -> int:
 
 
 def _match(erf: ir.Node) -> tuple[ir.Value, ir.Node] | None:
-    """x and the last node of x · ½ · (1 + erf(x / √2))."""
+    """Match x · ½ · (1 + erf(x / √2)) around `erf`, and return x and the last node."""
     source = _scaled(erf.inputs[0], math.sqrt(0.5))
     plus_one = sole_reader(erf.outputs[0], "Add")
     if source is None or source.dtype != ir.DataType.FLOAT or plus_one is None:
@@ -41,7 +41,7 @@ def _match(erf: ir.Node) -> tuple[ir.Value, ir.Node] | None:
 
 
 def _scaled(value: ir.Value | None, factor: float) -> ir.Value | None:
-    """x, if `value` is x times `factor`."""
+    """Return x if `value` is x times `factor`, and otherwise None."""
     if (node := made_by(value, "Mul", "Div")) is None:
         return None
     left, right = inputs_of(node)

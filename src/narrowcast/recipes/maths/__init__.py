@@ -1,1 +1,1 @@
-"""The arithmetic of quantization, in pure NumPy. Nothing here knows about graphs."""
+"""Do the arithmetic of quantization in pure NumPy. Nothing here knows about graphs."""

@@ -1,4 +1,4 @@
-"""The error of rounding activations to 8 bits, and the per-channel factor that lessens it.
+"""Estimate the error of 8-bit activations, and choose a per-channel factor that lessens it.
 
 Dividing a channel by a factor and multiplying its weights by the same moves difficulty from one
 side to the other: SmoothQuant (Xiao et al., 2023) and AWQ (Lin et al., 2024). The widest channels
@@ -20,7 +20,7 @@ _WIDEST_FACTOR = 1e3
 
 
 def batch_noise(stats: InputStats, factor: Array, copies: Array | None = None) -> Array:
-    """Per channel, the squared error with one range per batch."""
+    """Return each channel's squared rounding error with one range per batch."""
     inverse = _inverse(factor)
     spans = (stats.highs * inverse).max(1, initial=0) - (stats.lows * inverse).min(1, initial=0)
     finer = factor if copies is None else factor / copies
@@ -28,7 +28,7 @@ def batch_noise(stats: InputStats, factor: Array, copies: Array | None = None) -
 
 
 def row_noise(stats: InputStats, factor: Array, block: int | None = None) -> Array:
-    """Per channel, the squared error with a symmetric range per row, or per block of a row."""
+    """Return each channel's squared error with a symmetric range per row or per block."""
     channels = len(factor)
     sizes = np.abs(stats.example_rows) * _inverse(factor)
     peaks = np.maximum.reduceat(sizes, np.arange(0, channels, block or channels), axis=1)
@@ -37,7 +37,7 @@ def row_noise(stats: InputStats, factor: Array, block: int | None = None) -> Arr
 
 
 def step_noise(stats: InputStats, squared_steps: Array | float) -> Array:
-    """A channel that is smaller than the step is lost, but no more than that."""
+    """Return each channel's rounding noise, step² / 12, capped at the channel's mean square."""
     return np.asarray(np.minimum(squared_steps / 12, stats.power[0]))
 
 
@@ -53,7 +53,7 @@ def choose_factor(
     outliers: bool = False,
     copies: Array | None = None,
 ) -> Array:
-    """The factor with the least `error(matrix, factor)` over all readers of one input.
+    """Return the factor with the least `error(matrix, factor)` over all readers of one input.
 
     With `outliers`, the channels that still set the range get a factor of 0.
     """
@@ -86,7 +86,7 @@ def allot_copies(stats: InputStats, matrices: Sequence[Array], extra: int) -> Ar
 
 
 def copy_layout(copies: Array) -> tuple[Array, Array]:
-    """For each extra column, its channel and its offset in steps.
+    """Return the channel of each extra column, and its offset in quantization steps.
 
     Rounding n copies at offsets 1/n apart and adding them up rounds to an n-th of a step.
     """
@@ -100,7 +100,7 @@ def copy_layout(copies: Array) -> tuple[Array, Array]:
 
 
 def spread_over_copies(integers: Array, copies: Array) -> Array:
-    """[inputs + extra, outputs] in int8: each channel's integers, shared evenly by its copies."""
+    """Share each channel's integers evenly among its copies, as int8 [inputs + extra, outputs]."""
     own, extra = integers.astype(np.int8), []
     for channel in np.flatnonzero(copies > 1):
         count = int(copies[channel])
@@ -111,13 +111,13 @@ def spread_over_copies(integers: Array, copies: Array) -> Array:
 
 
 def _weight_sizes(matrices: Sequence[Array]) -> Array:
-    """Per channel, its largest weight against the other weights of the same output."""
+    """Return each channel's largest weight, relative to the other weights of the same output."""
     relative = [np.abs(m[0]) / np.maximum(np.linalg.norm(m[0], axis=0), 1e-30) for m in matrices]
     return _around_one(np.concatenate(relative, axis=1).max(1))
 
 
 def _around_one(sizes: Array) -> Array:
-    """A channel that happened to be quiet during calibration must not be amplified much."""
+    """Divide sizes by their median and clip them, so quiet channels are not amplified much."""
     middle = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     return np.asarray(np.clip(sizes / middle, 0.1, _WIDEST_FACTOR))
 

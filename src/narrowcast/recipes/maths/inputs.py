@@ -1,4 +1,4 @@
-"""What is known about the rows that a weight matrix is multiplied with.
+"""Summarise the input rows that a weight matrix is multiplied with.
 
 Arrays have a leading axis of groups, which is longer than 1 for grouped convolutions.
 """
@@ -16,7 +16,7 @@ _MASSIVE = 5.0
 _MOST_EXAMPLES = 128
 _FEWEST_ROWS = 16
 _MOST_CORRELATED = 2**27
-"""The entries of one covariance. A wider input is cut into blocks that are compensated apart."""
+"""A covariance has at most this many entries. Wider inputs are compensated block by block."""
 STEP = 64
 """Rounding takes this many channels at a time, and a block is a whole number of such steps."""
 
@@ -25,14 +25,14 @@ STEP = 64
 class InputStats:
     mean: Array
     power: Array
-    """[groups, channels]: the mean square."""
+    """This is each channel's mean square, with shape [groups, channels]."""
     innovation: Array
-    """The part of `power` that error-compensated rounding cannot cancel, on unseen rows."""
+    """This is the part of `power` that error compensation cannot cancel on unseen rows."""
     lows: Array
     highs: Array
-    """[batches, channels]: each batch's exact range."""
+    """`lows` and `highs` hold each batch's exact range, with shape [batches, channels]."""
     example_rows: Array
-    """[rows, channels]: some rows of the first group."""
+    """These are some input rows of the first group, with shape [rows, channels]."""
 
     @property
     def peaks(self) -> Array:
@@ -41,16 +41,16 @@ class InputStats:
 
 @dataclass(frozen=True)
 class Feedback:
-    """The covariance as (I + U) D (I + U)ᵀ, in units of `spread`, with channels in `order`."""
+    """Hold the covariance as (I + U) D (I + U)ᵀ, in units of `spread` and sorted by `order`."""
 
     order: Array
     spread: Array
     transfer: Array
-    """U transposed: row k says how much error channel k takes over from each earlier channel of
-    its block. The shape is [groups, channels, block width]."""
+    """This is U transposed: row k says how much error channel k takes over from each earlier
+    channel of its block. The shape is [groups, channels, block width]."""
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
-        """The positions in `order` of each block, with its square part of `transfer`."""
+        """Yield each block's positions in `order`, with its square part of `transfer`."""
         _, channels, width = self.transfer.shape
         for start in range(0, channels, width):
             yield (
@@ -60,7 +60,7 @@ class Feedback:
 
 
 def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedback | None]:
-    """From a sample of [rows, groups, channels], in random order. Changes `rows`."""
+    """Compute statistics from shuffled [rows, groups, channels]. This changes `rows`."""
     rows *= _row_weights(rows)[:, None, None]
     held = max(min(len(rows) // 8, _MOST_EXAMPLES), 1)
     mean = rows.mean(0)
@@ -80,7 +80,7 @@ def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedb
 
 
 def _row_weights(rows: Array) -> Array:
-    """A few tokens of a transformer are huge, and tolerate errors that are as huge."""
+    """Return weights that scale down a transformer's few huge rows, which tolerate huge errors."""
     norms = np.sqrt(np.einsum("rgk,rgk->r", rows, rows))
     limit = _MASSIVE * np.median(norms[norms > 0]) if norms.any() else 1.0
     return np.asarray(limit / np.maximum(norms, limit), np.float32)

@@ -1,4 +1,4 @@
-"""A tensor's observed values, and the fixed 8-bit range that suits them."""
+"""Record a tensor's values in calibration, and choose the fixed 8-bit range that suits them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ FP8_MAX = 448.0
 class Distribution:
     low: float
     high: float
-    """Of the finite values."""
+    """`low` and `high` bound the tensor's finite values."""
     counts: Array
 
     @classmethod
     def range_of(cls, tensor: Array) -> "Distribution":
-        """This has no histogram, which half precision does not need."""
+        """Record only a tensor's range, since half precision needs no histogram."""
         low, high = float(tensor.min(initial=0)), float(tensor.max(initial=0))
         if not np.isfinite([low, high]).all():
             return cls.range_of(tensor[np.isfinite(tensor)])
@@ -50,7 +50,7 @@ class Distribution:
         return max(-self.low, self.high)
 
     def histogram(self) -> tuple[Array, Array]:
-        """The outer edges of the non-zero bins in rising order, each with its share of values."""
+        """Return the non-zero bins' outer edges in rising order, and each bin's share."""
         bins = np.flatnonzero(self.counts).astype(np.uint32)
         bins = bins[bins % (_BINS // 2) != 0]
         edges = (bins << _DROPPED_BITS | (1 << _DROPPED_BITS) - 1).view(np.float32)
@@ -61,14 +61,14 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Levels:
-    """value ≈ (stored − zero) · scale"""
+    """These quantization parameters give value ≈ (stored − zero) · scale."""
 
     scale: float
     zero: int
     dtype: np.dtype
 
     def round(self, values: Array) -> Array:
-        """What comes back from QuantizeLinear and DequantizeLinear."""
+        """Round values as QuantizeLinear followed by DequantizeLinear would."""
         scaled = values / np.float32(self.scale)
         if self.dtype.kind in "iu":
             limits = np.iinfo(self.dtype)
@@ -79,13 +79,13 @@ class Levels:
 
 
 def fp8_levels(observed: Distribution) -> Levels:
-    """A float keeps its relative error, so headroom costs nothing."""
+    """Choose an fp8 scale with twofold headroom, which costs a float no relative precision."""
     scale = 2 * observed.peak / FP8_MAX or 1.0
     return Levels(scale, 0, np.dtype(ml_dtypes.float8_e4m3fn))
 
 
 def int8_levels(observed: Distribution, *, symmetric: bool) -> Levels:
-    """The least error among the full range, percentiles, and even steps between them."""
+    """Choose the int8 range of least error among the full one, shrunken ones and percentiles."""
     values, shares = observed.histogram()
     if not len(values):
         return _levels(observed.low, observed.high, symmetric)

@@ -1,4 +1,4 @@
-"""Rounds a weight matrix [groups, inputs, outputs] to integers with symmetric scales.
+"""Round a weight matrix [groups, inputs, outputs] to integers with symmetric scales.
 
 With statistics, each input's rounding error is passed on to the inputs that follow it. This is
 GPTQ (Frantar et al., 2022) in the LDLQ form of Chee et al. (2023), widest channels first.
@@ -24,7 +24,7 @@ class Grid:
     low: int
     high: int
     block: int | None = None
-    """Inputs that share a scale. None: all of them."""
+    """This many inputs share a scale. With None, all inputs of an output share one."""
 
     def blocks(self, inputs: int) -> int:
         return -(-inputs // (self.block or inputs))
@@ -32,17 +32,17 @@ class Grid:
 
 @dataclass(frozen=True)
 class Rounded:
-    """matrix · factor ≈ integers · scales"""
+    """Hold a quantized matrix, such that matrix · factor ≈ integers · scales."""
 
     integers: Array
     scales: Array
-    """[groups, blocks, outputs]"""
+    """The scales have shape [groups, blocks, outputs]."""
     shift: Array
-    """[groups, outputs]: what rounding takes from the mean output, to be added to the bias."""
+    """This bias correction, [groups, outputs], is what rounding takes from the mean output."""
 
 
 def blank(shape: tuple[int, int, int], grid: Grid, *, wide: bool = False) -> Rounded:
-    """The right shapes without the work, for timing."""
+    """Return placeholder arrays of the right shapes, for a model that is only timed."""
     groups, inputs, outputs = shape
     scales = np.ones((groups, grid.blocks(inputs), outputs), np.float32)
     integers = np.zeros(shape, np.int16 if wide else np.int8)
@@ -59,7 +59,7 @@ def round_matrix(
     least_scale: Array | None = None,
     copies: Array | None = None,
 ) -> Rounded:
-    """Inputs whose `factor` is 0 are left out: their integers are 0 and they add no shift.
+    """Quantize a matrix to `grid`. Inputs whose `factor` is 0 get zeros and add no shift.
 
     An input with several `copies` has that many times the grid's range, to be shared among them.
     """
@@ -92,7 +92,7 @@ def round_matrix(
 
 
 def sample_columns(matrix: Array, peaks: Array | None) -> Array:
-    """A few outputs, scaled so that sums of squares estimate the whole matrix's.
+    """Return a few columns, scaled so that their sums of squares estimate the whole matrix's.
 
     The outputs that lean most on the inputs with the highest `peaks` are always among them.
     """
@@ -118,7 +118,7 @@ def expected_error(
     factor: Array | None = None,
     copies: Array | None = None,
 ) -> float:
-    """The squared error in one row of outputs, if rounding errors are uniform and independent.
+    """Estimate the squared error per output row, for uniform and independent rounding errors.
 
     An output with far more than its share of the error counts for more. It is one that large
     inputs and large weights drive together, and models give such outputs special roles.
@@ -159,7 +159,7 @@ def _scales(matrix: Array, grid: Grid) -> Array:
 
 
 def _in_half(scales: Array) -> Array:
-    """Block scales are stored in fp16."""
+    """Round block scales to the fp16 values in which they are stored, avoiding zero."""
     sizes = np.abs(scales).clip(_HALF.smallest_subnormal, _HALF.max).astype(np.float16)
     return np.asarray(np.copysign(sizes.astype(np.float32), scales), np.float32)
 
@@ -167,7 +167,7 @@ def _in_half(scales: Array) -> Array:
 def _compensate(
     levels: Array, steps: Array, limits: tuple[Array, Array], feedback: Feedback, transfer: Array
 ) -> Array:
-    """Round `levels`, each of which stands for a weight of level · step."""
+    """Round `levels`, which are weights in units of `steps`, passing each error onwards."""
     order = feedback.order
     levels = levels[:, order]
     steps = steps[:, order] * feedback.spread[:, :, None]
