@@ -33,7 +33,7 @@ def choose_probe_batches(split: Split, operations: float, probes: int) -> list[P
     count = min(math.ceil(affordable / max(probes, 1) / len(split.groups)), _MOST_SAMPLES)
     chosen = []
     for group in split.groups:
-        samples = group.steering[-count:]  # these did not calibrate
+        samples = group.steering[-count:]  # calibration takes the first ones
         share = group.share * len(split.dataset) / len(split.buckets[group.bucket].samples)
         for number, batch in enumerate(split.batches(samples)):
             weights = np.zeros(len(split.buckets))

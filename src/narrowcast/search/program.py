@@ -23,8 +23,6 @@ OWN = ""
 """This role marks an op's own work, as against work on its input that other ops can share."""
 _NODE_BYTES = 120
 """A node adds about this much to the file, so narrowing a tiny weight does not pay."""
-_BY_COUNT = 0.1
-"""For coverage, a heavy op is worth lowering even if it is small."""
 
 
 class UnfitError(Exception):
@@ -124,13 +122,11 @@ class _Builder:
             key = "made narrow", name_of(op.node.inputs[0])
             needs.append(self._need(key, Cost(self._zero, seconds.pop(OWN))))
         is_wide = op in self._work and (choice is None or not choice.recipe.computes_low)
-        work = self._work[op] / self._total_work if is_wide else 0.0
         cost = Cost(
             errors=self._zero if choice is None else self._errors.own[choice],
             seconds=seconds.get(OWN, 0.0),
             size=0 if choice is None or not offer.weights else 4 * _NODE_BYTES,
-            fp32_work=work,
-            uncovered=work + is_wide * _BY_COUNT / max(len(self._work), 1),
+            uncovered=self._work[op] / self._total_work if is_wide else 0.0,
         )
         known = [need for need in dict.fromkeys(needs) if need in self.needs]
         return Option(choice, cost, tuple(known), tuple(provides), allowed)

@@ -31,14 +31,12 @@ class Cost:
     errors: Array
     seconds: float = 0.0
     size: float = 0.0
-    fp32_work: float = 0.0
-    """This is the share of heavy arithmetic that stays in fp32."""
     uncovered: float = 0.0
-    """This is `fp32_work`, plus a little for each heavy op in fp32."""
+    """This is the share of heavy arithmetic that stays in fp32."""
 
     @property
-    def amounts(self) -> tuple[float, float, float, float]:
-        return self.seconds, self.size, self.fp32_work, self.uncovered
+    def amounts(self) -> tuple[float, float, float]:
+        return self.seconds, self.size, self.uncovered
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +127,7 @@ class Solver:
 
     def coverage(self, cost: Cost) -> float:
         """Return the share of the heavy arithmetic that is in low precision."""
-        return float(np.clip(self.fp32.cost.fp32_work - cost.fp32_work, 0, 1))
+        return float(np.clip(self.fp32.cost.uncovered - cost.uncovered, 0, 1))
 
     def _total(self, amounts: Array) -> Cost:
         used = amounts > 1e-9
@@ -142,7 +140,7 @@ class Solver:
         weights = defaultdict(float, {**goal.tie_breaks, goal.minimises: 1.0})
         # Each resource counts as a share of what fp32 takes.
         seconds, size = self.fp32.cost.seconds or 1, self.problem.model_bytes
-        scales = [weights["seconds"] / seconds, weights["size"] / size, 0, weights["uncovered"]]
+        scales = [weights["seconds"] / seconds, weights["size"] / size, weights["uncovered"]]
         objective = self._amounts @ scales + weights["errors"] * shares.mean(1)
         count, limits = len(self._column), len(budgets)
         lower, upper = np.zeros(count + limits), np.r_[np.ones(count), np.full(limits, np.inf)]

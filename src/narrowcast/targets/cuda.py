@@ -71,6 +71,7 @@ def _load_libraries(device: Device) -> None:
     """Find CUDA and cuDNN in the wheels that the `cuda` extra installs."""
     import onnxruntime
 
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML numbers the GPUs so
     if PROVIDER in onnxruntime.get_available_providers():
         with stdout_to_stderr():
             onnxruntime.preload_dlls()
