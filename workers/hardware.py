@@ -1,6 +1,7 @@
 """Finds and describes the devices that workers serve."""
 
 import hashlib
+import logging
 import multiprocessing
 import re
 import socket
@@ -12,7 +13,9 @@ from importlib.metadata import version
 from narrowcast.errors import DeviceError, InputError
 from narrowcast.service.storage.tables import WorkerRow
 from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
-from narrowcast.targets.base import Device, Target
+from narrowcast.targets.base import Device, DeviceKind, Target
+
+logger = logging.getLogger(__name__)
 
 
 def parse_device(address: str) -> str:
@@ -44,11 +47,13 @@ def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRo
 def gpus_to_serve() -> list[str]:
     """One address for each hardware GPU. A later kind takes only what no earlier one can run."""
     served: dict[str, int] = {}
-    for kind in [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]:
+    kinds = [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]
+    for number, kind in enumerate(kinds):
         earlier = dict(served)
-        for gpu in kind.discover():
+        for gpu in _hardware_of(kind):
             same_maker = [address for address in earlier if earlier[address] == gpu.vendor_id]
-            if not gpu.is_software and not any(map(_works, same_maker)):
+            is_hidden = any(other.hides(gpu) for other in kinds[:number])
+            if not is_hidden and not any(map(_works, same_maker)):
                 served[kind.address(gpu.index)] = gpu.vendor_id
     return list(served)
 
@@ -61,6 +66,14 @@ def probe_targets(address: str) -> list[str]:
             return pool.submit(_working_targets, address).result()
         except BrokenProcessPool:
             raise DeviceError(f"testing {address} crashed: run `narrowcast doctor`") from None
+
+
+def _hardware_of(kind: DeviceKind) -> list[Device]:
+    try:
+        return [gpu for gpu in kind.discover() if not gpu.is_software]
+    except DeviceError as error:  # the other workers can still serve
+        logger.error("%s", error)
+        return []
 
 
 def _works(address: str) -> bool:

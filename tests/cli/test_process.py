@@ -44,7 +44,7 @@ def test_only_the_result_reaches_standard_output(arguments, tmp_path):
 onnxruntime.InferenceSession.run = noisy(onnxruntime.InferenceSession.run)
 from narrowcast.cli import main
 main()"""
-    done = run_python(code, *arguments.split(), "--json", cwd=tmp_path)
+    done = run_python(code, *arguments.split(), "--json", "--home", "home", cwd=tmp_path)
     assert json.loads(done.stdout)["files"] == ["model.tuned.onnx"]
     assert "from Python" in done.stderr
     assert "from C" in done.stderr

@@ -10,6 +10,7 @@ import pytest
 
 import narrowcast
 from narrowcast.measure.trials import TrialRunner
+from narrowcast.runtime.diagnosis import diagnose
 from narrowcast.targets import DEVICE_KINDS, vulkan, webgpu
 from narrowcast.targets.base import Device
 from narrowcast.workers import hardware
@@ -66,16 +67,32 @@ def test_one_of_two_equal_cards_is_used_only_if_the_other_can_be_hidden(machine,
 
 
 @pytest.mark.parametrize(
-    ("cuda_works", "expected"),
-    [(True, ["cuda:0", "webgpu:1"]), (False, ["cuda:0", "webgpu:0", "webgpu:1"])],
+    ("cuda_works", "variables", "expected"),
+    [
+        (True, {}, ["cuda:0", "webgpu:1"]),
+        (False, {}, ["cuda:0", "webgpu:0", "webgpu:1"]),
+        (False, {"CUDA_VISIBLE_DEVICES": "1"}, ["cuda:0", "webgpu:1"]),
+    ],
 )
-def test_serve_takes_each_gpu_that_cuda_does_not_serve(cuda_works, expected, monkeypatch):
+def test_serve_takes_each_gpu_that_cuda_does_not_serve(
+    cuda_works, variables, expected, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", variables)
     cards = [Device(n, "", vendor_id=vendor) for n, vendor in enumerate([NVIDIA, INTEL])]
     found = {"cuda": cards[:1], "webgpu": [*cards, Device(2, "", is_software=True)]}
     for kind, devices in found.items():
         monkeypatch.setitem(vars(DEVICE_KINDS[kind]), "discover", devices.copy)
     monkeypatch.setattr(hardware, "_works", lambda address: cuda_works)
     assert hardware.gpus_to_serve() == expected
+
+
+def test_a_plugin_that_does_not_load_stops_neither_serve_nor_doctor(monkeypatch):
+    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
+    monkeypatch.setattr(plugin, "get_library_path", lambda: "/missing.so")
+    monkeypatch.setattr(ort, "get_ep_devices", list)
+    monkeypatch.setattr(webgpu, "_plugin_devices", webgpu._plugin_devices.__wrapped__)
+    assert not [address for address in hardware.gpus_to_serve() if "webgpu" in address]
+    assert [each.state for each in diagnose() if each.target == "webgpu"] == ["broken"]
 
 
 def test_a_real_lack_of_memory_is_not_blamed_on_the_data(tmp_path):
@@ -92,6 +109,7 @@ def test_a_real_lack_of_memory_is_not_blamed_on_the_data(tmp_path):
     "message",
     [
         "CUDA failure 2: out of memory ; GPU=0",
+        "CUDNN failure 4007: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
         "CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED",
         "Failed to download data from buffer: [Invalid Buffer (unlabeled)] is invalid",
     ],
@@ -114,3 +132,27 @@ def test_a_lack_of_memory_is_not_kept_as_a_recipes_fault(message, tmp_path, monk
     report, _ = checks.tune(*case, **options)
     assert report.reused_cache
     assert report.trials[0].passed
+
+
+def test_a_fault_that_does_not_come_again_neither_ends_the_search_nor_is_kept(
+    tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise RuntimeError("[Device] is lost")
+
+    def trial(self, number, choices, plain=TrialRunner.trial):
+        with monkeypatch.context() as during_the_trial:
+            if number == 1:
+                during_the_trial.setattr(ort.InferenceSession, "run", fail)
+            return plain(self, number, choices)
+
+    case, options = (
+        build_case(models.three_layers, tmp_path),
+        {"objective": "size", "home": tmp_path},
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(TrialRunner, "trial", trial)
+        report, _ = checks.tune(*case, **options)
+    assert "is lost" in report.trials[0].note
+    assert report.accepted
+    assert checks.tune(*case, **options)[0].trials[0].passed

@@ -122,6 +122,37 @@ def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case
     assert report.metrics[0].loss < 0.9 * max(t.loss for t in report.trials if t.passed)
 
 
+def test_with_no_trials_left_a_rejected_plan_is_followed_by_one_that_passed_earlier(
+    case, monkeypatch
+):
+    def reject_the_first(self, runner, judge=HeldOutTest.judge, **options):
+        evidence = judge(self, runner, **options)
+        return evidence if self.attempts > 1 else Evidence("rejected")
+
+    monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
+    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
+    report, _ = checks.tune(*case, objective="size", tolerance=0.3, max_trials=2)
+    assert [trial.passed for trial in report.trials] == [True, True]
+    assert [point.trial for point in report.frontier if point.chosen] == [1]
+
+
+def test_a_probe_that_breaks_the_model_does_not_stop_the_search(case, monkeypatch):
+    def trial(self, number, choices, plain=TrialRunner.trial):
+        whole.append(len(choices))
+        measured = plain(self, number, choices)
+        worse = measured.assessment._replace(risks=np.array([0.1]), drifts=np.array([0.01]))
+        return measured._replace(assessment=worse) if number == 1 else measured
+
+    def drifts(self, part, samples):
+        return np.array([0.01 if len(part) == whole[0] else np.inf])
+
+    whole = []
+    monkeypatch.setattr(TrialRunner, "trial", trial)
+    monkeypatch.setattr(TrialRunner, "drifts", drifts)
+    report, _ = checks.tune(*case, objective="size")
+    assert [trial.passed for trial in report.trials][:2] == [False, True]
+
+
 def test_an_op_that_the_probes_misjudge_is_found(tmp_path, monkeypatch):
     def two_products(n):
         models.outlier_channels(n)
@@ -169,6 +200,16 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
     assert report.accepted
     assert len(report.trials) == 1
     assert any("timeout" in warning for warning in report.warnings)
+
+
+def test_a_timeout_ends_the_timing_of_ops(case, monkeypatch):
+    def expire(self, stage, message, enter=clock.Clock.enter):
+        enter(self, stage, message)
+        self._timeout = 0 if stage == "price" else self._timeout
+
+    monkeypatch.setattr(clock.Clock, "enter", expire)
+    monkeypatch.delattr("narrowcast.measure.op_profiler.Profiler._measure")
+    assert "timeout" in checks.tune(*case, timeout=1000)[0].summary
 
 
 def test_a_timeout_before_any_trial_gives_the_original(case):

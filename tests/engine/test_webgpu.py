@@ -1,6 +1,7 @@
 """Jobs on the real WebGPU provider. A software adapter is enough for all of them."""
 
 import itertools
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -139,6 +140,33 @@ def test_an_op_without_a_kernel_is_named(tolerance, tmp_path):
     assert "no kernel" in selu.reason
     assert report.ops_on_cpu == [selu.name]
     assert any(selu.name in note for note in report.notes)
+
+
+def test_ops_that_fell_to_the_cpu_are_named_for_each_model_of_a_set(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        for rows, activation in ((1, "Selu"), (2, "Relu")):
+
+            def member(n, rows=rows, activation=activation):
+                n.output(
+                    n.op(activation, n.dense(n.input("x", F32, [rows, WIDTH])), out="y"),
+                    [rows, WIDTH],
+                )
+                n.nodes[-1].name = "act"
+
+            archive.write(build_case(member, tmp_path / activation)[0], f"{rows}.onnx")
+    rng = np.random.default_rng(0)
+    feeds = [{"x": rng.standard_normal((1 + n % 2, WIDTH), np.float32)} for n in range(32)]
+    report = narrowcast.tune(tmp_path / "set.zip", feeds, metric="cosine", **FP16).report
+    assert report.accepted
+    assert report.ops_on_cpu == ["1.onnx:act"]
+
+
+def test_a_model_that_falls_to_the_cpu_whole_is_an_error(tmp_path):
+    def only_selu(n):
+        n.output(n.op("Selu", n.rows(), out="y"))
+
+    with pytest.raises(narrowcast.DeviceError, match="every op fell to the CPU"):
+        checks.tune(*build_case(only_selu, tmp_path), **FP16)
 
 
 def test_a_pin_that_the_provider_cannot_follow_is_refused(tmp_path):

@@ -10,14 +10,15 @@ from narrowcast.recipes.base import Form
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.search.program import OWN
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.search.program import OWN, UnfitError
 
 
 class LatencyTable:
     """Implement the search's `Latencies`, timing each distinct shape when it is first needed."""
 
     def __init__(self, harness: Harness, context: Context, traces: Sequence[Trace]) -> None:
-        self._traces = traces
+        self._traces, self._clock = traces, harness.clock
         timer = Profiler if context.target.timing == "profiler" else WallClock
         self._timer: OpTimer = timer(harness, context) if harness.runtime.is_timed else Roofline()
 
@@ -26,7 +27,7 @@ class LatencyTable:
         total: dict[str, float] = {}
         for trace in self._traces:
             if runs := trace.runs(op):
-                for role, seconds in self._timer.seconds(op, choice, trace).items():
+                for role, seconds in self._time(op, choice, trace).items():
                     total[role] = total.get(role, 0) + runs * seconds
         paid = {} if choice is None else choice.offer.prepares
         return {role: total.get(role, 0) for role in (OWN, *paid) if paid.get(role, True)}
@@ -42,3 +43,12 @@ class LatencyTable:
 
     def operations(self, op: Op) -> float:
         return sum(trace.runs(op) * trace.operations(op) for trace in self._traces)
+
+    def _time(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
+        self._clock.check()
+        try:
+            return self._timer.seconds(op, choice, trace)
+        except RUNTIME_FAULTS as error:
+            if choice is None:  # its made-up inputs may be invalid
+                return {}
+            raise UnfitError(f"it does not run alone: {explain_fault(error)}") from None

@@ -15,8 +15,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
-from narrowcast.search.program import OWN, UnfitError
+from narrowcast.search.program import OWN
 
 _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
 _PER_NODE = 1e-6
@@ -69,8 +68,6 @@ class Profiler:
         task = OpTiming.of(op, choice, trace, self._runtime.deployed_threads, self._context)
         if task not in self._uses:
             found = self._store.result(task, partial(self._measure, op, choice, trace))
-            if isinstance(found, str):
-                raise UnfitError(found)
             self._uses[task] = self._sort_kernels([KernelRun(*run) for run in found], choice)
         for role, kernel in self._uses[task]:
             result[role] = result.get(role, 0) + self._kernels[kernel]
@@ -100,16 +97,11 @@ class Profiler:
                 uses.append((OWN, run.signature))
         return uses
 
-    def _measure(self, op: Op, choice: Choice | None, trace: Trace) -> list[KernelRun] | str:
-        """Return each node's fastest run, labelled by role, or why the choice does not run."""
+    def _measure(self, op: Op, choice: Choice | None, trace: Trace) -> list[KernelRun]:
+        """Return each node's fastest run, labelled by role."""
         alone = isolate(op, choice, trace, self._context)
-        try:
-            # On a busy machine threads wait for each other, so one thread's time is the limit.
-            runs = [
-                run for n in {1, self._runtime.deployed_threads} for run in self._profile(alone, n)
-            ]
-        except RUNTIME_FAULTS as error:
-            return [] if choice is None else f"it does not run alone: {explain_fault(error)}"
+        # On a busy machine threads wait for each other, so one thread's time is the limit.
+        runs = [run for n in {1, self._runtime.deployed_threads} for run in self._profile(alone, n)]
         best = {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}
         return [run._replace(node=alone.roles.get(node, OWN)) for node, run in best.items()]
 

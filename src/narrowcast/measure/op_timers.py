@@ -16,9 +16,8 @@ from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op, stored_behind
 from narrowcast.runtime.profile import Shape
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.timing import interleave
-from narrowcast.search.program import OWN, UnfitError
+from narrowcast.search.program import OWN
 
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _BYTES: dict[Form, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}
@@ -32,8 +31,6 @@ class OpTimer(Protocol):
 
 
 class OpTiming(NamedTuple):
-    """This task times one op. Its stored result is a reason if the choice does not run."""
-
     signature: str
     recipe: str | None
     threads: int
@@ -89,18 +86,12 @@ class WallClock(Roofline):
         if class_of(op.node) != "low":
             return estimate
         task = OpTiming.of(op, choice, trace, self._runtime.deployed_threads, self._context)
-        if isinstance(
-            found := self._store.result(task, partial(self._time, op, choice, trace)), str
-        ):
-            raise UnfitError(found)
+        found = self._store.result(task, partial(self._time, op, choice, trace))
         forms = {} if choice is None else choice.offer.forms
         borders = sum(self.conversion(trace.shapes.get(t, ()), form) for t, form in forms.items())
         return estimate | {OWN: max(found - borders, found / 4)}
 
-    def _time(self, op: Op, choice: Choice | None, trace: Trace) -> float | str:
+    def _time(self, op: Op, choice: Choice | None, trace: Trace) -> float:
         alone = isolate(op, choice, trace, self._context)
-        try:
-            run = self._runtime.for_timing(alone.path).bind(alone.feed)
-            return float(np.median(interleave([[(1.0, run)]], seconds=0.02)))
-        except RUNTIME_FAULTS as error:
-            return 0.0 if choice is None else f"it does not run alone: {explain_fault(error)}"
+        run = self._runtime.for_timing(alone.path).bind(alone.feed)
+        return float(np.median(interleave([[(1.0, run)]], seconds=0.02)))

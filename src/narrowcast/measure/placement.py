@@ -23,7 +23,7 @@ from narrowcast.targets.base import CPU_PROVIDER
 
 
 class PlacementTask(NamedTuple):
-    """This task places one op. It gives the number of nodes on the CPU, or why it cannot load."""
+    """This task places one op. It gives the number of nodes that fall to the CPU."""
 
     signature: str
     recipe: str | None
@@ -33,20 +33,19 @@ class PlacementTask(NamedTuple):
 def place_original(harness: Harness, network: Network) -> dict[str, str]:
     """Check that the original runs on the GPU, so no recipe is blamed, and return placements."""
     drafts = write_drafts(network.models, network)
-    runner, fault = harness.deployed(drafts), None
+    runner, reference = harness.deployed(drafts), harness.reference(drafts)
+    failure = f"the {harness.runtime.target.title} provider cannot run the original model"
     for batch in map(harness.split.typical_batch, harness.split.groups):
-        fp32 = harness.reference(drafts).run(batch)
         try:
-            if not np.isfinite(
-                drifts_of(harness.requirements, runner.run(batch), fp32, batch)
-            ).all():
-                fault = "an output has a NaN, an infinity or a shape that it should not have"
+            outputs = runner.run(batch)
         except RUNTIME_FAULTS as error:
-            fault = explain_fault(error)
-        if fault is not None:
-            title = harness.runtime.target.title
-            raise DeviceError(f"the {title} provider cannot run the original model: {fault}")
-    return runner.placements()
+            raise DeviceError(f"{failure}: {explain_fault(error)}") from None
+        drifts = drifts_of(harness.requirements, outputs, reference.run(batch), batch)
+        if not np.isfinite(drifts).all():
+            raise DeviceError(f"{failure}: an output has a NaN, an infinity or a wrong shape")
+    if set((providers := runner.placements()).values()) == {CPU_PROVIDER}:
+        raise DeviceError(f"{failure}: every op fell to the CPU, so tune for the CPU instead")
+    return providers
 
 
 @dataclass(frozen=True)
@@ -61,23 +60,22 @@ class KernelCheck:
         runtime, op = self.harness.runtime, choice.op
         if runtime.gpu is None or (runtime.target.compiles_graph and class_of(op.node) != "low"):
             return None
-        if isinstance(fallen := self._nodes_on_cpu(op, choice), str):
-            return fallen
-        # Narrow storage costs nothing where the op falls to the CPU in fp32 as well.
-        if fallen and not (choice.recipe.only_stores and self._nodes_on_cpu(op, None)):
-            return f"the provider has no kernel for it with {choice.recipe.name}"
-        return None
-
-    def _nodes_on_cpu(self, op: Op, choice: Choice | None) -> int | str:
-        recipe = None if choice is None else choice.recipe.name
-        task = PlacementTask(signature(op, None), recipe, self.context.keep_fp32_weights)
-        found: int | str = self.harness.store.result(task, partial(self._place, op, choice))
-        return found
-
-    def _place(self, op: Op, choice: Choice | None) -> int | str:
-        alone = isolate(op, choice, max(self.traces, key=lambda t: t.runs(op)), self.context)
         try:
-            session = self.harness.runtime.for_timing(alone.path)
+            fallen = self._nodes_on_cpu(op, choice)
+            # Narrow storage costs nothing where the op falls to the CPU in fp32 as well.
+            if fallen and not (choice.recipe.only_stores and self._nodes_on_cpu(op, None)):
+                return f"the provider has no kernel for it with {choice.recipe.name}"
         except RUNTIME_FAULTS as error:
             return f"it does not load alone: {explain_fault(error)}"
+        return None
+
+    def _nodes_on_cpu(self, op: Op, choice: Choice | None) -> int:
+        recipe = None if choice is None else choice.recipe.name
+        task = PlacementTask(signature(op, None), recipe, self.context.keep_fp32_weights)
+        return int(self.harness.store.result(task, partial(self._place, op, choice)))
+
+    def _place(self, op: Op, choice: Choice | None) -> int:
+        self.harness.clock.check()
+        alone = isolate(op, choice, max(self.traces, key=lambda t: t.runs(op)), self.context)
+        session = self.harness.runtime.for_timing(alone.path)
         return list(session.placements().values()).count(CPU_PROVIDER)

@@ -66,8 +66,13 @@ class Runner:
         return {name.removeprefix(self._prefix(graph)): value for name, value in outputs.items()}
 
     def placements(self) -> dict[str, str]:
-        found = (self.session(graph).placements() for graph in self._files.paths)
-        return {node: provider for own in found for node, provider in own.items()}
+        """Return each node's provider. In a set of models, a node is named `GRAPH:NODE`."""
+        lacks_prefix = len(self._files.paths) > 1 and not self._files.prefixed
+        return {
+            f"{graph}:{node}" if lacks_prefix else node: provider
+            for graph in self._files.paths
+            for node, provider in self.session(graph).placements().items()
+        }
 
     def _run_graph(self, graph: str, feed: Feed) -> Outputs:
         return self.as_declared(graph, self.run_draft(graph, feed))

@@ -83,7 +83,9 @@ class Store:
         if self.scope is not None and key in (known := self.journals.read(journal)):
             self.journals.reused = True
             return known[key]
-        result = json.loads(json.dumps(measure(), default=lambda array: array.tolist()))
-        if self.scope is not None:
+        text = json.dumps(measure(), default=lambda array: array.tolist())
+        result = json.loads(text)
+        # A failure, whether raised or infinite, may be the machine's, and is never kept.
+        if self.scope is not None and "Infinity" not in text:
             self.journals.write(journal, key, result)
         return result

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,9 +43,7 @@ class TrialRunner:
         """Write a plan's drafts, emulated if need be, and report the real model's size."""
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
-            for _ in parallel_map(
-                lambda choice: choice.recipe.prepare(choice.op, context), choices
-            ):
+            for _ in parallel_map(lambda c: c.recipe.prepare(c.op, context), choices):
                 self.harness.clock.check()
             files = real = write_drafts(lower_models(choices, context), context.network)
             if context.emulated:
@@ -55,12 +53,21 @@ class TrialRunner:
 
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
         task = TrialTask(recipe_names(choices), self.spec.confidence)
-        measure = partial(self._measure, number, choices)
-        size, found, breakage = self.harness.store_for(self.context).result(task, measure)
-        if breakage:
-            return Measurement(size, breakage=Breakage(*breakage))
-        losses, risks, drifts = np.array(found[:3])
-        return Measurement(size, Assessment(losses, risks, drifts, found[3]))
+        store, measure = (
+            self.harness.store_for(self.context),
+            partial(self._measure, number, choices),
+        )
+        try:
+            size, (*arrays, worst_samples) = store.result(task, measure)
+        except BrokenOutputError as error:
+            breakage = Breakage(str(error), error.batch.samples)
+        except RUNTIME_FAULTS as error:
+            samples = [group.steering[0] for group in self.harness.split.groups]
+            breakage = Breakage(f"it does not load: {explain_fault(error)}", samples)
+        else:
+            losses, risks, drifts = np.array(arrays)
+            return Measurement(size, Assessment(losses, risks, drifts, worst_samples))
+        return Measurement(self.build(choices).size, breakage=breakage)
 
     def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
         split, context = self.harness.split, self.context
@@ -68,18 +75,13 @@ class TrialRunner:
             ProbeBatch(batch, np.full(len(split.buckets), len(batch.samples) / len(samples)))
             for batch in split.batches(samples)
         ]
-        # Compiling an engine for every probe would take far too long.
-        emulate = context.emulated or context.target.compiles_graph
-        key = tuple(samples)
-        prober = self._probers.setdefault(
-            key, GroupProber(self.harness, context, batches, emulate=emulate)
-        )
-        return prober.drifts(choices)
+        prober = GroupProber(self.harness, context, batches, emulate=context.emulated)
+        return self._probers.setdefault(tuple(samples), prober).drifts(choices)
 
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)
 
-    def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Any, Any]:
+    def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Assessment]:
         harness = self.harness
 
         def advance(done: float) -> None:
@@ -87,15 +89,5 @@ class TrialRunner:
 
         advance(0)
         files = self.build(choices)
-        try:
-            scores = self.scorer.score(harness.deployed(files).load(), advance)
-        except BrokenOutputError as error:
-            return files.size, None, Breakage(str(error), error.batch.samples)
-        except RUNTIME_FAULTS as error:
-            samples = [group.steering[0] for group in harness.split.groups]
-            return files.size, None, Breakage(f"it does not load: {explain_fault(error)}", samples)
-        return (
-            files.size,
-            assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated),
-            None,
-        )
+        scores = self.scorer.score(harness.deployed(files).load(), advance)
+        return files.size, assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)

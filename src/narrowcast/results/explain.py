@@ -28,7 +28,7 @@ _OWN_PRECISIONS: dict[ir.DataType | None, Precision] = {
 
 def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
     """Report each float op's recipe and reason. Without a winning plan, all are unchanged."""
-    explainer, providers = None, findings.providers
+    explainer = None
     if findings.search is not None and findings.winner is not None:
         explainer = _Explainer(findings.search, findings.winner)
     results = []
@@ -36,7 +36,6 @@ def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
         op, dtype = listed.op, _float_type(listed.op)
         if dtype is None:
             continue
-        name = context.network.original_name(op.node)
         result = OpResult(
             name=op.name,
             op_type=op.node.op_type,
@@ -44,7 +43,7 @@ def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
             recipe=UNCHANGED,
             reason=_without_choice(listed, dtype, context.target.name),
             precisions=sorted(listed.offered),
-            provider=providers.get(op.name, providers.get(name)),
+            provider=findings.providers.get(op.name),
         )
         if explainer is not None and listed.choices:
             result = result.model_copy(update=explainer.describe(listed))

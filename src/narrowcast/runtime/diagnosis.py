@@ -38,7 +38,12 @@ class Finding:
 def diagnose() -> Iterator[Finding]:
     for target in TARGETS.values():
         kind = target.device_kind
-        if not (devices := kind.discover()):
+        try:
+            devices = kind.discover()
+        except DeviceError as error:
+            yield Finding(target.name, None, "broken", explain_fault(error))
+            continue
+        if not devices:
             yield Finding(
                 target.name, None, "emulated", f"latency is not measured: {kind.if_absent}"
             )

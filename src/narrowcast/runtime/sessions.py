@@ -28,7 +28,8 @@ RUNTIME_FAULTS: tuple[type[Exception], ...] = (
 """ONNX Runtime raises these for a model that it cannot load or run."""
 _FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
 _OUT_OF_MEMORY = re.compile(
-    r"Failed to allocate memory|out.?of.?(device.|host.)?memory|ALLOC_FAILED|bad_alloc"
+    r"Failed to allocate memory|out.?of.?(device.|host.)?memory|ALLOC(ATION)?_FAILED|bad_alloc"
+    r"|is smaller than requested bytes"
     r"|\[Invalid Buffer",  # WebGPU only logs a failed allocation, and raises when it is used
     re.IGNORECASE,
 )

@@ -68,6 +68,8 @@ class Candidate:
     size: int
     assessment: Assessment | None
     trial: Trial
+    risks: Array | None
+    """These correct the budgets. A broken plan whose culprits were banned has none."""
     timing: Timing | None = None
 
 
@@ -88,9 +90,7 @@ class PlanSearch:
 
     @property
     def budgets(self) -> Array:
-        trials = [
-            (c.solution.cost.errors, c.assessment.risks) for c in self.candidates if c.assessment
-        ]
+        trials = [(c.solution.cost.errors, c.risks) for c in self.candidates if c.risks is not None]
         return correct_budgets(self._first_budgets, trials, self.constraints)
 
     def passed(self) -> list[Candidate]:
@@ -116,14 +116,14 @@ class PlanSearch:
         solution = rejected.solution
         while len(self.candidates) < self._max_trials:
             solution = self.solver.solve(solution.cost.errors / 2 + LEAST_BUDGET, self.banned)
-            known = [c for c in self.passed() if c.solution.picks == solution.picks]
-            if known and known[0] is not rejected:
-                return known[0]
             if not self._is_worth_trying(solution, self.solver.fp32):
                 break
             if (candidate := self._try(solution)).trial.passed:
                 return candidate
-        return None
+        half = np.max(rejected.solution.cost.errors / self.budgets) / 2
+        return next(
+            (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < half), None
+        )
 
     def _is_worth_trying(self, solution: Solution, best: Solution) -> bool:
         problem, value = self.solver.problem, self.solver.value
@@ -141,23 +141,28 @@ class PlanSearch:
         outcome = "passed" if trial.passed else "failed"
         logger.info("trial %d %s: %s", number, outcome, trial.note or f"loss {trial.loss or 0:.3g}")
         self._on_trial(trial)
-        self.candidates.append(Candidate(solution, measured.size, measured.assessment, trial))
+        risks = None if measured.assessment is None else measured.assessment.risks
+        self.candidates.append(
+            candidate := Candidate(solution, measured.size, measured.assessment, trial, risks)
+        )
         if measured.breakage is not None:
-            self._ban_culprits(solution, number, measured.breakage)
+            self._ban_culprits(candidate, measured.breakage)
         elif not trial.passed and not self._evaluator.is_late():
             self._revise_errors()
-        return self.candidates[-1]
+        return candidate
 
-    def _ban_culprits(self, solution: Solution, number: int, breakage: Breakage) -> None:
+    def _ban_culprits(self, broken: Candidate, breakage: Breakage) -> None:
         """Find and ban the choices that broke the model, which a smaller budget might keep."""
 
         def harm(part: Sequence[Choice]) -> Array:
-            return np.where(
-                np.isfinite(self._evaluator.drifts(part, breakage.samples)).all(), 0, np.inf
-            )
+            runs = np.isfinite(self._evaluator.drifts(part, breakage.samples)).all()
+            return np.array(0 if runs else np.inf)
 
-        harms = attribute([solution.choices], harm, np.ones(1), lambda: False)
-        self.banned |= {c: f"in trial {number}, {breakage.cause}" for c in harms if harms[c]}
+        harms = attribute([broken.solution.choices], harm, np.ones(1), self._evaluator.is_late)
+        reason = f"in trial {broken.trial.number}, {breakage.cause}"
+        self.banned |= {choice: reason for choice in harms if harms[choice]}
+        if not any(harms.values()):  # the fault did not come again, so only caution can help
+            broken.risks = 2 * self.constraints.tolerances
 
     def _revise_errors(self) -> None:
         """Charge a surprising drift to the ops that cause it, or all others would pay for it."""
@@ -174,9 +179,15 @@ class PlanSearch:
             return np.asarray((drifts - self.solver.only(set(part)).cost.errors)[[place]])
 
         logger.info("the trial drifted far more than predicted: probing its worst samples")
-        if (total := excess(solution.choices))[0] <= 0:
+        if not 0 < (total := excess(solution.choices))[0] < np.inf:
             return
-        blame = attribute([solution.choices], excess, total, self._evaluator.is_late)
+        # A part of the plan may break the model although the whole does not.
+        blame = attribute(
+            [solution.choices],
+            lambda part: np.minimum(excess(part), total),
+            total,
+            self._evaluator.is_late,
+        )
         unexplained, whole = (found.drifts - solution.cost.errors).clip(min=0), sum(blame.values())
         self.solver.add_errors({c: unexplained * own / whole for c, own in blame.items()})
         for each in self.candidates:

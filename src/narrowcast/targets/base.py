@@ -35,6 +35,8 @@ class DeviceKind:
     """This message is for a user whose machine has no such device."""
     activate: Callable[[Device], None] = lambda device: None
     """This loads what a process needs before its first session on the device."""
+    hides: Callable[[Device], bool] = lambda device: False
+    """This tells whether the operator has kept a GPU from this kind, so no other may take it."""
     output_memory: str = "cpu"
     """A timed run leaves its outputs in this kind of memory."""
 

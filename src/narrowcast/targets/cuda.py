@@ -85,6 +85,7 @@ CUDA = Target(
         discover=list_gpus,
         if_absent="the NVIDIA driver lists no GPU",
         activate=_load_libraries,
+        hides=lambda gpu: gpu.vendor_id == _NVIDIA and "CUDA_VISIBLE_DEVICES" in os.environ,
         output_memory="cuda",
     ),
     providers={PROVIDER: {}},

@@ -50,7 +50,12 @@ def _plugin_devices() -> list[Any]:
     import onnxruntime_ep_webgpu as plugin
 
     if PROVIDER not in {each.ep_name for each in onnxruntime.get_ep_devices()}:
-        onnxruntime.register_execution_provider_library("narrowcast", plugin.get_library_path())
+        try:
+            onnxruntime.register_execution_provider_library("narrowcast", plugin.get_library_path())
+        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
+            raise DeviceError(
+                f"the WebGPU plugin does not load, so reinstall it: {error}"
+            ) from None
     return [each for each in onnxruntime.get_ep_devices() if each.ep_name == PROVIDER]
 
 
