@@ -105,7 +105,7 @@ class _Collector:
         self._paths = {key: self._folder / str(n) for n, key in enumerate(products)}
         self._ranges: dict[str, list[tuple[Array, Array]]] = {}
         models = {name: self._expose(model) for name, model in network.models.items()}
-        self._runner = harness.reference(write_drafts(models, network))
+        self._runner = harness.reference(write_drafts(models, network)).load()
 
     def write(self, path: Path, traces: Sequence[Trace]) -> bool:
         """Write the statistics to `path`. Return False if the timeout cut the pass short."""

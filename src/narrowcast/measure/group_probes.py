@@ -58,6 +58,7 @@ class GroupProber:
             return self._batches[index].weigh(drifts)
 
         try:
+            runner.load()
             return np.asarray(sum(parallel_map(measure, range(len(fp32)))))
         except RUNTIME_FAULTS:
             return np.full(harness.constraints, np.inf)

@@ -4,11 +4,10 @@ The probe model adds an input to each tensor of interest. All of them are fed ze
 """
 
 import math
-import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.probe_samples import ProbeBatch
 from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
-from narrowcast.recipes.context import Context, Memo
+from narrowcast.recipes.context import Context
 from narrowcast.recipes.maths.ranges import Levels
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.runtime.sessions import RUNTIME_FAULTS
@@ -97,20 +96,22 @@ def probe_sites(
     harness: Harness, context: Context, sites: Mapping[str, Site], batches: Sequence[ProbeBatch]
 ) -> dict[str, Array]:
     """Return each site's drift for each constraint, per unit of the site's size."""
-    store, clock, models = harness.store_for(context), harness.clock, Memo()
+    store, clock = harness.store_for(context), harness.clock
+    model = cache(partial(_ProbeModel, harness, context.network, sites))
     totals = {name: np.zeros(harness.constraints) for name in sites}
     covered = np.zeros(harness.constraints)
 
-    def drifts(batch: Batch, name: str) -> Array:
-        def measure() -> Array:
-            model = models.get(None, lambda: _ProbeModel(harness, context.network, sites))
-            return model.drifts(batch, name)
+    def task(batch: Batch, name: str) -> NoiseProbe:
+        return NoiseProbe(name, sites[name].size, batch.samples)
 
-        return np.array(store.result(NoiseProbe(name, sites[name].size, batch.samples), measure))
+    def drifts(batch: Batch, name: str) -> Array:
+        return np.array(store.result(task(batch, name), lambda: model().drifts(batch, name)))
 
     for number, probe in enumerate(batches):
         if number >= len(harness.split.groups) and clock.is_past(0.5):
             break
+        if not all(task(probe.batch, name) in store for name in sites):
+            model().run_silently(probe.batch)
         results = parallel_map(partial(drifts, probe.batch), sites)
         for index, (name, found) in enumerate(zip(sites, results, strict=True)):
             totals[name] += probe.weigh(found)
@@ -128,16 +129,21 @@ class _ProbeModel:
         drafts = write_drafts({graph: model for graph, (model, _) in tapped.items()}, network)
         self._harness, self._network, self._runner = harness, network, harness.reference(drafts)
         self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
-        self._silent: tuple[Batch, Outputs, list[tuple[str, Outputs]]] | None = None
-        """This caches the current batch, its noise-free result and each run's outputs."""
-        self._lock = threading.Lock()
+        self._fp32: Outputs = {}
+        self._silent_runs: list[tuple[str, Outputs]] = []
+
+    def run_silently(self, batch: Batch) -> None:
+        """Run a batch without noise. The probes that follow must be of this batch."""
+        runs = self._silent_runs = []
+
+        def run_graph(graph: str, feed: Feed) -> Outputs:
+            runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
+            return self._runner.as_declared(*runs[-1])
+
+        self._fp32 = self._harness.workload.run(batch, run_graph)
 
     def drifts(self, batch: Batch, name: str) -> Array:
-        harness = self._harness
-        with self._lock:
-            if self._silent is None or self._silent[0] is not batch:
-                self._silent = batch, *self._run_silently(batch)
-            _, fp32, runs = self._silent
+        harness, runs = self._harness, self._silent_runs
         if not any(name in self._taps[graph] for graph, _ in runs):
             return np.zeros(len(harness.requirements))
         rng = np.random.default_rng(
@@ -157,16 +163,7 @@ class _ProbeModel:
             outputs = harness.workload.run(batch, run_graph)
         except RUNTIME_FAULTS:
             return np.full(len(harness.requirements), np.inf)
-        return drifts_of(harness.requirements, outputs, fp32, batch)
-
-    def _run_silently(self, batch: Batch) -> tuple[Outputs, list[tuple[str, Outputs]]]:
-        runs: list[tuple[str, Outputs]] = []
-
-        def run_graph(graph: str, feed: Feed) -> Outputs:
-            runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
-            return self._runner.as_declared(*runs[-1])
-
-        return self._harness.workload.run(batch, run_graph), runs
+        return drifts_of(harness.requirements, outputs, self._fp32, batch)
 
     def _silence(self, graph: str) -> dict[str, Array]:
         return {tap.inlet: _SILENCE for tap in self._taps[graph].values()}

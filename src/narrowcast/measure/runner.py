@@ -38,7 +38,7 @@ class Runner:
         return self._sessions.get(graph, lambda: self._opener(self._files.paths[graph]))
 
     def load(self) -> Self:
-        """Open every graph now, to tell a model that does not load from one that does not run."""
+        """Open every graph now. Memory that a pool's thread takes is not reused by the others."""
         for graph in self._files.paths:
             self.session(graph)
         return self

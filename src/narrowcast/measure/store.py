@@ -77,15 +77,21 @@ class Store:
     def key(self, task: Task) -> str:
         return cache_key(type(task).__name__, self.scope, task)
 
+    def __contains__(self, task: Task) -> bool:
+        return self.scope is not None and self.key(task) in self.journals.read(self._journal(task))
+
     def result(self, task: Task, measure: Callable[[], object]) -> Any:
         """Return the task's result in JSON types, measuring it only if it is not cached."""
-        journal, key = cache_key(f"{type(task).__name__}s", self.scope), self.key(task)
-        if self.scope is not None and key in (known := self.journals.read(journal)):
+        journal, key = self._journal(task), self.key(task)
+        if task in self:
             self.journals.reused = True
-            return known[key]
+            return self.journals.read(journal)[key]
         text = json.dumps(measure(), default=lambda array: array.tolist())
         result = json.loads(text)
         # A failure, whether raised or infinite, may be the machine's, and is never kept.
         if self.scope is not None and "Infinity" not in text:
             self.journals.write(journal, key, result)
         return result
+
+    def _journal(self, task: Task) -> str:
+        return cache_key(f"{type(task).__name__}s", self.scope)

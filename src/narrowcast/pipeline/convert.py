@@ -92,7 +92,7 @@ def _choose(op: Op, recipes: Sequence[Recipe], context: Context) -> Choice:
 def _check(harness: Harness, scorer: Scorer, choices: Sequence[Choice], context: Context) -> float:
     drafts = write_drafts(lower_models(choices, context, emulate=True), context.network)
     try:
-        scores = scorer.score(harness.deployed(drafts))
+        scores = scorer.score(harness.deployed(drafts).load())
     except BrokenOutputError as error:
         if harness.split.dataset.generated:  # made-up inputs may lie far outside the real range
             return float("inf")

@@ -27,7 +27,7 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
         delivery = deliver(trials.context, choices, job.work_dir, lower_io=job.spec.lower_io)
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
-        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
+        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files).load()
         is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)
         findings.evidence = test.judge(runner, can_confirm=not is_emulated_half)
         findings.held_out_plans = test.attempts
