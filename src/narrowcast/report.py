@@ -71,6 +71,29 @@ class Latency(_Record):
     speedup: float | None = None
 
 
+class TokenSpeed(_Record):
+    first_token_ms: float
+    tokens_per_second: float = Field(description="Of one text, after its first token")
+
+
+class GeneratedText(_Record):
+    """What both models write, greedily, for one held-out sample."""
+
+    prompt: str = Field(description="The start of a text, or the name of an encoder's sample")
+    fp32: str
+    tuned: str
+
+
+class Generation(_Record):
+    """A reply of a model that generates text. The report's latency is that of the whole reply."""
+
+    context: int = Field(description="Tokens before the first new one")
+    new_tokens: int
+    fp32: TokenSpeed | None = Field(None, description="None when nothing was timed")
+    tuned: TokenSpeed | None = None
+    texts: list[GeneratedText] = []
+
+
 class Size(_Record):
     fp32_bytes: int
     tuned_bytes: int
@@ -178,6 +201,7 @@ class Report(_Record):
     metrics: list[MetricResult]
     buckets: list[BucketResult] = Field([], description="Empty when all samples share one bucket")
     latency: Latency
+    generation: Generation | None = Field(None, description="Of an accepted text generator")
     size: Size
     coverage: float = Field(description="Share of the arithmetic done in low precision")
     ops: list[OpResult] = Field(description="In graph order")

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
+NEW_TOKENS = 64
+
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -66,6 +68,27 @@ class Spec(_Frozen):
     precisions: tuple[Precision, ...] | None = Field(None, description="Default: all the target's")
     batch_size: int = Field(1, ge=1, le=65536, description="Of the deployment")
     threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
+    # Released clients refuse options that they do not know, so later ones are left out if unused.
+    context: int | None = Field(
+        None,
+        ge=1,
+        le=2**20,
+        exclude_if=lambda tokens: tokens is None,
+        description="Tokens in a deployed prompt; default: the data's median length",
+    )
+    new_tokens: int = Field(
+        NEW_TOKENS,
+        ge=1,
+        le=2**16,
+        exclude_if=lambda tokens: tokens == NEW_TOKENS,
+        description="Tokens in a deployed reply; the most that an encoder-decoder generates",
+    )
+    state: dict[str, str] = Field(
+        {},
+        exclude_if=lambda pairs: not pairs,
+        description="Each output that is fed back, with its input; or a list of `OUT=IN`",
+    )
+
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
     max_trials: int | None = Field(None, ge=1, le=10_000)
     seed: int = Field(0, ge=0, lt=2**63)
@@ -84,6 +107,19 @@ class Spec(_Frozen):
     @classmethod
     def _split_commas(cls, value: object) -> object:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _split_pairs(cls, value: object) -> object:
+        listed = value.split(",") if isinstance(value, str) else value
+        if not isinstance(listed, list | tuple):
+            return value
+        pairs = [[name.strip() for name in str(pair).split("=")] for pair in listed]
+        if not all(len(pair) == 2 and all(pair) for pair in pairs):
+            raise ValueError("write each pair as OUT=IN, such as new_state=state")
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("an output can be fed back to only one input")
+        return dict(pairs)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from narrowcast.data.inspect import inspect_dataset
-from narrowcast.data.open import open_dataset
+from narrowcast.data.open import open_dataset, read_source
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.inputs.admission import check_job
@@ -105,7 +105,7 @@ def reader(work_dir):
     def read(path, model, **preprocessing):
         options = {"preprocessing": preprocessing}
         admitted = admit(path, model, metric="cosine", **options)
-        dataset = open_dataset(path, model, parse_spec(options), work_dir)
+        dataset = open_dataset(read_source(path, work_dir), model, parse_spec(options))
         assert set(admitted.notes) <= set(dataset.notes), "the server and the job must agree"
         return dataset
 

@@ -185,7 +185,7 @@ def test_generated_inputs_follow_the_signature_and_the_seed(tmp_path):
     )
 
     def drawn(seed):
-        dataset = open_dataset(None, model, Spec(seed=seed), tmp_path)
+        dataset = open_dataset(None, model, Spec(seed=seed))
         assert dataset.generated
         return next(dataset.batches([3, 4], 2)).feed
 

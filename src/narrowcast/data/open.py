@@ -6,6 +6,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import list_files, walk
 from narrowcast.data.fit import check_sample_count, fit_dataset
 from narrowcast.data.formats import read_format
+from narrowcast.data.formats.base import Format
 from narrowcast.data.generated import GeneratedDataset
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
@@ -13,22 +14,17 @@ from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
 
 
-def open_dataset(
-    path: Path | None,
-    model: ModelInfo,
-    spec: Spec,
-    work_dir: Path,
-    *,
-    needs_labels: bool = False,
-    limits: Limits = DEFAULT_LIMITS,
-) -> Dataset:
-    """Samples from a file, folder or zip; generated ones for None.
+def read_source(path: Path, work_dir: Path, *, limits: Limits = DEFAULT_LIMITS) -> Format:
+    """A file, folder or zip. The result reads from `path` and `work_dir` while it is in use."""
+    return read_format(list_files(path, path.name, work_dir, limits))
 
-    The dataset reads from `path` and `work_dir` for as long as it is in use.
-    """
-    if path is None:
+
+def open_dataset(
+    source: Format | None, model: ModelInfo, spec: Spec, *, needs_labels: bool = False
+) -> Dataset:
+    """The source's samples; generated ones for None."""
+    if source is None:
         return GeneratedDataset(model, spec)
-    source = read_format(list_files(path, path.name, work_dir, limits))
     fit_dataset(source.info, model, spec, needs_labels=needs_labels)
     dataset = source.open(model, spec)
     check_sample_count(len(dataset))

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
+from narrowcast.graph.config import read_config
 from narrowcast.graph.ir_gaps import MAP_DOMAIN
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
@@ -25,7 +26,12 @@ def inspect_model(
 
 def describe_models(models: ModelSet) -> ModelInfo:
     members = [_describe_member(name, model) for name, model in models.models.items()]
-    return ModelInfo(members=members, size_bytes=models.size_bytes, sha256=models.sha256)
+    return ModelInfo(
+        members=members,
+        size_bytes=models.size_bytes,
+        sha256=models.sha256,
+        config=read_config(models.companions),
+    )
 
 
 def _describe_member(name: str, model: ir.Model) -> MemberInfo:

@@ -41,6 +41,8 @@ class ModelSet:
     size_bytes: int
     sha256: str
     """This is the digest of the only file, or else of all the files' names and contents."""
+    companions: dict[str, Path]
+    """These are a model folder's other files, such as configs and the tokenizer, by name."""
 
 
 def load_models(
@@ -67,6 +69,7 @@ def load_models(
         paths=paths,
         size_bytes=sum(file.stat().st_size for file in files),
         sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
+        companions={f.name: f for f in path.absolute().glob("*") if f.is_file() and f not in files},
     )
 
 
@@ -81,7 +84,9 @@ def external_data_locations(path: Path) -> list[str]:
 def _find_models(path: Path, name: str, work_dir: Path, limits: Limits) -> dict[Path, str]:
     """Map the path of each model to the name that error messages use for it."""
     if path.is_dir():
-        raise ModelError(f"{path} is a folder: name one .onnx file, or a zip of several")
+        if not (found := sorted(path.glob("*.onnx"))):
+            raise ModelError(f"{path} is a folder with no .onnx file in it: {_EXPORT}")
+        return {file: file.name for file in found}
     if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
         return {path: name}
     folder = _new_folder(work_dir)

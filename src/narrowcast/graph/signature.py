@@ -44,12 +44,29 @@ class MemberInfo(_Record):
     parameters: int = Field(0, description="Elements in all initializers")
 
 
+class ModelConfig(_Record):
+    """Describe what a model folder holds beside its graphs."""
+
+    companions: list[str] = Field([], description="Configs, the tokenizer and any other files")
+    vocabulary: int | None = None
+    positions: int | None = Field(None, description="The most tokens that a text may have")
+    head_size: int | None = None
+    decoder_prompt: list[int | None] = Field(
+        [], description="An encoder-decoder's first tokens; null where it chooses, as a language"
+    )
+    end_tokens: list[int] = []
+    preprocessor: dict[str, bool | int | float | str] = Field(
+        {}, description="The plain settings of `preprocessor_config.json`"
+    )
+
+
 class ModelInfo(_Record):
     """Describe a model, or a set of models that are tuned together."""
 
     members: list[MemberInfo] = Field(min_length=1)
     size_bytes: int = Field(description="With external data")
     sha256: str
+    config: ModelConfig = Field(ModelConfig(), description="Empty unless the model is a folder")
 
     def member(self, name: str | None) -> MemberInfo:
         """Return the member with this file name, or the first member if `name` is None."""

@@ -7,6 +7,8 @@ from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.metrics.requirements import needs_labels, resolve_requirements
 from narrowcast.spec import Spec
+from narrowcast.workloads import choose_workload
+from narrowcast.workloads.base import Usage
 
 
 class Admission(BaseModel):
@@ -20,6 +22,9 @@ class Admission(BaseModel):
 
 def check_job(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec) -> Admission:
     """Raise `InputError` for a job that is bound to fail."""
-    fit = fit_dataset(dataset, model, spec, needs_labels=needs_labels(spec))
-    requirements, notes = resolve_requirements(spec, model, has_labels=fit.has_labels)
-    return Admission(metric=requirements[0].metric.name, notes=[*fit.notes, *notes])
+    workload = choose_workload(Usage(model, spec, dataset))
+    fit = fit_dataset(dataset, workload.interface, spec, needs_labels=needs_labels(spec))
+    requirements, notes = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)
+    return Admission(
+        metric=requirements[0].metric.name, notes=[*workload.notes, *fit.notes, *notes]
+    )

@@ -158,7 +158,7 @@ class _Collector:
             runs.append(self._sample(usable, batch, rng))
             return self._runner.as_declared(graph, outputs)
 
-        self._harness.workload.run(batch, run_graph)
+        self._harness.workload.probe(batch, run_graph)
         return len(batch.samples), runs
 
     def _sample(self, tensors: Outputs, batch: Batch, rng: np.random.Generator) -> _Sighting:

@@ -44,7 +44,7 @@ class GroupProber:
     def _fp32(self) -> list[Outputs]:
         network = self._context.network
         runner = self._harness.reference(write_drafts(network.models, network))
-        return [runner.run(each.batch) for each in self._batches]
+        return [runner.probe(each.batch) for each in self._batches]
 
     def _measure(self, choices: Sequence[Choice]) -> Array:
         harness, fp32 = self._harness, self._fp32
@@ -54,7 +54,7 @@ class GroupProber:
 
         def measure(index: int) -> Array:
             batch = self._batches[index].batch
-            drifts = drifts_of(harness.requirements, runner.run(batch), fp32[index], batch)
+            drifts = drifts_of(harness.requirements, runner.probe(batch), fp32[index], batch)
             return self._batches[index].weigh(drifts)
 
         try:

@@ -140,7 +140,7 @@ class _ProbeModel:
             runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
             return self._runner.as_declared(*runs[-1])
 
-        self._fp32 = self._harness.workload.run(batch, run_graph)
+        self._fp32 = self._harness.workload.probe(batch, run_graph)
 
     def drifts(self, batch: Batch, name: str) -> Array:
         harness, runs = self._harness, self._silent_runs
@@ -160,7 +160,7 @@ class _ProbeModel:
             return self._runner.as_declared(graph, outputs)
 
         try:
-            outputs = harness.workload.run(batch, run_graph)
+            outputs = harness.workload.probe(batch, run_graph)
         except RUNTIME_FAULTS:
             return np.full(len(harness.requirements), np.inf)
         return drifts_of(harness.requirements, outputs, self._fp32, batch)

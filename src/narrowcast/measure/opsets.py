@@ -48,7 +48,7 @@ def _changed_outputs(
     if batch is None:
         return "no sample can check it"
     try:
-        before, after = (harness.reference(files).run(batch) for files in drafts)
+        before, after = (harness.reference(files).probe(batch) for files in drafts)
     except RUNTIME_FAULTS as error:
         return explain_fault(error)
     drifts = drifts_of(harness.requirements, after, before, batch)

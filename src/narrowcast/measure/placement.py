@@ -37,10 +37,10 @@ def place_original(harness: Harness, network: Network) -> dict[str, str]:
     failure = f"the {harness.runtime.target.title} provider cannot run the original model"
     for batch in map(harness.split.typical_batch, harness.split.groups):
         try:
-            outputs = runner.run(batch)
+            outputs = runner.probe(batch)
         except RUNTIME_FAULTS as error:
             raise DeviceError(f"{failure}: {explain_fault(error)}") from None
-        drifts = drifts_of(harness.requirements, outputs, reference.run(batch), batch)
+        drifts = drifts_of(harness.requirements, outputs, reference.probe(batch), batch)
         if not np.isfinite(drifts).all():
             raise DeviceError(f"{failure}: an output has a NaN, an infinity or a wrong shape")
     if set((providers := runner.placements()).values()) == {CPU_PROVIDER}:

@@ -46,6 +46,12 @@ class Runner:
     def run(self, batch: Batch) -> Outputs:
         return self._workload.run(batch, self._run_graph)
 
+    def lead(self, batch: Batch) -> Outputs:
+        return self._workload.lead(batch, self._run_graph)
+
+    def probe(self, batch: Batch) -> Outputs:
+        return self._workload.probe(batch, self._run_graph)
+
     def phases(self, batch: Batch) -> list[Phase]:
         return self._workload.phases(batch, self._run_graph)
 

@@ -132,7 +132,7 @@ class Scorer:
                 outputs: Outputs = pickle.load(file)
             return outputs
         try:
-            return self._original.run(batch)
+            return self._original.lead(batch)
         except RUNTIME_FAULTS as error:
             raise DataError(
                 f"the original model fails on the batch that starts with sample "

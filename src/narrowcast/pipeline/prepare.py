@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from narrowcast.data.buckets import make_buckets
-from narrowcast.data.open import fingerprint, open_dataset
+from narrowcast.data.open import fingerprint, open_dataset, read_source
 from narrowcast.data.split import split_samples
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import load_models
@@ -31,9 +31,18 @@ from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
+from narrowcast.workloads.base import Usage
 
-SAMPLING_OPTIONS = {"batch_size", "seed", "holdout", "preprocessing"}
-"""These options decide which batches a job makes of its data."""
+SAMPLING_OPTIONS = {
+    "batch_size",
+    "seed",
+    "holdout",
+    "preprocessing",
+    "context",
+    "new_tokens",
+    "state",
+}
+"""These options decide which runs a job makes of its data."""
 _FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
 """A bucket needs this many samples: if the user named it, or else by its kind of metric."""
 
@@ -57,8 +66,12 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     clock.enter("normalise", "reading the model and the data")
     runtime = choose_runtime(spec, job.device_index)
     loaded = load_models(job.model, job.work_dir)
-    model = describe_models(loaded)
-    dataset = open_dataset(job.data, model, spec, job.work_dir, needs_labels=needs_labels(spec))
+    source = None if job.data is None else read_source(job.data, job.work_dir)
+    summary = None if source is None else source.info
+    workload = choose_workload(Usage(describe_models(loaded), spec, summary))
+    model = workload.interface
+    dataset = open_dataset(source, model, spec, needs_labels=needs_labels(spec))
+    workload.check(dataset)
     requirements, notes = resolve_requirements(
         spec, model, has_labels=dataset.has_labels, custom=job.custom_metric
     )
@@ -77,10 +90,8 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     options = spec.model_dump(include={"target", *SAMPLING_OPTIONS})
     facts = hashes, options, split.groups, origin.environment.model_dump(), rewrites
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
-    harness = Harness(
-        runtime, choose_workload(model), split, requirements, clock, store, job.work_dir
-    )
-    notes = [*dataset.notes, *notes]
+    harness = Harness(runtime, workload, split, requirements, clock, store, job.work_dir)
+    notes = [*workload.notes, *dataset.notes, *notes]
     context = Context(
         network=network,
         ops=list_ops(network, absorb=runtime.target.int8.integer_regions),

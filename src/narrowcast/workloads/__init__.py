@@ -1,13 +1,12 @@
 """List the ways in which a model is run. To add one, add a file here and an entry below."""
 
-from narrowcast.graph.signature import ModelInfo
-from narrowcast.workloads.base import Workload
+from narrowcast.workloads.base import Usage, Workload
 from narrowcast.workloads.single import Single
 from narrowcast.workloads.variants import Variants
 
 WORKLOADS: list[type[Workload]] = [Variants, Single]
 
 
-def choose_workload(model: ModelInfo) -> Workload:
+def choose_workload(usage: Usage) -> Workload:
     """Return the first workload that accepts the model. More specific ones are listed first."""
-    return next(kind(model) for kind in WORKLOADS if kind.accepts(model))
+    return next(kind(usage) for kind in WORKLOADS if kind.accepts(usage))

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.spec import Spec
 
 RunGraph = Callable[[str, Feed], Outputs]
 """Such a function runs the graph that has the given file name, and returns its outputs."""
@@ -25,16 +28,42 @@ class Phase(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload(ABC):
+class Usage:
+    """A usage holds all that decides how a model is run. A server knows it before a job starts."""
+
     model: ModelInfo
+    spec: Spec
+    data: DatasetInfo | None
+
+
+class Workload(ABC):
+    def __init__(self, usage: Usage) -> None:
+        """Raise `InputError` if the model is of this kind but cannot be run so."""
+        self.model = usage.model
+        self.interface = usage.model
+        """Data feeds this model's inputs, and metrics read its outputs."""
+        self.notes: list[str] = []
+        self.exact_outputs: list[str] = []
+        """No sample can show the error of these outputs, so all that they depend on stays fp32."""
 
     @staticmethod
     @abstractmethod
-    def accepts(model: ModelInfo) -> bool: ...
+    def accepts(usage: Usage) -> bool: ...
+
+    def check(self, dataset: Dataset) -> None:  # noqa: B027
+        """Raise `InputError` if these samples cannot be run. This is called before any run."""
 
     @abstractmethod
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         """Return what the metrics score. Whatever is fed back must come from `run_graph`."""
+
+    def lead(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        """Run the original model, before any other has seen the batch. Others may follow it."""
+        return self.run(batch, run_graph)
+
+    def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        """Run as calibration and probes do: cheaply, and with the same runs for every model."""
+        return self.run(batch, run_graph)
 
     @abstractmethod
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:

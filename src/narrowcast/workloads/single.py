@@ -1,14 +1,13 @@
 """Run a single model once for each batch."""
 
 from narrowcast.batch import Batch, Outputs
-from narrowcast.graph.signature import ModelInfo
-from narrowcast.workloads.base import Phase, RunGraph, Workload
+from narrowcast.workloads.base import Phase, RunGraph, Usage, Workload
 
 
 class Single(Workload):
     @staticmethod
-    def accepts(model: ModelInfo) -> bool:
-        return len(model.members) == 1
+    def accepts(usage: Usage) -> bool:
+        return len(usage.model.members) == 1
 
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         return run_graph(self.graph_for(batch), batch.feed)

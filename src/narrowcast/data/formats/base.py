@@ -10,6 +10,7 @@ from narrowcast.data.feeds import FeedDataset, FeedFit, FeedIndex
 from narrowcast.data.files import Files
 from narrowcast.data.labels import Labels
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
 
@@ -37,6 +38,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     info: DatasetInfo
+    tokenizer: Tokenizer | None = None
 
     @abstractmethod
     def __init__(self, files: Files) -> None:

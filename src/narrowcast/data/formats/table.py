@@ -32,9 +32,9 @@ class Tabular(Format):
     def __init__(self, files: Files) -> None:
         self._files, self._table = files, read_table(files)
         file = files.named(TOKENIZER) if len(files.all) > 1 else None
-        self._tokenizer = None if file is None else Tokenizer(file)
+        self.tokenizer = None if file is None else Tokenizer(file)
         classes, attachments = read_class_names(files) if len(files.all) > 1 else (None, [])
-        max_length = self._tokenizer and self._tokenizer.max_length
+        max_length = self.tokenizer and self.tokenizer.max_length
         self.info = DatasetInfo(
             format=self.name,
             samples=self._table.count,
@@ -54,9 +54,9 @@ class Tabular(Format):
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         table, scratch = self._table, self._files.scratch()
-        if self._tokenizer is not None and _is_text(self.info, model):
+        if self.tokenizer is not None and _is_text(self.info, model):
             text = plan_text(self.info, model, spec.preprocessing)
-            return TextDataset(table, text, self._tokenizer, scratch)
+            return TextDataset(table, text, self.tokenizer, scratch)
         plan = _plan_numbers(self.info, model, spec.preprocessing)
         arrays = {
             feature.input.name: read_feature(table, feature, scratch / str(number))
@@ -72,7 +72,7 @@ class Tabular(Format):
     def _has_labels(self) -> bool:
         columns, options = self._table.columns, Preprocessing()
         try:
-            if self._tokenizer is not None:
+            if self.tokenizer is not None:
                 return (
                     text_roles(columns, options, has_header=self._table.has_header)[1] is not None
                 )

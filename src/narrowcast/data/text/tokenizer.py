@@ -42,6 +42,10 @@ class Tokenizer:
             for each in encodings:
                 yield np.array([each.ids, each.type_ids], np.int32)[:, :max_length]
 
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these tokens, without the special ones."""
+        return str(self._built.decode([int(each) for each in ids])).strip()
+
     def _build(self, max_length: int | None) -> Any:
         import tokenizers
 

@@ -1,0 +1,67 @@
+"""Read what a model folder's configs say about how the model is run."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from narrowcast.errors import ModelError
+from narrowcast.graph.signature import ModelConfig
+from narrowcast.spec import describe_faults
+
+CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
+_GENERATION, _PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
+_POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
+_SETTING_TYPES = (bool, int, float, str)
+
+
+def read_config(companions: Mapping[str, Path]) -> ModelConfig:
+    model, genai, generation, preprocessor = (
+        _read(companions, name) for name in (CONFIG, GENAI_CONFIG, _GENERATION, _PREPROCESSOR)
+    )
+    try:
+        genai = genai.get("model", {})
+        given = (model, genai, genai.get("decoder", {}), generation)
+        known = {key: value for each in given for key, value in each.items() if value is not None}
+        end = known.get("eos_token_id", [])
+        has_table = "relative_attention_num_buckets" not in known
+        return ModelConfig(
+            companions=sorted(companions),
+            vocabulary=known.get("vocab_size"),
+            positions=next((known[k] for k in _POSITIONS if k in known and has_table), None),
+            head_size=known.get("head_size") or known.get("head_dim"),
+            decoder_prompt=_decoder_prompt(known, model),
+            end_tokens=end if isinstance(end, list) else [end],
+            preprocessor={k: v for k, v in preprocessor.items() if isinstance(v, _SETTING_TYPES)},
+        )
+    except (ValidationError, AttributeError, TypeError, ValueError) as error:
+        fault = describe_faults(error) if isinstance(error, ValidationError) else error
+        raise ModelError(
+            f"the model's configs have a setting that is not valid ({fault}): give the files "
+            "that were exported with it"
+        ) from None
+
+
+def _read(companions: Mapping[str, Path], name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(companions[name].read_bytes())) if name in companions else {}
+    except (TypeError, ValueError):
+        raise ModelError(
+            f"{name} is not a JSON object: give the file that was exported with the model"
+        ) from None
+
+
+def _decoder_prompt(known: Mapping[str, Any], model: Mapping[str, Any]) -> list[int | None]:
+    """Return the tokens that an encoder-decoder's text starts with."""
+    if "decoder_start_token_id" not in known:
+        return []
+    forced = dict(known.get("forced_decoder_ids") or model.get("forced_decoder_ids") or ())
+    if "forced_bos_token_id" in known:
+        forced[1] = known["forced_bos_token_id"]
+    if not forced and "lang_to_id" in known:  # Whisper names the language, and then the task
+        forced = {1: None, 2: known.get("task_to_id", {}).get("transcribe")}
+    prompt = [known["decoder_start_token_id"], *(forced[place] for place in sorted(forced))]
+    plain = known.get("no_timestamps_token_id")
+    return prompt if plain is None or plain in prompt else [*prompt, plain]
