@@ -37,6 +37,9 @@ class Usage:
 
 
 class Workload(ABC):
+    fuses = False
+    """The target's fusions are applied to this kind of model."""
+
     def __init__(self, usage: Usage) -> None:
         """Raise `InputError` if the model is of this kind but cannot be run so."""
         self.model = usage.model
