@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from narrowcast.client.resources import JobResult
 from narrowcast.errors import ServerError
 from narrowcast.inputs.packing import write_zip
-from narrowcast.report import Report
+from narrowcast.inputs.saving import files_under
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import StorageUnavailableError
 from narrowcast.service.jobs import lifecycle
@@ -102,8 +102,7 @@ class Attempt:
             stack.callback(watcher.join)
             stack.callback(self._settled.set)
             process.send(self._prepare().model_dump_json())
-            finished = self._follow(process)
-            self._store(finished.report, finished.files)
+            self._store(self._follow(process))
 
     def _prepare(self) -> Order:
         job = self._job
@@ -147,11 +146,12 @@ class Attempt:
         self._end(_explain_exit(process.wait()))
         raise _EndedError
 
-    def _store(self, report: Report, files: list[Path]) -> None:
-        path = files[0]
-        if len(files) > 1:
+    def _store(self, finished: Finished) -> None:
+        report, files = finished.report, files_under(finished.root)
+        path = next(iter(files.values()))
+        if is_zip := finished.is_folder or len(files) > 1:
             path = self._folder / "result.zip"
-            write_zip(path, {file.name: file for file in files})
+            write_zip(path, files)
         file = HashedFile.of(path)
         result = JobResult(
             accepted=report.accepted,
@@ -160,7 +160,8 @@ class Attempt:
             speedup=report.latency.speedup,
             size_ratio=report.size.ratio,
             emulated=report.emulated,
-            format="zip" if len(files) > 1 else "onnx",
+            format="zip" if is_zip else "onnx",
+            is_folder=finished.is_folder,
             sha256=file.sha256,
             size_bytes=file.size_bytes,
         )

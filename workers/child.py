@@ -85,7 +85,7 @@ def _run(pipes: Pipes) -> Finished:
         on_trial=lambda trial: pipes.send(Tried(trial=trial)),
     )
     outcome = run_tune(job)
-    return Finished(report=outcome.report, files=list(outcome.files))
+    return Finished(report=outcome.report, root=outcome.root, is_folder=outcome.is_folder)
 
 
 def _explain(error: Exception) -> Failed:

@@ -47,7 +47,8 @@ class CacheRequest(BaseModel):
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     report: Report
-    files: list[Path]
+    root: Path
+    is_folder: bool
 
 
 class Failed(BaseModel):

@@ -49,7 +49,7 @@ def get_ops(backend: TheBackend, job_id: str) -> Response:
 @router.head("/model", include_in_schema=False)
 @router.get("/model", response_class=Response, responses={200: _FILE, 206: _FILE})
 def get_tuned_model(backend: TheBackend, job_id: str, request: Request) -> Response:
-    """The tuned model, or a zip if it is several files. `ETag` is its SHA-256; `Range` works."""
+    """The tuned model, or a zip of its folder or files. `ETag` is its SHA-256; `Range` works."""
     with backend.database.read() as session:
         job = _succeeded(session, job_id)
     result = JobResult.model_validate(job.result)

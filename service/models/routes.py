@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1/models", tags=["models"])
 
 @router.post("", status_code=201, openapi_extra={"requestBody": REQUEST_BODY})
 async def upload_model(intake: TheIntake, request: Request) -> StoredModel:
-    """Store an ONNX file, or a zip of a model with its external data, or of several models."""
+    """Store an ONNX file, or a zip: of a model folder, a model with its data, or several models."""
     return StoredModel.model_validate(await intake.accept(request, ModelRow), from_attributes=True)
 
 

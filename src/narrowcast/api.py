@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from narrowcast.errors import InputError
 from narrowcast.inputs.destinations import check_destination
-from narrowcast.inputs.packing import place_files, write_zip
+from narrowcast.inputs.saving import files_under, save_result
 from narrowcast.inputs.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
 from narrowcast.measure.cache import Cache, FolderCache, NoCache
 from narrowcast.report import Progress, Report
@@ -17,27 +17,30 @@ from narrowcast.spec import parse_spec
 
 if TYPE_CHECKING:
     from narrowcast.metrics.base import Metric
+    from narrowcast.pipeline.job import Outcome
 
 
 class Result:
     """A tuned model and its report. The model lies in a temporary folder until `save`."""
 
-    def __init__(self, report: Report, files: Sequence[Path], inputs: Sequence[Path]) -> None:
-        self.report = report
-        self._inputs = inputs
-        folder = Path(tempfile.mkdtemp(prefix="narrowcast-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self._files = [Path(shutil.move(file, folder / file.name)) for file in files]
+    def __init__(self, outcome: "Outcome", inputs: Sequence[Path]) -> None:
+        self.report: Report = outcome.report
+        self._inputs, self._is_folder = inputs, outcome.is_folder
+        kept = Path(tempfile.mkdtemp(prefix="narrowcast-"))
+        weakref.finalize(self, shutil.rmtree, kept, ignore_errors=True)
+        self._root = Path(shutil.move(outcome.root, kept))
 
     def save(self, path: StrPath) -> list[Path]:
         """Write the model, and return the files written.
 
-        External data, or the members of a set of models, go beside `path`. A name that ends in
-        `.zip` gets one zip. The job's own inputs are never overwritten.
+        A model folder is written as the folder `path`. Otherwise external data, or the members of
+        a set of models, go beside `path`. A name that ends in `.zip` gets one zip. The job's own
+        inputs are never overwritten.
         """
         destination = Path(path)
-        check_destination(destination, self._inputs)
-        return save_files(self._files, destination)
+        folder = files_under(self._root) if self._is_folder else None
+        check_destination(destination, self._inputs, folder)
+        return save_result(self._root, destination, is_folder=self._is_folder)
 
     def __repr__(self) -> str:
         return f"<Result: {self.report.summary}>"
@@ -59,7 +62,7 @@ def tune(
     """Find the best model within a tolerance. If there is none, `report.accepted` is False.
 
     Args:
-        model: An ONNX file, a zip, `hf://owner/repo/path.onnx` or a `ModelProto`.
+        model: An ONNX file, a model folder, a zip, `hf://owner/repo[/path]` or a `ModelProto`.
         data: A file, folder or zip; a dict of arrays with samples along axis 0; or a list of such
             dicts, each one complete feed. Without it the result is `unverified`.
         metric: A metric's name, or a function `(output, fp32_output[, label])` that scores one
@@ -100,18 +103,7 @@ def tune(
                 on_progress=on_progress or (lambda progress: None),
             )
         )
-        return Result(outcome.report, outcome.files, sources.originals)
-
-
-def save_files(files: Sequence[Path], destination: Path) -> list[Path]:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent) as staging:
-        if destination.suffix.lower() == ".zip":
-            copies = [Path(staging, destination.name)]
-            write_zip(copies[0], {file.name: file for file in files})
-        else:
-            copies = [shutil.copyfile(file, Path(staging, file.name)) for file in files]
-        return place_files(copies, destination)
+        return Result(outcome, sources.originals)
 
 
 def open_cache(home: StrPath | None) -> Cache:

@@ -137,8 +137,8 @@ class TestHub:
     @pytest.mark.parametrize(
         ("address", "message"),
         [
-            ("hf://ann/tiny", "write hf://OWNER/REPO/FILE"),
-            ("hf://ann/tiny/../model.onnx", "write hf://OWNER/REPO/FILE"),
+            ("hf://ann", "write hf://OWNER/REPO"),
+            ("hf://ann/tiny/../model.onnx", "write hf://OWNER/REPO"),
             ("hf://ann/tiny@v2/other.onnx", "cannot download other.onnx from ann/tiny"),
         ],
     )

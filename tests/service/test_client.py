@@ -11,7 +11,8 @@ import pytest
 
 from narrowcast.client import Client
 from narrowcast.errors import InputError, ServerError, SpecError
-from narrowcast.inputs.packing import packed_dataset, packed_model, place_files
+from narrowcast.inputs.packing import packed_dataset, packed_model
+from narrowcast.inputs.saving import place_files
 from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.tables import JobRow
 from tests.service.processes import free_port

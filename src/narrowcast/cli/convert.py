@@ -8,72 +8,81 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from narrowcast.cli.options import AsJson, Home, resolve_home
+from narrowcast.cli.options import (
+    AsJson,
+    ContextTokens,
+    Home,
+    Model,
+    NewTokens,
+    Out,
+    State,
+    resolve_home,
+)
 from narrowcast.cli.tables import printable
 from narrowcast.errors import SpecError
 from narrowcast.report import Plan
-from narrowcast.spec import describe_faults, parse_spec
+from narrowcast.spec import describe_faults
 from narrowcast.streams import stdout_to_stderr
 
 
 def convert(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file, a zip or hf://OWNER/REPO/FILE.")
-    ],
+    command: typer.Context,
+    model: Model,
     plan: Annotated[
         Path, typer.Option(metavar="FILE", help="A plan as JSON or YAML, or a JSON report.")
     ],
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Samples to calibrate the recipes with.")
     ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option("-o", "--out", metavar="OUT.onnx", help="[default: MODEL.tuned.onnx]"),
-    ] = None,
+    out: Out = None,
     spec: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The batch size, seed and preprocessing.")
     ] = None,
+    context: ContextTokens = None,
+    new_tokens: NewTokens = None,
+    state: State = None,
     tokenizer: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
     preprocessor: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
     home: Home = None,
     as_json: AsJson = False,
 ) -> None:
     """Apply a plan, also to a retrained model of the same structure. There is no verdict."""
-    from narrowcast.api import open_cache, save_files
+    from narrowcast.api import open_cache
     from narrowcast.cli.progress import show_progress
-    from narrowcast.cli.spec_file import read_spec_file
+    from narrowcast.cli.spec_file import build_spec
     from narrowcast.inputs.destinations import check_destination
-    from narrowcast.inputs.sources import Attached, gather_sources
+    from narrowcast.inputs.saving import save_result
+    from narrowcast.inputs.sources import Attached, default_destination, gather_sources
     from narrowcast.pipeline.convert import convert as apply_plan
     from narrowcast.pipeline.job import Job
 
     chosen, options = _read_plan(plan)
-    destination = out or Path(f"{Path(model).stem}.tuned.onnx")
     with (
         tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch,
         stdout_to_stderr(),
         show_progress() as show,
     ):
         sources = gather_sources(model, data, Path(scratch), Attached(tokenizer, preprocessor))
-        check_destination(destination, [*sources.originals, plan])
+        destination = out or default_destination(model, sources)
+        check_destination(destination, [*sources.originals, plan], sources.folder)
         job = Job(
             model=sources.model,
             data=sources.data,
-            spec=parse_spec(options | ({} if spec is None else read_spec_file(spec))),
+            spec=build_spec(spec, command.params, options),
             work_dir=Path(tempfile.mkdtemp(dir=scratch)),
             cache=open_cache(resolve_home(home)),
             on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
         )
         converted = apply_plan(job, chosen)
-        files = [str(file) for file in save_files(converted.files, destination)]
+        files = save_result(converted.root, destination, is_folder=sources.folder is not None)
     if as_json:
-        answer = {"files": files, "lowered_ops": converted.lowered}
+        answer = {"files": list(map(str, files)), "lowered_ops": converted.lowered}
         print(json.dumps(answer | {"relative_l2": converted.distance}))
         return
     print(f"Lowered {converted.lowered} ops. The accuracy is not verified.")
     if converted.distance is not None:
         print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")
-    print(printable(f"Wrote {', '.join(files)}"))
+    print(printable(f"Wrote {', '.join(map(str, files))}"))
 
 
 def _read_plan(path: Path) -> tuple[Plan, dict[str, Any]]:

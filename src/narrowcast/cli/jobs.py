@@ -84,15 +84,18 @@ def cancel(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
 def download(
     job_id: JobId,
     output: Annotated[
-        Path | None, typer.Option("--out", "-o", metavar="OUT.onnx", help="[default: ID.onnx]")
+        Path | None,
+        typer.Option("--out", "-o", metavar="PATH", help="[default: ID.onnx, or the folder ID]"),
     ] = None,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
     """Save a job's tuned model, checked against its hash."""
     with _connect(server) as client:
-        files = [str(file) for file in client.download(job_id, output or f"{job_id}.onnx")]
-    print(json.dumps({"files": files}) if as_json else f"Saved {', '.join(files)}")
+        result = client.job(job_id).result
+        default = job_id if result is not None and result.is_folder else f"{job_id}.onnx"
+        files = [str(file) for file in client.download(job_id, output or default)]
+    print(json.dumps({"files": files}) if as_json else printable(f"Saved {', '.join(files)}"))
 
 
 def _connect(server: str) -> "Client":

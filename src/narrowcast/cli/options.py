@@ -13,6 +13,32 @@ Home = Annotated[
         help="Folder for state and caches. [default: ~/.narrowcast]",
     ),
 ]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX file, a model folder, a zip or hf://OWNER/REPO[/PATH]."
+    ),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        "-o",
+        "--out",
+        metavar="PATH",
+        help="The tuned model or folder. [default: MODEL.tuned.onnx, or FOLDER.tuned]",
+    ),
+]
+ContextTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Tokens in a deployed prompt. [default: the data's median]"),
+]
+NewTokens = Annotated[
+    int | None, typer.Option(metavar="N", help="Tokens in a deployed reply. [default: 64]")
+]
+State = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OUT=IN", help="An output that is fed back. May be repeated."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 

@@ -13,10 +13,12 @@ from narrowcast.spec import Spec, parse_spec
 from narrowcast.wording import did_you_mean
 
 
-def build_spec(file: Path | None, flags: Mapping[str, Any]) -> Spec:
+def build_spec(
+    file: Path | None, flags: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Spec:
     """Flags that were given win over the file. `flags` may hold others, which are passed over."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    options = {} if file is None else read_spec_file(file)
+    given = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    options = dict(defaults or {}) | ({} if file is None else read_spec_file(file))
     options |= {name: given[name] for name in Spec.model_fields if name in given}
     if "=" in given.get("buckets", ""):
         named = (part.partition("=") for part in given["buckets"].split(","))

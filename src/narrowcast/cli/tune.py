@@ -5,7 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from narrowcast.cli.options import AsJson, Home, resolve_home
+from narrowcast.cli.options import (
+    AsJson,
+    ContextTokens,
+    Home,
+    Model,
+    NewTokens,
+    Out,
+    State,
+    resolve_home,
+)
 from narrowcast.goals import GOALS
 from narrowcast.targets import TARGETS
 
@@ -19,17 +28,12 @@ def _switch(name: str, help: str) -> Any:
 
 
 def tune(
-    context: typer.Context,
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file, a zip or hf://OWNER/REPO/FILE.")
-    ],
+    command: typer.Context,
+    model: Model,
     data: Annotated[
         Path | None, _option("PATH", "Samples: a file, folder or zip. [default: generated]")
     ] = None,
-    out: Annotated[
-        Path | None,
-        _option("OUT.onnx", "The tuned model. [default: MODEL.tuned.onnx]", "-o", "--out"),
-    ] = None,
+    out: Out = None,
     report: Annotated[
         list[Path] | None, _option("FILE", "Write the report, as .json or .html. May be repeated.")
     ] = None,
@@ -74,6 +78,9 @@ def tune(
     ] = None,
     batch_size: Annotated[int | None, _option("N", "Of the deployment. [default: 1]")] = None,
     threads: Annotated[int | None, _option("N", "Of the deployment. [default: all cores]")] = None,
+    context: ContextTokens = None,
+    new_tokens: NewTokens = None,
+    state: State = None,
     timeout: Annotated[float | None, _option("SECONDS", "Limit the search's time.")] = None,
     max_trials: Annotated[int | None, _option("N", "Limit the whole-model trials.")] = None,
     seed: Annotated[int | None, _option("N", "Decides the split. [default: 0]")] = None,
@@ -139,7 +146,7 @@ def tune(
         model=model,
         data=data,
         attached=Attached(tokenizer, preprocessor, labels),
-        spec=build_spec(spec, context.params),
+        spec=build_spec(spec, command.params),
         spec_file=spec,
         out=out,
         reports=report or [],

@@ -14,7 +14,7 @@ from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import printable
 from narrowcast.errors import InputError, SpecError
 from narrowcast.inputs.destinations import check_destination
-from narrowcast.inputs.sources import Attached, Sources, gather_sources
+from narrowcast.inputs.sources import Attached, Sources, default_destination, gather_sources
 from narrowcast.report import Report
 from narrowcast.spec import Spec
 from narrowcast.streams import stdout_to_stderr
@@ -44,10 +44,6 @@ class Request:
     as_json: bool
     min_speedup: float | None
 
-    @property
-    def model_destination(self) -> Path:
-        return self.out or Path(f"{Path(self.model).stem}.tuned.onnx")
-
 
 @dataclass(frozen=True)
 class _Done:
@@ -61,10 +57,11 @@ def run_tune(request: Request) -> int:
     _check_flags(request)
     with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch, stdout_to_stderr():
         sources = gather_sources(request.model, request.data, Path(scratch), request.attached)
-        _check_destinations(request, sources)
+        destination = request.out or default_destination(request.model, sources)
+        _check_destinations(request, sources, destination)
         with show_progress() as show:
             run = _run_here if request.remote.url is None else _run_on_server
-            done = run(request, sources, show)
+            done = run(request, sources, destination, show)
     files = [*done.files, *_write_evidence(request, done.report)]
     shortfall = _shortfall(done.report, request.min_speedup)
     passed = done.report.accepted and shortfall is None
@@ -91,16 +88,18 @@ def _check_flags(request: Request) -> None:
         raise SpecError(f"--output names one of the model's outputs: to write {output}, use -o")
 
 
-def _check_destinations(request: Request, sources: Sources) -> None:
+def _check_destinations(request: Request, sources: Sources, destination: Path) -> None:
     inputs = [*sources.originals, *filter(None, [request.spec_file])]
-    paths = [request.model_destination, *request.reports, *filter(None, [request.plan])]
-    for position, path in enumerate(paths):
+    check_destination(destination, inputs, sources.folder)
+    taken = [destination, *(destination / name for name in sources.folder or ())]
+    for path in [*request.reports, *filter(None, [request.plan])]:
         check_destination(path, inputs)
-        if path.resolve() in [earlier.resolve() for earlier in paths[:position]]:
+        if path.resolve() in map(Path.resolve, taken):
             raise InputError(f"{path} is named for two results: give each its own file")
+        taken.append(path)
 
 
-def _run_here(request: Request, sources: Sources, show: Show) -> _Done:
+def _run_here(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
     result = api.tune(
         sources.model,
         sources.data,
@@ -108,16 +107,16 @@ def _run_here(request: Request, sources: Sources, show: Show) -> _Done:
         on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
         **request.spec.model_dump(exclude_unset=True),
     )
-    return _Done(result.report, result.save(request.model_destination))
+    return _Done(result.report, result.save(destination))
 
 
-def _run_on_server(request: Request, sources: Sources, show: Show) -> _Done:
+def _run_on_server(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
     from narrowcast.client import Client, OnBytes
 
     def transfer(stage: str, name: str) -> OnBytes:
         return lambda done, total: show(stage, done / max(total, 1), name)
 
-    remote, destination = request.remote, request.model_destination
+    remote = request.remote
     with Client(remote.url or "") as client:
         model = client.upload_model(sources.model, on_progress=transfer("upload", "the model"))
         dataset_id = None

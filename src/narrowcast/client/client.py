@@ -31,7 +31,9 @@ from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file
 from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.inputs import hub
-from narrowcast.inputs.packing import packed_dataset, packed_model, place_files
+from narrowcast.inputs.destinations import check_destination
+from narrowcast.inputs.packing import packed_dataset, packed_model
+from narrowcast.inputs.saving import place_files, place_result, staging_folder
 from narrowcast.report import Report, Trial
 from narrowcast.spec import Spec, describe_faults
 
@@ -56,13 +58,15 @@ class Client:
         self._connection = Connection(url, key.strip(), retry_seconds)
 
     def upload_model(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredModel:
-        """Upload a model with its external data, unless the server has it already.
+        """Upload a model with its external data, or a model folder, unless the server has it.
 
-        An `hf://OWNER/REPO/FILE` address is downloaded here first: the server fetches nothing.
+        An `hf://` address is downloaded here first: the server fetches nothing.
         """
-        local = hub.fetch_model(str(path)) if hub.is_hub_address(path) else Path(path)
-        with packed_model(local) as file:
-            return _parse(StoredModel, self._upload("/v1/models", file, on_progress))
+        with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
+            is_remote = hub.is_hub_address(path)
+            local = hub.fetch_model(str(path), Path(scratch)) if is_remote else Path(path)
+            with packed_model(local) as file:
+                return _parse(StoredModel, self._upload("/v1/models", file, on_progress))
 
     def upload_dataset(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredDataset:
         """Upload a file or a folder, unless the server has it already."""
@@ -155,21 +159,20 @@ class Client:
     ) -> list[Path]:
         """Save the tuned model, checked against its hash, and return the files written.
 
-        A result of several files is unpacked beside `destination`, unless that ends in `.zip`.
+        A model folder is written as the folder `destination`, and another result of several files
+        beside it. If `destination` ends in `.zip`, either stays one zip.
         """
         job, destination = self.job(job_id), Path(destination)
-        if job.result is None:
+        if (result := job.result) is None:
             raise InputError(f"job {job.id} has status {job.status}, so it has no model")
-        with _staging_folder(destination) as staging:
-            files = [Path(staging, "download")]
-            self._download(job.id, job.result, files[0], on_progress)
-            if job.result.format == "zip" and destination.suffix.lower() != ".zip":
-                folder = Path(staging, "files")
-                names = unpack_zip(
-                    files[0], folder, name="the result", limits=DEFAULT_LIMITS, error=InputError
-                )
-                files = [folder / name for name in names]
-            return place_files(files, destination)
+        check_destination(destination, [], {} if result.is_folder else None)
+        with staging_folder(destination) as staging:
+            file, unpacked = staging / "download", staging / "files"
+            self._download(job.id, result, file, on_progress)
+            if result.format != "zip" or destination.suffix.lower() == ".zip":
+                return place_files([file], destination)
+            unpack_zip(file, unpacked, name="the result", limits=DEFAULT_LIMITS, error=InputError)
+            return place_result(unpacked, destination, is_folder=result.is_folder)
 
     def close(self) -> None:
         self._connection.close()
@@ -264,14 +267,3 @@ def _raise_unless_succeeded(job: JobState) -> None:
     if job.status == "failed":
         kind = {"bad_input": InputError, "device": DeviceError}.get(job.error_code or "")
         raise (kind or ServerError)(f"job {job.id} failed: {job.error}")
-
-
-def _staging_folder(destination: Path) -> tempfile.TemporaryDirectory[str]:
-    """Beside the destination, so that a finished download appears there in one step."""
-    if destination.is_dir():
-        raise InputError(f"{destination} is a folder: name the file to write")
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=destination.parent)
-    except OSError as error:
-        raise InputError(f"cannot write {destination}: {error.strerror}") from None

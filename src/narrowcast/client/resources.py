@@ -89,6 +89,7 @@ class JobResult(_Resource):
     size_ratio: float
     emulated: bool
     format: Literal["onnx", "zip"] = Field(description="Of the download")
+    is_folder: bool = Field(False, description="The zip is a model folder, with its configs")
     sha256: str = Field(description="Of the download")
     size_bytes: int = Field(description="Of the download")
 

@@ -1,6 +1,5 @@
 """Lists a dataset's files, whether it came as one file, a folder or a zip."""
 
-import os
 import re
 import tempfile
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
-from narrowcast.files.archive import is_clutter, open_zip, unpack_zip
+from narrowcast.files.archive import open_zip, unpack_zip, walk
 from narrowcast.files.limits import Limits
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -90,21 +89,6 @@ def _unpack_beside(archive: File, others: list[File], work_dir: Path, limits: Li
     sniff.read_head(archive.path, archive.name, DataError)
     members = unpack_zip(archive.path, root, name=archive.name, limits=left, error=DataError)
     return [_file(root / member, archive.stem / member) for member in members]
-
-
-def walk(folder: Path) -> list[PurePosixPath]:
-    """The files under a folder, through links, without the clutter."""
-    members = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        above = {ancestor.resolve() for ancestor in (here, *here.parents)}
-        folders[:] = [
-            name
-            for name in folders
-            if not is_clutter(PurePosixPath(name)) and (here / name).resolve() not in above
-        ]
-        members += [PurePosixPath((here / name).relative_to(folder).as_posix()) for name in names]
-    return sorted(member for member in members if not is_clutter(member))
 
 
 def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:

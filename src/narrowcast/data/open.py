@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from narrowcast.data.dataset import Dataset
-from narrowcast.data.files import list_files, walk
+from narrowcast.data.files import list_files
 from narrowcast.data.fit import check_sample_count, fit_dataset
 from narrowcast.data.formats import read_format
 from narrowcast.data.formats.base import Format
 from narrowcast.data.generated import GeneratedDataset
+from narrowcast.files.archive import walk
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.signature import ModelInfo

@@ -1,7 +1,8 @@
-"""Unpacks zips from strangers: within limits, and never outside the destination."""
+"""Lists folders, and unpacks strangers' zips within limits and inside the destination."""
 
 import errno
 import lzma
+import os
 import shutil
 import stat
 import zipfile
@@ -22,6 +23,21 @@ _BAD_NAMES = {errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG}
 def is_clutter(name: PurePosixPath) -> bool:
     """Hidden files, and what file managers leave behind."""
     return any(part.startswith(".") or part.casefold() in _CLUTTER for part in name.parts)
+
+
+def walk(folder: Path) -> list[PurePosixPath]:
+    """The files under a folder, through links, without the clutter."""
+    members = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        above = {ancestor.resolve() for ancestor in (here, *here.parents)}
+        folders[:] = [
+            name
+            for name in folders
+            if not is_clutter(PurePosixPath(name)) and (here / name).resolve() not in above
+        ]
+        members += [PurePosixPath((here / name).relative_to(folder).as_posix()) for name in names]
+    return sorted(member for member in members if not is_clutter(member))
 
 
 def inside(name: str) -> PurePosixPath | None:

@@ -8,18 +8,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from narrowcast.errors import ModelError
+from narrowcast.files.sniff import read_head
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.spec import describe_faults
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
-_GENERATION, _PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
+GENERATION, _PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
 _SETTING_TYPES = (bool, int, float, str)
 
 
 def read_config(companions: Mapping[str, Path]) -> ModelConfig:
     model, genai, generation, preprocessor = (
-        _read(companions, name) for name in (CONFIG, GENAI_CONFIG, _GENERATION, _PREPROCESSOR)
+        read_object(companions[name], name) if name in companions else {}
+        for name in (CONFIG, GENAI_CONFIG, GENERATION, _PREPROCESSOR)
     )
     try:
         genai = genai.get("model", {})
@@ -44,13 +46,17 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
         ) from None
 
 
-def _read(companions: Mapping[str, Path], name: str) -> dict[str, Any]:
+def read_object(path: Path, name: str) -> dict[str, Any]:
+    read_head(path, name, ModelError)
     try:
-        return dict(json.loads(companions[name].read_bytes())) if name in companions else {}
-    except (TypeError, ValueError):
-        raise ModelError(
-            f"{name} is not a JSON object: give the file that was exported with the model"
-        ) from None
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        fault = f"is not valid JSON ({error})"
+    else:
+        if isinstance(content, dict):
+            return content
+        fault = "is not a JSON object"
+    raise ModelError(f"{name} {fault}: give the file that was exported with the model")
 
 
 def _decoder_prompt(known: Mapping[str, Any], model: Mapping[str, Any]) -> list[int | None]:

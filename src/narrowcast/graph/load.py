@@ -1,9 +1,12 @@
-"""Read a user's model file, or zip of models, into the IR."""
+"""Read a user's model file, folder or zip into the IR."""
 
+import hashlib
 import mmap
+import os
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 import onnx
@@ -15,13 +18,15 @@ from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
+from narrowcast.graph.config import CONFIG, GENAI_CONFIG
+from narrowcast.graph.folder import ModelFolder, list_folder, zipped_folder
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
+from narrowcast.graph.selection import EXPORT, Name, by_base_name, is_graph, select_files
 from narrowcast.graph.stored_tensors import check_tensors, external_extents
 from narrowcast.graph.structure import check_structure
 from narrowcast.wording import quoted
 
 PROTOBUF_LIMIT = 2**31
-_EXPORT = "export the model to ONNX first, for instance with `torch.onnx.export` or `optimum-cli`"
 _FOREIGN_ZIPS = {
     "data.pkl": "a PyTorch checkpoint",
     "model.weights.h5": "a Keras model",
@@ -38,39 +43,34 @@ class ModelSet:
     hidden: see `ir_gaps.restore_map_types`."""
     paths: dict[str, Path]
     """These are the models' files on disk, each with its external data beside it."""
+    data: dict[str, list[str]]
+    """These are the locations of each model's external data files."""
     size_bytes: int
     sha256: str
     """This is the digest of the only file, or else of all the files' names and contents."""
-    companions: dict[str, Path]
+    companions: dict[str, Path] = field(default_factory=dict)
     """These are a model folder's other files, such as configs and the tokenizer, by name."""
+    folder: ModelFolder | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def load_models(
     path: Path, work_dir: Path, *, limits: Limits = DEFAULT_LIMITS, filename: str | None = None
 ) -> ModelSet:
     """Load and validate what `path` holds. The result reads from `work_dir` while it is in use."""
-    models, paths = {}, {}
-    files: dict[Path, str] = {}
-    sources = _find_models(path.absolute(), filename or path.name, work_dir, limits)
-    for source, shown in sources.items():
-        name = source.name if source.suffix.lower() == ".onnx" else "model.onnx"
-        if name in models:
-            raise ModelError(f'the zip holds two models named "{name}": rename one')
-        proto = _parse(source, shown)
-        data = check_tensors(proto, source, shown, limits)
-        files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
-        paths[name] = _without_links(source, data, work_dir)
-        hide_map_types(proto)
-        densify_initializers(proto, shown, limits)
-        models[name] = _deserialize(proto, paths[name].parent, shown)
-    alone = len(files) == 1
-    return ModelSet(
-        models=models,
-        paths=paths,
-        size_bytes=sum(file.stat().st_size for file in files),
-        sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
-        companions={f.name: f for f in path.absolute().glob("*") if f.is_file() and f not in files},
-    )
+    path, name = path.absolute(), filename or path.name
+    if path.is_dir():
+        return _load_folder(list_folder(path), filename or str(path), work_dir, limits)
+    if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
+        return _load_files({path: name}, work_dir, limits)
+    unpacked = _new_folder(work_dir)
+    members = unpack_zip(path, unpacked, name=name, limits=limits, error=ModelError)
+    if (top := zipped_folder(path, name, limits)) is not None:
+        listed = {member.relative_to(top): unpacked / member for member in members}
+        return _load_folder(listed, name, work_dir, limits)
+    if not (sources := {unpacked / member: str(member) for member in members if is_graph(member)}):
+        raise ModelError(_explain_zip(name, members))
+    return _load_files(sources, work_dir, limits)
 
 
 def external_data_locations(path: Path) -> list[str]:
@@ -81,26 +81,71 @@ def external_data_locations(path: Path) -> list[str]:
         return []
 
 
-def _find_models(path: Path, name: str, work_dir: Path, limits: Limits) -> dict[Path, str]:
-    """Map the path of each model to the name that error messages use for it."""
-    if path.is_dir():
-        if not (found := sorted(path.glob("*.onnx"))):
-            raise ModelError(f"{path} is a folder with no .onnx file in it: {_EXPORT}")
-        return {file: file.name for file in found}
-    if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
-        return {path: name}
-    folder = _new_folder(work_dir)
-    members = unpack_zip(path, folder, name=name, limits=limits, error=ModelError)
-    models = {folder / m: str(m) for m in members if m.suffix.lower() == ".onnx"}
-    if not models:
-        raise ModelError(_explain_zip(name, members))
-    return models
+def _load_files(sources: Mapping[Path, str], work_dir: Path, limits: Limits) -> ModelSet:
+    """`sources` maps the path of each model to the name that error messages use for it."""
+    models, paths, locations = {}, {}, {}
+    files: dict[Path, str] = {}
+    for source, shown in sources.items():
+        name = source.name if is_graph(source) else "model.onnx"
+        if name in models:
+            raise ModelError(f'the zip holds two models named "{name}": rename one')
+        proto = _parse(source, shown)
+        data = check_tensors(proto, source, shown, limits)
+        files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
+        paths[name], locations[name] = _without_links(source, data, work_dir), list(data)
+        hide_map_types(proto)
+        densify_initializers(proto, shown, limits)
+        models[name] = _deserialize(proto, paths[name].parent, shown)
+    alone = len(files) == 1
+    return ModelSet(
+        models=models,
+        paths=paths,
+        data=locations,
+        size_bytes=sum(file.stat().st_size for file in files),
+        sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
+    )
+
+
+def _load_folder(
+    listed: Mapping[Name, Path], shown: str, work_dir: Path, limits: Limits
+) -> ModelSet:
+    selection = select_files(listed, listed.__getitem__, shown)
+    loaded = _load_files({listed[name]: str(name) for name in selection.graphs}, work_dir, limits)
+    graphs = dict(zip(loaded.models, selection.graphs, strict=True))
+    data = {graphs[name].parent / part for name, parts in loaded.data.items() for part in parts}
+    companions = {name: listed[name] for name in selection.companions if name not in data}
+    for name, file in companions.items():
+        if not (file.is_file() and os.access(file, os.R_OK)):
+            raise ModelError(f"{name} in {shown} cannot be read: restore the file, or remove it")
+    near = by_base_name(companions, selection.graphs[0].parent)
+    _check_configured(loaded.models, near.keys(), shown)
+    notes = selection.notes
+    if left_out := [name for name in selection.left_out if name not in data]:
+        notes = [*notes, f"The result leaves out other builds and weights: {quoted(left_out)}."]
+    digests = loaded.sha256 + hash_files({str(name): file for name, file in companions.items()})
+    return replace(
+        loaded,
+        sha256=hashlib.sha256(digests.encode()).hexdigest(),
+        companions={base: companions[name] for base, name in near.items()},
+        folder=ModelFolder(graphs, loaded.data, companions),
+        notes=notes,
+    )
+
+
+def _check_configured(models: Mapping[str, ir.Model], files: Collection[str], shown: str) -> None:
+    inputs = (value.name or "" for model in models.values() for value in model.graph.inputs)
+    generates = any(name.startswith(("past_key_values", "encoder_hidden")) for name in inputs)
+    if generates and CONFIG not in files and GENAI_CONFIG not in files:
+        raise ModelError(
+            f"{shown} holds a model that generates text, but neither {CONFIG} nor {GENAI_CONFIG}: "
+            "add the file that was exported with it"
+        )
 
 
 def _explain_zip(name: str, members: list[PurePosixPath]) -> str:
     for member in members:
         if kind := _FOREIGN_ZIPS.get(member.name):
-            return f"{name} is not an ONNX model but {kind}: {_EXPORT}"
+            return f"{name} is not an ONNX model but {kind}: {EXPORT}"
     if members and all(member.suffix in (".npy", ".npz") for member in members):
         return f"{name} is not an ONNX model but NumPy arrays: give it as the data"
     return f"{name} is a zip with no .onnx file in it, only {quoted(members)}: add the ONNX model"
@@ -124,7 +169,7 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
         return proto
     kind = sniff.looks_like(head) or ("a text file" if sniff.is_text(head) else None)
     if kind is not None:
-        remedy = _EXPORT if kind in (sniff.PICKLE, sniff.SAFETENSORS) else "give the .onnx file"
+        remedy = EXPORT if kind in (sniff.PICKLE, sniff.SAFETENSORS) else "give the .onnx file"
         raise ModelError(f"{name} is not an ONNX model; it looks like {kind}: {remedy}")
     if size >= PROTOBUF_LIMIT:
         raise ModelError(
@@ -136,7 +181,7 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
             f"{name} starts like an ONNX model but is truncated or damaged ({size:,} bytes): "
             "download or export it again"
         )
-    raise ModelError(f"{name} is not an ONNX model: {_EXPORT}")
+    raise ModelError(f"{name} is not an ONNX model: {EXPORT}")
 
 
 def _without_links(model: Path, data: dict[str, Path], work_dir: Path) -> Path:

@@ -35,12 +35,13 @@ def save_final(
     path: Path,
     original_names: Mapping[str, str],
     *,
+    data_name: str | None = None,
     limit: int = SINGLE_FILE_LIMIT,
 ) -> list[Path]:
-    """Write one self-contained file, or two if the model is too large. This changes `model`."""
+    """Write one file, or two if the model is too large or has a `data_name`. It changes `model`."""
     _restore_names(model, original_names)
-    if save_draft(model, path) > limit:
-        data = path.with_name(f"{path.name}.data")
+    if data_name or save_draft(model, path) > limit:
+        data = path.with_name(data_name or f"{path.name}.data")
         _move_weights(model, data)
         save_draft(model, path)
         return [path, data]

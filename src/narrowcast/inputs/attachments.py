@@ -1,18 +1,18 @@
 """Puts a dataset and the files that explain it into one folder, which can then travel whole."""
 
 import json
-import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from narrowcast.data.files import IMAGE_SUFFIXES, lone_suffix, walk
+from narrowcast.data.files import IMAGE_SUFFIXES, lone_suffix
 from narrowcast.data.settings import CLASS_LIST, IMAGE_SETTINGS, MODEL_SETTINGS, TOKENIZER
 from narrowcast.data.tables.sources import TABLE_SUFFIXES
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
-from narrowcast.files.archive import is_clutter
+from narrowcast.files.archive import is_clutter, walk
 from narrowcast.files.limits import DEFAULT_LIMITS
+from narrowcast.inputs.packing import link_or_copy
 
 
 class Bundle:
@@ -69,12 +69,12 @@ class Bundle:
         name = self._data.resolve().name if self._data.is_dir() else self._data.name
         folder = scratch / "bundle" / (PurePosixPath(name).stem.lstrip(".") or "data")
         folder.mkdir(parents=True)
-        _link(self._data, folder / f"{folder.name}{self._suffix}")
+        link_or_copy(self._data, folder / f"{folder.name}{self._suffix}")
         for role, file in self._files.items():
             if role == MODEL_SETTINGS:  # the rest of it need not leave this machine
                 (folder / role).write_text(json.dumps({"id2label": _classes(file)}))
             elif not (folder / role).exists():
-                _link(file, folder / role)
+                link_or_copy(file, folder / role)
         return folder
 
 
@@ -102,10 +102,3 @@ def _classes(config: Path) -> Mapping[str, str] | None:
     except (OSError, ValueError):  # a file of that name may belong to anything
         return None
     return content.get("id2label") if isinstance(content, dict) else None
-
-
-def _link(source: Path, link: Path) -> None:
-    try:
-        link.symlink_to(source.absolute(), target_is_directory=source.is_dir())
-    except OSError:  # Windows allows links only to some users
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)

@@ -1,17 +1,21 @@
-"""Downloads `hf://OWNER/REPO[@REVISION]/FILE` from the Hugging Face Hub. No server calls this."""
+"""Downloads `hf://OWNER/REPO[@REVISION][/PATH]` from the Hugging Face Hub. No server calls this."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import InputError
-from narrowcast.files.archive import inside
+from narrowcast.files.archive import inside, is_clutter
+from narrowcast.graph.selection import ROOT, Name, with_root_configs
+from narrowcast.inputs.folders import gather_folder
+from narrowcast.inputs.packing import link_or_copy
 from narrowcast.wording import excerpt
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/(.+)")
+_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class _Address:
     repo: str
     revision: str | None
     file: PurePosixPath
+    """This is a file or a folder of the repository."""
 
 
 def is_hub_address(source: object) -> bool:
@@ -27,14 +32,21 @@ def is_hub_address(source: object) -> bool:
 
 def fetch_file(address: str) -> Path:
     """The file in the Hub's local cache. `HF_TOKEN` opens a private repository."""
-    return _download(_parse(address))
+    file = _parse(address)
+    if file.file == ROOT:
+        raise InputError(f"{address} does not name a file on the Hub: write hf://OWNER/REPO/FILE")
+    return _download(file)
 
 
-def fetch_model(address: str) -> Path:
-    """Like `fetch_file`, with the model's external data beside it."""
+def fetch_model(address: str, scratch: Path) -> Path:
+    """A file with its external data beside it, or a folder in `scratch` of links to the cache."""
     from narrowcast.graph.load import external_data_locations
 
     model = _parse(address)
+    if model.file.suffix.lower() not in (".onnx", ".zip"):
+        names = _list_files(model)
+        if model.file not in names:
+            return _fetch_folder(model, with_root_configs(names, model.file), address, scratch)
     path = _download(model)
     for location in external_data_locations(path):
         _download(replace(model, file=model.file.parent / location))
@@ -51,25 +63,53 @@ def fetch_beside(address: str, names: Iterable[str]) -> None:
                 break
 
 
+def _fetch_folder(model: _Address, names: Mapping[Name, Name], shown: str, scratch: Path) -> Path:
+    if not names:
+        raise InputError(f"{model.repo} has no file or folder {model.file}: check the name")
+    fetch = functools.cache(lambda name: _download(replace(model, file=names[name])))
+    needed, folder = gather_folder(names, fetch, shown), scratch / "hub" / Name(model.repo).name
+    for name in [*needed.files, *needed.left_out]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in needed.files:
+            link_or_copy(needed.files[name], folder / name)
+        else:
+            (folder / name).touch()
+    return folder
+
+
 def _parse(address: str) -> _Address:
     match = _ADDRESS.fullmatch(address)
-    file = match and inside(match[3])
-    if match is None or file is None:
+    file = match and (inside(match[3]) if match[3] else ROOT)
+    if match is None or file is None or inside(match[1]) is None:
         raise InputError(
-            f"{address} does not name a file on the Hub: write hf://OWNER/REPO/FILE, such as "
-            "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+            f"{address} is not an address on the Hub: write hf://OWNER/REPO[/FOLDER] or "
+            "hf://OWNER/REPO/FILE, such as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
     return _Address(match[1], match[2], file)
+
+
+def _list_files(address: _Address) -> list[Name]:
+    import huggingface_hub
+
+    with _explained(f"list the files of {address.repo}"):
+        listed = huggingface_hub.list_repo_files(address.repo, revision=address.revision)
+    return [name for name in map(inside, listed) if name and not is_clutter(name)]
 
 
 def _download(address: _Address) -> Path:
     import huggingface_hub
 
     repo, file = address.repo, str(address.file)
-    try:
+    with _explained(f"download {file} from {repo}"):
         return Path(str(huggingface_hub.hf_hub_download(repo, file, revision=address.revision)))
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the library's errors have no common root
         raise InputError(
-            f"cannot download {file} from {repo} ({excerpt(str(error), 100)}): check the name and "
-            "the network, and set HF_TOKEN for a private repository"
+            f"cannot {action} ({excerpt(str(error), 100)}): check the name and the network, and "
+            "set HF_TOKEN for a private repository"
         ) from None

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from narrowcast.errors import DataError, ModelError
+from narrowcast.files import sniff
+from narrowcast.files.archive import unpack_zip
+from narrowcast.files.limits import DEFAULT_LIMITS
+from narrowcast.graph.folder import zipped_folder
+from narrowcast.graph.selection import GRAPH_FOLDER, Name
 from narrowcast.inputs import hub
+from narrowcast.inputs.folders import read_folder
 
 if TYPE_CHECKING:
     import onnx
@@ -26,6 +32,8 @@ class Sources:
     data: Path | None
     originals: tuple[Path, ...]
     """The user's own files, which no result may replace."""
+    folder: Mapping[Name, Path] | None = None
+    """For a model folder, these are the files that its result will have."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +52,50 @@ def gather_sources(
     attached = attached or Attached()
     if data is None and attached != Attached():
         raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")
-    model_path = _model_file(model, scratch)
+    given = _model_file(model, scratch)
+    model_path = _unpacked_if_folder(given, scratch)
+    folder = read_folder(model_path).files if model_path.is_dir() else None
+    originals = [given, *(folder or {}).values()]
     if data is None:
-        return Sources(model_path, None, (model_path.absolute(),))
+        return Sources(model_path, None, tuple(map(Path.absolute, originals)), folder)
     data_path = _data_file(data, scratch)
     bundle = _bundle(data_path, attached)
+    for place in dict.fromkeys(file.parent for file in _own_settings(folder or {})):
+        bundle.look_in(place)
     bundle.look_in(data_path.parent)
-    if hub.is_hub_address(model):
-        hub.fetch_beside(str(model), bundle.lacking())
-    bundle.look_in(model_path.parent)
-    if model_path.parent.name == "onnx":  # as repositories on the Hub are laid out
-        bundle.look_in(model_path.parent.parent)
-    originals = tuple(path.absolute() for path in (model_path, data_path, *bundle.files))
-    return Sources(model_path, bundle.assemble(scratch), originals)
+    if folder is None:
+        if hub.is_hub_address(model):
+            hub.fetch_beside(str(model), bundle.lacking())
+        bundle.look_in(model_path.parent)
+        if model_path.parent.name == GRAPH_FOLDER.name:
+            bundle.look_in(model_path.parent.parent)
+    originals += [data_path, *bundle.files]
+    data_path = bundle.assemble(scratch)
+    return Sources(model_path, data_path, tuple(map(Path.absolute, originals)), folder)
+
+
+def default_destination(model: str, sources: Sources) -> Path:
+    if sources.folder is None:
+        return Path(f"{Path(model).stem}.tuned.onnx")
+    is_zip = model.lower().endswith(".zip")
+    return Path(f"{Path(model).stem if is_zip else sources.model.resolve().name}.tuned")
+
+
+def _own_settings(folder: Mapping[Name, Path]) -> list[Path]:
+    return [
+        folder[name] for home in (GRAPH_FOLDER, Name()) for name in folder if name.parent == home
+    ]
+
+
+def _unpacked_if_folder(model: Path, scratch: Path) -> Path:
+    """The destination is checked against a folder's files, and a server is sent only some."""
+    if not model.is_file() or not sniff.is_zip(sniff.read_head(model, model.name, ModelError)):
+        return model
+    if (top := zipped_folder(model, model.name, DEFAULT_LIMITS)) is None:
+        return model
+    unpacked = scratch / "unpacked" / model.stem
+    unpack_zip(model, unpacked, name=model.name, limits=DEFAULT_LIMITS, error=ModelError)
+    return unpacked / top
 
 
 def _bundle(data: Path, attached: Attached) -> "Bundle":
@@ -78,7 +117,7 @@ def _local_file(source: StrPath) -> Path:
 
 def _model_file(model: ModelSource, scratch: Path) -> Path:
     if hub.is_hub_address(model):
-        return hub.fetch_model(str(model))
+        return hub.fetch_model(str(model), scratch)
     if isinstance(model, str | os.PathLike):
         return Path(model).expanduser()
     import onnx

@@ -28,7 +28,8 @@ _CHECKED_SAMPLES = 32
 
 @dataclass(frozen=True)
 class Converted:
-    files: tuple[Path, ...]
+    root: Path
+    """This folder holds the result and nothing else."""
     lowered: int
     distance: float | None
     """This is the relative L2 distance from fp32 on a few samples, or None without data."""
@@ -51,8 +52,9 @@ def convert(job: Job, plan: Plan) -> Converted:
         harness.clock.enter("verify", "converting")
         choices = [_choose(op, named, context) for op, named in wanted.items()]
         distance = _check(harness, scorer, choices, context)
-        files = deliver(context, choices, job.work_dir, lower_io=plan.lower_io).everything
-    return Converted(files, len(choices), None if harness.split.dataset.generated else distance)
+        folder = prepared.folder
+        root = deliver(context, choices, job.work_dir, lower_io=plan.lower_io, folder=folder).root
+    return Converted(root, len(choices), None if harness.split.dataset.generated else distance)
 
 
 def _read(plan: Plan, context: Context) -> dict[Op, list[Recipe]]:

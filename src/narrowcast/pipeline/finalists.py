@@ -24,7 +24,13 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
     findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
     while True:
         choices = candidate.solution.choices
-        delivery = deliver(trials.context, choices, job.work_dir, lower_io=job.spec.lower_io)
+        delivery = deliver(
+            trials.context,
+            choices,
+            job.work_dir,
+            lower_io=job.spec.lower_io,
+            folder=prepared.folder,
+        )
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(trials.build(choices) if use_draft else delivery.files).load()

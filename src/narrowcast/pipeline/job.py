@@ -17,7 +17,7 @@ def _ignore(event: object) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: Path
-    """This is an ONNX file (external data beside it) or a zip, recognised by its content."""
+    """This is an ONNX file (external data beside it), a zip or a model folder."""
     data: Path | None
     spec: Spec
     work_dir: Path
@@ -35,5 +35,8 @@ class Job:
 class Outcome:
     report: Report
     files: tuple[Path, ...]
-    """The files are in one folder under `work_dir`: a self-contained model, a model followed by
-    its external data, or a set of models. More than one file travels as a zip."""
+    """These are the models, each followed by any external data."""
+    root: Path
+    """This folder under `work_dir` holds the result. More than one file travels as a zip."""
+    is_folder: bool
+    """The model was a folder, which `root` reproduces with its configs and tokenizer."""

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from narrowcast.data.buckets import make_buckets
 from narrowcast.data.open import fingerprint, open_dataset, read_source
 from narrowcast.data.split import split_samples
+from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import load_models
 from narrowcast.graph.network import Network
@@ -58,6 +59,7 @@ class Prepared:
     provenance: Provenance
     notes: list[str]
     resources: ExitStack
+    folder: ModelFolder | None
 
 
 @contextmanager
@@ -91,7 +93,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     facts = hashes, options, split.groups, origin.environment.model_dump(), rewrites
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     harness = Harness(runtime, workload, split, requirements, clock, store, job.work_dir)
-    notes = [*workload.notes, *dataset.notes, *notes]
+    notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
     context = Context(
         network=network,
         ops=list_ops(network, absorb=runtime.target.int8.integer_regions),
@@ -106,7 +108,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
         resources.callback(store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
-        yield Prepared(harness, context, original, rules, origin, notes, resources)
+        yield Prepared(harness, context, original, rules, origin, notes, resources, loaded.folder)
 
 
 def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:

@@ -45,12 +45,12 @@ def run_tune(job: Job) -> Outcome:
             confirm_finalist(job, prepared, trials, findings)
 
         harness.clock.enter("confirm", "writing the report")
-        delivery = findings.delivery or deliver_original(original, job.work_dir)
+        delivery = findings.delivery or deliver_original(original, job.work_dir, prepared.folder)
         tuned = delivery.files.size
         size = Size(fp32_bytes=original.size, tuned_bytes=tuned, ratio=tuned / original.size)
         report = build_report(findings, prepared.provenance, harness, prepared.context, size)
         harness.clock.advance(1, "done")
-        return Outcome(report, delivery.everything)
+        return Outcome(report, delivery.everything, delivery.root, prepared.folder is not None)
 
 
 def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:

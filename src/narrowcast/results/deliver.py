@@ -1,11 +1,13 @@
 """Write the files that the user gets."""
 
+import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from narrowcast.graph.casts import lower_interface
+from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.runner import ModelFiles
@@ -17,33 +19,66 @@ from narrowcast.recipes.lowering import Choice, lower_models
 class Delivery:
     files: ModelFiles
     everything: tuple[Path, ...]
-    """These are all the files written: the models and their external data."""
+    """These are the models and their external data."""
+    root: Path
+    """This folder holds the result and nothing else. A model folder's other files are in it."""
     lowered_io: list[str] = field(default_factory=list)
 
 
 def deliver(
-    context: Context, choices: Sequence[Choice], work_dir: Path, *, lower_io: bool
+    context: Context,
+    choices: Sequence[Choice],
+    work_dir: Path,
+    *,
+    lower_io: bool,
+    folder: ModelFolder | None = None,
 ) -> Delivery:
-    folder, names = _new_folder(work_dir), context.network.original_names
-    written, lowered = [], []
+    root, paths = _lay_out(context.network.models, work_dir, folder)
+    written, lowered, names = [], [], context.network.original_names
     for name, model in lower_models(choices, context).items():
         if lower_io:
             lowered += [names.get(value, value) for value in lower_interface(model)]
             drop_unused(model)
-        written += save_final(model, folder / name, names)
-    return _delivery({name: folder / name for name in context.network.models}, written, lowered)
+        data_name = None if folder is None else folder.data_name(name)
+        written += save_final(model, paths[name], names, data_name=data_name)
+    return _delivery(root, paths, written, lowered)
 
 
-def deliver_original(original: ModelFiles, work_dir: Path) -> Delivery:
-    folder = _new_folder(work_dir)
-    written = [f for name, path in original.paths.items() for f in save_copy(path, folder / name)]
-    return _delivery({name: folder / name for name in original.paths}, written, [])
+def deliver_original(
+    original: ModelFiles, work_dir: Path, folder: ModelFolder | None = None
+) -> Delivery:
+    root, paths = _lay_out(original.paths, work_dir, folder)
+    written = []
+    for name, source in original.paths.items():
+        if folder is None:
+            written += save_copy(source, paths[name])
+            continue
+        written.append(_copy(source, paths[name]))
+        written += [_copy(source.parent / f, paths[name].parent / f) for f in folder.data[name]]
+    return _delivery(root, paths, list(dict.fromkeys(written)), [])
 
 
-def _delivery(paths: dict[str, Path], written: list[Path], lowered: list[str]) -> Delivery:
+def _lay_out(
+    members: Iterable[str], work_dir: Path, folder: ModelFolder | None
+) -> tuple[Path, dict[str, Path]]:
+    """Start a result with the folder's companions. Return it, and the path of each member."""
+    root = Path(tempfile.mkdtemp(prefix="result-", dir=work_dir))
+    if folder is None:
+        return root, {name: root / name for name in members}
+    for name, file in folder.companions.items():
+        _copy(file, root / name)
+    for place in folder.graphs.values():
+        (root / place).parent.mkdir(parents=True, exist_ok=True)
+    return root, {name: root / folder.graphs[name] for name in members}
+
+
+def _copy(source: Path, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copyfile(source, path)
+
+
+def _delivery(
+    root: Path, paths: dict[str, Path], written: list[Path], lowered: list[str]
+) -> Delivery:
     size = sum(path.stat().st_size for path in written)
-    return Delivery(ModelFiles(paths, size), tuple(written), lowered)
-
-
-def _new_folder(work_dir: Path) -> Path:
-    return Path(tempfile.mkdtemp(prefix="result-", dir=work_dir))
+    return Delivery(ModelFiles(paths, size), tuple(written), root, lowered)

@@ -1,0 +1,175 @@
+"""Choose the graphs of a model folder, by one rule for a directory, a zip and the Hub.
+
+The rule reads only the files' names and the configs, so what it leaves out is never downloaded.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from narrowcast.errors import ModelError
+from narrowcast.files.archive import inside
+from narrowcast.graph.config import CONFIG, GENAI_CONFIG, GENERATION, read_object
+from narrowcast.wording import quoted
+
+Name = PurePosixPath
+EXPORT = "export the model to ONNX first, for instance with `torch.onnx.export` or `optimum-cli`"
+ROOT, GRAPH_FOLDER = Name(), Name("onnx")
+"""Repositories on the Hub keep their graphs in this folder, and their configs at the root."""
+
+_ENCODER, _MERGED = "encoder_model", "decoder_model_merged"
+_FIRST_STEP, _LATER_STEPS, _WHOLE = "decoder_model", "decoder_with_past_model", "model"
+_UNQUANTIZED = ("", "fp32", "o1", "o2", "o3", "opt", "optimized", "fp16", "f16", "o4", "bf16")
+"""These endings of a graph's name are in order of preference."""
+_QUANTIZED = r"quant|quantized|bnb4|fp8|(?:q|q?u?int)\d+(?:f16)?(?:[_.-].+)?"
+_BUILD = re.compile(rf"(.+?)(?:[_.-]({'|'.join(_UNQUANTIZED[1:])}|{_QUANTIZED}))?", re.IGNORECASE)
+_WEIGHTS = re.compile(
+    r".*\.(onnx.*|ort|data|safetensors|bin|pt|pth|ckpt|h5|pb|msgpack|ot|gguf|tflite|mlmodel)"
+    r"(\.index\.json)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """External data may be a companion or left out, since only its graph can tell what it is."""
+
+    graphs: list[Name]
+    companions: list[Name]
+    left_out: list[Name]
+    notes: list[str]
+
+
+def select_files(names: Collection[Name], fetch: Callable[[Name], Path], shown: str) -> Selection:
+    """Sort a folder's files. `fetch` makes one readable, and errors call the folder `shown`."""
+    home = _graph_folder(names)
+    if home is None:
+        raise ModelError(_explain_no_graph(names, shown))
+    found = sorted(name for name in names if name.parent == home and is_graph(name))
+    near = by_base_name(names, home)
+    if GENAI_CONFIG in near:
+        graphs, notes = _named_by_genai(fetch(near[GENAI_CONFIG]), home, names, shown), []
+    else:
+        builds = _best_builds(found, shown)
+        config = read_object(fetch(near[CONFIG]), CONFIG) if CONFIG in near else {}
+        roles = _needed_roles(builds.keys(), bool(config.get("is_encoder_decoder")), shown)
+        graphs = [builds[role] for role in roles]
+        notes = list(_explain_choice(graphs, len(builds), len(found)))
+    weights = {name for name in names if _WEIGHTS.fullmatch(name.name)}
+    other_models = {name.parts[0] for name in weights if name.parent not in (ROOT, home)}
+    left_out = weights.union(
+        name for name in names if name.parent != home and name.parts[0] in other_models
+    )
+    companions = sorted(set(names) - left_out - set(graphs))
+    return Selection(graphs, companions, sorted(left_out - set(graphs)), notes)
+
+
+def folder_in_zip(names: Collection[Name]) -> Name | None:
+    """Return where a zip holds a model folder, or None if it is only a set of models."""
+    top = ROOT
+    while len({name.parts[0] for name in names}) == 1 and all(len(n.parts) > 1 for n in names):
+        first = next(iter(names)).parts[0]
+        top, names = top / first, [name.relative_to(first) for name in names]
+    configs = by_base_name(names, _graph_folder(names) or ROOT).keys()
+    is_model = CONFIG in configs or GENERATION in configs
+    return top if GENAI_CONFIG in configs or (is_model and _graph_folder(names)) else None
+
+
+def with_root_configs(names: Iterable[Name], folder: Name) -> dict[Name, Name]:
+    """Map the names within `folder` to those in its repository.
+
+    A folder with no config of its own is given the files at the repository's root.
+    """
+    names = list(names)
+    own = {name.relative_to(folder): name for name in names if folder in name.parents}
+    if Name(CONFIG) in own or Name(GENAI_CONFIG) in own or not own:
+        return own
+    return {name: name for name in names if name.parent == ROOT and not is_graph(name)} | own
+
+
+def by_base_name(names: Collection[Name], home: Name) -> dict[str, Name]:
+    """Return the files at the root and beside the graphs. Those beside the graphs win."""
+    return {name.name: name for folder in (ROOT, home) for name in names if name.parent == folder}
+
+
+def is_graph(name: Name | Path) -> bool:
+    return name.suffix.lower() == ".onnx"
+
+
+def _graph_folder(names: Collection[Name]) -> Name | None:
+    folders = {name.parent for name in names if is_graph(name) or name.name == GENAI_CONFIG}
+    return next((folder for folder in (ROOT, GRAPH_FOLDER) if folder in folders), None)
+
+
+def _explain_no_graph(names: Collection[Name], shown: str) -> str:
+    if folders := sorted({name.parent for name in names if is_graph(name)}):
+        return f"{shown} has .onnx files only in its folders {quoted(folders)}: name one of those"
+    return f"{shown} is a folder with no .onnx file in it, only {quoted(sorted(names))}: {EXPORT}"
+
+
+def _named_by_genai(config: Path, home: Name, names: Collection[Name], shown: str) -> list[Name]:
+    model = read_object(config, GENAI_CONFIG).get("model")
+    parts = model.values() if isinstance(model, dict) else ()
+    files = [part["filename"] for part in parts if isinstance(part, dict) and part.get("filename")]
+    if not files:
+        raise ModelError(
+            f"{GENAI_CONFIG} names no graph: give the file that was exported with the model"
+        )
+    graphs = set()
+    for file in files:
+        if (relative := inside(str(file))) is None or home / relative not in names:
+            raise ModelError(_missing(shown, f'"{file}", which {GENAI_CONFIG} names'))
+        graphs.add(home / relative)
+    return sorted(graphs)
+
+
+def _best_builds(graphs: list[Name], shown: str) -> dict[str, Name]:
+    """Return the most precise build of each graph, by the name that its builds share."""
+    groups: dict[str, dict[str, Name]] = {}
+    for graph in graphs:
+        match = _BUILD.fullmatch(graph.stem)
+        role, ending = (match[1], match[2] or "") if match else (graph.stem, "")
+        groups.setdefault(role, {})[ending.lower()] = graph
+    best = {}
+    for role, builds in groups.items():
+        usable = [builds[ending] for ending in _UNQUANTIZED if ending in builds]
+        if not usable and len(builds) > 1:
+            raise ModelError(
+                f"{shown} holds {quoted(builds.values())}, which are all quantized: add "
+                f'"{role}.onnx" in full precision, or name one file'
+            )
+        best[role] = next(iter(usable or builds.values()))
+    return best
+
+
+def _needed_roles(roles: Collection[str], is_encoder_decoder: bool, shown: str) -> list[str]:
+    """Drop the graphs that repeat others in Optimum's exports, and check that none is missing."""
+    decoders = {_MERGED, _FIRST_STEP, _LATER_STEPS}.intersection(roles)
+    if _ENCODER in roles and decoders:
+        spare = {_WHOLE}
+    elif _WHOLE in roles:
+        return sorted(set(roles) - decoders)
+    elif _ENCODER in roles and len(roles) == 1 and is_encoder_decoder:
+        raise ModelError(_missing(shown, f'"{_MERGED}.onnx" or "{_FIRST_STEP}.onnx"'))
+    elif decoders and is_encoder_decoder:
+        raise ModelError(_missing(shown, f'"{_ENCODER}.onnx"'))
+    else:
+        spare = set()
+    if decoders == {_LATER_STEPS}:
+        raise ModelError(_missing(shown, f'"{_FIRST_STEP}.onnx", which reads the prompt'))
+    return sorted(set(roles) - spare - (decoders - {_MERGED} if _MERGED in roles else set()))
+
+
+def _explain_choice(graphs: list[Name], roles: int, found: int) -> Iterable[str]:
+    if found > roles:
+        yield (
+            "The folder holds several precisions of a graph, so the full-precision one was taken: "
+            f"{quoted(graphs)}."
+        )
+    if roles > len(graphs):
+        yield f"The folder's other exports repeat {quoted(graphs)}, so they were not tuned."
+
+
+def _missing(shown: str, what: str) -> str:
+    return f"{shown} lacks the graph {what}: copy the whole folder, or export the model again"

@@ -1,0 +1,90 @@
+"""Puts a job's result where its user wants it, under names that replace no original."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from narrowcast.errors import InputError
+from narrowcast.files.archive import walk
+from narrowcast.graph.selection import Name, is_graph
+from narrowcast.inputs.destinations import names_a_file, superseded_files, with_data
+from narrowcast.inputs.packing import write_zip
+
+
+def save_result(result: Path, destination: Path, *, is_folder: bool) -> list[Path]:
+    """Copy the files under `result` to `destination`, and return those written."""
+    with staging_folder(destination) as staging:
+        if destination.suffix.lower() == ".zip":
+            write_zip(staging / "result", files_under(result))
+            return place_files([staging / "result"], destination)
+        shutil.copytree(result, staging / "result", copy_function=shutil.copyfile)
+        return place_result(staging / "result", destination, is_folder=is_folder)
+
+
+def files_under(folder: Path) -> dict[Name, Path]:
+    return {name: folder / name for name in walk(folder)}
+
+
+def place_result(result: Path, destination: Path, *, is_folder: bool) -> list[Path]:
+    """Move the files under `result` to `destination`, and return where they are, models first."""
+    files = files_under(result)
+    if not is_folder or names_a_file(destination):
+        parts = (part for file in files.values() if is_graph(file) for part in with_data(file))
+        return place_files(list(dict.fromkeys(parts)), destination)
+    earlier = superseded_files(destination, files)
+    places = {destination / n: files[n] for n in sorted(files, key=lambda n: not is_graph(n))}
+    for file in earlier:
+        file.unlink(missing_ok=True)
+    for place, file in reversed(places.items()):  # a model appears only after its data
+        place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, place)
+    return list(places)
+
+
+@contextmanager
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """This is on the destination's disk, so that a finished file appears there in one step."""
+    parent = destination if destination.is_dir() else destination.parent
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        staging = tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=parent)
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error.strerror}") from None
+    with staging:
+        yield Path(staging.name)
+
+
+def place_files(files: Sequence[Path], destination: Path) -> list[Path]:
+    """Move a job's files to `destination`, and return where they are, models first.
+
+    One model takes that name, and its external data `NAME.data`. The files of a set of models go
+    beside it as `STEM.MEMBER`, so that none replaces an original.
+    """
+    models = [file for file in files if file.suffix.lower() == ".onnx"] or list(files[:1])
+    data = [file for file in files if file not in models]
+    names = {file.name: f"{destination.stem}.{file.name}" for file in files}
+    if len(models) == 1:
+        names[models[0].name] = destination.name
+        if len(data) == 1:
+            names[data[0].name] = f"{destination.name}.data"
+    for model in models if data else ():
+        _rename_external_data(model, names)
+    places = {file: destination.with_name(names[file.name]) for file in [*models, *data]}
+    for file, place in reversed(places.items()):  # a model appears only after its data
+        shutil.move(file, place)
+    return list(places.values())
+
+
+def _rename_external_data(path: Path, names: Mapping[str, str]) -> None:
+    import onnx
+
+    from narrowcast.graph.stored_tensors import all_tensors
+
+    model = onnx.load_model_from_string(path.read_bytes())
+    for tensor in all_tensors(model, path.name):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = names[PurePosixPath(entry.value).name]
+    path.write_bytes(model.SerializeToString())
