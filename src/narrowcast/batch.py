@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 TOKENS = "input_ids"
 """The input that holds a language model's token ids."""
+LOGITS, TEXT = "logits", "text"
+"""The outputs of a workload that writes text: scores as [rows, steps, vocabulary], with zeros
+after each row's last step, and a string for each row. A probe gives no text."""
 Feed = Mapping[str, Any]
 Outputs = Mapping[str, Any]
 

@@ -1,7 +1,8 @@
-"""How raw files (images, text, tables) become a model's inputs."""
+"""How raw files (images, text, audio, tables) become a model's inputs."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -9,6 +10,7 @@ Side = Annotated[int, Field(ge=1, le=16384)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+_LONGEST_SETTING = 1000
 
 
 class Preprocessing(BaseModel):
@@ -67,3 +69,16 @@ class Preprocessing(BaseModel):
             for name in ("resize", "crop", "max_side"):
                 inherited.pop(name, None)
         return self.model_validate(inherited | self.model_dump(exclude_none=True))
+
+
+def class_names(config: Mapping[str, Any]) -> list[str]:
+    """Return the classes that a `config.json` names, in the order of the model's scores."""
+    by_index = config.get("id2label")
+    if not isinstance(by_index, dict):
+        return []
+    return [str(by_index.get(str(index), index)) for index in range(len(by_index))]
+
+
+def short_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the long tables of a `preprocessor_config.json`, which follow from the rest."""
+    return {key: value for key, value in config.items() if len(str(value)) <= _LONGEST_SETTING}

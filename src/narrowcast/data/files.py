@@ -11,6 +11,10 @@ from narrowcast.files.archive import open_zip, unpack_zip, walk
 from narrowcast.files.limits import Limits
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".sph"),
+    *(".m4a", ".aac", ".wma", ".amr"),  # these do not decode, which the user must hear of
+)
 _JSON_START = re.compile(r'(```\w*\s+|(//|#).*\s+)*(\{\s*["\']|\[\s*[-0-9\[{"])')
 
 
@@ -21,6 +25,7 @@ class File:
     """Its path inside the dataset, with forward slashes."""
     suffix: str
     """In lower case. A lone file's comes from its content, since uploads lose their names."""
+    is_lone: bool = False
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -61,7 +66,7 @@ def list_files(path: Path, name: str, work_dir: Path, limits: Limits) -> Files:
     if path.is_dir():
         root, members = path, walk(path)
     elif suffix := lone_suffix(path, name, limits):
-        return Files(name, (File(path, name, suffix),), work_dir, limits)
+        return Files(name, (File(path, name, suffix, is_lone=True),), work_dir, limits)
     else:
         root = Path(tempfile.mkdtemp(prefix="data-", dir=work_dir))
         members = unpack_zip(path, root, name=name, limits=limits, error=DataError)
@@ -107,6 +112,8 @@ def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:
     kind = sniff.looks_like(head)
     if kind == sniff.IMAGE:
         raise DataError(f"{name} is a single image: give a folder or a zip of images")
+    if kind == sniff.AUDIO:
+        raise DataError(f"{name} is a single clip: give a folder or a zip of clips")
     if kind is None and sniff.is_text(head):
         start = head.replace(b"\0", b"").decode("ascii", errors="ignore").lstrip()
         return ".jsonl" if _JSON_START.match(start) else ".csv"

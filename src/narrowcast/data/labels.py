@@ -42,6 +42,8 @@ def plan_labels(
     """Numbers stand for themselves. Names are looked up in `classes`, or else sorted."""
     if column is None:
         return Labels()
+    if member.writes_text:  # a reference stays text even if it is a number, and may be empty
+        return Labels(column.model_copy(update={"numeric": False}))
     if column.fault is not None:
         raise DataError(column.fault)
     if column.numeric or member.outputs[0].dtype == "string":

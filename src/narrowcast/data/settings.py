@@ -5,17 +5,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from narrowcast.data.files import File, Files
+from narrowcast.data.summary import DatasetInfo
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.errors import DataError
-from narrowcast.preprocessing import Preprocessing
+from narrowcast.graph.signature import ModelConfig
+from narrowcast.preprocessing import Preprocessing, class_names
 from narrowcast.spec import describe_faults
 
 TOKENIZER = "tokenizer.json"
-IMAGE_SETTINGS = "preprocessor_config.json"
+PREPROCESSOR = IMAGE_SETTINGS = "preprocessor_config.json"
 MODEL_SETTINGS = "config.json"
 CLASS_LIST = "classes.txt"
 _COMPANIONS = {
-    *(TOKENIZER, IMAGE_SETTINGS, MODEL_SETTINGS, CLASS_LIST),
+    *(TOKENIZER, PREPROCESSOR, MODEL_SETTINGS, CLASS_LIST),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("generation_config.json", "vocab.json", "vocab.txt", "merges.txt"),
 }
@@ -40,12 +42,17 @@ def read_class_names(files: Files) -> tuple[list[str] | None, list[str]]:
         names = [line.strip() for line in TextFile(file).lines() if line.strip()]
         return names or None, [CLASS_LIST]
     file = files.named(MODEL_SETTINGS)
-    by_index = None if file is None else read_object(file).get("id2label")
-    if not isinstance(by_index, dict) or not by_index:
-        return None, []
-    return [str(by_index.get(str(index), index)) for index in range(len(by_index))], [
-        MODEL_SETTINGS
-    ]
+    names = [] if file is None else class_names(read_object(file))
+    return (names, [MODEL_SETTINGS]) if names else (None, [])
+
+
+def choose_options(given: Preprocessing, info: DatasetInfo, config: ModelConfig) -> Preprocessing:
+    """Return the job's options, over the data's own settings, over the classes of the model."""
+    return given.over(info.defaults).over(Preprocessing(classes=tuple(config.classes) or None))
+
+
+def has_tokenizer(info: DatasetInfo, config: ModelConfig) -> bool:
+    return TOKENIZER in info.attachments or TOKENIZER in config.companions
 
 
 def as_defaults(options: dict[str, Any], source: str) -> Preprocessing:

@@ -1,5 +1,7 @@
 """What a dataset holds, without the samples. This module is light enough for the API process."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from narrowcast.preprocessing import Preprocessing
@@ -31,6 +33,22 @@ class ColumnInfo(_Record):
     fault: str | None = Field(None, description="Why it cannot serve as numbers or as labels")
 
 
+class ClipInfo(_Record):
+    name: str
+    frames: int
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.rate
+
+
+class AudioInfo(_Record):
+    longest: ClipInfo
+    rates: list[int] = Field(description="The sampling rates that occur")
+    preprocessor: dict[str, Any] = Field({}, description="From `preprocessor_config.json`")
+
+
 class DatasetInfo(_Record):
     """Enough to tell, without the files, whether a dataset fits a model."""
 
@@ -38,8 +56,9 @@ class DatasetInfo(_Record):
     samples: int
     has_labels: bool = Field(description="Under the default options")
     layouts: list[Layout] = Field([], description="Of array data; at most the first few hundred")
-    columns: list[ColumnInfo] = Field([], description="Of a table, or of the images' labels")
+    columns: list[ColumnInfo] = Field([], description="Of a table, or of the files' labels")
     has_header: bool = Field(False, description="The columns' names come from the file")
     attachments: list[str] = Field([], description="Such as `tokenizer.json`")
     defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")
     notes: list[str] = Field([], description="Choices made while reading")
+    audio: AudioInfo | None = None

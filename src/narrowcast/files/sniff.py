@@ -7,6 +7,7 @@ from narrowcast.errors import InputError
 
 HEAD_BYTES = 4096
 IMAGE = "an image"
+AUDIO = "an audio clip"
 PICKLE = "a Python pickle, such as an old PyTorch checkpoint or a scikit-learn model"
 SAFETENSORS = "a safetensors file, which holds weights but no graph"
 _LFS_POINTER = b"version https://git-lfs"
@@ -24,6 +25,7 @@ _SIGNATURES = {
     rb"%PDF": "a PDF document",
     rb"\xd0\xcf\x11\xe0": "an Excel or Word document",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP": IMAGE,
+    rb"RIFF.{4}WAVE|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": AUDIO,
 }
 
 

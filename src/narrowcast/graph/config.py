@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from narrowcast.errors import ModelError
 from narrowcast.files.sniff import read_head
 from narrowcast.graph.signature import ModelConfig
+from narrowcast.preprocessing import class_names, short_settings
 from narrowcast.spec import describe_faults
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 GENERATION, _PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
-_SETTING_TYPES = (bool, int, float, str)
 
 
 def read_config(companions: Mapping[str, Path]) -> ModelConfig:
@@ -36,7 +36,9 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
             head_size=known.get("head_size") or known.get("head_dim"),
             decoder_prompt=_decoder_prompt(known, model),
             end_tokens=end if isinstance(end, list) else [end],
-            preprocessor={k: v for k, v in preprocessor.items() if isinstance(v, _SETTING_TYPES)},
+            classes=class_names(model),
+            preprocessor=short_settings(preprocessor),
+            paths=dict(companions),
         )
     except (ValidationError, AttributeError, TypeError, ValueError) as error:
         fault = describe_faults(error) if isinstance(error, ValidationError) else error

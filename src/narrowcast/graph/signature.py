@@ -1,8 +1,12 @@
 """Describe a model's inputs and outputs. This module is light enough for the API process."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
+
+from narrowcast.batch import LOGITS, TEXT
 
 Dim = int | str | None
 
@@ -43,6 +47,12 @@ class MemberInfo(_Record):
     op_counts: dict[str, int]
     parameters: int = Field(0, description="Elements in all initializers")
 
+    @property
+    def writes_text(self) -> bool:
+        """Tell whether these are the outputs of a workload that generates or transcribes text."""
+        types = {value.name: value.dtype for value in self.outputs}
+        return LOGITS in types and types.get(TEXT) == "string"
+
 
 class ModelConfig(_Record):
     """Describe what a model folder holds beside its graphs."""
@@ -55,9 +65,12 @@ class ModelConfig(_Record):
         [], description="An encoder-decoder's first tokens; null where it chooses, as a language"
     )
     end_tokens: list[int] = []
-    preprocessor: dict[str, bool | int | float | str] = Field(
-        {}, description="The plain settings of `preprocessor_config.json`"
+    classes: list[str] = Field([], description="Their names, in the order of the model's scores")
+    preprocessor: dict[str, Any] = Field(
+        {}, description="The settings of `preprocessor_config.json`, without long tables"
     )
+    paths: SkipJsonSchema[dict[str, Path]] = Field({}, exclude=True, repr=False)
+    """This says where each companion lies during a job. It is never stored or sent."""
 
 
 class ModelInfo(_Record):

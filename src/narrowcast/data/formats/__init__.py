@@ -2,6 +2,7 @@
 
 from narrowcast.data.files import Files
 from narrowcast.data.formats.arrays import Arrays
+from narrowcast.data.formats.audio import Audio
 from narrowcast.data.formats.base import Format
 from narrowcast.data.formats.images import Images
 from narrowcast.data.formats.json_feeds import JsonFeeds
@@ -19,6 +20,7 @@ FORMATS: dict[str, type[Format]] = {
         NpzFeeds,
         NpyFeeds,
         Arrays,
+        Audio,
         Images,
         JsonFeeds,
         Tabular,
@@ -33,6 +35,6 @@ def read_format(files: Files) -> Format:
     raise DataError(
         f"{files.name} holds no samples in a known format, "
         f"only {quoted(file.name for file in files.all)}: "
-        "give .npz or .npy files, images, CSV, JSON Lines, text with its tokenizer.json, "
+        "give .npz or .npy files, images, audio clips, CSV, JSON Lines, text, "
         "or test_data_set_N folders"
     )

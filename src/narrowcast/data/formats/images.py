@@ -20,7 +20,14 @@ from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.images.settings import read_image_settings
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.numpy_files import describe_array
-from narrowcast.data.settings import IMAGE_SETTINGS, as_defaults, read_class_names
+from narrowcast.data.settings import (
+    CLASS_LIST,
+    PREPROCESSOR,
+    as_defaults,
+    choose_options,
+    read_class_names,
+    read_object,
+)
 from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
 from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
@@ -51,10 +58,10 @@ class Images(Format):
         table = self._table = read_image_labels(files, self._images)
         columns = [] if table is None else table.columns
         classes, attachments = read_class_names(files)
-        settings = {"classes": classes}
-        if (file := files.named(IMAGE_SETTINGS)) is not None:
-            settings |= read_image_settings(file)
-            attachments.append(IMAGE_SETTINGS)
+        defaults = as_defaults({"classes": classes}, CLASS_LIST)
+        if (file := files.named(PREPROCESSOR)) is not None:
+            defaults = defaults.over(read_image_settings(read_object(file)))
+            attachments.append(PREPROCESSOR)
         notes = [] if table is None else list(table.notes)
         if masks := len(found) - len(self._images):
             notes.append(f"Segmentation masks are not read, and {masks:,} were left out.")
@@ -67,7 +74,7 @@ class Images(Format):
             columns=columns,
             has_header=True,
             attachments=attachments,
-            defaults=as_defaults(settings, IMAGE_SETTINGS),
+            defaults=defaults,
             notes=notes,
         )
 
@@ -108,7 +115,9 @@ class Images(Format):
 
 
 def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, Labels, list[str]]:
-    options, member = spec.preprocessing.over(info.defaults), model.members[0]
+    options, member = choose_options(spec.preprocessing, info, model.config), model.members[0]
+    if model.config.preprocessor and PREPROCESSOR not in info.attachments:
+        options = options.over(read_image_settings(model.config.preprocessor))
     plan = plan_images(member, options)
     column = _label_column(info.columns, options)
     labels = plan_labels(column, options.classes, member)

@@ -6,7 +6,13 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.labels import Labels, plan_labels
-from narrowcast.data.settings import TOKENIZER, as_defaults, read_class_names
+from narrowcast.data.settings import (
+    TOKENIZER,
+    as_defaults,
+    choose_options,
+    has_tokenizer,
+    read_class_names,
+)
 from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import ArrayInfo, DatasetInfo, Layout
 from narrowcast.data.tables.features import Feature, plan_features, read_feature
@@ -14,7 +20,7 @@ from narrowcast.data.tables.roles import named_label, text_roles
 from narrowcast.data.tables.sources import read_table, table_files
 from narrowcast.data.text.dataset import TextDataset, plan_text
 from narrowcast.data.text.inputs import find_ids
-from narrowcast.data.text.tokenizer import Tokenizer
+from narrowcast.data.text.tokenizer import Tokenizer, choose_tokenizer
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing
@@ -54,9 +60,10 @@ class Tabular(Format):
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         table, scratch = self._table, self._files.scratch()
-        if self.tokenizer is not None and _is_text(self.info, model):
-            text = plan_text(self.info, model, spec.preprocessing)
-            return TextDataset(table, text, self.tokenizer, scratch)
+        if _is_text(self.info, model):
+            tokenizer = choose_tokenizer(self.tokenizer, model.config)
+            text = plan_text(self.info, model, spec.preprocessing, tokenizer.max_length)
+            return TextDataset(table, text, tokenizer, scratch)
         plan = _plan_numbers(self.info, model, spec.preprocessing)
         arrays = {
             feature.input.name: read_feature(table, feature, scratch / str(number))
@@ -89,14 +96,14 @@ class _NumbersPlan:
 
 
 def _is_text(info: DatasetInfo, model: ModelInfo) -> bool:
-    by_name_only = TOKENIZER not in info.attachments
+    by_name_only = not has_tokenizer(info, model.config)
     takes_tokens = any(find_ids(member, by_name_only=by_name_only) for member in model.members)
     is_token_ids = len(info.columns) > 2 and all(column.numeric for column in info.columns)
     return takes_tokens and not is_token_ids
 
 
 def _plan_numbers(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> _NumbersPlan:
-    options, member = given.over(info.defaults), model.members[0]
+    options, member = choose_options(given, info, model.config), model.members[0]
     features, label = plan_features(info, member, options)
     labels = plan_labels(label, options.classes, member)
     arrays = {

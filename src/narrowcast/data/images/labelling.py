@@ -1,11 +1,9 @@
 """Finds each image's label: in a labels file, or in the name of its folder."""
 
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 
 from narrowcast.data.files import File, Files
+from narrowcast.data.finder import Finder
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.sources import folder_classes, read_table_file, table_files
 from narrowcast.data.tables.table import Row, Table
@@ -57,7 +55,7 @@ def _read(file: File) -> Table:
 
 
 def _join(table: Table, images: Sequence[File]) -> Table:
-    finder = _Finder(images)
+    finder = Finder(images)
     rows = list(table.rows())
     hits = {
         name: len({finder.find(cells[at]) for _, cells in rows} - {None})
@@ -95,26 +93,3 @@ def _join(table: Table, images: Sequence[File]) -> Table:
         return (by_image[index] for index in range(len(images)))
 
     return Table(table.name, others, joined, notes)
-
-
-class _Finder:
-    """Looks an image up by any ending of its path that is its alone, with or without its suffix."""
-
-    def __init__(self, images: Sequence[File]) -> None:
-        names = [set(_spellings(image.name)) for image in images]
-        uses = Counter(name for each in names for name in each)
-        self._indexes = {n: at for at, each in enumerate(names) for n in each if uses[n] == 1}
-
-    def find(self, cell: str) -> int | None:
-        return next((self._indexes[n] for n in _endings(cell) if n in self._indexes), None)
-
-
-def _spellings(name: str) -> Iterator[str]:
-    yield from _endings(name)
-    yield from _endings(name.removesuffix(PurePosixPath(name).suffix))
-
-
-def _endings(path: str) -> Iterator[str]:
-    """The longest first."""
-    parts = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").split("/")
-    return ("/".join(parts[start:]) for start in range(len(parts)))

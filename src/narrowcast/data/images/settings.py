@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from narrowcast.data.files import File
-from narrowcast.data.settings import read_object
+from narrowcast.data.settings import PREPROCESSOR, as_defaults
 from narrowcast.data.tables.numbers import parse_number
 from narrowcast.errors import DataError
+from narrowcast.preprocessing import Preprocessing
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CONVNEXT_STRETCHES_FROM = 384
@@ -13,11 +13,10 @@ _SQUARE_BEFORE_CROP = ("Beit", "DeiT", "Flava")
 """For these processors a single size means both sides; for the others that crop, the shorter."""
 
 
-def read_image_settings(file: File) -> dict[str, Any]:
-    content = read_object(file)
+def read_image_settings(content: dict[str, Any]) -> Preprocessing:
     try:
         config = _with_plain_numbers(content)
-        return _geometry(config) | _colours(config)
+        return as_defaults(_geometry(config) | _colours(config), PREPROCESSOR)
     except (
         TypeError,
         ValueError,
@@ -27,8 +26,8 @@ def read_image_settings(file: File) -> dict[str, Any]:
         RecursionError,
     ) as error:
         raise DataError(
-            f"{file.name} has a size that is not understood ({error}): leave the file out, and "
-            "give --resize, --crop, --mean and --std"
+            f"{PREPROCESSOR} has a size that is not understood ({error}): leave the file out, "
+            "and give --resize, --crop, --mean and --std"
         ) from None
 
 

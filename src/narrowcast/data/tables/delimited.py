@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from narrowcast.data.files import File
-from narrowcast.data.tables.dialect import UNSPLIT, Record, find_dialect, usual_width
+from narrowcast.data.tables.dialect import (
+    UNSPLIT,
+    Record,
+    find_dialect,
+    reads_as_prose,
+    usual_width,
+)
 from narrowcast.data.tables.header import find_start
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.numbers import looks_numeric
@@ -21,7 +27,7 @@ _INDEX = "index"
 def read_delimited(file: File, *, spaced: bool = False) -> Table:
     """With `spaced`, a .txt file is a table too, and spaces may separate its fields."""
     text = TextFile(file)
-    prose = file.suffix == ".txt" and not spaced
+    prose = not spaced and (file.suffix == ".txt" or (file.is_lone and reads_as_prose(text)))
     dialect = find_dialect(text, prose=prose, spaced=spaced)
     sample = list(islice(dialect.records(text.lines(), file.name), _SAMPLED_RECORDS))
     if not sample:

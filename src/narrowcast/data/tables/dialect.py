@@ -1,6 +1,7 @@
 """Finds how a delimited file splits into fields."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import islice
 
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.numbers import looks_numeric
+from narrowcast.data.tables.roles import is_known_name
 from narrowcast.errors import DataError
 
 WHITESPACE = " "
@@ -17,6 +19,8 @@ _SEPARATORS = ("\t", ";", ",", "|")
 """Of those that split equally well the earliest wins, since commas also occur inside values."""
 _SAMPLED_LINES = 500
 _LONGEST_FIELD = 2**24
+_TIGHT_SEPARATOR = re.compile(r"""\t|\||[,;](?!\s|["'”]\s|(?<=\d,)\d{3}\b)""")
+"""Punctuation has a space after it, unless it ends a quotation or groups thousands."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,20 @@ def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialec
     if not shares[best]:
         return Dialect(UNSPLIT, quoted=not prose and _quotes_are_sound(text, UNSPLIT))
     return Dialect("\t", _quotes_are_sound(text, "\t")) if best.separator == "\t" else best
+
+
+def reads_as_prose(text: TextFile) -> bool:
+    """Whether a file's lines are sentences, in which commas and semicolons are punctuation."""
+    lines = [line for line in islice(text.lines(), _SAMPLED_LINES) if line.strip()]
+    parts = [[part.strip(' "\n') for part in re.split("[,;\t|]", line)] for line in lines]
+    if all(len(each) == 1 for each in parts):
+        return False  # it may be a table of one column, and is read alike
+    is_header = any(map(is_known_name, parts[0])) and all(len(p.split()) < 3 for p in parts[0])
+    rows = sum(
+        bool(_TIGHT_SEPARATOR.search(line)) or looks_numeric(each[0]) or looks_numeric(each[-1])
+        for line, each in zip(lines, parts, strict=True)
+    )
+    return not is_header and 2 * rows < len(lines)
 
 
 def usual_width(records: Iterable[Record]) -> int:

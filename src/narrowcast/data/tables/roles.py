@@ -35,9 +35,17 @@ _PAIRS = (
     ("query", "passage"),
     ("query", "document"),
 )
+_SOURCES = ("source", "src", "sourcetext", "input", "inputtext", "article", "dialogue", *_TEXTS)
+_REFERENCES = (
+    *("target", "tgt", "targettext", "reference", "translation", "summary", "highlights"),
+    *("output", "answer", "label", "labels"),
+)
+_TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalizedtext", "reference")
+FILE_NAMES = ("filename", "file", "path", "audiofilepath", "wavfilename")
 _SERIALS = ("id", "idx", "index", "rowid")
 _FILES = ("file", "filename", "image", "path")
 _KNOWN = {*_LABELS, *_TEXTS, *_SERIALS, *_FILES, *(name for pair in _PAIRS for name in pair)}
+_KNOWN |= {"source", "reference", "transcription", "transcript"}
 
 
 def is_known_name(name: str) -> bool:
@@ -67,27 +75,67 @@ def find_column(columns: Sequence[ColumnInfo], wanted: str) -> ColumnInfo:
 
 
 def named_label(
-    columns: Sequence[ColumnInfo], options: Preprocessing, *, taken: Sequence[ColumnInfo] = ()
+    columns: Sequence[ColumnInfo],
+    options: Preprocessing,
+    *,
+    taken: Sequence[ColumnInfo] = (),
+    names: Sequence[str] = _LABELS,
 ) -> ColumnInfo | None:
     """The column that the options name, or else one with a usual name for labels."""
     if options.label_column is not None:
         is_none = options.label_column.casefold() == NO_COLUMN
         return None if is_none else find_column(columns, options.label_column)
-    by_name = {_plain(column.name): column for column in columns if column not in taken}
-    return next((by_name[name] for name in _LABELS if name in by_name), None)
+    return first_named([column for column in columns if column not in taken], names)
+
+
+def first_named(columns: Sequence[ColumnInfo], names: Sequence[str]) -> ColumnInfo | None:
+    """The column with the earliest of these names, whatever its case and separators."""
+    by_name = {_plain(column.name): column for column in columns}
+    return next((by_name[name] for name in names if name in by_name), None)
 
 
 def text_roles(
     columns: Sequence[ColumnInfo], options: Preprocessing, *, has_header: bool
 ) -> tuple[list[ColumnInfo], ColumnInfo | None]:
     """The column of text or the two of a pair, and the labels."""
-    given = [find_column(columns, name) for name in options.columns or ()]
-    if len(given) > 2:
-        raise DataError(f"{len(given)} text columns were named: name one, or the two of a pair")
+    given = _given_columns(columns, options)
     label = named_label(columns, options, taken=given)
     if label is None and options.label_column is None and len(columns) > 1:
         label = _evident_label([c for c in columns if c not in given], has_header)
     return given or _text_columns([c for c in columns if c is not label], has_header), label
+
+
+def reference_roles(
+    columns: Sequence[ColumnInfo], options: Preprocessing, *, has_header: bool
+) -> tuple[list[ColumnInfo], ColumnInfo | None]:
+    """For a model that writes text: the columns that it reads, and that of the references."""
+    given = _given_columns(columns, options)
+    if len(columns) == 1:
+        return list(columns), None
+    reference = named_label(columns, options, taken=given, names=_REFERENCES)
+    others = [column for column in columns if column is not reference]
+    if not given and (source := first_named(others, _SOURCES)) is not None:
+        given = [source]
+    texts = [c for c in others if not (c.numeric or c.categorical or is_serial(c))]
+    if reference is None and options.label_column is None and len(texts) == 2:
+        given = given or texts[:1]  # such as `en` and `de`
+        reference = next((column for column in texts if column not in given), None)
+    return given or _text_columns(others, has_header), reference
+
+
+def transcript_column(columns: Sequence[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:
+    """The column that the options name, one with a usual name, or the only one of free text."""
+    if (named := named_label(columns, options, names=_TRANSCRIPTS)) or options.label_column:
+        return named
+    texts = [c for c in columns if not (c.numeric or c.categorical or is_serial(c))]
+    return texts[0] if len(texts) == 1 else None
+
+
+def _given_columns(columns: Sequence[ColumnInfo], options: Preprocessing) -> list[ColumnInfo]:
+    given = [find_column(columns, name) for name in options.columns or ()]
+    if len(given) > 2:
+        raise DataError(f"{len(given)} text columns were named: name one, or the two of a pair")
+    return given
 
 
 def _evident_label(columns: Sequence[ColumnInfo], has_header: bool) -> ColumnInfo | None:

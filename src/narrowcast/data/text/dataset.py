@@ -2,18 +2,21 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from narrowcast.batch import Batch
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
 from narrowcast.data.labels import Labels, plan_labels
-from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.settings import TOKENIZER, choose_options, has_tokenizer
 from narrowcast.data.summary import ColumnInfo, DatasetInfo
-from narrowcast.data.tables.roles import text_roles
+from narrowcast.data.tables.roles import reference_roles, text_roles
 from narrowcast.data.tables.table import Table
 from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
 from narrowcast.data.text.tokenizer import Tokenizer
@@ -47,18 +50,22 @@ class TextPlan:
         return [*([f"{source}."] if self.had_choice else []), *self.labels.notes, *implied]
 
 
-def plan_text(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> TextPlan:
-    options = given.over(info.defaults)
+def plan_text(
+    info: DatasetInfo, model: ModelInfo, given: Preprocessing, tokenizer_limit: int | None = None
+) -> TextPlan:
+    options = choose_options(given, info, model.config)
     members = sorted(_token_members(model), key=lambda each: each.fixed_length or float("inf"))
-    columns, label = text_roles(info.columns, options, has_header=info.has_header)
-    if TOKENIZER not in info.attachments:
+    roles = reference_roles if members[0].member.writes_text else text_roles
+    columns, label = roles(info.columns, options, has_header=info.has_header)
+    if not has_tokenizer(info, model.config):
         raise DataError(
             f"the data is text but has no {TOKENIZER}: name the model's with --tokenizer, or put "
             "the two in one folder or zip"
         )
     longest = members[-1].fixed_length
     if longest is None:
-        max_length = options.max_length or DEFAULT_MAX_LENGTH
+        usual = tokenizer_limit or options.max_length or DEFAULT_MAX_LENGTH
+        max_length = given.max_length or min(usual, model.config.positions or usual)
     else:
         max_length = min(longest, given.max_length or longest)
     labels = plan_labels(label, options.classes, members[0].member)
@@ -90,7 +97,8 @@ class TextDataset:
         self._names: list[str] = []
         label_cells: list[str] = []
         texts = self._read(table, label_cells)
-        self._tokens = ArrayFile(tokenizer.encode(texts, plan.max_length), scratch / "tokens")
+        encoded = self._within_vocabulary(tokenizer.encode(texts, plan.max_length))
+        self._tokens = ArrayFile(encoded, scratch / "tokens")
         self._kept = [row for row in range(len(self._tokens)) if self._tokens.shape(row)[1]]
         self.has_labels = plan.labels.column is not None and bool(self._kept)
         self._labels = plan.labels.encode(label_cells, table.number) if self.has_labels else None
@@ -144,6 +152,17 @@ class TextDataset:
                 if label is not None:
                     label_cells.append(cells[table.positions[label.name]])
                 yield texts if len(texts) > 1 else texts[0]
+
+    def _within_vocabulary(self, encoded: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+        size = self._plan.model.config.vocabulary
+        for row, each in enumerate(encoded):
+            if size is not None and (largest := each[0].max(initial=0)) >= size:
+                raise DataError(
+                    f"the tokenizer gives the id {largest:,} ({self._names[row]}) but the model's "
+                    f"vocabulary has {size:,} tokens, so it is the tokenizer of another model: "
+                    f"give the {TOKENIZER} that came with this one"
+                )
+            yield each
 
     def _counted_notes(self, table: Table) -> Iterator[str]:
         everyone, limit = range(len(self)), self._plan.max_length

@@ -1,0 +1,1 @@
+"""Turns audio clips into a model's inputs."""

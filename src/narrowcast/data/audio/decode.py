@@ -1,0 +1,62 @@
+"""Decode clips with soundfile, and resample them with soxr."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+from narrowcast.data.files import File
+from narrowcast.data.summary import ClipInfo
+from narrowcast.errors import DataError, LimitError
+from narrowcast.files import sniff
+
+_MOST_SECONDS, _MOST_VALUES = 3600, 2**29
+"""A small file can stand for more sound than fits in memory."""
+
+
+def describe_clip(file: File) -> ClipInfo:
+    """Read only the header."""
+    with _opened(file) as sound:
+        clip = ClipInfo(name=file.name, frames=sound.frames, rate=sound.samplerate)
+        if not clip.frames:
+            raise _empty(file)
+        if clip.seconds > _MOST_SECONDS or clip.frames * sound.channels > _MOST_VALUES:
+            raise LimitError(
+                f"{file.name} is too long to decode ({clip.seconds:,.0f} s in {sound.channels} "
+                "channels, by its header): cut it into shorter clips"
+            )
+    return clip
+
+
+def decode_clip(file: File, rate: int) -> NDArray[Any]:
+    """Return the mean of the channels, as float32 at `rate`."""
+    with _opened(file) as sound:
+        wave = sound.read(dtype="float32", always_2d=True).mean(1)
+        if not np.isfinite(wave).all():
+            raise DataError(f"{file.name} holds a NaN or an infinity: export the clip again")
+        if sound.samplerate != rate:
+            wave = soxr.resample(wave, sound.samplerate, rate)
+    if not len(wave):
+        raise _empty(file)
+    return np.asarray(wave)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    sniff.read_head(file.path, file.name, DataError)
+    try:
+        with file.path.open("rb") as stream, soundfile.SoundFile(stream) as sound:
+            yield sound
+    except soundfile.LibsndfileError as error:
+        raise DataError(
+            f"{file.name} does not decode as audio ({error.error_string.rstrip('.')}): "
+            "save it as WAV, FLAC, OGG or MP3, or remove it"
+        ) from None
+
+
+def _empty(file: File) -> DataError:
+    return DataError(f"{file.name} is an empty clip, without any sound: remove it")

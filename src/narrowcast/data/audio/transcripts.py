@@ -1,0 +1,147 @@
+"""Find each clip's transcript or label: in tables that list the clips, or in a file beside it."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from narrowcast.data.files import File, Files
+from narrowcast.data.finder import Finder, plain_path
+from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.roles import FILE_NAMES, first_named
+from narrowcast.data.tables.sources import folder_classes, read_table_file, table_files
+from narrowcast.data.tables.table import Row, Table
+from narrowcast.errors import DataError
+from narrowcast.wording import quoted
+
+LISTING_NAMES = ("metadata", "labels", "transcripts", "transcriptions")
+_TEXT_SUFFIXES = (".txt", ".lab")
+_TEXT = "text"
+
+
+def read_transcripts(files: Files, clips: Sequence[File]) -> tuple[Table | None, list[str]]:
+    """Return a table with a row for each clip in their order, and notes on what was read."""
+    finder, tables = _ClipFinder(clips), table_files(files)
+    texts = [f for f in files.ending(*_TEXT_SUFFIXES) if f.stem.casefold() not in LISTING_NAMES]
+    beside = {f: at for f in texts if (at := finder.find(f.stem, f)) is not None}
+    others = [file for file in tables if file not in beside]
+    listings = [file for file in others if file.stem.casefold() in LISTING_NAMES]
+    if not listings and not beside:
+        listings = [file for file in others if _lists_clips(file, finder)]
+    table, notes, read = None, list[str](), set(listings or beside)
+    if listings:
+        table, notes = _join_listings(listings, clips, finder)
+    elif beside:
+        found = [(at, (file.name, [_read_text(file)])) for file, at in beside.items()]
+        rows = _one_for_each(clips, found, "no .txt file of the same name lies beside")
+        table = Table(files.name, [_TEXT], rows.__iter__)
+    elif classes := folder_classes(clips):
+        rows = [(clip.name, [name]) for clip, name in zip(clips, classes, strict=True)]
+        table = Table(files.name, ["label"], rows.__iter__)
+    if unread := [file.name for file in tables if file not in read]:
+        notes.append(f"These files were not read, as no clip's text is in them: {quoted(unread)}.")
+    return table, notes
+
+
+class _ClipFinder:
+    def __init__(self, clips: Sequence[File]) -> None:
+        self._clips, self._finder = clips, Finder(clips)
+        self._exact = {clip.name: at for at, clip in enumerate(clips)}
+        self._folders = {plain_path(clip.folders[-1]) for clip in clips if clip.folders}
+
+    def find(self, name: str, where: File) -> int | None:
+        """Return the clip that the file `where` means by a name, which is relative to it."""
+        path = posixpath.normpath(posixpath.join(*where.folders, name.replace("\\", "/")))
+        if (at := self._exact.get(path, self._finder.find(path))) is None:
+            return None
+        # Paths go stale when a folder is moved, but `train/1.wav` is never `test/1.wav`.
+        meant = plain_path(PurePosixPath(path).parent.name)
+        is_inside = meant in map(plain_path, self._clips[at].folders)
+        return at if is_inside or meant not in self._folders else None
+
+
+def _read_text(file: File) -> str:
+    return " ".join(TextFile(file).read().split()) if file.path.stat().st_size else ""
+
+
+def _lists_clips(file: File, finder: _ClipFinder) -> bool:
+    """Tell whether a table of any name has a clip's name among the first words of a line."""
+    if not file.path.stat().st_size:
+        return False
+    spaced = str.maketrans(dict.fromkeys(',;|"', " "))
+    lines = (line.translate(spaced).split()[:4] for line in TextFile(file).lines())
+    return sum(any(finder.find(word, file) is not None for word in each) for each in lines) > 1
+
+
+def _read_listing(file: File, finder: _ClipFinder) -> Table:
+    """A .txt file may hold a name, a space and the text on each line, as LibriSpeech's do."""
+    if file.suffix == ".txt":
+        lines = enumerate((line.split() for line in TextFile(file).lines()), 1)
+        rows = [(f"line {at}", [words[0], " ".join(words[1:])]) for at, words in lines if words]
+        if rows and finder.find(rows[0][1][0], file) is not None:
+            return Table(file.name, [FILE_NAMES[0], _TEXT], rows.__iter__)
+        file = File(file.path, file.name, ".csv")
+    return read_table_file(file)
+
+
+def _join_listings(
+    listings: Sequence[File], clips: Sequence[File], finder: _ClipFinder
+) -> tuple[Table | None, list[str]]:
+    found: list[tuple[int, Row]] = []
+    header: list[str] | None = None
+    notes = []
+    for file in listings:
+        table = _read_listing(file, finder)
+        key = _file_column(table, file, finder, clips)
+        own = {name.casefold(): at for name, at in table.positions.items() if name != key}
+        if header is None:
+            header = [name for name in table.positions if name != key]
+        if set(own) != set(map(str.casefold, header)):
+            raise DataError(
+                f"{file.name} has values in {quoted(own)} but {listings[0].name} in "
+                f"{quoted(header)}: give both the same columns"
+            )
+        for place, cells in table.rows():
+            name = cells[table.positions[key]]
+            if (at := finder.find(name, file)) is None:
+                raise DataError(
+                    f'{file.name}, {place} lists "{name}", but the data has no such clip, or '
+                    "several: add the clip, write its whole path, or remove the row"
+                )
+            values = [cells[own[column.casefold()]] for column in header]
+            found.append((at, (f"{file.name}, {place}", values)))
+        notes += table.notes
+    names = quoted(file.name for file in listings)
+    rows = _one_for_each(clips, found, f"no row of {names} lists")
+    return Table("the clips' table", header, rows.__iter__) if header else None, notes
+
+
+def _file_column(table: Table, file: File, finder: _ClipFinder, clips: Sequence[File]) -> str:
+    """Return the column with a usual name for files, or else the one that names the most clips."""
+    if (named := first_named(table.columns, FILE_NAMES)) is not None:
+        return named.name
+    hits = {
+        name: len({finder.find(cells[at], file) for _, cells in table.rows()} - {None})
+        for name, at in table.positions.items()
+    }
+    if not any(hits.values()):
+        raise DataError(
+            f'{file.name} has no column of file names, such as "{clips[0].base_name}"; it has '
+            f'{quoted(hits)}: add one named "file_name"'
+        )
+    return max(hits, key=hits.__getitem__)
+
+
+def _one_for_each(
+    clips: Sequence[File], found: Sequence[tuple[int, Row]], lacking: str
+) -> list[Row]:
+    rows: dict[int, Row] = {}
+    for at, row in found:
+        if rows.setdefault(at, row)[1] != row[1]:
+            raise DataError(
+                f"{clips[at].name} has one text in {rows[at][0]} and another in {row[0]}: keep one"
+            )
+    if missing := [clip.name for at, clip in enumerate(clips) if at not in rows]:
+        raise DataError(
+            f"{lacking} {quoted(missing)}: give every clip a transcript or a label, or remove it"
+        )
+    return [rows[at] for at in range(len(clips))]
