@@ -19,7 +19,7 @@ def scoring_for(name):
     return Scoring(name, FP32, labels, batch_size=1000)
 
 
-@pytest.mark.parametrize("name", [name for name in METRICS if not name.startswith("map")])
+@pytest.mark.parametrize("name", sorted(METRICS.keys() - {"map", "map50", "wer", "cer"}))
 def test_drift_is_quadratic_and_adds_up(name):
     scoring = scoring_for(name)
     fp32 = scoring.fp32["y"]

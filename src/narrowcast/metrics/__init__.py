@@ -8,6 +8,7 @@ from narrowcast.metrics.agreement import Agreement
 from narrowcast.metrics.allclose import AllClose
 from narrowcast.metrics.base import Metric
 from narrowcast.metrics.cosine import Cosine
+from narrowcast.metrics.error_rate import ErrorRate, characters, words
 from narrowcast.metrics.kl import KlDivergence
 from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.overlap import F1, MeanIou
@@ -33,6 +34,8 @@ METRICS: dict[str, Metric] = {
         MeanError("rmse", power=2),
         Spearman(),
         Perplexity(),
+        ErrorRate("wer", words),
+        ErrorRate("cer", characters),
         MeanIou(),
         MeanAveragePrecision("map", overlaps=tuple(step / 20 for step in range(10, 20))),
         MeanAveragePrecision("map50", overlaps=(0.5,)),

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch
+from narrowcast.batch import Batch, Outputs
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 
 Array = NDArray[Any]
@@ -69,6 +69,8 @@ class Metric(ABC):
     needs_labels: bool = False
     reads_every_output: ClassVar[bool] = False
     """Without a named output: True takes the worst of all outputs, False reads the first."""
+    reads_text: ClassVar[bool] = False
+    """The score is of the text that a workload writes."""
     always_absolute: bool = False
     """fp32 scores 0, so the tolerance is a plain upper bound."""
     counts_labels: ClassVar[bool] = False
@@ -84,6 +86,12 @@ class Metric(ABC):
 
     def against_fp32(self) -> "Metric | None":
         """For data without labels: this metric with fp32's own output as the truth."""
+        return None
+
+    def own_pairs(
+        self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
+    ) -> dict[str, Pair | None] | None:
+        """For a metric that reads several outputs together: see `Requirement.pairs`."""
         return None
 
     @abstractmethod

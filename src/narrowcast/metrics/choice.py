@@ -16,6 +16,8 @@ _EMBEDDING_NAMES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
 def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> tuple[str, str]:
     """A metric's name, and the reason for it."""
     about = f'"{output.name}"'
+    if model.writes_text:
+        return "wer", "the model writes text"
     if _predicts_tokens(model, output):
         return "perplexity", f"{about} looks like a language model's logits"
     if looks_like_detector(model):

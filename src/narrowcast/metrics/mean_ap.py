@@ -51,7 +51,7 @@ class MeanAveragePrecision(Metric):
         fits = output.kind == "tensor" and (len(shape) == 3 or is_rows_of_six)
         return None if fits or len(heads.names) > 1 else LAYOUTS
 
-    def pairs(
+    def own_pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch, output: str | None
     ) -> dict[str, Pair | None]:
         """Detections span several outputs and vary in number, so they are paired here.

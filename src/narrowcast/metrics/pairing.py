@@ -1,11 +1,12 @@
 """Turns what ONNX Runtime returns into `Pair`s."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.batch import LOGITS, Batch, Outputs
 from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.classes import string_codes
@@ -33,6 +34,11 @@ def make_pair(
     if valid is not None:
         actual, expected = np.where(valid, actual, 0), np.where(valid, expected, 0)
     return Pair(actual, expected, batch, valid, declared)
+
+
+def with_real_steps(batch: Batch, fp32: Outputs) -> Batch:
+    """For a model that writes text, the padding that matters is that of its steps."""
+    return replace(batch, real_tokens=fp32[LOGITS].any(-1))
 
 
 def _structure(value: Any) -> object:

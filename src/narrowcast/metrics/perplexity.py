@@ -22,6 +22,8 @@ class Perplexity(Metric):
     higher_is_better = False
 
     def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:
+        if model.writes_text:
+            return "its logits do not continue its input, so wer and kl suit it"
         inputs = [value.name for value in model.inputs]
         if TOKENS not in inputs:
             return f'it needs an input named "{TOKENS}", and the model has {quoted(inputs)}'

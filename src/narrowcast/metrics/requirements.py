@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from narrowcast.batch import Batch
+from narrowcast.batch import LOGITS, TEXT, Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.choice import choose_metric
-from narrowcast.metrics.mean_ap import MeanAveragePrecision
-from narrowcast.metrics.pairing import make_pair
+from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import MetricSpec, Spec
 
@@ -32,11 +31,13 @@ class Requirement:
 
         In a set of models, a member without the named output gives nothing.
         """
+        if (own := self.metric.own_pairs(tuned, fp32, batch, self.output)) is not None:
+            return own
         declared: dict[str, ValueInfo] = {}
         if self.model is not None:
-            declared = {value.name: value for value in self.model.member(batch.member).outputs}
-        if isinstance(self.metric, MeanAveragePrecision):
-            return self.metric.pairs(tuned, fp32, batch, self.output)
+            member = self.model.member(batch.member)
+            declared = {value.name: value for value in _scored_outputs(member)}
+            batch = with_real_steps(batch, fp32) if member.writes_text else batch
         if self.output is not None:
             selections = [parse_selection(self.output, _outputs(self.model) or fp32)]
         else:
@@ -89,7 +90,10 @@ def _lists_all_metrics(spec: Spec) -> bool:
 
 def _check(metric: Metric, model: ModelInfo, output: str | None, has_labels: bool) -> None:
     for member, value in _read_outputs(model, output):
-        if reason := metric.misfit(member, value):
+        reason = metric.misfit(member, value)
+        if member.writes_text and value.name == TEXT and not metric.reads_text:
+            reason = "written text is scored by wer and cer"
+        if reason:
             raise SpecError(
                 f'metric "{metric.name}" cannot read output "{value.name}": {reason}; '
                 "choose another metric or output"
@@ -104,13 +108,18 @@ def _check(metric: Metric, model: ModelInfo, output: str | None, has_labels: boo
 def _read_outputs(model: ModelInfo, text: str | None) -> list[tuple[MemberInfo, ValueInfo]]:
     """The named output in each member that has it; without a name, each member's first."""
     if text is None:
-        return [(member, member.outputs[0]) for member in model.members]
+        return [(member, _scored_outputs(member)[0]) for member in model.members]
     selection = parse_selection(text, _outputs(model))
     found = [(m, v) for m in model.members for v in m.outputs if v.name == selection.name]
     for _, value in found:
         if value.kind == "tensor" and value.shape:
             selection.check(value.shape)
     return found
+
+
+def _scored_outputs(member: MemberInfo) -> list[ValueInfo]:
+    """The outputs that a metric reads if none is named."""
+    return [value for value in member.outputs if not member.writes_text or value.name == LOGITS]
 
 
 def _outputs(model: ModelInfo | None) -> list[str]:

@@ -45,6 +45,16 @@ def divergence(fp32: Array, tuned: Array) -> Array:
     return np.asarray(np.maximum(result, 0))
 
 
+def total_variation(fp32: Array, tuned: Array) -> Array:
+    """Per row, the share of the probability that moved to other classes."""
+    result = np.empty(len(fp32))
+    for rows in _blocks(fp32):
+        before, after = (_weights(a[rows], a[rows].max(1, keepdims=True)) for a in (fp32, tuned))
+        moved = before / before.sum(1, keepdims=True) - after / after.sum(1, keepdims=True)
+        result[rows] = np.abs(moved).sum(1) / 2
+    return result
+
+
 def _plain_divergence(fp32: Array, tuned: Array) -> Array:
     def log_softmax(logits: Array) -> Array:
         shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)

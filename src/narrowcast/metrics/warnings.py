@@ -71,14 +71,20 @@ def preprocessing_warning(requirement: Requirement, fp32_score: float, example: 
         if fp32_score < vocabulary / 10 or fp32_score < 100:
             return None
         finding, advice = f"among {vocabulary:,} tokens", "that the tokenizer is the model's own"
+    elif requirement.metric.reads_text:
+        if fp32_score < 1 - CLEAR_OF_CHANCE:
+            return None
+        finding = "and writing nothing scores 1"
+        advice = "the references, their language, and the preprocessing"
     else:
         chance = _chance_score(requirement, example)
         if chance is None or fp32_score >= chance + CLEAR_OF_CHANCE * (1 - chance):
             return None
         finding = f"and guessing scores {chance:.3g}"
         advice = "the preprocessing (scaling, channel order, tokenizer) and the labels' numbering"
+    poor = "only" if requirement.metric.higher_is_better else "as high as"
     return (
-        f"The original model's {name} is only {fp32_score:.4g} on this data, {finding}. "
+        f"The original model's {name} is {poor} {fp32_score:.4g} on this data, {finding}. "
         f"Check {advice}: a plan tuned on wrong inputs may not hold on right ones."
     )
 
