@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from numpy.typing import NDArray
@@ -31,3 +32,5 @@ class Batch:
     """In a set of models, the file name of the one that takes this feed."""
     filler_rows: int = 0
     """Rows after the samples that only fill a fixed batch size. They are not scored."""
+    late_share: Fraction = Fraction(0)
+    """In a stream, this last share of the steps is also scored alone, so that drift shows."""

@@ -83,10 +83,10 @@ class Spec(_Frozen):
         exclude_if=lambda tokens: tokens == NEW_TOKENS,
         description="Tokens in a deployed reply; the most that an encoder-decoder generates",
     )
-    state: dict[str, str] = Field(
+    state: Literal["none"] | dict[str, str] = Field(
         {},
         exclude_if=lambda pairs: not pairs,
-        description="Each output that is fed back, with its input; or a list of `OUT=IN`",
+        description="Each output that is fed back, with its input; a list of `OUT=IN`; or `none`",
     )
 
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
@@ -114,6 +114,8 @@ class Spec(_Frozen):
         listed = value.split(",") if isinstance(value, str) else value
         if not isinstance(listed, list | tuple):
             return value
+        if list(listed) == ["none"]:
+            return "none"
         pairs = [[name.strip() for name in str(pair).split("=")] for pair in listed]
         if not all(len(pair) == 2 and all(pair) for pair in pairs):
             raise ValueError("write each pair as OUT=IN, such as new_state=state")

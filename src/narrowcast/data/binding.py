@@ -85,7 +85,7 @@ def bind_best(model: ModelInfo, layout: Layout, *, stacked: bool) -> list[Bindin
 def bind(member: MemberInfo, arrays: Mapping[str, ArrayInfo], *, stacked: bool) -> Binding:
     """`stacked` arrays hold samples along axis 0; the others are one complete feed."""
     overridden = [value for value in member.defaults if value.name in arrays]
-    keys = _assign_keys(member, arrays) | {value.name: (value.name,) for value in overridden}
+    keys = assign_keys(member, arrays) | {value.name: (value.name,) for value in overridden}
     sources, implied, notes = [], [], []
     used = {key for found in keys.values() for key in found}
     for value in [*member.inputs, *overridden]:
@@ -113,7 +113,7 @@ def implied_note(implied: list[ValueInfo]) -> str:
     return f"Filled in as for a first step of generation: {quoted(v.name for v in implied)}."
 
 
-def _assign_keys(member: MemberInfo, arrays: Mapping[str, ArrayInfo]) -> dict[str, tuple[str, ...]]:
+def assign_keys(member: MemberInfo, arrays: Mapping[str, ArrayInfo]) -> dict[str, tuple[str, ...]]:
     exact = {value.name for value in member.inputs}
     loose = {key.casefold(): key for key in arrays if key not in exact}
     placed = {arrays[key].position: key for key in loose.values()}

@@ -2,10 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from narrowcast.data.fit import fit_dataset
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.metrics.requirements import needs_labels, resolve_requirements
+from narrowcast.metrics.requirements import resolve_requirements
 from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
@@ -23,7 +22,7 @@ class Admission(BaseModel):
 def check_job(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec) -> Admission:
     """Raise `InputError` for a job that is bound to fail."""
     workload = choose_workload(Usage(model, spec, dataset))
-    fit = fit_dataset(dataset, workload.interface, spec, needs_labels=needs_labels(spec))
+    fit = workload.fit()
     requirements, notes = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)
     return Admission(
         metric=requirements[0].metric.name, notes=[*workload.notes, *fit.notes, *notes]

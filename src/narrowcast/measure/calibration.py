@@ -175,7 +175,8 @@ class _Collector:
         for key, product in self._products.items():
             if (tensor := tensors.get(product.source)) is not None:
                 wanted = min(max(16 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
-                quota = math.ceil(wanted * len(batch.samples) / self._count)
+                runs = self._count * self._harness.workload.probe_runs
+                quota = math.ceil(wanted * len(batch.samples) / runs)
                 rows[key] = _sample_rows(tensor, product.window, quota, rng)
         return seen, rows
 

@@ -44,16 +44,16 @@ class Runner:
         return self
 
     def run(self, batch: Batch) -> Outputs:
-        return self._workload.run(batch, self._run_graph)
+        return self._workload.run(batch, self.run_graph)
 
     def lead(self, batch: Batch) -> Outputs:
-        return self._workload.lead(batch, self._run_graph)
+        return self._workload.lead(batch, self.run_graph)
 
     def probe(self, batch: Batch) -> Outputs:
-        return self._workload.probe(batch, self._run_graph)
+        return self._workload.probe(batch, self.run_graph)
 
     def phases(self, batch: Batch) -> list[Phase]:
-        return self._workload.phases(batch, self._run_graph)
+        return self._workload.phases(batch, self.run_graph)
 
     def run_draft(
         self,
@@ -80,7 +80,7 @@ class Runner:
             for node, provider in self.session(graph).placements().items()
         }
 
-    def _run_graph(self, graph: str, feed: Feed) -> Outputs:
+    def run_graph(self, graph: str, feed: Feed) -> Outputs:
         return self.as_declared(graph, self.run_draft(graph, feed))
 
     def _prefix(self, graph: str) -> str:

@@ -1,7 +1,8 @@
 """From a job's options to what must hold: a metric, its tolerance and what it reads."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from narrowcast.batch import LOGITS, TEXT, Batch
@@ -10,7 +11,9 @@ from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.choice import choose_metric
+from narrowcast.metrics.classes import IGNORED_LABEL
 from narrowcast.metrics.pairing import make_pair, with_real_steps
+from narrowcast.metrics.ranks import Auc
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import MetricSpec, Spec
 
@@ -29,8 +32,26 @@ class Requirement:
     ) -> dict[str, Pair | None]:
         """A pair for each output or slice that is read, or None where the candidate fails outright.
 
-        In a set of models, a member without the named output gives nothing.
+        In a set of models, a member without the named output gives nothing. A long stream
+        gives a second pair for its late steps, where drift is not averaged away.
         """
+        pairs = self._pairs(tuned, fp32, batch)
+        if not (share := batch.late_share):
+            return pairs
+
+        def late(rows: Any) -> Any:
+            return rows[math.floor(len(rows) * (1 - share)) :]
+
+        labels: Any = None if batch.labels is None else late(batch.labels)
+        if isinstance(self.metric, Auc) and len({*labels.flat} - {IGNORED_LABEL}) < 2:
+            return pairs  # there is nothing to rank
+        tuned, fp32 = ({name: late(rows) for name, rows in each.items()} for each in (tuned, fp32))
+        ends = self._pairs(tuned, fp32, replace(batch, labels=labels))
+        return pairs | {f"{name} (late steps)": pair for name, pair in ends.items()}
+
+    def _pairs(
+        self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch
+    ) -> dict[str, Pair | None]:
         if (own := self.metric.own_pairs(tuned, fp32, batch, self.output)) is not None:
             return own
         declared: dict[str, ValueInfo] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from narrowcast.data.buckets import make_buckets
-from narrowcast.data.open import fingerprint, open_dataset, read_source
+from narrowcast.data.open import fingerprint, read_source
 from narrowcast.data.split import split_samples
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.inspect import describe_models
@@ -20,7 +20,7 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.measure.store import Journals, Store
-from narrowcast.metrics.requirements import Requirement, needs_labels, resolve_requirements
+from narrowcast.metrics.requirements import Requirement, resolve_requirements
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.context import Context
@@ -72,7 +72,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     summary = None if source is None else source.info
     workload = choose_workload(Usage(describe_models(loaded), spec, summary))
     model = workload.interface
-    dataset = open_dataset(source, model, spec, needs_labels=needs_labels(spec))
+    dataset = workload.open(source)
     workload.check(dataset)
     requirements, notes = resolve_requirements(
         spec, model, has_labels=dataset.has_labels, custom=job.custom_metric
@@ -104,6 +104,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
         emulated=runtime.emulated,
     )
     original = ModelFiles(loaded.paths, loaded.size_bytes)
+    workload.run_original = harness.reference(original).run_graph
     # NumPy's threads are limited, so that parallel tasks share the cores.
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
         resources.callback(store.journals.save)

@@ -12,6 +12,7 @@ from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
 from narrowcast.measure.trials import TrialRunner
+from narrowcast.pipeline.exact_state import guard_state
 from narrowcast.pipeline.finalists import confirm_finalist
 from narrowcast.pipeline.job import Job, Outcome
 from narrowcast.pipeline.prepare import Prepared, prepare
@@ -76,8 +77,10 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     clock.enter("list", "listing each op's recipes")
     latencies = LatencyTable(harness, context, traces)
     why_no_kernel = KernelCheck(harness, context, traces).why_missing
-    findings.ops = ops = list_choices(context, spec, prepared.rules, latencies.runs, why_no_kernel)
-    findings.warnings += check_pins(ops, context)
+    unmeasured = harness.workload.unmeasured(split)
+    rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
+    findings.ops = ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
+    findings.warnings += [*warnings, *check_pins(ops, context)]
 
     clock.enter("price", "timing each kind of op")
     prune(ops, goal, latencies, clock.reporter("timing each kind of op"))
@@ -85,7 +88,8 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
         return None
 
     clock.enter("probe", "measuring each op's sensitivity")
-    budgets, operations = first_budgets(harness, scorer), operations_per_sample(traces, context.ops)
+    budgets = first_budgets(harness, scorer)
+    operations = operations_per_sample(traces, context.ops) * harness.workload.probe_runs
     sensitivities = measure_sensitivities(harness, context, ops, operations, budgets)
 
     clock.enter("solve", "choosing a recipe for each op")

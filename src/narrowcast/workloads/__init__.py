@@ -2,9 +2,10 @@
 
 from narrowcast.workloads.base import Usage, Workload
 from narrowcast.workloads.single import Single
+from narrowcast.workloads.streaming import SingleSteps, Streaming
 from narrowcast.workloads.variants import Variants
 
-WORKLOADS: list[type[Workload]] = [Variants, Single]
+WORKLOADS: list[type[Workload]] = [Streaming, SingleSteps, Variants, Single]
 
 
 def choose_workload(usage: Usage) -> Workload:

@@ -5,14 +5,19 @@ run a graph, and so see every run that it makes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
+from narrowcast.data.fit import fit_dataset
+from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.open import open_dataset
+from narrowcast.data.split import Split
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.metrics.requirements import needs_labels
 from narrowcast.spec import Spec
 
 RunGraph = Callable[[str, Feed], Outputs]
@@ -27,6 +32,24 @@ class Phase(NamedTuple):
     repeats: float = 1.0
 
 
+class Feedback(NamedTuple):
+    """This names an output of a graph, and the input that it comes back as."""
+
+    graph: str
+    output: str
+    input: str
+
+
+class Unmeasured(NamedTuple):
+    """This names the state whose drift the samples cannot show."""
+
+    warning: str | None = None
+    exact: Sequence[Feedback] = ()
+    """All that this state depends on stays fp32."""
+    loops: Sequence[Feedback] = ()
+    """If the model's feedback is given here, only the loops that carry that state stay fp32."""
+
+
 @dataclass(frozen=True)
 class Usage:
     """A usage holds all that decides how a model is run. A server knows it before a job starts."""
@@ -39,6 +62,10 @@ class Usage:
 class Workload(ABC):
     fuses = False
     """The target's fusions are applied to this kind of model."""
+    probe_runs = 1
+    """`probe` runs a graph about this many times for one sample."""
+    run_original: RunGraph
+    """The pipeline sets this before any run. It opens a session only if it is called."""
 
     def __init__(self, usage: Usage) -> None:
         """Raise `InputError` if the model is of this kind but cannot be run so."""
@@ -46,12 +73,23 @@ class Workload(ABC):
         self.interface = usage.model
         """Data feeds this model's inputs, and metrics read its outputs."""
         self.notes: list[str] = []
-        self.exact_outputs: list[str] = []
-        """No sample can show the error of these outputs, so all that they depend on stays fp32."""
+        self._usage = usage
 
     @staticmethod
     @abstractmethod
     def accepts(usage: Usage) -> bool: ...
+
+    def fit(self) -> Fit:
+        """Tell from the data's summary how it will be read, or raise `InputError`."""
+        data, spec = self._usage.data, self._usage.spec
+        return fit_dataset(data, self.interface, spec, needs_labels=needs_labels(spec))
+
+    def open(self, source: Format | None) -> Dataset:
+        spec = self._usage.spec
+        return open_dataset(source, self.interface, spec, needs_labels=needs_labels(spec))
+
+    def unmeasured(self, split: Split) -> Unmeasured:
+        return Unmeasured()
 
     def check(self, dataset: Dataset) -> None:  # noqa: B027
         """Raise `InputError` if these samples cannot be run. This is called before any run."""

@@ -2,6 +2,7 @@
 
 from narrowcast.data.binding import LABEL_NAMES, find_label
 from narrowcast.data.dataset import Dataset
+from narrowcast.data.feeds import FeedIndex
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.numpy_files import describe_arrays, map_npy, map_npz
@@ -45,3 +46,8 @@ class Arrays(Format):
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         return StackedDataset(self._arrays, model, file=self.info.layouts[0].file)
+
+    def feeds(self) -> FeedIndex:
+        index = FeedIndex()
+        index.add(self.info.layouts[0], lambda: self._arrays)
+        return index

@@ -56,6 +56,10 @@ class Format(ABC):
     @abstractmethod
     def open(self, model: ModelInfo, spec: Spec) -> Dataset: ...
 
+    def feeds(self) -> FeedIndex:
+        """Return the files of named arrays as they are stored, if the format has such files."""
+        return FeedIndex()
+
 
 class FeedFormat(Format):
     """A format whose samples are complete feeds. A subclass only lists them."""
@@ -75,3 +79,6 @@ class FeedFormat(Format):
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         return FeedDataset(self._index, model)
+
+    def feeds(self) -> FeedIndex:
+        return self._index
