@@ -39,6 +39,12 @@ def test_flags_win_over_a_file(tmp_path, content):
     assert build_spec(spec_file(tmp_path, content), flags) == expected
 
 
+def test_a_repeatable_flag_that_is_not_given_leaves_the_file_s_value(tmp_path):
+    file = spec_file(tmp_path, "state: {new_h: h}")
+    assert build_spec(file, {"state": ()}).state == {"new_h": "h"}
+    assert build_spec(file, {"state": ("a=b", "c=d")}).state == {"a": "b", "c": "d"}
+
+
 def test_requirements_and_buckets_from_flags():
     spec = build_spec(
         None, {"also": ["kl", "cosine:0.1:y[..., 4:]"], "buckets": "short=16, long=99"}

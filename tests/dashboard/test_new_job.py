@@ -1,6 +1,8 @@
 """From a user's files to a downloaded model."""
 
 import json
+import re
+import zipfile
 
 import numpy as np
 import onnx
@@ -20,6 +22,7 @@ from tests.dashboard.browsing import (
     wait_for_chart,
 )
 from tests.data.helpers import tokenizer_json, write
+from tests.intake.models import FOLDER_RESULT, model_folder
 from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_data, write_model
 
 FITS = "The data fits the model"
@@ -100,6 +103,14 @@ def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
+def test_state_pairs_are_sent_and_checked(page, console, job):
+    console.expect_failed_request(422)
+    page.goto(f"/#/new?from={job.id}")
+    page.get_by_text("More options").click()
+    page.get_by_label("State", exact=True).fill("y=x, h")
+    expect(page.get_by_role("alert")).to_contain_text("write each pair as OUT=IN")
+
+
 def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
     page.route("**/v1/models", lambda route: None)  # never answered
     page.goto("/#/new")
@@ -118,6 +129,23 @@ def test_a_model_goes_up_with_its_external_data(page, tmp_path):
     choose(page, "Model", files)
     expect(region(page, "Model")).to_contain_text("split.zip")
     expect(region(page, "Model")).to_contain_text("32,768 parameters")
+
+
+def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
+    folder = write(model_folder(tmp_path / "tiny"), {".git/lfs/object": bytes(10**6)})
+    page.goto("/#/new")
+    choose(page, "Model", folder, label="Choose a folder")
+    expect(region(page, "Model")).to_contain_text("With config.json, tokenizer.json")
+    expect(region(page, "Model")).to_contain_text(re.compile(r"tiny\.zip [\d.]+ kB"))
+    page.get_by_role("radio", name="Size").check()
+    page.get_by_label("Context").fill("256")
+    page.get_by_label("New tokens").fill("128")
+
+    asked = client.job(press_for_new_job(page, "Start job")).spec
+    assert (asked.context, asked.new_tokens) == (256, 128)
+    result = download(page, page.get_by_role("link", name="Download model"), tmp_path / "result")
+    with zipfile.ZipFile(result) as archive:
+        assert archive.namelist() == FOLDER_RESULT
 
 
 def test_a_tokenizer_that_comes_later_joins_its_text(page, console, tmp_path):
@@ -172,6 +200,8 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
         confidence=0.9,
         holdout=0.3,
         batch_size=2,
+        context=9,
+        new_tokens=5,
         timeout=99,
         max_trials=3,
         seed=7,

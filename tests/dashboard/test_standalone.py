@@ -8,7 +8,17 @@ from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from narrowcast.cli import app
-from narrowcast.report import BucketResult, ChangedSample, Latency, OpResult, Report
+from narrowcast.cli.summary import print_summary
+from narrowcast.report import (
+    BucketResult,
+    ChangedSample,
+    GeneratedText,
+    Generation,
+    Latency,
+    OpResult,
+    Report,
+    TokenSpeed,
+)
 from narrowcast.service.dashboard.standalone import render_report
 from tests.dashboard.browsing import (
     HOSTILE,
@@ -86,6 +96,39 @@ def test_markup_stays_text_in_every_part(page, show, report):
         expect(region(page, name)).to_contain_text(HOSTILE)
     expect(rows(page, "Accuracy").nth(1)).to_contain_text("pooled with tiny")
     assert page.locator("main :is(script, img, a)").count() == 0
+
+
+def test_a_reply_s_speed_and_texts(page, show, report, capsys):
+    generation = Generation(
+        context=256,
+        new_tokens=128,
+        fp32=TokenSpeed(first_token_ms=600, tokens_per_second=20),
+        tuned=TokenSpeed(first_token_ms=400, tokens_per_second=50),
+        texts=[GeneratedText(prompt=HOSTILE, fp32="A cat\nsat.", tuned=f"A dog\x1b[2J {HOSTILE}")],
+    )
+    show(generation=generation)
+    card = region(page, "Generation")
+    expect(card.locator(".figures > div")).to_have_text(
+        [
+            "Time to first token400 msfp32: 600 ms · 1.50× the speed",
+            "Tokens a second50fp32: 20 · 2.50× the speed",
+        ]
+    )
+    expect(card.locator("td")).to_contain_text([HOSTILE, "A cat sat.", HOSTILE])
+    expect(card.locator("mark")).to_contain_text("dog")
+    page.set_viewport_size(PHONE)
+    assert overflow(page) == 0
+
+    show(generation=generation.model_copy(update={"fp32": None, "tuned": None}))
+    expect(card.locator(".figures")).to_have_count(0)
+    expect(card).not_to_contain_text(BROKEN_FIGURE)
+
+    print_summary(report.model_copy(update={"generation": generation}))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert (
+        "time to first token 600 ms 400 ms after a prompt of 256 tokens a second 20 50" in printed
+    )
+    assert r"fp32: A cat\nsat. tuned: A dog\x1b[2J" in printed
 
 
 def test_5000_ops_can_be_sorted_searched_and_reached(page, show):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
-from narrowcast.report import MetricResult, Report
+from narrowcast.report import Generation, MetricResult, Report
 from narrowcast.wording import EMULATED, SOFTWARE
 
 
@@ -12,7 +12,7 @@ def print_summary(report: Report) -> None:
     print(printable(report.summary), end="\n\n")
     print_table(["", "fp32", "tuned", ""], _rows(report))
     print()
-    for line in _details(report):
+    for line in [*_texts(report.generation), *_details(report)]:
         print(printable(line))
 
 
@@ -29,11 +29,30 @@ def _rows(report: Report) -> Iterator[list[str]]:
     elif latency.speedup is not None:
         times = [f"{_number(ms, 3)} ms" for ms in (latency.fp32_ms, latency.tuned_ms)]
         yield [
-            "latency",
+            "latency" if report.generation is None else "a reply",
             *times,
             f"{latency.speedup:.2f}× the speed at batch {report.spec.batch_size}",
         ]
+    yield from _token_rows(report.generation)
     yield ["size", _bytes(size.fp32_bytes), _bytes(size.tuned_bytes), f"{size.ratio:.2f}× the size"]
+
+
+def _token_rows(generation: Generation | None) -> Iterator[list[str]]:
+    if generation is None or generation.fp32 is None or generation.tuned is None:
+        return
+    speeds = generation.fp32, generation.tuned
+    waits = [f"{_number(speed.first_token_ms, 3)} ms" for speed in speeds]
+    rates = [_number(speed.tokens_per_second, 3) for speed in speeds]
+    yield ["  time to first token", *waits, f"after a prompt of {generation.context}"]
+    yield ["  tokens a second", *rates, f"over {generation.new_tokens} new tokens"]
+
+
+def _texts(generation: Generation | None) -> Iterator[str]:
+    for text in () if generation is None else generation.texts:
+        yield f"Prompt: {text.prompt}"
+        yield f"  fp32:  {text.fp32}"
+        yield f"  tuned: {'(the same)' if text.tuned == text.fp32 else text.tuned}"
+        yield ""
 
 
 def _metric_row(title: str, result: MetricResult) -> list[str]:

@@ -23,15 +23,17 @@ def check_destination(
 
     `folder` holds the files of a model folder that will be written there.
     """
+    # A folder's inputs list its data already, which spares parsing its graphs again.
+    files = inputs if folder else (part for given in inputs for part in with_data(given))
     with _explained(path):
         if folder is not None and not names_a_file(path):
-            _check_inputs_survive(path, [path / name for name in folder], inputs)
+            _check_inputs_survive(path, [path / name for name in folder], files)
             superseded_files(path, folder)
             _check_writable(path, [path.absolute(), *path.absolute().parents])
         elif path.is_dir():
             raise InputError(f"{path} is a folder: name the file to write")
         else:
-            _check_inputs_survive(path, [path, path.with_name(f"{path.name}.data")], inputs)
+            _check_inputs_survive(path, [path, path.with_name(f"{path.name}.data")], files)
             _check_writable(path, path.absolute().parents)
 
 
@@ -89,9 +91,8 @@ def _check_writable(path: Path, folders: Iterable[Path]) -> None:
 
 def _check_inputs_survive(path: Path, written: list[Path], inputs: Iterable[Path]) -> None:
     replaced = list(filter(Path.exists, [path, *written]))
-    for given in filter(Path.exists, inputs) if replaced else ():
-        for file in with_data(given):
-            if any(map(file.samefile, replaced)):
-                raise InputError(
-                    f"writing {path} would overwrite the input {file}: choose another name"
-                )
+    for file in filter(Path.exists, inputs) if replaced else ():
+        if any(map(file.samefile, replaced)):
+            raise InputError(
+                f"writing {path} would overwrite the input {file}: choose another name"
+            )

@@ -12,6 +12,7 @@ const FORMATS = {
   npy_feeds: "a file each",
   onnx_tests: "ONNX test data",
   images: "images",
+  audio: "audio clips",
   records: "JSON records",
   table: "rows of a table",
 };
@@ -20,16 +21,23 @@ export const KINDS = {
   models: {
     noun: "model",
     title: "Model",
-    hint: "An .onnx file, with its external data if it has any, or a zip.",
-    describe: ({ members }) => members.map((member) => describeMember(member, members.length > 1)),
+    hint: "An .onnx file with any external data, a model folder with its configs, or a zip.",
+    describe: describeModel,
   },
   datasets: {
     noun: "dataset",
     title: "Data",
-    hint: "A few hundred samples: .npz, CSV, JSON Lines, text with its tokenizer.json, or images.",
+    hint: "A few hundred samples: .npz, CSV, JSON Lines, text, images or audio.",
     describe: describeDataset,
   },
 };
+
+function describeModel({ members, config }) {
+  return [
+    config?.companions.length > 0 && h("p.muted", `With ${config.companions.join(", ")}`),
+    members.map((member) => describeMember(member, members.length > 1)),
+  ];
+}
 
 function describeMember({ name, inputs, outputs, opset, op_counts, parameters }, isOneOfSeveral) {
   const nodes = Object.values(op_counts).reduce((sum, each) => sum + each, 0);

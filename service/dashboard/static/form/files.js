@@ -1,9 +1,11 @@
 // Gathers the user's files as { path, file }, from a file dialog or a drop.
 
-const COMPANION = /^(tokenizer.*\.json|.*config\.json|(labels|classes)\.\w+|.*[._]data)$/i;
+const COMPANION = /^(tokenizer.*\.json|.*config\.json|(labels|classes|metadata)\.\w+|.*[._]data)$/i;
 
 export function chosenFiles(input) {
-  return [...input.files].map((file) => ({ path: file.webkitRelativePath || file.name, file }));
+  return [...input.files]
+    .map((file) => ({ path: file.webkitRelativePath || file.name, file }))
+    .filter(({ path }) => !path.includes("/.")); // a clone's .git holds every weight again
 }
 
 export async function droppedFiles({ items }) {

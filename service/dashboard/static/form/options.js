@@ -62,6 +62,16 @@ const goalFields = (metrics) => ({
   ]),
   batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
   threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),
+  context: whole("Context", {
+    min: 1,
+    placeholder: "The data's median",
+    hint: "For generated text: the tokens in a prompt.",
+  }),
+  new_tokens: whole("New tokens", {
+    min: 1,
+    placeholder: "64",
+    hint: "For generated text: the tokens in a reply.",
+  }),
 });
 
 const furtherFields = (metrics) => ({
@@ -76,7 +86,13 @@ const furtherFields = (metrics) => ({
     placeholder: "auto",
     hint: "auto, none, or longest lengths: short=16, long=128",
     parse: parseBuckets,
-    write: writeBuckets,
+    write: writePairs,
+  }),
+  state: text("State", {
+    placeholder: "Usual names",
+    hint: "Outputs that are fed back: new_h=h, new_c=c",
+    parse: commaList,
+    write: writePairs,
   }),
   timeout: number("Time limit, seconds", { min: 0 }),
   max_trials: whole("Most trials", { min: 1 }),
@@ -166,9 +182,9 @@ function parseBuckets(typed) {
   return Object.fromEntries(pairs.map(([name, length]) => [name, Number(length)]));
 }
 
-function writeBuckets(buckets) {
-  if (typeof buckets === "string") return buckets;
-  return Object.entries(buckets)
+function writePairs(pairs) {
+  if (typeof pairs === "string") return pairs;
+  return Object.entries(pairs)
     .map((pair) => pair.join("="))
     .join(", ");
 }

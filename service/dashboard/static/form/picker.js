@@ -42,7 +42,7 @@ export class Picker {
       h(
         "div.actions",
         this.#chooser("Choose files", { multiple: true }),
-        collection === "datasets" && this.#chooser("Choose a folder", { webkitdirectory: true }),
+        this.#chooser("Choose a folder", { webkitdirectory: true }),
         this.#add,
         this.#menu,
       ),

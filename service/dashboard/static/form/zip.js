@@ -1,13 +1,12 @@
 // An upload is one file, so several go up as an uncompressed zip (PKWARE's APPNOTE, section 4.3).
 // The zip refers to the files on disk: only a chunk at a time is in memory.
 
-import { ApiError } from "../app/api.js";
 import { isCompanion } from "./files.js";
 
-const MOST_FILES = 0xfffe;
-const MOST_BYTES = 0xfffffffe;
 const CHUNK_BYTES = 2 ** 22;
-const VERSION = 20;
+const VERSION = 45;
+// Sizes and offsets are always in Zip64's fields, since a model may pass 4 GB.
+const IN_ZIP64 = 0xffffffff;
 const UTF8_NAMES = 0x0800;
 // Always 1980-01-01, so that the same files make the same bytes, which the server stores once.
 const DATE = 0x0021;
@@ -22,37 +21,37 @@ export async function asOneFile(files, onProgress, signal) {
   const members = files
     .map(({ path, file }) => ({ path, file, name: new TextEncoder().encode(path) }))
     .sort((a, b) => (a.path < b.path ? -1 : 1));
-  const total = members.reduce((sum, { file, name }) => sum + 76 + 2 * name.length + file.size, 0);
-  if (members.length > MOST_FILES || total > MOST_BYTES) {
-    const limits = "The browser packs at most 4 GB and 65,534 files";
-    throw new ApiError(413, `${limits}: zip them yourself, and choose the zip.`);
-  }
+  const total = members.reduce((sum, { file, name }) => sum + 50 + name.length + file.size, 0);
 
   const [body, directory] = [[], []];
-  let [offset, directorySize] = [0, 0];
+  let offset = 0;
   for (const { file, name } of members) {
     const crc = await crc32(file, (read) => {
       signal.throwIfAborted();
       onProgress((offset + read) / total);
     });
-    const shared = [
-      u16(VERSION, UTF8_NAMES, 0, 0, DATE),
-      u32(crc, file.size, file.size),
-      u16(name.length, 0),
-    ];
-    body.push(new Uint8Array([u32(0x04034b50), shared].flat(2)), name, file);
-    const entry = [u32(0x02014b50), u16(VERSION), shared, u16(0, 0, 0), u32(0, offset)];
-    directory.push(new Uint8Array(entry.flat(2)), name);
-    offset += 30 + name.length + file.size;
-    directorySize += 46 + name.length;
+    const shared = [u16(VERSION, UTF8_NAMES, 0, 0, DATE), u32(crc, IN_ZIP64, IN_ZIP64)];
+    const header = bytes(
+      [u32(0x04034b50), shared, u16(name.length, 20), [...name]],
+      [u16(1, 16), u64(file.size, file.size)],
+    );
+    body.push(header, file);
+    directory.push(
+      bytes(
+        [u32(0x02014b50), u16(VERSION), shared, u16(name.length, 28, 0, 0, 0), u32(0, IN_ZIP64)],
+        [[...name], u16(1, 24), u64(file.size, file.size, offset)],
+      ),
+    );
+    offset += header.length + file.size;
   }
-  const end = [
-    u32(0x06054b50),
-    u16(0, 0, members.length, members.length),
-    u32(directorySize, offset),
-    u16(0),
-  ];
-  return new File([...body, ...directory, new Uint8Array(end.flat())], zipName(files));
+  const size = directory.reduce((sum, entry) => sum + entry.length, 0);
+  const count = members.length;
+  const end = bytes(
+    [u32(0x06064b50), u64(44), u16(VERSION, VERSION), u32(0, 0), u64(count, count, size, offset)],
+    [u32(0x07064b50, 0), u64(offset + size), u32(1)],
+    [u32(0x06054b50), u16(0, 0, 0xffff, 0xffff), u32(IN_ZIP64, IN_ZIP64), u16(0)],
+  );
+  return new File([...body, ...directory, end], zipName(files));
 }
 
 /** After the folder, or the file that the others accompany. */
@@ -75,3 +74,5 @@ async function crc32(file, onChunk) {
 // Little-endian fields, as lists of bytes.
 const u16 = (...values) => values.flatMap((value) => [value & 0xff, (value >>> 8) & 0xff]);
 const u32 = (...values) => values.flatMap((value) => u16(value, value >>> 16));
+const u64 = (...values) => values.flatMap((value) => u32(value, Math.floor(value / 2 ** 32)));
+const bytes = (...fields) => new Uint8Array(fields.flat(Infinity));

@@ -111,10 +111,16 @@ function results(sides) {
     const time = latency.tuned_ms != null && h("small", format.milliseconds(latency.tuned_ms));
     return [format.times(latency.speedup), time];
   };
+  const tokenSpeed = ({ report }) => report.generation?.tuned;
+  const tokenRows = [
+    ["Time to first token", (side) => format.milliseconds(tokenSpeed(side)?.first_token_ms)],
+    ["Tokens a second", (side) => format.number(tokenSpeed(side)?.tokens_per_second)],
+  ];
   return [
     ["Job", ({ job }) => h("a", { href: link("jobs", job.id) }, shortId(job.id))],
     ["Verdict", ({ report }) => verdictBadge(report)],
     ["Speed", speed],
+    ...(sides.some(tokenSpeed) ? tokenRows : []),
     [
       "Size",
       ({ report: { size } }) => [
@@ -143,7 +149,7 @@ function optionsCard(sides) {
     (name) =>
     ({ report }) =>
       format.option(report.spec[name]);
-  const rows = Object.keys(sides[0].report.spec)
+  const rows = [...new Set(sides.flatMap(({ report }) => Object.keys(report.spec)))]
     .map((name) => [name, read(name)])
     .filter(([, text]) => text(sides[0]) !== text(sides[1]));
   const title = "Options that differ";

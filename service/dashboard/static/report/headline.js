@@ -25,7 +25,8 @@ function speed(report) {
     return figure("Speed", format.MISSING, format.whyUntimed(report) ?? "not timed");
   }
   const [before, after] = [latency.fp32_ms, latency.tuned_ms].map((ms) => format.milliseconds(ms));
-  return figure("Speed", format.times(latency.speedup), `${before} → ${after} a batch`);
+  const unit = report.generation ? "reply" : "batch";
+  return figure("Speed", format.times(latency.speedup), `${before} → ${after} a ${unit}`);
 }
 
 function size({ size }) {

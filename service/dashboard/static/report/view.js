@@ -4,6 +4,7 @@ import { h } from "../common/dom.js";
 import { card } from "../common/widgets.js";
 import { accuracyCard, changedSamplesCard } from "./accuracy.js";
 import { frontierCard } from "./frontier.js";
+import { generationCard } from "./generation.js";
 import { headline } from "./headline.js";
 import { opsCard } from "./ops.js";
 import { runDetails } from "./run.js";
@@ -14,6 +15,7 @@ export function reportView(report, rerun = null) {
   const about = "Plans that were built and measured whole, on the steering samples.";
   return [
     headline(report),
+    report.generation && generationCard(report),
     report.frontier.length > 0 && frontierCard(report, rerun),
     report.ops.length > 0 && opsCard(report, rerun),
     h(
