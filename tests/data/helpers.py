@@ -1,14 +1,17 @@
 """Signatures, files and a tokenizer for the readers' tests. No model is run."""
 
+import io
 import json
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
 from narrowcast.data.inspect import inspect_dataset
 from narrowcast.data.open import open_dataset, read_source
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.graph.config import read_config
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.inputs.admission import check_job
 from narrowcast.spec import parse_spec
@@ -34,6 +37,18 @@ def signature(*inputs, outputs=None):
     return model_set(member(*inputs, outputs=outputs))
 
 
+def writer(*inputs, vocabulary=6):
+    """The interface of a workload that writes text."""
+    logits = value("logits", ["batch", "steps", vocabulary])
+    return signature(*inputs, outputs=[logits, value("text", ["batch"], "string")])
+
+
+def in_folder(model, folder, files):
+    """The model as a job sees it when these files lie beside it."""
+    write(folder, files)
+    return model.model_copy(update={"config": read_config({n: folder / n for n in files})})
+
+
 def tokens(*names, batch="batch", length="length"):
     return [value(name, [batch, length], "int64") for name in names]
 
@@ -50,6 +65,11 @@ def write(folder, files):
         else:
             path.write_text(json.dumps(content))
     return Path(folder)
+
+
+def encoded(wave, rate=16000, kind="WAV", subtype=None):
+    soundfile.write(stream := io.BytesIO(), wave, rate, subtype, format=kind)
+    return stream.getvalue()
 
 
 def zipped(folder, path):
@@ -88,6 +108,7 @@ def tokenizer_json(**settings):
 def admit(path, model, **options):
     """As a server does it: from the stored summary alone."""
     stored = DatasetInfo.model_validate_json(inspect_dataset(path).model_dump_json())
+    model = ModelInfo.model_validate_json(model.model_dump_json())
     return check_job(model, stored, parse_spec(options))
 
 

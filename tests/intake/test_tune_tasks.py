@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 from narrowcast.api import tune
-from tests.data.helpers import WORDS, tokenizer_json, write
+from tests.data.helpers import WORDS, encoded, tokenizer_json, write
 from tests.intake.models import WIDTH, classifier, samples
 from tests.metrics.helpers import normal
 
@@ -104,3 +104,35 @@ def test_a_language_model_from_lines_of_text(tmp_path):
     write(tmp_path, {"lines.txt": "\n".join(lines), "tokenizer.json": tokenizer_json()})
     report = shrunk(model, tmp_path / "lines.txt", metric="perplexity", batch_size=4)
     assert [bucket.name for bucket in report.buckets] == ["up to 8", "up to 32"]
+
+
+@pytest.mark.parametrize(("transcribed", "batch_size"), [(True, 4), (False, 1)])
+def test_a_ctc_recogniser_from_a_folder_of_clips(tmp_path, transcribed, batch_size):
+    letters, sounds = ["<pad>", "<s>", "|", "A", "B", "L"], normal(0, 6, WIDTH) / 10
+    hidden = np.linalg.qr(normal(1, WIDTH, WIDTH))[0]
+    model = network(
+        [
+            node("Reshape", ["input_values", "shape"], ["frames"]),
+            node("MatMul", ["frames", "w"], ["hidden"]),
+            node("MatMul", ["hidden", "v"], ["scores"]),
+        ],
+        [("input_values", TensorProto.FLOAT, ["batch", "samples"])],
+        ("scores", ["batch", "frames", len(letters)]),
+        shape=np.array([0, -1, WIDTH]),
+        w=hidden,
+        v=(sounds @ hidden).T,
+    )
+    settings = {"sampling_rate": 16000, "do_normalize": True, "padding_value": 1}
+    files = {
+        "model.onnx": model.SerializeToString(),
+        "config.json": {"vocab_size": len(letters), "pad_token_id": 0},
+        "vocab.json": {letter: index for index, letter in enumerate(letters)},
+        "preprocessor_config.json": settings,
+    }
+    spoken = {"Ball.": [1, 4, 4, 3, 5, 0, 5], "A lab": [3, 2, 2, 0, 5, 3, 3, 3, 4, 2, 0, 0]}
+    for number, (text, frames) in enumerate([*spoken.items()] * 8):
+        write(tmp_path / "clips", {f"{number}.flac": encoded(sounds[frames].ravel(), kind="FLAC")})
+        write(tmp_path / "clips", {f"{number}.txt": text} if transcribed else {})
+    report = shrunk(write(tmp_path / "model", files), tmp_path / "clips", batch_size=batch_size)
+    (result,) = report.metrics
+    assert (result.name, result.fp32, result.tuned) == ("wer", 0, 0)

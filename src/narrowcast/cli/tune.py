@@ -108,14 +108,15 @@ def tune(
     ] = None,
     label_column: Annotated[str | None, _option("NAME", "Tables: the labels, or `none`.")] = None,
     labels: Annotated[
-        Path | None, _option("FILE", "Images: a table of names and labels. Arrays: a .npy file.")
+        Path | None,
+        _option("FILE", "Images, audio: a table of names and labels. Arrays: a .npy file."),
     ] = None,
     classes: Annotated[
         str | None, _option("A,B,...", "The classes' names, in the order of the model's scores.")
     ] = None,
     preprocessor: Annotated[
         str | None,
-        _option("FILE", "Images: a preprocessor_config.json. [default: beside the data or model]"),
+        _option("FILE", "A preprocessor_config.json. [default: beside the data or model]"),
     ] = None,
     resize: Annotated[str | None, _option("N|HxW", "Images: the shorter side, or both.")] = None,
     max_side: Annotated[int | None, _option("N", "Images: a limit on the longer side.")] = None,

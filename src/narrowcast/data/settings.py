@@ -13,7 +13,7 @@ from narrowcast.preprocessing import Preprocessing, class_names
 from narrowcast.spec import describe_faults
 
 TOKENIZER = "tokenizer.json"
-PREPROCESSOR = IMAGE_SETTINGS = "preprocessor_config.json"
+PREPROCESSOR = "preprocessor_config.json"
 MODEL_SETTINGS = "config.json"
 CLASS_LIST = "classes.txt"
 _COMPANIONS = {

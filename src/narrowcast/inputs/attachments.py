@@ -5,8 +5,8 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from narrowcast.data.files import IMAGE_SUFFIXES, lone_suffix
-from narrowcast.data.settings import CLASS_LIST, IMAGE_SETTINGS, MODEL_SETTINGS, TOKENIZER
+from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, lone_suffix
+from narrowcast.data.settings import CLASS_LIST, MODEL_SETTINGS, PREPROCESSOR, TOKENIZER
 from narrowcast.data.tables.sources import TABLE_SUFFIXES
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
@@ -24,7 +24,9 @@ class Bundle:
         self._held = {name.name.casefold() for name in names}
         suffixes = [name.suffix.lower() for name in names]
         self._is_arrays = bool({".npz", ".npy", ".pb"} & set(suffixes))
-        self._is_images = sum(suffix in IMAGE_SUFFIXES for suffix in suffixes) > 1
+        self._is_media = (
+            sum(suffix in (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES) for suffix in suffixes) > 1
+        )
         self._files: dict[str, Path] = {}
 
     @property
@@ -41,19 +43,20 @@ class Bundle:
         suffix = lone_suffix(file, file.name, DEFAULT_LIMITS)
         if self._is_arrays and suffix == ".npy":
             self.attach("label.npy", file)
-        elif self._is_images and suffix in TABLE_SUFFIXES:
+        elif self._is_media and suffix in TABLE_SUFFIXES:
             self.attach(f"labels{_table_suffix(file, suffix)}", file)
         else:
             raise DataError(
-                f"{file.name} cannot label {self._data.name}: images take a table of file names "
-                "and labels, arrays take a .npy file, and a table has its labels in a column"
+                f"{file.name} cannot label {self._data.name}: images and clips take a table of "
+                "file names and labels, arrays take a .npy file, and a table has its labels in a "
+                "column"
             )
 
     def lacking(self) -> list[str]:
         """The attachments that such data can use, and that it does not have yet."""
         if self._is_arrays:
             return []
-        useful = [IMAGE_SETTINGS if self._is_images else TOKENIZER]
+        useful = [PREPROCESSOR if self._is_media else TOKENIZER]
         useful += [] if CLASS_LIST in self._held else [MODEL_SETTINGS]
         return [name for name in useful if name not in self._held and name not in self._files]
 

@@ -99,11 +99,11 @@ def _unpacked_if_folder(model: Path, scratch: Path) -> Path:
 
 
 def _bundle(data: Path, attached: Attached) -> "Bundle":
-    from narrowcast.data.settings import IMAGE_SETTINGS, TOKENIZER
+    from narrowcast.data.settings import PREPROCESSOR, TOKENIZER
     from narrowcast.inputs.attachments import Bundle
 
     bundle = Bundle(data)
-    for name, given in ((TOKENIZER, attached.tokenizer), (IMAGE_SETTINGS, attached.preprocessor)):
+    for name, given in ((TOKENIZER, attached.tokenizer), (PREPROCESSOR, attached.preprocessor)):
         if given is not None:
             bundle.attach(name, _local_file(given))
     if attached.labels is not None:

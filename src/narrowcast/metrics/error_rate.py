@@ -37,7 +37,7 @@ def characters(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class TextPair(Pair):
-    """This pair holds the logits of each step, and beside them a text for each sample."""
+    """This pair holds the logits of each step, and beside them the text of each row."""
 
     tuned_text: Sequence[str] | None
     """This is None if the candidate only scored fp32's tokens and wrote nothing of its own."""
@@ -75,18 +75,20 @@ class ErrorRate(Metric):
             return {TEXT: pair}
         # Noise that was added to fp32's logits comes with fp32's very own text.
         wrote = tuned is fp32 or tuned[TEXT] is not fp32[TEXT]
-        own, original = (list(map(str, each[TEXT][: len(batch.samples)])) for each in (tuned, fp32))
+        rows = len(fp32[TEXT]) - batch.filler_rows
+        own, original = (list(map(str, each[TEXT][:rows])) for each in (tuned, fp32))
         return {TEXT: TextPair(**vars(pair), tuned_text=own if wrote else None, fp32_text=original)}
 
     def terms(self, pair: Pair) -> Array:
         assert isinstance(pair, TextPair), "a probe has only a drift"
-        references = _references(pair.batch) if self.needs_labels else pair.fp32_text
+        references = _references(pair) if self.needs_labels else pair.fp32_text
         texts = zip(references, pair.fp32_text, pair.tuned_text or pair.fp32_text, strict=True)
         terms = np.zeros((len(references), 5))
         for row, each in zip(terms, texts, strict=True):
             reference, fp32, tuned = map(self._units, each)
             row[_ERRORS], row[_LENGTH] = Levenshtein.distance(reference, tuned), len(reference)
             row[_EDITS] = np.nan if pair.tuned_text is None else Levenshtein.distance(fp32, tuned)
+        terms = terms.reshape(len(pair.fp32), -1, 5).sum(1)  # a whole feed may have several rows
         terms[:, _FLIPS], terms[:, _STEPS] = _over_steps(total_variation, pair)
         return terms
 
@@ -123,9 +125,9 @@ def _over_steps(distance: Callable[[Array, Array], Array], pair: Pair) -> tuple[
     return by_step.sum(1), real.sum(1)
 
 
-def _references(batch: Batch) -> list[str]:
-    labels = np.empty(0) if batch.labels is None else batch.labels
-    if labels.dtype.kind not in "USO" or labels.size != len(batch.samples):
+def _references(pair: TextPair) -> list[str]:
+    labels = np.empty(0) if pair.batch.labels is None else pair.batch.labels
+    if labels.dtype.kind not in "USO" or labels.size != len(pair.fp32_text):
         raise DataError(
             f"the labels are {labels.dtype.name} {shape_text(labels.shape)} but an error rate "
             "needs one reference text for each sample: give texts, or leave the labels out"

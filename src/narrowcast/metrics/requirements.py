@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from narrowcast.batch import LOGITS, TEXT, Batch
+from narrowcast.batch import TEXT, Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
@@ -140,7 +140,7 @@ def _read_outputs(model: ModelInfo, text: str | None) -> list[tuple[MemberInfo, 
 
 def _scored_outputs(member: MemberInfo) -> list[ValueInfo]:
     """The outputs that a metric reads if none is named."""
-    return [value for value in member.outputs if not member.writes_text or value.name == LOGITS]
+    return [value for value in member.outputs if not (member.writes_text and value.name == TEXT)]
 
 
 def _outputs(model: ModelInfo | None) -> list[str]:

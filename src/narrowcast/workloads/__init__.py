@@ -1,11 +1,12 @@
 """List the ways in which a model is run. To add one, add a file here and an entry below."""
 
 from narrowcast.workloads.base import Usage, Workload
+from narrowcast.workloads.ctc import Ctc
 from narrowcast.workloads.single import Single
 from narrowcast.workloads.streaming import SingleSteps, Streaming
 from narrowcast.workloads.variants import Variants
 
-WORKLOADS: list[type[Workload]] = [Streaming, SingleSteps, Variants, Single]
+WORKLOADS: list[type[Workload]] = [Streaming, SingleSteps, Ctc, Variants, Single]
 
 
 def choose_workload(usage: Usage) -> Workload:

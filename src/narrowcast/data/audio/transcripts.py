@@ -6,9 +6,15 @@ from pathlib import PurePosixPath
 
 from narrowcast.data.files import File, Files
 from narrowcast.data.finder import Finder, plain_path
+from narrowcast.data.tables.delimited import read_delimited
 from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.roles import FILE_NAMES, first_named
-from narrowcast.data.tables.sources import folder_classes, read_table_file, table_files
+from narrowcast.data.tables.roles import FILE_NAMES, first_named, is_known_name
+from narrowcast.data.tables.sources import (
+    JSON_SUFFIXES,
+    folder_classes,
+    read_table_file,
+    table_files,
+)
 from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
 from narrowcast.wording import quoted
@@ -24,7 +30,9 @@ def read_transcripts(files: Files, clips: Sequence[File]) -> tuple[Table | None,
     texts = [f for f in files.ending(*_TEXT_SUFFIXES) if f.stem.casefold() not in LISTING_NAMES]
     beside = {f: at for f in texts if (at := finder.find(f.stem, f)) is not None}
     others = [file for file in tables if file not in beside]
-    listings = [file for file in others if file.stem.casefold() in LISTING_NAMES]
+    named = [file for name in LISTING_NAMES for file in others if file.stem.casefold() == name]
+    first = min(named, key=lambda file: len(file.folders), default=None)  # such as --labels
+    listings = [file for file in named if first and file.stem.casefold() == first.stem.casefold()]
     if not listings and not beside:
         listings = [file for file in others if _lists_clips(file, finder)]
     table, notes, read = None, list[str](), set(listings or beside)
@@ -38,7 +46,7 @@ def read_transcripts(files: Files, clips: Sequence[File]) -> tuple[Table | None,
         rows = [(clip.name, [name]) for clip, name in zip(clips, classes, strict=True)]
         table = Table(files.name, ["label"], rows.__iter__)
     if unread := [file.name for file in tables if file not in read]:
-        notes.append(f"These files were not read, as no clip's text is in them: {quoted(unread)}.")
+        notes.append(f"No transcript or label was read from {quoted(unread)}.")
     return table, notes
 
 
@@ -74,13 +82,18 @@ def _lists_clips(file: File, finder: _ClipFinder) -> bool:
 
 def _read_listing(file: File, finder: _ClipFinder) -> Table:
     """A .txt file may hold a name, a space and the text on each line, as LibriSpeech's do."""
+    if file.suffix in JSON_SUFFIXES:
+        return read_table_file(file)
     if file.suffix == ".txt":
         lines = enumerate((line.split() for line in TextFile(file).lines()), 1)
         rows = [(f"line {at}", [words[0], " ".join(words[1:])]) for at, words in lines if words]
         if rows and finder.find(rows[0][1][0], file) is not None:
             return Table(file.name, [FILE_NAMES[0], _TEXT], rows.__iter__)
-        file = File(file.path, file.name, ".csv")
-    return read_table_file(file)
+
+    def is_clip(cell: str) -> bool:
+        return not is_known_name(cell) and finder.find(cell, file) is not None
+
+    return read_delimited(file, spaced=True, is_key=is_clip)
 
 
 def _join_listings(

@@ -1,7 +1,7 @@
 """CSV, TSV and plain lines of text."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from narrowcast.data.files import File
@@ -24,8 +24,13 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _INDEX = "index"
 
 
-def read_delimited(file: File, *, spaced: bool = False) -> Table:
-    """With `spaced`, a .txt file is a table too, and spaces may separate its fields."""
+def read_delimited(
+    file: File, *, spaced: bool = False, is_key: Callable[[str], bool] = lambda cell: False
+) -> Table:
+    """With `spaced`, a .txt file is a table too, and spaces may separate its fields.
+
+    A record with a cell that passes `is_key` is data, however much it looks like a header.
+    """
     text = TextFile(file)
     prose = not spaced and (file.suffix == ".txt" or (file.is_lone and reads_as_prose(text)))
     dialect = find_dialect(text, prose=prose, spaced=spaced)
@@ -35,6 +40,8 @@ def read_delimited(file: File, *, spaced: bool = False) -> Table:
     width = usual_width(sample[len(sample) // 3 :])
     is_plain = prose and dialect.separator == UNSPLIT
     start, has_header = (0, False) if is_plain else find_start(sample, width)
+    if keyed := [at for at in range(start + has_header) if any(map(is_key, sample[at].cells))]:
+        start, has_header = keyed[0], False
     notes = list(text.notes)
     if start:
         notes.append(f"The lines of {file.name} above line {sample[start].line} were left out.")

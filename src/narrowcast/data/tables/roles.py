@@ -116,7 +116,7 @@ def reference_roles(
     others = [column for column in columns if column is not reference]
     if not given and (source := first_named(others, _SOURCES)) is not None:
         given = [source]
-    texts = [c for c in others if not (c.numeric or c.categorical or is_serial(c))]
+    texts = _free_texts(others)
     if reference is None and options.label_column is None and len(texts) == 2:
         given = given or texts[:1]  # such as `en` and `de`
         reference = next((column for column in texts if column not in given), None)
@@ -127,8 +127,14 @@ def transcript_column(columns: Sequence[ColumnInfo], options: Preprocessing) -> 
     """The column that the options name, one with a usual name, or the only one of free text."""
     if (named := named_label(columns, options, names=_TRANSCRIPTS)) or options.label_column:
         return named
-    texts = [c for c in columns if not (c.numeric or c.categorical or is_serial(c))]
+    if len(columns) == 1 and columns[0].name.isdigit():  # beside the names, without a header
+        return columns[0]
+    texts = [c for c in _free_texts(columns) if not is_label_name(c.name)]
     return texts[0] if len(texts) == 1 else None
+
+
+def _free_texts(columns: Sequence[ColumnInfo]) -> list[ColumnInfo]:
+    return [c for c in columns if not (c.numeric or c.categorical or is_serial(c))]
 
 
 def _given_columns(columns: Sequence[ColumnInfo], options: Preprocessing) -> list[ColumnInfo]:
