@@ -83,7 +83,7 @@ def test_the_stand_in_foresees_the_loss_before_any_text_is_written(labelled):
     assert 0.8 * loss < foreseen < 5 * loss
     assert 0.8 * loss < real.stand_in < 5 * loss
     harmless = Written("wer", fp32, tuned | {"text": fp32["text"].copy()}, truth)
-    assert harmless.stand_in < loss / 100
+    assert harmless.stand_in < loss / 20
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ class ErrorRate(Metric):
             row[_EDITS] = np.nan if pair.tuned_text is None else Levenshtein.distance(fp32, tuned)
         terms = terms.reshape(len(pair.fp32), -1, 5).sum(1)  # a whole feed may have several rows
         terms[:, _FLIPS], terms[:, _STEPS] = _over_steps(total_variation, pair)
-        return terms
+        return np.asarray(terms)
 
     def score(self, terms: Array) -> float:
         return float(terms[:, _ERRORS].sum() / max(terms[:, _LENGTH].sum(), 1))

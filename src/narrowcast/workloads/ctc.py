@@ -76,7 +76,7 @@ class Ctc(Single):
         ids = self._read(_VOCABULARY) or self._read(TOKENIZER).get("model", {}).get("vocab", {})
         if isinstance(ids, list):  # Unigram's, with scores
             ids = {token: index for index, (token, _) in enumerate(ids)}
-        ids = ids.get(settings.get("target_lang"), ids)  # MMS lists one vocabulary a language
+        ids = ids.get(settings.get("target_lang") or "", ids)  # MMS has one for each language
         space = settings.get("word_delimiter_token") or "|"
         return {
             index: " " if token == space else token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
