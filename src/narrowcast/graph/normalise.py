@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript.optimizer import fold_constants
 
+from narrowcast.graph.ties import tie_weights
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import all_values, inputs_of, name_of, readers
 from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of
@@ -59,6 +60,8 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
     if inlined:  # each call of a function got a copy of its constants
         passes.DeduplicateHashedInitializersPass()(model)
     if _fold_weights(model):
+        settle(model, weights)
+    if tie_weights(model):
         settle(model, weights)
     for value in all_values(model):
         if not value.is_graph_input() and not value.is_graph_output():

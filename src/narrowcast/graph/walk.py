@@ -53,6 +53,11 @@ def other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
     return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
 
 
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    graphs = (each for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
+    return [each.as_graph() for each in graphs]
+
+
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.inputs

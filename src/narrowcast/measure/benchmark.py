@@ -1,6 +1,7 @@
-"""Time whole models against the original, in turns."""
+"""Time a whole model against the original, in turns."""
 
-from collections.abc import Sequence
+import math
+from itertools import zip_longest
 
 import numpy as np
 
@@ -11,22 +12,28 @@ from narrowcast.search.loop import Timing
 
 _SHARE_OF_JOB, _LEAST_SECONDS, _MOST_SECONDS = 0.04, 0.1, 20.0
 """Timing takes this share of the job's time so far, within these bounds in seconds."""
+_MOST_IN_A_ROW = 8
+"""A repeated run is timed several times in a row, so that it finds the caches as it would."""
 
 
-def benchmark(harness: Harness, original: ModelFiles, others: Sequence[ModelFiles]) -> list[Timing]:
-    batches = [(group.share, harness.split.typical_batch(group)) for group in harness.split.groups]
-
-    def bind(files: ModelFiles) -> list[tuple[float, Run]]:
-        runner = Runner(files, harness.workload, harness.runtime.for_timing)
-        return [
-            (share * repeats, runner.session(graph).bind(runner.draft_feed(graph, feed)))
-            for share, batch in batches
-            for graph, feed, repeats in runner.phases(batch)
-        ]
-
+def benchmark(harness: Harness, original: ModelFiles, tuned: ModelFiles) -> Timing:
+    phases = [_bind_phases(harness, files) for files in (original, tuned)]
     seconds = min(max(_SHARE_OF_JOB * harness.clock.elapsed, _LEAST_SECONDS), _MOST_SECONDS)
-    fp32, *columns = interleave([bind(files) for files in (original, *others)], seconds=seconds).T
-    return [
-        Timing(1000 * float(np.median(fp32)), float(np.median(ratios)), median_floor(ratios))
-        for ratios in (fp32 / times for times in columns)
-    ]
+    contenders = [runs for pair in zip(*phases, strict=True) for runs in pair]
+    ms = 1000 * interleave(contenders, seconds=seconds).reshape(-1, len(phases[0]), 2)
+    fp32, own = ms.sum(1).T
+    ratios, by_phase = fp32 / own, np.median(ms, axis=0).T.tolist()
+    return Timing(float(np.median(fp32)), float(np.median(ratios)), median_floor(ratios), by_phase)
+
+
+def _bind_phases(harness: Harness, files: ModelFiles) -> list[list[tuple[float, Run]]]:
+    """Return the weighted runs of each phase, over all groups of samples."""
+    runner, by_group = Runner(files, harness.workload, harness.runtime.for_timing), []
+    for group in harness.split.groups:
+        own = []
+        for graph, feed, repeats in runner.phases(harness.split.typical_batch(group)):
+            run = runner.session(graph).bind(runner.draft_feed(graph, feed))
+            count = min(math.ceil(repeats), _MOST_IN_A_ROW)
+            own.append([(group.share * repeats / count, run)] * count)
+        by_group.append(own)
+    return [[run for own in phase if own for run in own] for phase in zip_longest(*by_group)]

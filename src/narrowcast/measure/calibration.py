@@ -15,8 +15,9 @@ import onnx_ir as ir
 
 from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.data.split import Split
+from narrowcast.graph.editor import Editor
+from narrowcast.graph.expose import expose
 from narrowcast.graph.network import Network
-from narrowcast.graph.walk import all_values, name_of
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
@@ -39,7 +40,8 @@ _MOST_RANGES = 64
 """Each batch adds a range for every channel, which would fill the memory without this bound."""
 _EXPOSED_BYTES = 2**28
 """All tensors of a batch are outputs here, so a large deployed batch is cut down to this."""
-_Sighting = tuple[dict[str, Distribution], dict[str, tuple[Array, Array, Array]]]
+_Rows = tuple[Array, Array, Array]
+"""These are sampled rows of an input, and the lowest and highest value of each channel."""
 
 
 class CalibrationTask(NamedTuple):
@@ -67,14 +69,15 @@ def calibration_samples(
 def calibrate(
     harness: Harness, context: Context, recipes: Sequence[Recipe], traces: Sequence[Trace]
 ) -> Calibration:
-    visible = [op for op in context.ops if not op.in_body]
+    visible = [op for op in context.ops if not op.in_loop]
     ranged = {name for op in visible for recipe in recipes for name in recipe.ranged(op, context)}
     wants_rows = any(recipe.uses_inputs for recipe in recipes)
-    products = {op.product.rows_key: op.product for op in visible if op.product and wants_rows}
+    products = [op.product for op in visible if op.product and wants_rows]
     samples = calibration_samples(harness.split, traces, context.ops)
     if not samples or not (ranged or products):
         return Calibration()
-    task = CalibrationTask(list(products), sorted(ranged), any(r.uses_histograms for r in recipes))
+    keys = list(dict.fromkeys(product.rows_key for product in products))
+    task = CalibrationTask(keys, sorted(ranged), any(r.uses_histograms for r in recipes))
     key, journals = harness.store.key(task), harness.store.journals
     path = harness.work_dir / key
     if journals.cache.fetch(key, path) and zipfile.is_zipfile(path):
@@ -95,15 +98,18 @@ class _Collector:
         harness: Harness,
         network: Network,
         task: CalibrationTask,
-        products: Mapping[str, Product],
+        products: Sequence[Product],
         samples: Sequence[Sequence[int]],
     ) -> None:
-        self._harness, self._task, self._products = harness, task, products
+        self._harness, self._task = harness, task
+        self._products = {product.rows_key: product for product in products}
+        self._sources = dict.fromkeys((product.rows_key, product.source) for product in products)
         self._samples, self._count = samples, sum(map(len, samples))
-        self._tensors = {*task.ranged, *(product.source for product in products.values())}
+        self._tensors = {*task.ranged, *(product.source for product in products)}
         self._folder = Path(tempfile.mkdtemp(prefix="rows-", dir=harness.work_dir))
-        self._paths = {key: self._folder / str(n) for n, key in enumerate(products)}
+        self._paths = {key: self._folder / str(n) for n, key in enumerate(self._products)}
         self._ranges: dict[str, list[tuple[Array, Array]]] = {}
+        self._outlets: dict[str, str] = {}
         models = {name: self._expose(model) for name, model in network.models.items()}
         self._runner = harness.reference(write_drafts(models, network)).load()
 
@@ -111,13 +117,11 @@ class _Collector:
         """Write the statistics to `path`. Return False if the timeout cut the pass short."""
         clock, writer, done = self._harness.clock, CalibrationWriter(path), 0
         distributions: dict[str, Distribution] = {}
-        for number, (count, runs) in enumerate(parallel_map(self._look, self._batches(traces)), 1):
-            for seen, rows in runs:
-                distributions |= {
-                    n: distributions[n] | d if n in distributions else d for n, d in seen.items()
-                }
-                for key, sampled in rows.items():
-                    self._keep(key, *sampled)
+        sightings = parallel_map(self._look, self._batches(traces))
+        for number, (count, seen, rows) in enumerate(sightings, 1):
+            _merge(distributions, seen)
+            for key, sampled in rows.items():
+                self._keep(key, *sampled)
             done += count
             clock.advance(0.4 + 0.3 * done / self._count, "running the calibration samples")
             if number >= len(self._samples) and clock.is_past(0.25):
@@ -143,42 +147,45 @@ class _Collector:
         return filter(None, chain.from_iterable(turns))
 
     def _expose(self, model: ir.Model) -> ir.Model:
-        model = model.clone()
-        values = [value for value in all_values(model) if name_of(value) in self._tensors]
-        model.graph.outputs.extend(value for value in values if not value.is_graph_output())
-        return model
+        editor = Editor(model.clone())
+        for name in sorted(self._tensors & editor.values.keys()):
+            self._outlets[expose(editor, editor.values[name])] = name
+        return editor.model
 
-    def _look(self, batch: Batch) -> tuple[int, list[_Sighting]]:
-        rng, runs = np.random.default_rng([self._harness.split.seed, batch.samples[0]]), []
+    def _look(self, batch: Batch) -> tuple[int, dict[str, Distribution], dict[str, _Rows]]:
+        """Observe a batch. Its runs, such as a prompt and its steps, share one quota of rows."""
+        seed = [self._harness.split.seed, batch.samples[0]]
+        rng = np.random.default_rng(seed)
+        seen: dict[str, Distribution] = {}
+        runs: dict[str, list[_Rows]] = {}
+
+        def quota(key: str) -> int:
+            wanted = min(max(16 * self._products[key].weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
+            return math.ceil(wanted * len(batch.samples) / self._count)
 
         def run_graph(graph: str, feed: Feed) -> Outputs:
             outputs = self._runner.run_draft(graph, feed)
-            exposed = {name: outputs[name] for name in self._tensors & outputs.keys()}
+            exposed = {self._outlets[n]: outputs[n] for n in self._outlets.keys() & outputs.keys()}
             usable = {n: t for n, t in exposed.items() if t.dtype == np.float32 and t.size}
-            runs.append(self._sample(usable, batch, rng))
+            _merge(seen, self._distributions(usable, seed))
+            for key, source in self._sources:
+                if source in usable:
+                    rows = _sample_rows(usable[source], self._products[key].window, quota(key), rng)
+                    runs.setdefault(key, []).append(rows)
             return self._runner.as_declared(graph, outputs)
 
         self._harness.workload.probe(batch, run_graph)
-        return len(batch.samples), runs
+        return len(batch.samples), seen, {k: _join(own, quota(k), rng) for k, own in runs.items()}
 
-    def _sample(self, tensors: Outputs, batch: Batch, rng: np.random.Generator) -> _Sighting:
+    def _distributions(self, tensors: Outputs, seed: list[int]) -> dict[str, Distribution]:
         # Each histogram draws by itself, so other recipes' needs do not change what is sampled.
-        seed = [self._harness.split.seed, batch.samples[0]]
-        seen = {
+        return {
             name: Distribution.of(tensors[name], [*seed, zlib.crc32(name.encode())])
             if self._task.histograms
             else Distribution.range_of(tensors[name])
             for name in self._task.ranged
             if name in tensors
         }
-        rows = {}
-        for key, product in self._products.items():
-            if (tensor := tensors.get(product.source)) is not None:
-                wanted = min(max(16 * product.weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
-                runs = self._count * self._harness.workload.probe_runs
-                quota = math.ceil(wanted * len(batch.samples) / runs)
-                rows[key] = _sample_rows(tensor, product.window, quota, rng)
-        return seen, rows
 
     def _keep(self, key: str, sample: Array, low: Array, high: Array) -> None:
         with self._paths[key].open("ab") as file:
@@ -199,9 +206,20 @@ class _Collector:
             writer.add_input(key, *summarise(rows, lows, highs))
 
 
+def _merge(into: dict[str, Distribution], seen: Mapping[str, Distribution]) -> None:
+    into |= {name: into[name] | own if name in into else own for name, own in seen.items()}
+
+
+def _join(runs: Sequence[_Rows], quota: int, rng: np.random.Generator) -> _Rows:
+    samples, lows, highs = zip(*runs, strict=True)
+    rows = np.concatenate(samples)
+    chosen = rng.permutation(len(rows))[:quota] if len(rows) > quota else slice(None)
+    return rows[chosen], np.min(lows, axis=0), np.max(highs, axis=0)
+
+
 def _sample_rows(
     tensor: Array, window: Window | None, quota: int, rng: np.random.Generator
-) -> tuple[Array, Array, Array]:
+) -> _Rows:
     """Sample rows of the op's input (patches for a convolution), and return the range too."""
     if window is None:
         rows = tensor.reshape(-1, tensor.shape[-1])

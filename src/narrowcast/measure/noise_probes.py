@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.expose import expose
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
@@ -44,7 +45,9 @@ class NoiseSite:
     """This is the noise's squared norm per row, set to match the op's own rounding error."""
 
     def disturbance(self, shape: Array, rng: np.random.Generator) -> Array:
-        product, shape = self.op.product, shape if len(shape) else np.ones(1, np.int64)
+        product = self.op.product
+        if not len(shape):  # its branch was not run, or it is a scalar
+            return np.array(0 if product else math.sqrt(self.size), np.float32)
         axis = 1 if product is not None and product.window is not None else len(shape) - 1
         others = np.delete(shape, axis)
         width, rows = int(shape[axis]), int(others.prod())
@@ -183,10 +186,10 @@ def _tap(model: ir.Model, sites: Mapping[str, Site]) -> tuple[ir.Model, dict[str
             _disturb(editor, editor.values[site.tensor], inlet)
         value = editor.values[site.tensor]
         kind = "Shape" if isinstance(site, NoiseSite) else "Identity"
-        outlet = editor.derive(value, kind, partial(editor.add, kind, value))
-        if not outlet.is_graph_output():
-            graph.outputs.append(outlet)
-        taps[name] = _Tap(site, name_of(inlets[site.tensor]), name_of(outlet))
+        dtype = ir.DataType.INT64 if kind == "Shape" else FLOAT
+        seen = editor.derive(value, kind, partial(editor.add, kind, value, dtype=dtype))
+        outlet = editor.once(seen, partial(expose, editor, seen))
+        taps[name] = _Tap(site, name_of(inlets[site.tensor]), outlet)
     return editor.model, taps
 
 

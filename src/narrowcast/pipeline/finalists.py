@@ -8,6 +8,7 @@ from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
+from narrowcast.results.generation import describe_generation
 from narrowcast.search.loop import Candidate
 from narrowcast.validate.holdout import HeldOutTest, count_use
 
@@ -40,6 +41,9 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
         if test.accepts(findings.evidence.verdict):
             findings.winner, findings.delivery = candidate, delivery
             findings.providers = runner.placements() if harness.runtime.gpu else {}
+            findings.generation = describe_generation(
+                harness, prepared.original, runner, candidate.timing
+            )
             return
         del runner
         candidate = None if test.is_spent else search.safer_than(candidate)
@@ -51,7 +55,7 @@ def _meets_goal(job: Job, original: ModelFiles, trials: TrialRunner, candidate: 
     harness, choices, speedup = trials.harness, candidate.solution.choices, None
     if harness.runtime.is_timed:
         harness.clock.advance(1, "timing the finalist")
-        (timing,) = benchmark(harness, original, [trials.build(choices)])
+        timing = benchmark(harness, original, trials.build(choices))
         latency = {"latency_ms": timing.fp32_ms / timing.speedup}
         candidate.timing, candidate.trial = timing, candidate.trial.model_copy(update=latency)
         job.on_trial(candidate.trial)

@@ -151,7 +151,7 @@ class Blocks(Recipe):
         return table if table and table.shape[1] % self._block == 0 else None
 
     def _key(self, op: Op, weight: Weight) -> str:
-        source = op.linear.source if op.linear and self._smooth else ""
+        source = op.linear.rows_key if op.linear and self._smooth else ""
         return f"{weight.key}|int{self._bits}-blocks{self._block}|{source}"
 
     def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:

@@ -87,7 +87,8 @@ class Context:
         return self.memo.get(("columns", weight.key), sample)
 
     def reader_columns(self, product: Product) -> list[Array]:
-        return [self.columns(reader.weight) for reader in self.readers(product)]
+        weights = {reader.weight.key: reader.weight for reader in self.readers(product)}
+        return list(map(self.columns, weights.values()))
 
     def round(
         self, weight: Weight, grid: Grid, product: Product | None, **further: Array | None

@@ -118,7 +118,7 @@ class Dynamic(Recipe):
         finish_product(op, editor, result, core)
 
     def _key(self, product: Product) -> str:
-        return f"{product.weight.key}|{self.name}|{product.source if self._smooth else ''}"
+        return f"{product.weight.key}|{self.name}|{product.rows_key if self._smooth else ''}"
 
     def _error(
         self, product: Product, context: Context, stats: InputStats, matrix: Array, factor: Array

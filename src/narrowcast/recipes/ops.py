@@ -1,11 +1,13 @@
 """List the ops that get a recipe. An op is a node with the neighbours that belong to its work."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.expose import visible_graphs
 from narrowcast.graph.network import Network
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import (
@@ -76,11 +78,14 @@ class Product:
     bias: Array | None = None
     gain: float = 1.0
     window: Window | None = None
+    twin_source: str | None = None
+    """This is the input of the same product in another branch or graph, whose rows it shares."""
 
     @property
     def rows_key(self) -> str:
         """Return a key that is equal for products that read the same input rows."""
-        return self.source if self.window is None else f"{self.source}|{self.window}"
+        source = self.twin_source or self.source
+        return source if self.window is None else f"{source}|{self.window}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +96,8 @@ class Op:
     """This is a following bias or clamp that the CPU's integer kernels apply at no cost."""
     product: Product | None
     in_body: bool
-    """This is True inside If, Loop or Scan, where values cannot be calibrated."""
+    in_loop: bool
+    """This is True inside a body other than If's, where values cannot be observed."""
 
     @property
     def name(self) -> str:
@@ -146,6 +152,7 @@ def weight_at(node: ir.Node, index: int) -> Weight | None:
 def list_ops(network: Network, *, absorb: bool) -> list[Op]:
     """Return an op for every node that reads or makes values at run time, in graph order."""
     ops, absorbed = [], set[ir.Node | None]()
+    visible = {graph for model in network.models.values() for graph in visible_graphs(model.graph)}
     for member, node in network.nodes():
         is_tie = len(node.outputs) == 1 and stored_behind(node.outputs[0]) is not None
         if node in absorbed or is_tie or is_op(node, *SHAPE_READERS):
@@ -153,8 +160,29 @@ def list_ops(network: Network, *, absorb: bool) -> list[Op]:
         tail = _tail(node) if absorb else None
         absorbed.add(tail)
         in_body = node.graph is not network.models[member].graph
-        ops.append(Op(member, node, tail, _product(node, tail), in_body))
-    return ops
+        ops.append(Op(member, node, tail, _product(node, tail), in_body, node.graph not in visible))
+    return _pool_twins(ops)
+
+
+def _pool_twins(ops: list[Op]) -> list[Op]:
+    """Give a product that several branches or graphs repeat one set of statistics.
+
+    Its weight is then rounded alike in each, and can be stored once.
+    """
+    firsts: dict[tuple[str, int], str] = {}
+    twins: dict[str, str] = {}
+    uses: Counter[tuple[object, str]] = Counter()
+    for op in ops:
+        if (product := op.product) is not None and not op.in_loop:
+            uses[place := (op.node.graph, product.weight.key)] += 1
+            own = twins.get(product.source, product.source)
+            twins.setdefault(product.source, firsts.setdefault((place[1], uses[place]), own))
+    return [
+        replace(op, product=replace(op.product, twin_source=twins.get(op.product.source)))
+        if op.product
+        else op
+        for op in ops
+    ]
 
 
 def _natural_axis(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> int:

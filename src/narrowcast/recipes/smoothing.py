@@ -55,7 +55,8 @@ def is_free(op: Op, context: Context) -> bool:
     """Return whether the scaling folds away if all readers of the op's input choose it."""
     source, product = op.node.inputs[0], op.linear
     assert source is not None and product is not None
-    if source.is_graph_output() or len(readers(source)) != len(context.readers(product)):
+    products = sum(each.source == product.source for each in context.readers(product))
+    if source.is_graph_output() or len(readers(source)) != products:
         return False
     return _slots(source, product.weight.shape[1], any_product=True) is not None
 

@@ -92,8 +92,7 @@ class Static(Recipe):
         reads, writes = self._borders(op, context)
         for index, value in enumerate(op.node.inputs):
             if value in reads:
-                rounded = as_rounded(editor, name_of(value), self._form, context)
-                node.replace_input_with(index, rounded)
+                node.replace_input_with(index, self._rounded(name_of(value), node, editor, context))
         if weight := _weight(op):
             self._lower_weight(op, weight, editor, context)
         if writes:
@@ -103,6 +102,13 @@ class Static(Recipe):
             levels = levels_of(name, self._form, context)
             rounded = editor.insert_after(node.outputs[0], partial(_round_trip, editor, levels))
             editor.remember(rounded, self._form, rounded)
+
+    def _rounded(self, tensor: str, reader: ir.Node, editor: Editor, context: Context) -> ir.Value:
+        if (value := editor.values[tensor]).graph is reader.graph:
+            return as_rounded(editor, tensor, self._form, context)
+        editor.move_before(reader)  # ONNX Runtime fuses no Q/DQ pair from outside a branch
+        make = partial(_round_trip, editor, levels_of(tensor, self._form, context), value)
+        return editor.once((tensor, self._form, reader.graph), make)
 
     def _lower_weight(self, op: Op, weight: Weight, editor: Editor, context: Context) -> None:
         node, product = editor.nodes[op.name], op.product
@@ -130,7 +136,7 @@ class Static(Recipe):
 
     def _borders(self, op: Op, context: Context) -> tuple[list[ir.Value], list[ir.Value]]:
         """Return the op's 8-bit inputs and outputs. No inputs means that it does not apply."""
-        if op.in_body:
+        if op.in_loop:
             return [], []
         has_regions = context.target.int8.integer_regions
         if _weight(op) is not None:
@@ -263,7 +269,7 @@ def _region(context: Context) -> frozenset[str]:
             light = is_op(node, *_ARITHMETIC, *_MOVERS) and len(node.outputs) == 1
             light &= node.attributes.get_string("mode", "nearest") == "nearest"
             light &= all(constant_of(v) is None and tensor_type(v) == FLOAT for v in inputs)
-            if not op.in_body and (heavy or (light and reached.issuperset(inputs))):
+            if not op.in_loop and (heavy or (light and reached.issuperset(inputs))):
                 names.add(op.name)
                 reached.add(op.result)
         return frozenset(names)

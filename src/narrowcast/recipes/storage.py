@@ -115,7 +115,7 @@ class HalfStorage(Recipe):
         return next(filter(None, faults), None) or Offer(encodings)
 
     def local_error(self, op: Op, context: Context) -> float | None:
-        if (table := table_of(op)) and not op.in_body:
+        if (table := table_of(op)) and not op.in_loop:
             return _HALF_NOISE * float(np.square(context.columns(table)).sum()) / table.shape[2]
         if (product := op.product) is None or (stats := context.stats(product)) is None:
             return None

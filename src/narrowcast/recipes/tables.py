@@ -24,7 +24,7 @@ def table_error(
     op: Op, table: Weight, grid: Grid, factor: Array | None, context: Context
 ) -> float | None:
     """Estimate the squared error in one row that is looked up in the table."""
-    if op.in_body:
+    if op.in_loop:
         return None
     _, width, rows = table.shape
     error = expected_error(context.columns(table), grid, np.ones((1, width)), factor) / rows

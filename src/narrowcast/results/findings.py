@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from narrowcast.report import Generation
 from narrowcast.results.deliver import Delivery
 from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.search.options import OpChoices
@@ -23,6 +24,7 @@ class Findings:
     delivery: Delivery | None = None
     evidence: Evidence = field(default_factory=lambda: Evidence("rejected"))
     """This is the verdict on the winner, or else on the last plan that was rejected."""
+    generation: Generation | None = None
     held_out_plans: int = 0
     held_out_jobs: int = 0
     providers: dict[str, str] = field(default_factory=dict)

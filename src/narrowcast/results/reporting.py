@@ -47,6 +47,7 @@ def build_report(
         metrics=evidence.metrics,
         buckets=evidence.buckets,
         latency=latency,
+        generation=findings.generation,
         size=size,
         coverage=findings.coverage,
         ops=explain_ops(findings, context),

@@ -50,6 +50,8 @@ class Timing(NamedTuple):
     speedup: float
     least_speedup: float
     """This is a one-sided 95% lower bound on the speedup."""
+    phases_ms: Sequence[Sequence[float]] = ()
+    """These are the times of the workload's phases: fp32's, and then the candidate's."""
 
 
 class Evaluator(Protocol):

@@ -69,19 +69,19 @@ def list_choices(
         common = set.intersection(*({c.recipe for c in each.choices} for each in group))
         for each in group:
             for choice in [c for c in each.choices if c.recipe not in common]:
-                each.drop(choice, "another model of the set shares its weight and cannot follow")
+                each.drop(choice, "another graph or branch shares its weight and cannot follow")
     for each in ops:
         each.listed = tuple(each.choices)
     return ops
 
 
 def tied_ops(ops: Sequence[OpChoices]) -> list[list[OpChoices]]:
-    """Group the ops that use one weight alike in several graphs, and so must share a recipe."""
+    """Group the ops that use one weight alike in several graphs or branches, and share a recipe."""
     groups: dict[tuple[str, ...], list[OpChoices]] = {}
     for each in ops:
         if large := [name for name, tensor in each.op.constants.items() if tensor.nbytes >= 1024]:
             groups.setdefault((each.op.node.op_type, large[0]), []).append(each)
-    return [group for group in groups.values() if len({each.op.member for each in group}) > 1]
+    return [group for group in groups.values() if len({each.op.node.graph for each in group}) > 1]
 
 
 def check_pins(ops: Sequence[OpChoices], context: Context) -> list[str]:

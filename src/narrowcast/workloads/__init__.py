@@ -2,11 +2,13 @@
 
 from narrowcast.workloads.base import Usage, Workload
 from narrowcast.workloads.ctc import Ctc
+from narrowcast.workloads.decoder import Decoder
+from narrowcast.workloads.seq2seq import Seq2Seq
 from narrowcast.workloads.single import Single
 from narrowcast.workloads.streaming import SingleSteps, Streaming
 from narrowcast.workloads.variants import Variants
 
-WORKLOADS: list[type[Workload]] = [Streaming, SingleSteps, Ctc, Variants, Single]
+WORKLOADS: list[type[Workload]] = [Seq2Seq, Decoder, Streaming, SingleSteps, Ctc, Variants, Single]
 
 
 def choose_workload(usage: Usage) -> Workload:

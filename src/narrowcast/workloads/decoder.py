@@ -1,0 +1,105 @@
+"""Run a language model as it writes: a prompt, and then token by token through its own cache."""
+
+from statistics import median_high
+
+import numpy as np
+
+from narrowcast.batch import LOGITS, TOKENS, Batch, Outputs
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.implied import MASK
+from narrowcast.errors import DataError, SpecError
+from narrowcast.workloads.base import Phase, RunGraph, Usage
+from narrowcast.workloads.decoding import Array, DecoderGraphs, Decoding
+from narrowcast.workloads.generative import Generative
+
+_STEPS, _PROBE_STEPS = 8, 1
+"""So many of a text's last tokens are run singly. Each costs as much as a dozen in a prompt."""
+_EXAMPLE_PROMPT, _EXAMPLE_TOKENS = 16, 24
+
+
+class Decoder(Generative):
+    @staticmethod
+    def accepts(usage: Usage) -> bool:
+        """A job that brings its own caches, or scores one, asks for single runs."""
+        graphs, spec = DecoderGraphs.find(usage.model.members, usage.model.config), usage.spec
+        if graphs is None or graphs.further_inputs:
+            return False
+        layouts = usage.data.layouts if usage.data else []
+        brings_cache = any(layout.arrays.keys() & graphs.presents.keys() for layout in layouts)
+        scored = filter(None, [spec.output, *(metric.output for metric in spec.metrics)])
+        return not brings_cache and all(output.startswith(LOGITS) for output in scored)
+
+    def __init__(self, usage: Usage) -> None:
+        graphs = DecoderGraphs.find(usage.model.members, usage.model.config)
+        assert graphs is not None
+        super().__init__(usage, graphs)
+        graphs.empty_cache(1)  # an unknown size is refused before a job is queued
+        given = [value for value in graphs.first.inputs if value.name in (TOKENS, MASK)]
+        self.interface = self.offer(graphs.first, inputs=given, outputs=[self.logits])
+        self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens
+        positions = self.config.positions
+        if positions is not None and (self._context or 1) + self._new_tokens > positions:
+            raise SpecError(
+                f"a prompt of {self._context or 1} and {self._new_tokens} new tokens go past the "
+                f"model's {positions} positions: lower context or new_tokens"
+            )
+
+    @property
+    def reply(self) -> tuple[int, int]:
+        return self._context or 1, self._new_tokens
+
+    def check(self, dataset: Dataset) -> None:
+        lengths, positions = list(map(dataset.length, range(len(dataset)))), self.config.positions
+        if positions is not None and max(lengths) > positions:
+            raise DataError(
+                f"sample {dataset.name(int(np.argmax(lengths)))} has {max(lengths)} tokens, past "
+                f"the model's {positions} positions: shorten it, or lower max_length"
+            )
+        room = max(lengths) if positions is None else positions - self._new_tokens
+        self._context = self._context or min(median_high(lengths), room)
+
+    def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        return self._score(batch, run_graph, _STEPS)
+
+    def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        return self._score(batch, run_graph, _PROBE_STEPS)
+
+    def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
+        """The step in the middle of the reply stands for all, since its cost grows evenly."""
+        (context, new_tokens), start = self.reply, Decoding(self.graphs, run_graph)
+        ids = np.stack([np.resize(row, context + new_tokens // 2) for row in _texts(batch)])
+        middle = start.after(ids)
+        return [start.phase(ids[:, :context]), middle.phase(middle.likeliest, repeats=new_tokens)]
+
+    def example(self, batch: Batch, run_graph: RunGraph) -> tuple[str, str]:
+        prompt = _texts(batch)[0][: min(_EXAMPLE_PROMPT, self.reply[0])]
+        state = Decoding(self.graphs, run_graph).after(prompt[None])
+        (written,) = state.write(self.config.end_tokens, min(_EXAMPLE_TOKENS, self._new_tokens))
+        ends = np.isin(prompt, self.config.end_tokens)  # some models also start a text with one
+        return self.text_of(prompt[~ends]), self.text_of(written)
+
+    def _score(self, batch: Batch, run_graph: RunGraph, steps: int) -> Outputs:
+        """Return the logits of every token. Each row's last tokens are masked in the prompt."""
+        ids, real = np.asarray(batch.feed[TOKENS]), _real(batch)
+        steps = min(steps, int(real.sum(1).min()) // 2)
+        late = real & (real[:, ::-1].cumsum(1)[:, ::-1] <= steps)
+        early = real & ~late
+        width = ids.shape[1] - int(early[:, ::-1].argmax(1).min())
+        state = Decoding(self.graphs, run_graph).after(ids[:, :width], early[:, :width])
+        logits = np.zeros((*ids.shape, state.logits.shape[-1]), np.float32)
+        np.copyto(logits[:, :width], state.logits, where=early[:, :width, None])
+        rows = np.arange(len(ids))
+        for columns in np.nonzero(late)[1].reshape(len(ids), steps).T:
+            state = state.after(ids[rows, columns, None])
+            logits[rows, columns] = state.logits[:, 0]
+        return {LOGITS: logits}
+
+
+def _real(batch: Batch) -> Array:
+    given = batch.feed.get(MASK, batch.real_tokens)
+    shape = batch.feed[TOKENS].shape
+    return np.ones(shape, bool) if given is None else np.asarray(given[:, -shape[1] :] != 0)
+
+
+def _texts(batch: Batch) -> list[Array]:
+    return [row[real] for row, real in zip(batch.feed[TOKENS], _real(batch), strict=True)]

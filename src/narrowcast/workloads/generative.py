@@ -1,0 +1,51 @@
+"""Define what the workloads that write text have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from narrowcast.batch import LOGITS, Batch
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.formats.base import Format
+from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
+from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.workloads.base import RunGraph, Usage, Workload
+from narrowcast.workloads.decoding import Array, DecoderGraphs
+
+
+class Generative(Workload):
+    """The last of the phases is a step, and those before it give the first token."""
+
+    fuses = True
+
+    def __init__(self, usage: Usage, graphs: DecoderGraphs) -> None:
+        super().__init__(usage)
+        self.graphs, self.config = graphs, usage.model.config
+        self.logits = next(value for value in graphs.first.outputs if value.name == LOGITS)
+        self._tokenizer: Tokenizer | None = None
+
+    def open(self, source: Format | None) -> Dataset:
+        if TOKENIZER in self.config.companions:
+            self._tokenizer = model_tokenizer(self.config)
+        elif source is not None:
+            self._tokenizer = source.tokenizer
+        return super().open(source)
+
+    @property
+    @abstractmethod
+    def reply(self) -> tuple[int, int]:
+        """Return the lengths of the reply that is timed: its prompt and its new tokens."""
+
+    @abstractmethod
+    def example(self, batch: Batch, run_graph: RunGraph) -> tuple[str | None, str]:
+        """Return the prompt of the batch's first row, if it is a text, and the model's text."""
+
+    def text_of(self, tokens: Array | Sequence[int]) -> str:
+        """Decode tokens up to the first end token. Without a tokenizer, each id is a word."""
+        ids = [int(token) for token in tokens]
+        ids = ids[: next((n for n, i in enumerate(ids) if i in self.config.end_tokens), None)]
+        return " ".join(map(str, ids)) if self._tokenizer is None else self._tokenizer.decode(ids)
+
+    def offer(self, member: MemberInfo, **signature: list[ValueInfo]) -> ModelInfo:
+        """Return an interface that is one member, with other inputs or outputs than its own."""
+        return self.model.model_copy(update={"members": [member.model_copy(update=signature)]})
