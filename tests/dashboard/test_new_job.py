@@ -101,11 +101,6 @@ def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
     expect(page.get_by_role("alert")).to_contain_text("Batch size")
     page.get_by_label("Batch size").fill("4")
     expect(page.get_by_role("alert")).to_have_count(0)
-
-
-def test_state_pairs_are_sent_and_checked(page, console, job):
-    console.expect_failed_request(422)
-    page.goto(f"/#/new?from={job.id}")
     page.get_by_text("More options").click()
     page.get_by_label("State", exact=True).fill("y=x, h")
     expect(page.get_by_role("alert")).to_contain_text("write each pair as OUT=IN")

@@ -110,6 +110,13 @@ def test_a_zip_without_a_config_is_a_set_of_all_its_models(tmp_path):
         assert list(load_models(upload, tmp_path).folder.graphs) == ["a.onnx"]
 
 
+def test_a_folder_s_tokenizer_wins_over_one_that_lies_beside_the_data(tmp_path):
+    data = write(tmp_path, {"a.txt": "good\nbad\n", "tokenizer.json": "{}"}) / "a.txt"
+    assert gather_sources(model_folder(tmp_path / "tiny"), data, tmp_path).data == data
+    (tmp_path / "tiny/tokenizer.json").unlink()
+    assert (gather_sources(tmp_path / "tiny", data, tmp_path).data / "tokenizer.json").exists()
+
+
 class TestHub:
     @pytest.fixture
     def downloads(self, tmp_path, monkeypatch):

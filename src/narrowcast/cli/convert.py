@@ -18,7 +18,7 @@ from narrowcast.cli.options import (
     State,
     resolve_home,
 )
-from narrowcast.cli.tables import printable
+from narrowcast.cli.tables import list_written
 from narrowcast.errors import SpecError
 from narrowcast.report import Plan
 from narrowcast.spec import describe_faults
@@ -82,7 +82,7 @@ def convert(
     print(f"Lowered {converted.lowered} ops. The accuracy is not verified.")
     if converted.distance is not None:
         print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")
-    print(printable(f"Wrote {', '.join(map(str, files))}"))
+    print(f"Wrote {list_written(files, destination)}")
 
 
 def _read_plan(path: Path) -> tuple[Plan, dict[str, Any]]:

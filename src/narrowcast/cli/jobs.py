@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from narrowcast.cli.options import AsJson
-from narrowcast.cli.tables import print_table, printable
+from narrowcast.cli.tables import list_written, print_table, printable
 
 if TYPE_CHECKING:
     from narrowcast.client import Client
@@ -93,9 +93,13 @@ def download(
     """Save a job's tuned model, checked against its hash."""
     with _connect(server) as client:
         result = client.job(job_id).result
-        default = job_id if result is not None and result.is_folder else f"{job_id}.onnx"
-        files = [str(file) for file in client.download(job_id, output or default)]
-    print(json.dumps({"files": files}) if as_json else printable(f"Saved {', '.join(files)}"))
+        is_folder = result is not None and result.is_folder
+        destination = output or Path(job_id if is_folder else f"{job_id}.onnx")
+        files = client.download(job_id, destination)
+    if as_json:
+        print(json.dumps({"files": list(map(str, files))}))
+    else:
+        print(f"Saved {list_written(files, destination)}")
 
 
 def _connect(server: str) -> "Client":

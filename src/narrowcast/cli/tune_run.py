@@ -11,7 +11,7 @@ from pathlib import Path
 from narrowcast import api
 from narrowcast.cli.progress import Show, show_progress
 from narrowcast.cli.summary import print_summary
-from narrowcast.cli.tables import printable
+from narrowcast.cli.tables import list_written
 from narrowcast.errors import InputError, SpecError
 from narrowcast.inputs.destinations import check_destination
 from narrowcast.inputs.sources import Attached, Sources, default_destination, gather_sources
@@ -70,7 +70,7 @@ def run_tune(request: Request) -> int:
         print(json.dumps(answer | {"report": done.report.model_dump(mode="json")}))
     else:
         print_summary(done.report)
-        print(printable(f"Wrote {', '.join(map(str, files))}"))
+        print(f"Wrote {list_written(files, destination)}")
     if shortfall is not None:
         print(shortfall, file=sys.stderr)
     return 0 if passed else EXIT_NO_GAIN

@@ -60,7 +60,7 @@ def load_models(
     """Load and validate what `path` holds. The result reads from `work_dir` while it is in use."""
     path, name = path.absolute(), filename or path.name
     if path.is_dir():
-        return _load_folder(list_folder(path), filename or str(path), work_dir, limits)
+        return _load_folder(list_folder(path), filename or path.resolve().name, work_dir, limits)
     if not sniff.is_zip(sniff.read_head(path, name, ModelError)):
         return _load_files({path: name}, work_dir, limits)
     unpacked = _new_folder(work_dir)

@@ -128,9 +128,8 @@ def _best_builds(graphs: list[Name], shown: str) -> dict[str, Name]:
     """Return the most precise build of each graph, by the name that its builds share."""
     groups: dict[str, dict[str, Name]] = {}
     for graph in graphs:
-        match = _BUILD.fullmatch(graph.stem)
-        role, ending = (match[1], match[2] or "") if match else (graph.stem, "")
-        groups.setdefault(role, {})[ending.lower()] = graph
+        role, ending = _role_and_ending(graph)
+        groups.setdefault(role, {})[ending] = graph
     best = {}
     for role, builds in groups.items():
         usable = [builds[ending] for ending in _UNQUANTIZED if ending in builds]
@@ -141,6 +140,11 @@ def _best_builds(graphs: list[Name], shown: str) -> dict[str, Name]:
             )
         best[role] = next(iter(usable or builds.values()))
     return best
+
+
+def _role_and_ending(graph: Name) -> tuple[str, str]:
+    match = _BUILD.fullmatch(graph.stem)
+    return (match[1], (match[2] or "").lower()) if match else (graph.stem, "")
 
 
 def _needed_roles(roles: Collection[str], is_encoder_decoder: bool, shown: str) -> list[str]:
@@ -163,9 +167,10 @@ def _needed_roles(roles: Collection[str], is_encoder_decoder: bool, shown: str) 
 
 def _explain_choice(graphs: list[Name], roles: int, found: int) -> Iterable[str]:
     if found > roles:
+        is_half = any("16" in _role_and_ending(graph)[1] for graph in graphs)
         yield (
-            "The folder holds several precisions of a graph, so the full-precision one was taken: "
-            f"{quoted(graphs)}."
+            "The folder holds several precisions of a graph, so the "
+            f"{'most precise' if is_half else 'full-precision'} one was taken: {quoted(graphs)}."
         )
     if roles > len(graphs):
         yield f"The folder's other exports repeat {quoted(graphs)}, so they were not tuned."

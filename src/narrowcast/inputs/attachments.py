@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, lone_suffix
@@ -60,8 +60,8 @@ class Bundle:
         useful += [] if CLASS_LIST in self._held else [MODEL_SETTINGS]
         return [name for name in useful if name not in self._held and name not in self._files]
 
-    def look_in(self, folder: Path) -> None:
-        for name in self.lacking():
+    def look_in(self, folder: Path, but: Collection[str] = ()) -> None:
+        for name in (name for name in self.lacking() if name not in but):
             if (folder / name).is_file() and (name != MODEL_SETTINGS or _classes(folder / name)):
                 self._files[name] = folder / name
 

@@ -31,4 +31,4 @@ def gather_folder(
 
 def read_folder(path: Path) -> NeededFiles:
     listed = list_folder(path)
-    return gather_folder(listed, listed.__getitem__, str(path))
+    return gather_folder(listed, listed.__getitem__, path.resolve().name)

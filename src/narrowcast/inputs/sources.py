@@ -12,7 +12,7 @@ from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.folder import zipped_folder
-from narrowcast.graph.selection import GRAPH_FOLDER, Name
+from narrowcast.graph.selection import GRAPH_FOLDER, Name, by_base_name
 from narrowcast.inputs import hub
 from narrowcast.inputs.folders import read_folder
 
@@ -60,9 +60,7 @@ def gather_sources(
         return Sources(model_path, None, tuple(map(Path.absolute, originals)), folder)
     data_path = _data_file(data, scratch)
     bundle = _bundle(data_path, attached)
-    for place in dict.fromkeys(file.parent for file in _own_settings(folder or {})):
-        bundle.look_in(place)
-    bundle.look_in(data_path.parent)
+    bundle.look_in(data_path.parent, but=by_base_name(folder or {}, GRAPH_FOLDER))
     if folder is None:
         if hub.is_hub_address(model):
             hub.fetch_beside(str(model), bundle.lacking())
@@ -79,12 +77,6 @@ def default_destination(model: str, sources: Sources) -> Path:
         return Path(f"{Path(model).stem}.tuned.onnx")
     is_zip = model.lower().endswith(".zip")
     return Path(f"{Path(model).stem if is_zip else sources.model.resolve().name}.tuned")
-
-
-def _own_settings(folder: Mapping[Name, Path]) -> list[Path]:
-    return [
-        folder[name] for home in (GRAPH_FOLDER, Name()) for name in folder if name.parent == home
-    ]
 
 
 def _unpacked_if_folder(model: Path, scratch: Path) -> Path:
