@@ -7,11 +7,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import CONTRIB as CONTRIB
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.walk import all_values, name_of, opset_of
 from narrowcast.graph.weights import Array
 
-CONTRIB = "com.microsoft"
 T = TypeVar("T")
 
 
@@ -25,6 +25,8 @@ class Editor:
         """This maps the name of each node that several ops may share to its purpose."""
         self.halved: list[ir.Node] = []
         """These nodes were changed to compute in half precision."""
+        self.parts: dict[str, list[str]] = {}
+        """This maps the name of each fused node to those of the nodes whose work it does."""
         self._shared: dict[Hashable, Any] = {}
         self._place: Callable[[ir.Node], None] = model.graph.append
         self._stem = self._role = ""
@@ -139,6 +141,11 @@ class Editor:
         assert heir is not None
         old.name, heir.name = heir.name, old.name
         self.nodes[name_of(old)], self.nodes[name_of(heir)] = old, heir
+
+    def absorb(self, parts: Sequence[ir.Node], new: ir.Value) -> None:
+        """Record that one node now does the work of several. It takes the first one's name."""
+        self.parts[name_of(parts[0])] = [name_of(part) for part in parts]
+        self.succeed(parts[0], new)
 
     def finish(self) -> ir.Model:
         drop_unused(self.model)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import contrib_schema
 from narrowcast.graph.walk import all_values
 
 logger = logging.getLogger("narrowcast")
@@ -17,7 +18,7 @@ def schema_of(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | Non
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
-        return None
+        return contrib_schema(op_type, domain)
 
 
 def type_variables(node: ir.Node, schema: onnx.defs.OpSchema) -> tuple[list[str], list[str]]:

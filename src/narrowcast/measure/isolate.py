@@ -70,12 +70,17 @@ def isolate(op: Op, choice: Choice | None, trace: Trace, context: Context) -> Is
         ]
         outputs = [ir.val(value.name or "", value.dtype or FLOAT) for value in node.outputs]
         copies.update(zip(node.outputs, outputs, strict=True))
-        attributes = dict(node.attributes)
-        graph.append(ir.node(node.op_type, inputs, attributes, outputs=outputs, name=node.name))
+        attributes = list(node.attributes.values())
+        graph.append(
+            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
+        )
         return outputs
 
     results = [copy_node(by_name[name_of(node)]) for node in (op.node, op.tail) if node is not None]
     graph.outputs.extend(value for value in results[-1] if value.name)
+    if op.node.op_type == "GroupQueryAttention":  # it works on as many keys as it is told of
+        for value, less in zip(op.node.inputs[5:7], (1, 0), strict=False):
+            feed.get(name_of(value), np.empty(0)).fill(trace.keys(op.node) - less)
     editor = Editor(ir.Model(graph, ir_version=whole.ir_version))
     if choice is not None:
         choice.recipe.lower(op, editor, replace(context, draft=True))

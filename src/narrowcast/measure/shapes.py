@@ -12,9 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.data.split import SampleGroup
+from narrowcast.graph.contrib import is_attention
 from narrowcast.graph.network import Network
 from narrowcast.graph.types import tensor_type
-from narrowcast.graph.walk import inputs_of, int_attribute, is_op, name_of
+from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import Runner, write_drafts
 from narrowcast.recipes.ops import Op
@@ -67,7 +68,14 @@ class Trace:
             return 2.0 * math.prod(first[:-1]) * sum(map(self.elements, node.inputs[1:3]))
         if is_op(node, "MatMul", "Gemm", "Einsum", "Attention"):
             return 2.0 * made * first[0 if int_attribute(node, "transA") else -1]
+        if is_attention(node):
+            return 4.0 * self.elements(node.outputs[0]) * self.keys(node)
         return float(made)
+
+    def keys(self, attention: ir.Node) -> int:
+        """Return how many keys a fused attention reads, those in its cache included."""
+        values = *attention.outputs[1:2], input_at(attention, 1), attention.inputs[0]
+        return next((shape[-2] for shape in map(self.shape, values) if shape), 1)
 
 
 def trace_shapes(harness: Harness, network: Network) -> list[Trace]:

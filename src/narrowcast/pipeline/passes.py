@@ -33,10 +33,11 @@ def apply_passes(
 ) -> dict[str, int]:
     """Apply a plan's passes, or else those that pay here, and count what each has changed."""
     offered = runtime.target.passes
-    if unknown := [name for name in planned or () if name not in offered]:
+    known = *runtime.target.fusions, *offered
+    if unknown := [name for name in planned or () if name not in known]:
         raise SpecError(
             f'the plan asks for the rewrites {quoted(unknown)}, but target "{runtime.target.name}" '
-            f"has only {quoted(offered)}"
+            f"has only {quoted(known)}"
         )
     if planned is None:
         has_residuals = RESIDUAL in offered and any(map(residual_adds, network.models.values()))

@@ -15,17 +15,20 @@ from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import load_models
 from narrowcast.graph.network import Network
+from narrowcast.graph.passes.fusion import fuse
 from narrowcast.measure.clock import Clock
+from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.measure.store import Journals, Store
 from narrowcast.metrics.requirements import Requirement, resolve_requirements
+from narrowcast.pipeline.fusions import choose_fusions
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
-from narrowcast.recipes.rules import Restriction, match_rules
+from narrowcast.recipes.rules import Restriction, inherit_rules, match_rules
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.sessions import choose_runtime
@@ -82,11 +85,18 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network = Network(loaded.models, folder, overridden=fed)
     rules = match_rules(spec.rules, network)
-    rewrites = apply_passes(network, runtime, planned_passes)
 
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
     split = split_samples(dataset, buckets, spec)
+    original = ModelFiles(loaded.paths, loaded.size_bytes)
+    if planned_passes is None and workload.fuses:
+        check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
+        fused = choose_fusions(network, runtime.target.fusions, rules, check, notes)
+    else:
+        fused = fuse(network.models, {*runtime.target.fusions} & {*(planned_passes or ())})
+    network.models, rules = dict(fused.models), inherit_rules(rules, fused.parts)
+    rewrites = fused.counts | apply_passes(network, runtime, planned_passes)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     origin = Provenance(spec, describe_environment(runtime.gpu), *hashes, rewrites)
     options = spec.model_dump(include={"target", *SAMPLING_OPTIONS})
@@ -103,7 +113,6 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
         keep_fp32_weights=spec.keep_fp32_weights,
         emulated=runtime.emulated,
     )
-    original = ModelFiles(loaded.paths, loaded.size_bytes)
     workload.run_original = harness.reference(original).run_graph
     # NumPy's threads are limited, so that parallel tasks share the cores.
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):

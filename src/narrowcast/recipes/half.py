@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import mask_of
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.types import schema_of, tensor_type, type_variables
 from narrowcast.graph.walk import name_of
@@ -19,6 +20,8 @@ from narrowcast.recipes.storage import half_constant
 
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _WIDE_HEADROOM = 64.0
+_MASK_FLOOR = -3e4
+"""This still hides a key in fp16, and leaves room to add its score."""
 _BF16_OPSETS = (13, 22)
 """Most ops take bf16 from opset 13, and convolutions and recurrent ops from opset 22."""
 _ONE_TYPE_THROUGHOUT = ("BatchNormalization", "RMSNormalization", "Attention")
@@ -33,7 +36,7 @@ class Half(Recipe):
         if class_of(op.node) is None:
             return []
         inputs, outputs = _slots(op.node, context.opset(op))
-        values = [*(op.node.inputs[i] for i in inputs), *outputs]
+        values = [*_but_mask(op.node, inputs), *outputs]
         return [name_of(value) for value in values if stored_behind(value) is None]
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
@@ -47,7 +50,7 @@ class Half(Recipe):
             return (
                 f"the target has no {self.name} kernel for it at an opset that the model can have"
             )
-        given = [op.node.inputs[index] for index in inputs]
+        given = _but_mask(op.node, inputs)
         stored = {name_of(stored_behind(value)) for value in given}
         constants = {name: t for name, t in op.constants.items() if name in stored}
         tensors = self.ranged(op, context)
@@ -66,7 +69,9 @@ class Half(Recipe):
         for index in inputs:
             value = node.inputs[index]
             assert value is not None
-            if (stored := stored_behind(value)) is None:
+            if value is mask_of(node):
+                node.replace_input_with(index, _half_mask(editor, value, dtype))
+            elif (stored := stored_behind(value)) is None:
                 node.replace_input_with(index, as_half(editor, value, dtype))
             elif context.keep_fp32_weights:
                 swap_weight(editor, node, index, self.name, partial(editor.cast, stored, dtype))
@@ -85,7 +90,7 @@ class Half(Recipe):
             steps = _BF16_OPSETS if class_of(op.node) == "low" else _BF16_OPSETS[:1]
             candidates = [max(own, step) for step in steps]
         for opset in candidates:
-            runs = has_kernel(context.target, op.node.op_type, opset, self._dtype)
+            runs = has_kernel(context.target, op.node.op_type, opset, self._dtype, op.node.domain)
             if runs and context.reaches(op, opset):
                 return opset
         return None
@@ -101,6 +106,18 @@ def from_half(editor: Editor, value: ir.Value, dtype: ir.DataType) -> None:
     wide = editor.insert_after(value, partial(editor.cast, dtype=FLOAT))
     value.type = ir.TensorType(dtype)
     editor.remember(wide, dtype.name, value)
+
+
+def _half_mask(editor: Editor, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
+    def convert() -> ir.Value:
+        return editor.cast(editor.add("Max", mask, editor.scalar(_MASK_FLOOR), dtype=FLOAT), dtype)
+
+    return editor.derive(mask, f"{dtype.name} mask", convert)
+
+
+def _but_mask(node: ir.Node, indexes: list[int]) -> list[ir.Value | None]:
+    """Return these inputs without an attention's mask, which is made to fit whatever its range."""
+    return [node.inputs[index] for index in indexes if node.inputs[index] is not mask_of(node)]
 
 
 def _slots(node: ir.Node, opset: int) -> tuple[list[int], list[ir.Value]]:

@@ -12,16 +12,19 @@ _FLOATS = {
 }
 
 
-def has_kernel(target: Target, op_type: str, opset: int, dtype: ir.DataType) -> bool:
+def has_kernel(
+    target: Target, op_type: str, opset: int, dtype: ir.DataType, domain: str = ""
+) -> bool:
     """Return whether both ONNX and the target's kernel table allow an op to give this type."""
-    schema = schema_of(op_type, "", opset)
+    schema = schema_of(op_type, domain, opset)
     if schema is None or schema.deprecated:
         return False
     variable, listed = schema.outputs[0].type_str, target.kernel_types
     allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
     if f"tensor({_FLOATS[dtype]})" not in allowed.get(variable, ()):
         return False
-    return listed is None or _FLOATS[dtype] in listed(op_type, schema.since_version, variable)
+    name = f"{domain}.{op_type}" if domain else op_type
+    return listed is None or _FLOATS[dtype] in listed(name, schema.since_version, variable)
 
 
 def listed_floats(target: Target, node: ir.Node, opset: int) -> frozenset[str]:

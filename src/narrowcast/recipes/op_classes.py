@@ -4,22 +4,28 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import is_described
+
 OpClass = Literal["low", "fp32", "accumulating", "neutral", "widest"]
 PRONE_TO_OVERFLOW: tuple[OpClass, ...] = ("fp32", "accumulating")
 
 _CLASSES: dict[OpClass, str] = {
-    "low": "Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN",
+    "low": """
+        Attention Conv ConvTranspose Einsum FusedMatMul GRU Gemm GroupQueryAttention LSTM MatMul
+        MultiHeadAttention RNN""",
     "fp32": "Cosh Exp Log Pow Reciprocal Sinh Softplus Sqrt Tan",
     "accumulating": """
         AveragePool CumSum GlobalAveragePool GroupNormalization InstanceNormalization LRN
         LayerNormalization LogSoftmax LpNormalization MeanVarianceNormalization RMSNormalization
         ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum
-        ReduceSumSquare Softmax""",
+        ReduceSumSquare SimplifiedLayerNormalization SkipLayerNormalization
+        SkipSimplifiedLayerNormalization Softmax""",
     "neutral": """
-        Abs BatchNormalization Celu Clip Compress DepthToSpace Elu Erf Expand Flatten Gather
-        GatherElements GatherND Gelu GlobalMaxPool HardSigmoid HardSwish Identity LeakyRelu MaxPool
-        Mish Neg Pad ReduceMax ReduceMin Relu Reshape Resize Selu Sigmoid Slice Softsign
-        SpaceToDepth Split Squeeze Tanh ThresholdedRelu Tile Transpose Trilu Unsqueeze Upsample""",
+        Abs BatchNormalization BiasGelu Celu Clip Compress DepthToSpace Elu Erf Expand FastGelu
+        Flatten Gather GatherElements GatherND Gelu GlobalMaxPool HardSigmoid HardSwish Identity
+        LeakyRelu MaxPool Mish Neg Pad QuickGelu ReduceMax ReduceMin Relu Reshape Resize Selu
+        Sigmoid Slice Softsign SpaceToDepth Split Squeeze Tanh ThresholdedRelu Tile Transpose Trilu
+        Unsqueeze Upsample""",
     "widest": """
         Add Concat Div Max Mean Min Mul PRelu RotaryEmbedding ScatterElements ScatterND Sub Sum
         Where""",
@@ -45,7 +51,7 @@ _BY_ATTRIBUTE: dict[tuple[str, str, str | int], OpClass] = {
 
 def class_of(node: ir.Node) -> OpClass | None:
     """Return the node's class, or None if it is never converted to half precision."""
-    if node.domain:
+    if node.domain and not is_described(node):
         return None
     for (op_type, name, value), kind in _BY_ATTRIBUTE.items():
         attribute = node.attributes.get(name) if node.op_type == op_type else None

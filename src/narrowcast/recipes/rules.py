@@ -1,7 +1,7 @@
 """Match users' rules to nodes. A name wins over a pattern, and a pattern over an op type."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import isclose
 
@@ -47,6 +47,22 @@ def match_rules(rules: Sequence[Rule], network: Network) -> dict[str, Restrictio
                 )
             winners[name_of(node)] = rank, Restriction(common, held.rule, held.by_name)
     return {name: restriction for name, (_, restriction) in winners.items()}
+
+
+def inherit_rules(
+    rules: Mapping[str, Restriction], parts: Mapping[str, Sequence[str]]
+) -> dict[str, Restriction]:
+    """Give each fused node the restrictions of all its parts, or else raise `SpecError`."""
+    inherited = dict(rules)
+    for name, own in parts.items():
+        if not (held := [rules[part] for part in own if part in rules]):
+            continue
+        common = frozenset.intersection(*(each.precisions for each in held))
+        pin = next((each for each in held if each.by_name and "fp32" not in each.precisions), None)
+        if pin is not None or not common:
+            raise SpecError(f"{(pin or held[0]).rule} gives one of its parts another precision")
+        inherited[name] = replace(held[0], precisions=common)
+    return inherited
 
 
 def _rank(rule: Rule) -> int:

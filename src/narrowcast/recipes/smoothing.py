@@ -101,8 +101,12 @@ def _slots(
 
     if is_op(node, "Reshape", "Flatten", "Identity") and reshapes:
         return through(0, reshapes=True)
-    if is_op(node, "LayerNormalization", "RMSNormalization"):
+    if is_op(node, "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"):
         return vectors(1, 2)
+    if (node.domain, node.op_type) == (CONTRIB, "SkipLayerNormalization"):
+        return vectors(2, 3)
+    if (node.domain, node.op_type) == (CONTRIB, "SkipSimplifiedLayerNormalization"):
+        return vectors(2)
     if (node.domain, node.op_type) == (CONTRIB, "MatMulIntegerToFloat"):
         return vectors(3, 6)
     if is_op(node, "MatMul") and (weight := constant_of(node.inputs[1])) is not None:

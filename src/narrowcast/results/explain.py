@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import is_described
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import name_of
 from narrowcast.metrics.base import Array
@@ -70,7 +71,7 @@ def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
         return "no plan was accepted"
     if listed.reason is not None:
         return listed.reason
-    if node.domain:
+    if node.domain and not is_described(node):
         return f"operators of the domain {node.domain} are left alone"
     return f'no allowed recipe applies to this {node.op_type} on target "{target}"'
 

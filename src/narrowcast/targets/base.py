@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
+COMMON_FUSIONS = (
+    "folded shape arithmetic",
+    "fused rotary embedding",
+    "fused attention",
+    "fused residual RMSNorm",
+)
 Providers = Mapping[str, Mapping[str, str]]
 """These are ONNX Runtime's execution providers in order of preference, each with its options."""
 
@@ -72,13 +78,16 @@ class Target:
     """The provider runs these families of recipes: see `Recipe.family`."""
     passes: tuple[str, ...] = ()
     """These exact rewrites, named as in `graph.passes`, are applied before the search."""
+    fusions: tuple[str, ...] = ()
+    """These, named as in `graph.passes.fusion`, are applied first if the workload asks for them."""
     int8: Int8Rules = Int8Rules()
     timing: Literal["profiler", "wall clock"] = "wall clock"
     compiles_graph: bool = False
     """The provider builds an engine per session, so light ops are not checked one at a time."""
     kernel_types: Callable[[str, int, str], frozenset[str]] | None = None
     """This maps an op type, its schema's version and a type variable to the types with a kernel.
-    Without this table, only the device itself can say that a kernel is missing."""
+    An op of another domain is named `DOMAIN.TYPE`. Without this table, only the device itself can
+    say that a kernel is missing."""
     emulation_config: Mapping[str, str] = field(default_factory=dict)
     """These session settings make the CPU provider compute as this target does."""
     remedy: str = ""

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import psutil
 
-from narrowcast.targets.base import CPU_PROVIDER, Device, DeviceKind, Int8Rules, Target
+from narrowcast.targets.base import (
+    COMMON_FUSIONS,
+    CPU_PROVIDER,
+    Device,
+    DeviceKind,
+    Int8Rules,
+    Target,
+)
 
 
 def cpu_field(name: str) -> str:
@@ -31,6 +38,7 @@ CPU = Target(
     precisions=("fp16", "int8", "int4"),  # fp16 is only stored: the arithmetic stays fp32
     recipes=("int8-dynamic", "int8-lstm", "int8-static", "blocks", "int8-weights", "fp16-weights"),
     passes=("folded into Conv", "fused GELU", "fusable RMSNorm", "separate residual sum"),
+    fusions=(*COMMON_FUSIONS, "fused cache"),
     int8=Int8Rules(saturates=True, integer_regions=True, quantizes_block_inputs=True),
     timing="profiler",
 )

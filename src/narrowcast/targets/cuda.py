@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any
 
 from narrowcast.streams import stdout_to_stderr
-from narrowcast.targets.base import Device, DeviceKind, Target
+from narrowcast.targets.base import COMMON_FUSIONS, Device, DeviceKind, Target
 
 PROVIDER = "CUDAExecutionProvider"
 _NVIDIA = 0x10DE
@@ -62,8 +62,8 @@ def _kernel_table() -> dict[str, list[dict[str, str]]]:
     text = resources.files(__package__).joinpath("cuda_kernels.tsv").read_text()
     table: dict[str, list[dict[str, str]]] = {}
     for row in csv.DictReader(text.splitlines(), delimiter="\t"):
-        if row["domain"] == "ai.onnx":
-            table.setdefault(row["op"], []).append(row)
+        name = f"{row['domain']}.{row['op']}".removeprefix("ai.onnx.")
+        table.setdefault(name, []).append(row)
     return table
 
 
@@ -92,6 +92,7 @@ CUDA = Target(
     reference_providers={PROVIDER: {"use_tf32": "0"}},
     precisions=("fp16", "bf16", "int8", "int4"),
     recipes=("fp16", "bf16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    fusions=COMMON_FUSIONS,
     kernel_types=kernel_types,
     remedy="install Narrowcast's `cuda` extra, which brings CUDA and cuDNN, and a driver as new",
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowcast.errors import DeviceError
 from narrowcast.targets import vulkan
-from narrowcast.targets.base import Device, DeviceKind, Int8Rules, Target
+from narrowcast.targets.base import COMMON_FUSIONS, Device, DeviceKind, Int8Rules, Target
 
 PROVIDER = "WebGpuExecutionProvider"
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
@@ -96,6 +96,7 @@ WEBGPU = Target(
     providers={PROVIDER: {"preserveDevice": "1"}},
     precisions=("fp16", "int8", "int4"),
     recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    fusions=COMMON_FUSIONS,
     int8=Int8Rules(gathers=False),
     remedy="install a newer driver for it",
 )
