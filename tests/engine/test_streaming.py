@@ -52,7 +52,7 @@ def branching(n):
     for side in ("then", "else"):
         body = n.child(side)
         h = body.op("Tanh", body.op("Add", body.dense(frame), state))
-        body.output(body.dense(h))
+        body.output(body.op("Sigmoid", body.dense(h)))
         body.output(h)
         branches[f"{side}_branch"] = body.graph()
     for name in n.op("If", flag, out=["y", "stateN"], **branches):
@@ -100,6 +100,7 @@ def test_single_steps_keep_the_states_path_in_fp32(options, tmp_path):
 def test_the_states_path_is_followed_into_branches(tmp_path):
     report, _ = checks.tune(*build_case(branching, tmp_path), objective="size")
     assert lowered(report) == {"then_MatMul4", "else_MatMul4"}
+    assert inspect_model(tmp_path / "model.onnx").members[0].outputs[0].producer == "Sigmoid"
 
 
 @pytest.mark.parametrize("options", [{"state": "none"}, {"rules": ALL_FP16}])
@@ -179,6 +180,19 @@ def test_calibration_sees_the_first_and_the_last_steps_in_a_few_runs(tmp_path):
     assert (len(seen), min(seen), max(seen)) == (256, 0, 999)
 
 
+def test_a_row_of_frame_scores_is_not_read_as_classes(tmp_path):
+    def detector(n):
+        x = n.op("Add", n.input("frame", F32, ["frames", WIDTH]), n.input("h", F32, ROW))
+        n.output(n.op("Sigmoid", n.op("MatMul", x, n.weight(WIDTH)), out="probs"), ["frames"])
+        n.output(n.op("ReduceMean", x, axes=[0], out="hn"), ROW)
+
+    model, data = build_case(detector, tmp_path, samples=0)
+    np.savez(data / "clip.npz", frame=frames(12).reshape(4, 3, WIDTH))
+    with open_bench(model, data) as bench:
+        workload, batch = bench.harness.workload, next(bench.harness.split.batches([0]))
+        assert workload.run(batch, workload.run_original)["probs"].shape == (12, 1)
+
+
 def pairs_of(inputs, outputs, shape=(1, 8)):
     def values(names, shape):
         return [ValueInfo(name=name, dtype="float32", shape=shape) for name in names]
@@ -211,6 +225,8 @@ def test_usual_names_are_paired():
         ({"state": ["hm=h"]}, {}, 'no output "hm".*inputs "frame", "gain", "h".*"logits", "hn"'),
         ({"state": ["h=hn"]}, {}, "the output comes first, as in hn=h"),
         ({"state": ["logits=h"]}, {}, r'"logits" is float32 \[batch, 4\] but "h" is'),
+        ({"state": "none"}, {}, "if that is a stream's steps, name the state"),
+        ({"metric": "perplexity"}, {}, "perplexity reads whole texts"),
         ({"output": "logits[0]"}, {}, "would select steps"),
         ({}, {"gain": np.ones(7)}, 'number of steps.*"frame" has 8, "gain" has 7'),
         ({}, {"frame": np.ones((8, 1, 5))}, r"a step of 0.npz.*\[1, 5\]"),

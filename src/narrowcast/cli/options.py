@@ -37,7 +37,7 @@ NewTokens = Annotated[
 ]
 State = Annotated[
     list[str] | None,
-    typer.Option(metavar="OUT=IN", help="An output that is fed back. May be repeated."),
+    typer.Option(metavar="OUT=IN", help="An output that is fed back, or none. May be repeated."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 

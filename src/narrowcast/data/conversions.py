@@ -80,6 +80,8 @@ def shape_error(wanted: ValueInfo, found: Sequence[int], *, stacked: bool) -> Da
             remedy = "it looks channels-last; move the last axis to position 1"
         elif found[1] in _CHANNEL_COUNTS and fits(dims, [found[0], *found[2:], found[1]]):
             remedy = "it looks channels-first; move axis 1 to the end"
+    elif not stacked and dims and fits(dims, found[1:]):
+        remedy = "it has an extra first axis; if that is a stream's steps, name the state as OUT=IN"
     elif stacked and dims and fits(dims[1:], found):
         remedy = "it looks like one sample; stack many along axis 0"
     elif stacked and len(found) == len(dims) == 2 and fits(dims, found[::-1]):

@@ -71,7 +71,9 @@ class StreamFit:
                 )
 
     def summary(self, files: int) -> Fit:
-        notes = [*self.feeds.notes, *([_LONE_STREAM] if files == 1 else [])]
+        longest = max(stream.steps for stream in self.streams.values())
+        read = f"A sample is a stream of up to {longest} steps, and the latency is that of a step."
+        notes = [read, *self.feeds.notes, *([_LONE_STREAM] if files == 1 else [])]
         return Fit(max(files, 2), self.feeds.has_labels, notes)
 
 

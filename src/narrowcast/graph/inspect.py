@@ -90,7 +90,12 @@ def _dim(dim: int | ir.SymbolicDim) -> Dim:
 
 def _producer(value: ir.Value | None) -> str | None:
     while value is not None and (node := value.producer()) is not None:
-        if node.op_type not in _KEEP_VALUES or not node.inputs:
+        if node.op_type == "If":
+            branches = (node.attributes[f"{side}_branch"].as_graph() for side in ("then", "else"))
+            made = {_producer(body.outputs[node.outputs.index(value)]) for body in branches}
+            return made.pop() if len(made) == 1 else node.op_type
+        # A mean of probabilities is a probability too.
+        if node.op_type not in {*_KEEP_VALUES, "ReduceMean"} or not node.inputs:
             return node.op_type
         value = node.inputs[0]
     return None

@@ -11,8 +11,10 @@ from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.split import Split
 from narrowcast.data.streams import StreamDataset, StreamFit, count_files, holds_streams
 from narrowcast.errors import SpecError
-from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.metrics.choice import choose_metric
 from narrowcast.metrics.selection import Selection, parse_selection
+from narrowcast.spec import Spec
 from narrowcast.wording import quoted
 from narrowcast.workloads.base import Feedback, Phase, RunGraph, Unmeasured, Usage
 from narrowcast.workloads.state import find_state, zero_state
@@ -22,8 +24,9 @@ _WINDOWS = 4
 """A probe of a long stream runs this many windows, from its start to its end."""
 _PROBED_STEPS, _FEWEST_PROBED, _MOST_PROBED = 4096, 64, 256
 """Probes share this many steps among the streams, within the two bounds for each."""
-_NUDGE, _FORGOTTEN = 0.01, 0.1
-"""State is nudged by the first share of itself, and forgets if the second share of that is left."""
+_NUDGE, _FORGOTTEN = 0.02, 0.1
+"""State is nudged by up to the first share, and forgets if under the second of that is left."""
+_NUDGED_STREAMS = 3
 _KEPT_STREAMS = 64
 """The original's state at the windows is kept for this many streams, which covers the probes."""
 
@@ -100,6 +103,7 @@ class Streaming(SingleSteps):
         share = _PROBED_STEPS // count_files(usage.data)
         self._probed = min(max(share, _FEWEST_PROBED), _MOST_PROBED)
         self._kept: dict[tuple[int, ...], list[Feed]] = {}
+        _check_metrics(usage.spec, self.interface)
         for selection in self._selections:
             _check_keeps_steps(selection)
 
@@ -121,14 +125,15 @@ class Streaming(SingleSteps):
 
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         steps = range(self._length(batch))
-        return _join(self._play(batch, steps, self._first_state(batch), run_graph)[0])
+        return self._scored(batch, self._play(batch, steps, self._first_state(batch), run_graph)[0])
 
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         """Run a few windows of a long stream, each from the state that the original has there."""
         if self._length(batch) <= self._probed:
             return self.run(batch, run_graph)
         windows = zip(self._windows(batch), self._window_states(batch), strict=True)
-        return _join([step for each in windows for step in self._play(batch, *each, run_graph)[0]])
+        played = (self._play(batch, steps, state, run_graph)[0] for steps, state in windows)
+        return self._scored(batch, [step for window in played for step in window])
 
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
         """Return a step from within the stream, where a cache that grows has a typical size."""
@@ -136,18 +141,20 @@ class Streaming(SingleSteps):
         return [Phase(self.graph_for(batch), {**self._inputs(batch, window.start), **state})]
 
     def unmeasured(self, split: Split) -> Unmeasured:
-        longest = [max(group.steering, key=split.dataset.length) for group in split.groups]
-        by_member = {split.dataset.member(i): i for i in sorted(longest, key=split.dataset.length)}
-        steps = max(map(split.dataset.length, longest))
-        if steps == 1:
+        dataset, by_member = split.dataset, dict[str | None, list[int]]()
+        steering = sorted((i for g in split.groups for i in g.steering), key=dataset.length)
+        if (steps := dataset.length(steering[-1])) == 1:
             return super().unmeasured(split)
-        lasting = [each for b in split.batches([*by_member.values()]) for each in self._lasting(b)]
-        if not lasting:
+        for index in steering:
+            by_member.setdefault(dataset.member(index), []).append(index)
+        longest = [index for own in by_member.values() for index in _longest(own, dataset)]
+        lasting = [each for batch in split.batches(longest) for each in self._lasting(batch)]
+        if not (lasting := list(dict.fromkeys(lasting))):
             return Unmeasured()
         return Unmeasured(
             f"The state {quoted(dict.fromkeys(each.output for each in lasting))} remembers for "
-            f"longer than the streams last, so drift was not measured beyond their {steps} steps, "
-            "and the loop that carries that state stays in fp32.",
+            f"longer than the streams last, so drift was not measured beyond their {steps} steps. "
+            "The loop that carries it stays in fp32, but the verdict holds only for that length.",
             exact=lasting,
             loops=self._feedback(),
         )
@@ -160,20 +167,20 @@ class Streaming(SingleSteps):
         length, graph, run_graph = self._length(batch), self.graph_for(batch), self.run_original
         _, state = self._play(batch, range(length // 2), self._first_state(batch), run_graph)
         rng, rest = np.random.default_rng(0), range(length // 2, length)
-        nudges = {
-            name: (_NUDGE * value * rng.choice([-1, 1], value.shape)).astype(value.dtype)
+        nudged = {  # towards zero, so that a position stays within its table
+            name: np.asarray(value * rng.uniform(1 - _NUDGE, 1, value.shape), value.dtype)
             for name, value in state.items()
             if isinstance(value, np.ndarray) and value.dtype.kind == "f"
         }
-        nudged = {**state, **{name: np.asarray(state[name] + nudges[name]) for name in nudges}}
-        plain, other = (self._play(batch, rest, each, run_graph)[1] for each in (state, nudged))
+        plain = self._play(batch, rest, state, run_graph)[1]
+        other = self._play(batch, rest, {**state, **nudged}, run_graph)[1]
 
         def forgets(name: str) -> bool:
             if plain[name].shape != other[name].shape:
                 return False
-            return _size(other[name] - plain[name]) <= _FORGOTTEN * _size(nudges[name])
+            return _gap(other[name], plain[name]) <= _FORGOTTEN * _gap(nudged[name], state[name])
 
-        own = [each for each in self._feedback() if each.graph == graph and each.input in nudges]
+        own = [each for each in self._feedback() if each.graph == graph and each.input in nudged]
         return [each for each in own if not forgets(each.input)]
 
     def _play(
@@ -186,6 +193,10 @@ class Streaming(SingleSteps):
             state = {value.name: outputs[name] for name, value in self._pairs[member.name].items()}
             scored.append({value.name: outputs[value.name] for value in member.outputs})
         return scored, state
+
+    def _scored(self, batch: Batch, steps: Sequence[Outputs]) -> Outputs:
+        outputs = self.interface.member(batch.member).outputs
+        return {value.name: _join([step[value.name] for step in steps], value) for value in outputs}
 
     def _length(self, batch: Batch) -> int:
         return next((len(v) for name, v in batch.feed.items() if name not in self._state), 1)
@@ -214,19 +225,38 @@ class Streaming(SingleSteps):
         return states
 
 
-def _join(steps: Sequence[Outputs]) -> Outputs:
-    """Join each output's steps as the rows of a batch, or list them if their shapes differ."""
-    joined: dict[str, Any] = {}
-    for name in steps[0]:
-        values = joined[name] = [step[name] for step in steps]
-        if isinstance(values[0], np.ndarray) and len({value.shape for value in values}) == 1:
-            joined[name] = np.concatenate(values) if values[0].ndim > 1 else np.stack(values)
-    return joined
+def _join(values: list[Any], declared: ValueInfo) -> Any:
+    """Join an output's steps as the rows of a batch, or list them if they do not line up."""
+    if not isinstance(values[0], np.ndarray):
+        return values
+    if declared.shape is not None and [isinstance(dim, int) for dim in declared.shape] == [False]:
+        return np.concatenate(values)[:, None]  # each value is a frame's score, not a class's
+    if len({value.shape for value in values}) > 1:
+        return values
+    return np.concatenate(values) if values[0].ndim > 1 else np.stack(values)
 
 
-def _size(values: Any) -> float:
-    """Return the norm without the infinities that masks hold."""
-    return float(np.linalg.norm(values[np.isfinite(values)].astype(np.float64)))
+def _longest(by_length: list[int], dataset: Dataset) -> list[int]:
+    """Return a few of the longest streams, since how long state lasts depends on the input."""
+    most = dataset.length(by_length[-1])
+    return [index for index in by_length[-_NUDGED_STREAMS:] if 2 * dataset.length(index) > most]
+
+
+def _gap(values: Any, reference: Any) -> float:
+    """Return the distance without the infinities that masks hold."""
+    return float(np.linalg.norm((values - reference)[np.isfinite(reference)].astype(np.float64)))
+
+
+def _check_metrics(spec: Spec, model: ModelInfo) -> None:
+    names = [spec.metric, *(each.name for each in spec.metrics)]
+    if names == [None]:
+        member = model.members[0]
+        names = [choose_metric(member, member.outputs[0], has_labels=False)[0]]
+    if "perplexity" in names:
+        raise SpecError(
+            "perplexity reads whole texts, but a stream's outputs come step by step: choose kl, "
+            "agreement, or accuracy with the next tokens as labels"
+        )
 
 
 def _check_keeps_steps(selection: Selection) -> None:

@@ -90,7 +90,7 @@ const furtherFields = (metrics) => ({
   }),
   state: text("State", {
     placeholder: "Usual names",
-    hint: "Outputs that are fed back: new_h=h, new_c=c",
+    hint: "none, or outputs that are fed back: new_h=h, new_c=c",
     parse: commaList,
     write: writePairs,
   }),
