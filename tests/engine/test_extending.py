@@ -11,24 +11,18 @@ import narrowcast
 from narrowcast.goals import GOALS
 from narrowcast.targets import TARGETS
 from narrowcast.workloads import WORKLOADS
-from narrowcast.workloads.base import Phase
-from narrowcast.workloads.single import Single
+from narrowcast.workloads.base import Phase, Workload
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 
 STEPS = 6
 
 
-class FedBack(Single):
-    def run(self, batch, run_graph):
-        feed = batch.feed
-        for _ in range(STEPS):
-            outputs = run_graph(self.graph_for(batch), feed)
-            feed = {"x": outputs["y"]}
-        return outputs
-
-    def phases(self, batch, run_graph):
-        return [Phase(self.graph_for(batch), batch.feed, STEPS)]
+def documented_workload():
+    page = Path(__file__).parents[2] / "docs" / "architecture.md"
+    names = {"Workload": Workload, "Phase": Phase}
+    exec(page.read_text().split("### A workload")[1].split("```")[1].removeprefix("python"), names)
+    return names["Refiner"]
 
 
 @pytest.fixture
@@ -43,7 +37,7 @@ def test_a_workload_that_feeds_its_outputs_back_is_measured_so(case, monkeypatch
             outputs = [session.run(None, {"x": x})[0] for x in outputs]
         return np.array(outputs)
 
-    monkeypatch.setattr("narrowcast.workloads.WORKLOADS", [FedBack, *WORKLOADS])
+    monkeypatch.setattr("narrowcast.workloads.WORKLOADS", [documented_workload(), *WORKLOADS])
     report, tuned = checks.tune(*case, objective="size", tolerance=0.1)
     fp32 = last_outputs(case[0])
     loss = np.linalg.norm(last_outputs(tuned) - fp32) / np.linalg.norm(fp32)
