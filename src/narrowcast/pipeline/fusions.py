@@ -20,7 +20,7 @@ def choose_fusions(
     """Try all fusions at once, and else one by one. Each that is left out adds to `notes`."""
 
     def attempt(names: Sequence[str]) -> Fused | str:
-        fused = fuse(network.models, names)
+        fused = fuse(network, names)
         try:
             inherit_rules(rules, fused.parts)
         except SpecError as conflict:
@@ -29,7 +29,7 @@ def choose_fusions(
 
     if not isinstance(whole := attempt(offered), str):
         return whole
-    kept, best = list[str](), fuse(network.models, ())
+    kept, best = list[str](), fuse(network, ())
     for name in offered:
         if not isinstance(outcome := attempt([*kept, name]), str):
             kept, best = [*kept, name], outcome

@@ -94,7 +94,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
         check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
         fused = choose_fusions(network, runtime.target.fusions, rules, check, notes)
     else:
-        fused = fuse(network.models, {*runtime.target.fusions} & {*(planned_passes or ())})
+        fused = fuse(network, {*runtime.target.fusions} & {*(planned_passes or ())})
     network.models, rules = dict(fused.models), inherit_rules(rules, fused.parts)
     rewrites = fused.counts | apply_passes(network, runtime, planned_passes)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)

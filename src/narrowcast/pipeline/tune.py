@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from narrowcast.goals import GOALS
+from narrowcast.graph.passes.fusion import WIDENED
 from narrowcast.measure.calibration import calibrate, calibration_samples
 from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
@@ -84,7 +85,9 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
 
     clock.enter("price", "timing each kind of op")
     prune(ops, goal, latencies, clock.reporter("timing each kind of op"))
-    if not any(each.choices for each in ops):
+    is_fused = not prepared.provenance.rewrites.keys().isdisjoint(context.target.fusions)
+    fp32_gains = is_fused and goal.is_for_speed and harness.runtime.is_timed
+    if not fp32_gains and not any(each.choices for each in ops):
         return None
 
     clock.enter("probe", "measuring each op's sensitivity")
@@ -94,9 +97,12 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
 
     clock.enter("solve", "choosing a recipe for each op")
     constraints = Constraints.of(harness.requirements, len(split.buckets))
-    problem = build_problem(context, ops, goal, latencies, sensitivities, prepared.original.size)
+    fp32_size = prepared.original.size * (2 if WIDENED in prepared.provenance.rewrites else 1)
+    problem = build_problem(context, ops, goal, latencies, sensitivities, fp32_size)
     calibrated = [index for own in calibration_samples(split, traces, context.ops) for index in own]
     trials = TrialRunner(harness, context, spec, scorer, calibrated)
     solver, max_trials = Solver(problem), spec.max_trials or DEFAULT_TRIALS
-    findings.search = PlanSearch(solver, constraints, budgets, trials, max_trials, job.on_trial)
+    findings.search = PlanSearch(
+        solver, constraints, budgets, trials, max_trials, job.on_trial, fp32_gains=fp32_gains
+    )
     return trials

@@ -84,7 +84,11 @@ class PlanSearch:
         evaluator: Evaluator,
         max_trials: int,
         on_trial: Callable[[Trial], None],
+        *,
+        fp32_gains: bool = False,
     ) -> None:
+        """With `fp32_gains`, the model is already faster than the user's, as after fusions."""
+        self._fp32_gains = fp32_gains
         self.solver, self.constraints, self._first_budgets = solver, constraints, first_budgets
         self._evaluator, self._max_trials, self._on_trial = evaluator, max_trials, on_trial
         self.candidates: list[Candidate] = []
@@ -107,8 +111,10 @@ class PlanSearch:
             last_chance = best is None and (left == 1 or self._evaluator.is_late())
             solution = self.solver.solve(self.budgets * (0.5 if last_chance else 1), self.banned)
             if not self._is_worth_trying(solution, best or self.solver.fp32):
-                return
+                break
             self._try(solution)
+        if not self.passed():
+            self._try_fp32()
 
     def safer_than(self, rejected: Candidate) -> Candidate | None:
         """Find a passing plan with at most half the drift, without a look at held-out samples.
@@ -123,15 +129,26 @@ class PlanSearch:
             if (candidate := self._try(solution)).trial.passed:
                 return candidate
         half = np.max(rejected.solution.cost.errors / self.budgets) / 2
-        return next(
-            (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < half), None
-        )
+        safer = (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < half)
+        return next(safer, None) or self._try_fp32()
+
+    @property
+    def _allows_fp32(self) -> bool:
+        return all(own[0].allowed for own in self.solver.problem.options.values())
+
+    def _try_fp32(self) -> Candidate | None:
+        """Try the plan that lowers nothing, once, if it may be of use."""
+        is_new = all(candidate.solution.choices for candidate in self.candidates)
+        if not (self._fp32_gains and self._allows_fp32 and is_new):
+            return None
+        candidate = self._try(self.solver.fp32)
+        return candidate if candidate.trial.passed else None
 
     def _is_worth_trying(self, solution: Solution, best: Solution) -> bool:
         problem, value = self.solver.problem, self.solver.value
         if any(candidate.solution.picks == solution.picks for candidate in self.candidates):
             return False
-        if best is self.solver.fp32 and not all(own[0].allowed for own in problem.options.values()):
+        if best is self.solver.fp32 and not self._allows_fp32:
             return True  # a rule forbids fp32, so any plan is a step forward
         enough = (1 - problem.goal.worth_a_trial) * value(best.cost)
         return bool(solution.choices) and value(solution.cost) < enough

@@ -80,7 +80,7 @@ class _Builder:
         errors: Sensitivities,
     ) -> None:
         self._context, self._latencies, self._errors = context, latencies, errors
-        self._zero: Array = np.zeros_like(next(iter(errors.own.values())))
+        self._zero: Array = np.zeros_like(next(iter(errors.own.values()), np.zeros(1)))
         self.needs: dict[Hashable, Cost] = {}
         heavy = [op for op in context.ops if class_of(op.node) == "low"]
         self._work = {

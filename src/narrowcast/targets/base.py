@@ -8,6 +8,7 @@ Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
 COMMON_FUSIONS = (
     "folded shape arithmetic",
+    "widened to fp32",
     "fused rotary embedding",
     "fused attention",
     "fused residual RMSNorm",

@@ -10,18 +10,20 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.network import Models
+from narrowcast.graph.network import Models, Network
 from narrowcast.graph.passes.fusion.attention import fuse_attention
 from narrowcast.graph.passes.fusion.cache import fuse_cache
 from narrowcast.graph.passes.fusion.norm import fuse_residual_norms
 from narrowcast.graph.passes.fusion.rotary import fuse_rotary
 from narrowcast.graph.passes.fusion.simplify import simplify
 from narrowcast.graph.passes.fusion.sizes import Sizes
+from narrowcast.graph.passes.fusion.widen import widen
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import opset_of
 
 FOLDED = "folded shape arithmetic"
 """Every other fusion brings this one with it."""
+WIDENED = "widened to fp32"
 FUSIONS: dict[str, Callable[[Editor, Sizes], int]] = {
     "fused rotary embedding": fuse_rotary,
     "fused attention": fuse_attention,
@@ -40,13 +42,15 @@ class Fused(NamedTuple):
     """This maps each fused node's name to those of the nodes whose work it does."""
 
 
-def fuse(models: Models, names: Collection[str]) -> Fused:
+def fuse(network: Network, names: Collection[str]) -> Fused:
     """Apply the named fusions to copies of the models, which share the originals' weights."""
-    copies, counts, parts = dict(models), Counter[str](), {}
-    for member, original in models.items():
+    copies, counts, parts = dict(network.models), Counter[str](), {}
+    for member, original in network.models.items():
         if not names or opset_of(original) < _LEAST_OPSET:
             continue
         copies[member] = model = original.clone()
+        if WIDENED in names:
+            counts[WIDENED] += widen(Editor(model), network.weights)
         sizes = Sizes(model)
         counts[FOLDED] += simplify(Editor(model), sizes)
         for name in filter(names.__contains__, FUSIONS):
@@ -55,4 +59,4 @@ def fuse(models: Models, names: Collection[str]) -> Fused:
                 counts[name] += count
                 parts.update(editor.parts)
         infer_types(model)
-    return Fused(copies if +counts else models, dict(+counts), parts)
+    return Fused(copies if +counts else network.models, dict(+counts), parts)
