@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from narrowcast.measure.noise_probes import _ProbeModel
+from narrowcast.measure.probe_model import ProbeModel
 from narrowcast.measure.trials import TrialRunner
 from tests.engine import checks, models
 from tests.engine.nets import build_case
@@ -16,9 +16,9 @@ import narrowcast
 from narrowcast.measure import noise_probes, store
 
 store._SAVE_SECONDS = 0
-calls, drifts = itertools.count(1), noise_probes._ProbeModel.drifts
+calls, drifts = itertools.count(1), noise_probes.ProbeModel.drifts
 noise_probes.parallel_map = map
-noise_probes._ProbeModel.drifts = lambda *given: os._exit(9) if next(calls) == 5 else drifts(*given)
+noise_probes.ProbeModel.drifts = lambda *given: os._exit(9) if next(calls) == 5 else drifts(*given)
 narrowcast.tune(*sys.argv[1:3], home=sys.argv[3], metric="relative_l2", objective="size")
 """
 
@@ -40,7 +40,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_a_job_that_is_killed_during_its_probes_goes_on_from_there(case, tmp_path, monkeypatch):
-    probes, home = count_calls(monkeypatch, _ProbeModel, "drifts"), tmp_path / "home"
+    probes, home = count_calls(monkeypatch, ProbeModel, "drifts"), tmp_path / "home"
     undisturbed, needed = result(case), len(probes)
     killed = subprocess.run([sys.executable, "-c", KILLED_AT_THE_FIFTH_PROBE, *case, home])
     assert killed.returncode == 9

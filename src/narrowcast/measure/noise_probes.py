@@ -1,203 +1,145 @@
-"""Measure how much each tensor's error matters, with one model and one session.
+"""Measure how much each tensor's error matters, by adding noise to it.
 
-The probe model adds an input to each tensor of interest. All of them are fed zero but one.
+A run for each tensor takes time that grows with the square of the depth. A deep model is therefore
+probed block by block: one run disturbs a tensor in every block, and reads the errors at the
+blocks' ends. A bounded number of further runs tells what such an error does to the outputs.
 """
 
-import math
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
-from narrowcast.batch import Batch, Feed, Outputs
-from narrowcast.graph.editor import Editor
-from narrowcast.graph.expose import expose
+from narrowcast.batch import Batch
+from narrowcast.graph.blocks import Block, find_blocks
+from narrowcast.graph.expose import visible_graphs
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
+from narrowcast.measure.probe_model import ProbeModel
 from narrowcast.measure.probe_samples import ProbeBatch
-from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.scoring import drifts_of
+from narrowcast.measure.sites import Site
+from narrowcast.metrics.base import TINY
 from narrowcast.recipes.context import Context
-from narrowcast.recipes.maths.ranges import Levels
-from narrowcast.recipes.ops import FLOAT, Op
-from narrowcast.runtime.sessions import RUNTIME_FAULTS
 from narrowcast.runtime.threads import parallel_map
 
-_MOST_NOISE_VALUES = 2**18
-"""Drawing noise for a large tensor would cost more than the run, so rows of it are repeated."""
-_FEWEST_NOISE_ROWS = 16
-_SILENCE = np.zeros((), np.float32)
+_BLOCK_SITES = 8
+_MOST_TRACED_BLOCKS = 16
+"""So many of a graph's blocks are followed to the outputs. The others lie between them."""
 
 
-@dataclass(frozen=True)
-class NoiseSite:
-    """Noise on an op's result gives its gain: the drift per unit of `Recipe.local_error`."""
+class _Probe(NamedTuple):
+    """A probe reads the outputs or, if it names blocks, the ends of those blocks."""
 
-    tensor: str
-    op: Op
-    size: float
-    """This is the noise's squared norm per row, set to match the op's own rounding error."""
-
-    def disturbance(self, shape: Array, rng: np.random.Generator) -> Array:
-        product = self.op.product
-        if not len(shape):  # its branch was not run, or it is a scalar
-            return np.array(0 if product else math.sqrt(self.size), np.float32)
-        axis = 1 if product is not None and product.window is not None else len(shape) - 1
-        others = np.delete(shape, axis)
-        width, rows = int(shape[axis]), int(others.prod())
-        distinct = min(rows, max(_MOST_NOISE_VALUES // max(width, 1), _FEWEST_NOISE_ROWS))
-        noise = rng.standard_normal((distinct, width), np.float32)
-        if product is not None:
-            matrix = product.weight.matrix()
-            noise *= np.sqrt(np.einsum("gkn,gkn->gn", matrix, matrix)).ravel()
-            if product.window is None:  # the activations' error passes through the weights
-                noise += rng.standard_normal((distinct, matrix.shape[1]), np.float32) @ matrix[0]
-        energy = float(np.square(noise, dtype=np.float64).sum()) / max(distinct, 1)
-        noise *= math.sqrt(self.size / energy) if energy else 0
-        if distinct < rows:
-            noise = noise[rng.integers(distinct, size=rows)]
-            noise *= rng.choice(np.array([-1, 1], np.float32), (rows, 1))
-        return np.ascontiguousarray(np.moveaxis(noise.reshape(*others, width), -1, axis))
-
-
-@dataclass(frozen=True)
-class RoundingSite:
-    """Rounding a tensor to its calibrated 8-bit levels measures the drift that this causes."""
-
-    tensor: str
-    levels: Levels
-    size: float = 1.0
-
-    def disturbance(self, values: Array, rng: np.random.Generator) -> Array:
-        return np.asarray(self.levels.round(values) - values)
-
-
-Site = NoiseSite | RoundingSite
+    sites: tuple[str, ...]
+    blocks: tuple[Block, ...] = ()
 
 
 class NoiseProbe(NamedTuple):
-    site: str
-    size: float
+    sizes: dict[str, float]
+    blocks: tuple[Block, ...]
     samples: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Tap:
-    site: Site
-    inlet: str
-    outlet: str
-    """This model output gives the site the tensor's shape or values, whichever it needs."""
+class Schedule:
+    """A schedule lists the probes that one batch takes, and works out each site's drift."""
+
+    sites: Mapping[str, Site]
+    chains: Sequence[tuple[Block, ...]] = ()
+    """These are the blocks of each graph or branch, in order."""
+
+    @classmethod
+    def by_blocks(cls, sites: Mapping[str, Site], network: Network) -> "Schedule":
+        chains = []
+        for graph in (g for model in network.models.values() for g in visible_graphs(model.graph)):
+            makers = {name_of(value): node for node in graph for value in node.outputs}
+            marked = {name: makers[s.tensor] for name, s in sites.items() if s.tensor in makers}
+            chains.append(tuple(find_blocks(graph, marked, _BLOCK_SITES)))
+        return cls(sites, list(filter(None, chains)))
+
+    @property
+    def probes(self) -> list[_Probe]:
+        probes = [_Probe((name,)) for name in self._loose]
+        for chain in self.chains:
+            probes += [*_rounds(chain), *(_Probe(chain[n].members) for n in _traced(chain))]
+        return probes
+
+    def drifts(self, found: Mapping[_Probe, Array]) -> dict[str, Array]:
+        drifts = {name: found[_Probe((name,))] for name in self._loose}
+        for chain in self.chains:
+            by_round = np.array([found[probe] for probe in _rounds(chain)]).T
+            errors = [own[: len(block.members)] for block, own in zip(chain, by_round, strict=True)]
+            traced = _traced(chain)
+            gains = [found[_Probe(chain[n].members)] / (errors[n].sum() + TINY) for n in traced]
+            logs = np.log(np.array(gains).T + TINY)
+            for number, block in enumerate(chain):
+                gain = np.exp([np.interp(number, traced, own) for own in logs])
+                own = np.nan_to_num(np.outer(errors[number], gain), nan=np.inf, posinf=np.inf)
+                drifts |= zip(block.members, own, strict=True)
+        return drifts
+
+    @property
+    def _loose(self) -> list[str]:
+        placed = {name for chain in self.chains for block in chain for name in block.members}
+        return [name for name in self.sites if name not in placed]
 
 
 def probe_sites(
-    harness: Harness, context: Context, sites: Mapping[str, Site], batches: Sequence[ProbeBatch]
+    harness: Harness, context: Context, schedule: Schedule, batches: Sequence[ProbeBatch]
 ) -> dict[str, Array]:
     """Return each site's drift for each constraint, per unit of the site's size."""
-    store, clock = harness.store_for(context), harness.clock
-    model = cache(partial(_ProbeModel, harness, context.network, sites))
+    store, clock, sites, probes = (
+        harness.store_for(context),
+        harness.clock,
+        schedule.sites,
+        schedule.probes,
+    )
+    exits = [tensor for chain in schedule.chains for block in chain for tensor in block.exits]
+    model = cache(partial(ProbeModel, harness, context.network, sites, exits))
     totals = {name: np.zeros(harness.constraints) for name in sites}
     covered = np.zeros(harness.constraints)
 
-    def task(batch: Batch, name: str) -> NoiseProbe:
-        return NoiseProbe(name, sites[name].size, batch.samples)
+    def task(batch: Batch, probe: _Probe) -> NoiseProbe:
+        return NoiseProbe({n: sites[n].size for n in probe.sites}, probe.blocks, batch.samples)
 
-    def drifts(batch: Batch, name: str) -> Array:
-        return np.array(store.result(task(batch, name), lambda: model().drifts(batch, name)))
+    def run(batch: Batch, probe: _Probe) -> Array:
+        def measure() -> Array:
+            if probe.blocks:
+                return model().exit_errors(batch, *probe)
+            return model().drifts(batch, probe.sites)
 
-    for number, probe in enumerate(batches):
+        return np.array(store.result(task(batch, probe), measure))
+
+    for number, each in enumerate(batches):
         if number >= len(harness.split.groups) and clock.is_past(0.5):
             break
-        if not all(task(probe.batch, name) in store for name in sites):
-            model().run_silently(probe.batch)
-        results = parallel_map(partial(drifts, probe.batch), sites)
-        for index, (name, found) in enumerate(zip(sites, results, strict=True)):
-            totals[name] += probe.weigh(found)
+        if not all(task(each.batch, probe) in store for probe in probes):
+            model().run_silently(each.batch)
+        found: dict[_Probe, Array] = {}
+        for probe, result in zip(
+            probes, parallel_map(partial(run, each.batch), probes), strict=True
+        ):
             clock.check()
-            if index % 16 == 0:
-                done = (number + index / len(sites)) / len(batches)
+            if len(found) % 16 == 0:
+                done = (number + len(found) / len(probes)) / len(batches)
                 clock.advance(0.9 * done, f"probing {len(sites)} tensors")
-        covered += probe.weigh(np.ones(len(harness.requirements)))
+            found[probe] = result
+        for name, drifts in schedule.drifts(found).items():
+            totals[name] += each.weigh(drifts)
+        covered += each.weigh(np.ones(len(harness.requirements)))
     return {name: total / covered / sites[name].size for name, total in totals.items()}
 
 
-class _ProbeModel:
-    def __init__(self, harness: Harness, network: Network, sites: Mapping[str, Site]) -> None:
-        tapped = {graph: _tap(model, sites) for graph, model in network.models.items()}
-        drafts = write_drafts({graph: model for graph, (model, _) in tapped.items()}, network)
-        self._harness, self._network, self._runner = harness, network, harness.reference(drafts)
-        self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
-        self._fp32: Outputs = {}
-        self._silent_runs: list[tuple[str, Outputs]] = []
-
-    def run_silently(self, batch: Batch) -> None:
-        """Run a batch without noise. The probes that follow must be of this batch."""
-        runs = self._silent_runs = []
-
-        def run_graph(graph: str, feed: Feed) -> Outputs:
-            runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
-            return self._runner.as_declared(*runs[-1])
-
-        self._fp32 = self._harness.workload.probe(batch, run_graph)
-
-    def drifts(self, batch: Batch, name: str) -> Array:
-        harness, runs = self._harness, self._silent_runs
-        if not any(name in self._taps[graph] for graph, _ in runs):
-            return np.zeros(len(harness.requirements))
-        rng = np.random.default_rng(
-            [harness.split.seed, batch.samples[0], zlib.crc32(name.encode())]
-        )
-        silent_outputs = (outputs for _, outputs in runs)
-
-        def run_graph(graph: str, feed: Feed) -> Outputs:
-            inlets, seen = self._silence(graph), next(silent_outputs)
-            if tap := self._taps[graph].get(name):
-                inlets[tap.inlet] = tap.site.disturbance(seen[tap.outlet], rng)
-            wanted = [name_of(value) for value in self._network.models[graph].graph.outputs]
-            outputs = self._runner.run_draft(graph, feed, wanted, inlets)
-            return self._runner.as_declared(graph, outputs)
-
-        try:
-            outputs = harness.workload.probe(batch, run_graph)
-        except RUNTIME_FAULTS:
-            return np.full(len(harness.requirements), np.inf)
-        return drifts_of(harness.requirements, outputs, self._fp32, batch)
-
-    def _silence(self, graph: str) -> dict[str, Array]:
-        return {tap.inlet: _SILENCE for tap in self._taps[graph].values()}
+def _rounds(chain: tuple[Block, ...]) -> list[_Probe]:
+    turns = zip_longest(*(block.members for block in chain))
+    return [_Probe(tuple(filter(None, names)), chain) for names in turns]
 
 
-def _tap(model: ir.Model, sites: Mapping[str, Site]) -> tuple[ir.Model, dict[str, _Tap]]:
-    editor = Editor(model.clone())
-    graph, taps = editor.model.graph, {}
-    inlets: dict[str, ir.Value] = {}
-    for name, site in sites.items():
-        if site.tensor not in editor.values:
-            continue
-        if site.tensor not in inlets:
-            inlet = inlets[site.tensor] = ir.val(None, FLOAT)
-            editor.rename(inlet, "noise")
-            graph.inputs.append(inlet)
-            _disturb(editor, editor.values[site.tensor], inlet)
-        value = editor.values[site.tensor]
-        kind = "Shape" if isinstance(site, NoiseSite) else "Identity"
-        dtype = ir.DataType.INT64 if kind == "Shape" else FLOAT
-        seen = editor.derive(value, kind, partial(editor.add, kind, value, dtype=dtype))
-        outlet = editor.once(seen, partial(expose, editor, seen))
-        taps[name] = _Tap(site, name_of(inlets[site.tensor]), outlet)
-    return editor.model, taps
-
-
-def _disturb(editor: Editor, value: ir.Value, inlet: ir.Value) -> None:
-    if not value.is_graph_input():
-        editor.insert_after(value, lambda clean: editor.add("Add", clean, inlet))
-        return
-    uses = list(value.uses())  # an input must keep its name
-    noisy = editor.derive(value, "noisy", lambda: editor.add("Add", value, inlet))
-    for node, index in uses:
-        node.replace_input_with(index, noisy)
+def _traced(chain: Sequence[Block]) -> list[int]:
+    count = min(len(chain), _MOST_TRACED_BLOCKS)
+    return [round(place) for place in np.linspace(0, len(chain) - 1, count)]

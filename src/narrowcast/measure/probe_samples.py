@@ -27,10 +27,14 @@ class ProbeBatch:
         return np.where(self.weights > 0, np.outer(drifts, self.weights), 0).ravel()
 
 
+def samples_per_probe(split: Split, operations: float, probes: int) -> float:
+    """Return how many samples, at `operations` each, keep all probes to about 1.5 passes."""
+    return max(_PASSES * len(split.dataset), _FREE_OPERATIONS / operations) / max(probes, 1)
+
+
 def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:
-    """Choose as many samples, at `operations` each, as keep all probes to about 1.5 passes."""
-    affordable = max(_PASSES * len(split.dataset), _FREE_OPERATIONS / operations)
-    count = min(math.ceil(affordable / max(probes, 1) / len(split.groups)), _MOST_SAMPLES)
+    affordable = samples_per_probe(split, operations, probes)
+    count = min(math.ceil(affordable / len(split.groups)), _MOST_SAMPLES)
     chosen = []
     for group in split.groups:
         samples = group.steering[-count:]  # calibration takes the first ones

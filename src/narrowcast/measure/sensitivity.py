@@ -10,8 +10,9 @@ import numpy as np
 from narrowcast.graph.walk import name_of
 from narrowcast.measure.group_probes import GroupProber
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.noise_probes import NoiseSite, RoundingSite, Site, probe_sites
-from narrowcast.measure.probe_samples import choose_probe_batches
+from narrowcast.measure.noise_probes import Schedule, probe_sites
+from narrowcast.measure.probe_samples import choose_probe_batches, samples_per_probe
+from narrowcast.measure.sites import NoiseSite, RoundingSite, Site
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
@@ -21,6 +22,9 @@ from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.attribution import MOST_PROBES, attribute
 from narrowcast.search.options import OpChoices
 from narrowcast.search.program import Sensitivities
+
+_FEWEST_SAMPLES = 4
+"""Where probing each op by itself affords fewer samples, the model is probed block by block."""
 
 
 class LocalError(NamedTuple):
@@ -44,8 +48,12 @@ def measure_sensitivities(
     for tensor, form in sorted(roundings):
         sites[f"{form} {tensor}"] = RoundingSite(tensor, levels_of(tensor, form, context))
     probes = sum(bool(each.listed and each.op.product) for each in ops) + len(roundings)
+    schedule = Schedule(sites)
+    if samples_per_probe(harness.split, operations, probes) < _FEWEST_SAMPLES:
+        schedule = Schedule.by_blocks(sites, context.network)
+        probes = len(schedule.probes)
     batches = choose_probe_batches(harness.split, operations, probes)
-    gains = probe_sites(harness, context, sites, batches)
+    gains = probe_sites(harness, context, schedule, batches)
 
     own: dict[Choice, Array] = {}
     by_recipe: dict[Recipe, list[Choice]] = {}

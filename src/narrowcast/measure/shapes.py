@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.batch import Batch
 from narrowcast.data.split import SampleGroup
 from narrowcast.graph.contrib import is_attention
 from narrowcast.graph.network import Network
@@ -18,12 +19,13 @@ from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import Runner, write_drafts
+from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op
 from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.workloads.base import Phase
 
 _BRANCH_BATCHES = 24
-"""With control flow, one batch may not reach every op."""
+"""So many batches are traced if one leaves a heavy op in a branch unreached."""
 
 
 class TraceTask(NamedTuple):
@@ -94,16 +96,25 @@ def operations_per_sample(traces: Sequence[Trace], ops: Sequence[Op]) -> float:
 
 def _trace(harness: Harness, network: Network, group: SampleGroup) -> list[dict[str, Any]]:
     drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(group)
-    batches = [typical]
-    if any(node.graph is not network.models[name].graph for name, node in network.nodes()):
-        batches += islice(harness.split.batches(group.steering), _BRANCH_BATCHES)
     opener = partial(harness.runtime.for_reference, profile=harness.work_dir / "trace")
-    traces = []
-    for phases in zip(*map(harness.reference(drafts).phases, batches), strict=False):
-        graph, share = phases[0].graph, group.share * phases[0].repeats
-        found = _profile(Runner(drafts, harness.workload, opener), network.models[graph], phases)
-        traces.append(vars(Trace(graph, share, len(typical.samples), *found)))
-    return traces
+
+    def trace(batches: Sequence[Batch]) -> Iterator[Trace]:
+        for phases in zip(*list(map(harness.reference(drafts).phases, batches)), strict=False):
+            graph, runner = phases[0].graph, Runner(drafts, harness.workload, opener)
+            found = _profile(runner, network.models[graph], phases)
+            yield Trace(graph, group.share * phases[0].repeats, len(typical.samples), *found)
+
+    traces = list(trace([typical]))
+    reached = {name for each in traces for name in each.calls}
+    if any(
+        node.graph is not network.models[name].graph and class_of(node) == "low"
+        for name, node in network.nodes()
+        if node.name not in reached
+    ):
+        traces = list(
+            trace([typical, *islice(harness.split.batches(group.steering), _BRANCH_BATCHES)])
+        )
+    return list(map(vars, traces))
 
 
 def _profile(
