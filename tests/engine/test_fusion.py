@@ -86,8 +86,7 @@ def test_a_fusion_that_would_change_the_outputs_is_left_out(tmp_path):
     assert any('"fused rotary embedding" was left out' in note for note in report.notes)
     (work := tmp_path / "work").mkdir()
     job = Job(model=folder, data=tmp_path / "texts.txt", spec=report.spec, work_dir=work)
-    (again,) = (path for path in convert(job, report.plan).files if path.name == tuned.name)
-    assert again.read_bytes() == tuned.read_bytes()
+    assert (convert(job, report.plan).root / tuned.name).read_bytes() == tuned.read_bytes()
 
 
 def test_a_model_that_gains_from_fusion_alone_is_delivered(tmp_path, monkeypatch):

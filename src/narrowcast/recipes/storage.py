@@ -168,7 +168,9 @@ def half_constant(
 def _may_store(op: Op, context: Context) -> bool:
     """Rule out ops that must stay exact, and custom ops, which may need plain initializers."""
     exact = op.name in exact_nodes(context) and table_of(op) is None
-    return op.node.domain in ("", CONTRIB) and not exact
+    # A table of angles has a row for each position, and the samples reach only the first few.
+    rotates = op.node.op_type in ("GroupQueryAttention", "RotaryEmbedding")
+    return op.node.domain in ("", CONTRIB) and not exact and not rotates
 
 
 def _layouts(context: Context) -> dict[str, Weight]:
