@@ -80,10 +80,18 @@ def test_the_stand_in_foresees_the_loss_before_any_text_is_written(labelled):
     real = Written("wer", fp32, tuned, truth)
     loss = real.score - real.metric.score(real.fp32_terms)
     foreseen = Written("wer", fp32, fp32 | {"logits": tuned["logits"]}, truth).stand_in
-    assert 0.8 * loss < foreseen < 5 * loss
-    assert 0.8 * loss < real.stand_in < 5 * loss
+    assert loss / 3 < foreseen < 3 * loss
+    assert 0.8 * loss < real.stand_in < 3 * loss
     harmless = Written("wer", fp32, tuned | {"text": fp32["text"].copy()}, truth)
     assert harmless.stand_in < loss / 20
+
+
+def test_the_stand_in_does_not_take_a_shift_in_time_for_errors():
+    """A CTC model that says each letter a frame later diverges widely, and writes the same."""
+    logits, right = 9 * normal(0, 200, 20, 6), ["a b c d"] * 200
+    fp32 = {"logits": logits, "text": np.array(right)}
+    tuned = {"logits": np.roll(logits, 1, 1), "text": np.array(["a b c x", *right[1:]])}
+    assert 1 / 800 < Written("wer", fp32, tuned, right).stand_in < 0.01
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from narrowcast.batch import LOGITS, TEXT, Batch, Outputs
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.metrics.base import Array, Metric, Pair
+from narrowcast.metrics.base import TINY, Array, Metric, Pair
 from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.selection import Selection
 from narrowcast.metrics.softmax import divergence, total_variation
@@ -18,6 +18,9 @@ from narrowcast.wording import shape_text
 
 _ERRORS, _LENGTH, _EDITS, _STEPS, _FLIPS = range(5)
 """The columns of the terms. Edits are against fp32's text, and flips are expected ones."""
+_EDITS_PER_FLIP = 0.5
+"""The share of words that change, over the share of steps that flip. Many flips only move a
+comma or a letter's frame: this is about what Whisper and wav2vec 2.0 both show in int8."""
 _TRUSTED_EDITS = 4
 """With this many, the edits that were counted weigh as much as those that the logits predict."""
 
@@ -102,18 +105,20 @@ class ErrorRate(Metric):
     def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array:
         """Estimate each sample's added errors from the logits, over the mean reference's length.
 
-        Noise flips a step's token about as often as the total variation says, and every flip is
-        an error against fp32's text. Against references, flips mend nearly as many errors as they
-        make, and what is left grows like the KL divergence. The edits that were counted tell
-        what a flip costs: nothing for a comma, several words where the text derails.
+        Noise flips a step's token about as often as the total variation says. That predicts the
+        edits against fp32's text, until enough of them have been counted. Against references,
+        slight noise mends nearly as many errors as it makes: what is left grows like the KL
+        divergence, and can never exceed the edits.
         """
-        flips, edits = terms[:, _FLIPS], np.nan_to_num(terms[:, _EDITS])
-        evidence = 0 if np.isnan(terms[:, _EDITS]).any() else max(flips.sum(), edits.sum())
-        trust = evidence / (evidence + _TRUSTED_EDITS)
-        errors = trust * edits + (1 - trust) * flips
-        if self.needs_labels and flips.any():
-            errors = drifts * terms[:, _STEPS] * errors.sum() / flips.sum()
-        return np.asarray(errors * len(terms) / max(terms[:, _LENGTH].sum(), 1))
+        flips, steps, length = terms[:, _FLIPS], terms[:, _STEPS], max(terms[:, _LENGTH].sum(), 1)
+        errors = _EDITS_PER_FLIP * flips * length / max(steps.sum(), 1)
+        if not np.isnan(edits := terms[:, _EDITS]).any():
+            evidence = max(errors.sum(), edits.sum())
+            errors += (edits - errors) * evidence / (evidence + _TRUSTED_EDITS)
+        if self.needs_labels and (divergences := drifts * steps).any():
+            harmful = min(divergences.sum() / max(flips.sum(), TINY), 1)
+            errors = harmful * errors.sum() * divergences / divergences.sum()
+        return np.asarray(errors * len(terms) / length)
 
 
 def _over_steps(distance: Callable[[Array, Array], Array], pair: Pair) -> tuple[Array, Array]:
