@@ -81,6 +81,16 @@ def save_copy(source: Path, path: Path, *, limit: int = SINGLE_FILE_LIMIT) -> li
     return [path] if fits else [path, data]
 
 
+def save_mapped(source: Path, path: Path) -> Path:
+    """Copy a self-contained model, graph untouched, with its weights in a file of their own.
+
+    ONNX Runtime maps such a file, and holds embedded weights twice while it loads them.
+    """
+    proto = onnx.load_model_from_string(source.read_bytes())
+    onnx.save(proto, path, "protobuf", save_as_external_data=True, location=f"{path.name}.data")
+    return path
+
+
 def _move_weights(model: ir.Model, data: Path) -> None:
     data.unlink(missing_ok=True)
     weights = WeightFile(data.parent, data.name)

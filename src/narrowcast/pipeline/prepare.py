@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -13,9 +14,10 @@ from narrowcast.data.open import fingerprint, read_source
 from narrowcast.data.split import split_samples
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.inspect import describe_models
-from narrowcast.graph.load import load_models
+from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import fuse
+from narrowcast.graph.save import save_mapped
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.harness import Harness
@@ -47,6 +49,7 @@ SAMPLING_OPTIONS = {
     "state",
 }
 """These options decide which runs a job makes of its data."""
+_MAPPED_BYTES = 2**24
 _FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
 """A bucket needs this many samples: if the user named it, or else by its kind of metric."""
 
@@ -58,6 +61,9 @@ class Prepared:
     harness: Harness
     context: Context
     original: ModelFiles
+    """These files run as the user's do."""
+    given: ModelFiles
+    """These are the user's own files."""
     rules: dict[str, Restriction]
     provenance: Provenance
     notes: list[str]
@@ -89,7 +95,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
     split = split_samples(dataset, buckets, spec)
-    original = ModelFiles(loaded.paths, loaded.size_bytes)
+    original = _for_runs(loaded, folder)
     if planned_passes is None and workload.fuses:
         check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
         fused = choose_fusions(network, runtime.target.fusions, rules, check, notes)
@@ -118,7 +124,18 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
         resources.callback(store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
-        yield Prepared(harness, context, original, rules, origin, notes, resources, loaded.folder)
+        given = ModelFiles(loaded.paths, loaded.size_bytes)
+        yield Prepared(
+            harness, context, original, given, rules, origin, notes, resources, loaded.folder
+        )
+
+
+def _for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:
+    paths = dict(loaded.paths)
+    for number, (name, path) in enumerate(loaded.paths.items()):
+        if not loaded.data[name] and path.stat().st_size > _MAPPED_BYTES:
+            paths[name] = save_mapped(path, folder / f"original{number}.onnx")
+    return ModelFiles(paths, loaded.size_bytes)
 
 
 def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:

@@ -47,7 +47,9 @@ def run_tune(job: Job) -> Outcome:
             confirm_finalist(job, prepared, trials, findings)
 
         harness.clock.enter("confirm", "writing the report")
-        delivery = findings.delivery or deliver_original(original, job.work_dir, prepared.folder)
+        delivery = findings.delivery or deliver_original(
+            prepared.given, job.work_dir, prepared.folder
+        )
         tuned = delivery.files.size
         size = Size(fp32_bytes=original.size, tuned_bytes=tuned, ratio=tuned / original.size)
         report = build_report(findings, prepared.provenance, harness, prepared.context, size)
