@@ -14,7 +14,7 @@ from onnxscript.optimizer import fold_constants
 from narrowcast.graph.ties import tie_weights
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import all_values, inputs_of, name_of, readers
-from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of
+from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of, read
 
 _MIN_IR_VERSION = 4  # before it, every initializer had to be an input
 _SETTING = 64  # bytes
@@ -120,11 +120,15 @@ def share_names(models: Mapping[str, ir.Model]) -> dict[str, str]:
             originals[name] = named.name
             tensor = constant_of(named) if isinstance(named, ir.Value) else None
             if tensor is not None and tensor.nbytes >= INLINE_BYTES:
-                digest = hashlib.sha256(tensor.tobytes()).digest() + str(tensor.shape).encode()
-                shared = by_content.setdefault(digest, name)
+                shared = by_content.setdefault(_digest(tensor), name)
                 name = name if shared in model.graph.initializers else shared
             named.name = name
     return originals
+
+
+def _digest(tensor: ir.TensorProtocol) -> bytes:
+    content = hashlib.sha256(read(tensor).tobytes()).digest()
+    return content + f"{tensor.dtype} {tensor.shape}".encode()
 
 
 def _drop_unused_nodes(graph: ir.Graph) -> None:

@@ -12,6 +12,7 @@ from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.network import Network
 from narrowcast.graph.save import save_draft
 from narrowcast.recipes.context import Memo
+from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
 from narrowcast.runtime.sessions import Session
 from narrowcast.workloads.base import Phase, Workload
 
@@ -35,7 +36,7 @@ class Runner:
         self._sessions = Memo()
 
     def session(self, graph: str) -> Session:
-        return self._sessions.get(graph, lambda: self._opener(self._files.paths[graph]))
+        return self._sessions.get(graph, lambda: self._open(graph))
 
     def load(self) -> Self:
         """Open every graph now. Memory that a pool's thread takes is not reused by the others."""
@@ -82,6 +83,13 @@ class Runner:
 
     def run_graph(self, graph: str, feed: Feed) -> Outputs:
         return self.as_declared(graph, self.run_draft(graph, feed))
+
+    def _open(self, graph: str) -> Session:
+        tidy = release_memory if self._files.size > LARGE_MODEL_BYTES else lambda: None
+        tidy()
+        session = self._opener(self._files.paths[graph])
+        tidy()
+        return session
 
     def _prefix(self, graph: str) -> str:
         return f"{graph}:" if self._files.prefixed else ""

@@ -33,6 +33,7 @@ from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, inherit_rules, match_rules
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
+from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
 from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.spec import Spec
@@ -49,7 +50,6 @@ SAMPLING_OPTIONS = {
     "state",
 }
 """These options decide which runs a job makes of its data."""
-_MAPPED_BYTES = 2**24
 _FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
 """A bucket needs this many samples: if the user named it, or else by its kind of metric."""
 
@@ -133,7 +133,8 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
 def _for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:
     paths = dict(loaded.paths)
     for number, (name, path) in enumerate(loaded.paths.items()):
-        if not loaded.data[name] and path.stat().st_size > _MAPPED_BYTES:
+        if not loaded.data[name] and path.stat().st_size > LARGE_MODEL_BYTES:
+            release_memory()
             paths[name] = save_mapped(path, folder / f"original{number}.onnx")
     return ModelFiles(paths, loaded.size_bytes)
 

@@ -103,7 +103,7 @@ class Runtime:
 
     def for_reference(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written."""
-        options = self._options(CORES_PER_TASK, profile)
+        options = self._task_options(profile)
         if profile is not None:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -111,13 +111,18 @@ class Runtime:
 
     def for_accuracy(self, path: Path) -> Session:
         """Open with the deployment's arithmetic, to run several batches side by side."""
-        return self._open(path, self._options(CORES_PER_TASK, None), self.target.providers)
+        return self._open(path, self._task_options(None), self.target.providers)
 
     def for_timing(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open as deployed. With `profile`, work that ops could share stays in its own nodes."""
         options = self._options(self.deployed_threads, profile)
         unfused = [] if profile is None else ["DynamicQuantizeMatMulFusion"]
         return self._open(path, options, self.target.providers, disabled_optimizers=unfused)
+
+    def _task_options(self, profile: Path | None) -> ort.SessionOptions:
+        options = self._options(CORES_PER_TASK, profile)
+        options.enable_mem_pattern = False  # it takes a second copy of a run's memory
+        return options
 
     def _options(self, threads: int, profile: Path | None) -> ort.SessionOptions:
         options = ort.SessionOptions()
