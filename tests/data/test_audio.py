@@ -128,6 +128,11 @@ def test_each_clip_gets_its_own_transcript(tmp_path, read, files):
     assert admit(tmp_path, writer(WAVE)).metric == "wer"
 
 
+def test_a_telephone_recording_that_cannot_seek_is_read(tmp_path, read):
+    files = dict.fromkeys(("a.wav", "b.wav"), encoded(tone(8000, 0.4), 8000, subtype="GSM610"))
+    assert read(write(tmp_path, files), signature(WAVE)).length(0) == 3200
+
+
 def test_folders_are_classes_but_never_transcripts(tmp_path, read):
     folder = write(tmp_path / "data", clips("no/1.wav", "yes/1.wav"))
     config = {"config.json": {"id2label": {"0": "yes", "1": "no"}}}

@@ -35,7 +35,7 @@ def describe_clip(file: File) -> ClipInfo:
 def decode_clip(file: File, rate: int) -> NDArray[Any]:
     """Return the mean of the channels, as float32 at `rate`."""
     with _opened(file) as sound:
-        wave = sound.read(dtype="float32", always_2d=True).mean(1)
+        wave = sound.read(sound.frames, dtype="float32", always_2d=True).mean(1)
         if not np.isfinite(wave).all():
             raise DataError(f"{file.name} holds a NaN or an infinity: export the clip again")
         if sound.samplerate != rate:
@@ -49,11 +49,12 @@ def decode_clip(file: File, rate: int) -> NDArray[Any]:
 def _opened(file: File) -> Iterator[Any]:
     sniff.read_head(file.path, file.name, DataError)
     try:
+        # Given a path, soundfile fails on a name that is not UTF-8.
         with file.path.open("rb") as stream, soundfile.SoundFile(stream) as sound:
             yield sound
-    except soundfile.LibsndfileError as error:
+    except soundfile.LibsndfileError:  # its messages mislead: a cut MP3 "does not exist"
         raise DataError(
-            f"{file.name} does not decode as audio ({error.error_string.rstrip('.')}): "
+            f"{file.name} does not decode as audio (it is damaged, or in another format): "
             "save it as WAV, FLAC, OGG or MP3, or remove it"
         ) from None
 
