@@ -24,6 +24,7 @@ class Style:
     """A "guarded" mask adds −inf and zeroes NaN; others are "added", "replaced" or "per head"."""
     window: int = 10**6
     scales_scores: bool = False
+    stacks_heads: bool = False
     opset: int = 18
     halves_differ: bool = False
 
@@ -38,7 +39,7 @@ class Style:
 
         size, mask = pick(8, 16), pick("guarded", "added", "replaced", "per head")
         copies = 1 if mask == "per head" else pick(1, 2, 3)
-        rest = pick(4, 10**6), pick(False, True), pick(13, 17, 18)
+        rest = pick(4, 10**6), pick(False, True), pick(False, True), pick(13, 17, 18)
         return cls(pick(1, 2, 3), copies, size, pick(0, size // 2, size), mask, *rest)
 
 
@@ -98,23 +99,36 @@ class _Export:
         heads = self.op("Mul", groups, self.ints(copies))
         return self.op("Reshape", wide, self.shape(batch, heads, *rest))
 
-    def weights(self, query, key, visible):
+    def stack(self, x):
+        if not self.style.stacks_heads:
+            return x
+        rows = self.op("Mul", self.size(x, 0), self.size(x, 1))
+        return self.op("Reshape", x, self.shape(rows, -1, self.size(x, 3)))
+
+    def unstack(self, x, query):
+        if not self.style.stacks_heads:
+            return x
+        return self.op("Reshape", x, self.shape(*(self.size(query, axis) for axis in range(3)), -1))
+
+    def attend(self, query, key, value, visible):
         op, const, style = self.op, self.net.const, self.style
-        visible, key = (
-            self.cut(visible, 0, self.size(key, 2)),
-            op("Transpose", key, perm=[0, 1, 3, 2]),
-        )
+        visible, order = self.cut(visible, 0, self.size(key, 2)), [0, 1, 3, 2]
+        key = op("Transpose", self.stack(key), perm=[0, 2, 1] if style.stacks_heads else order)
         if style.scales_scores:
-            scores = op("Div", op("MatMul", query, key), const(3))
+            scores = op("Div", op("MatMul", self.stack(query), key), const(3))
         else:
-            scores = op("MatMul", op("Mul", query, const(0.6)), op("Mul", key, const(0.6)))
+            scores = op("MatMul", *(op("Mul", x, const(0.6)) for x in (self.stack(query), key)))
+        scores = self.unstack(scores, query)
         lowest = const(-np.inf if style.mask == "guarded" else np.finfo(np.float32).min)
         if style.mask == "replaced":
-            return op("Softmax", op("Where", visible, scores, lowest), axis=-1)
-        seen = self.net.normal(style.groups, 1, 1) if style.mask == "per head" else 0
-        shares = op("Softmax", op("Add", scores, op("Where", visible, const(seen), lowest)), axis=3)
-        guarded = style.mask == "guarded"
-        return op("Where", op("IsNaN", shares), const(0), shares) if guarded else shares
+            scores = op("Where", visible, scores, lowest)
+        else:
+            seen = self.net.normal(style.groups, 1, 1) if style.mask == "per head" else 0
+            scores = op("Add", scores, op("Where", visible, const(seen), lowest))
+        shares = op("Softmax", self.stack(scores), axis=-1)
+        if style.mask == "guarded":
+            shares = op("Where", op("IsNaN", shares), const(0), shares)
+        return self.unstack(op("MatMul", shares, self.stack(value)), query)
 
     def visible(self, x):
         op, past = self.op, self.size("past_key_values.0.key", 2)
@@ -147,7 +161,7 @@ class _Export:
                 )
                 for name, own in zip((f"{layer}.{kind}" for kind in KINDS), new, strict=True)
             )
-            mixed = op("MatMul", self.weights(query, key, visible), value)
+            mixed = self.attend(query, key, value, visible)
             shape = self.shape(self.size(normal, 0), self.size(normal, 1), -1)
             flat = op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), shape)
             x = op("Add", x, self.product(flat, width, width))

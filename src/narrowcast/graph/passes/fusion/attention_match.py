@@ -22,7 +22,7 @@ class Attention:
     value: ir.Value
     query: ir.Value = field(init=False)
     key: ir.Value = field(init=False)
-    key_order: list[int] = field(init=False)
+    key_order: tuple[int, ...] = (0, 1, 2, 3)
     """The key's axes must be put in this order first."""
     scale: float = 1.0
     masks: list[tuple[ir.Value, float | None]] = field(default_factory=list)
@@ -32,29 +32,44 @@ class Attention:
 
 
 def match_attention(softmax: ir.Node, sizes: Sizes, opset: int) -> Attention | None:
-    fact, axis = (
-        sizes.fact(softmax.inputs[0]),
-        int_attribute(softmax, "axis", -1 if opset > 12 else 1),
-    )
-    if fact.dtype != ir.DataType.FLOAT or len(fact.dims or ()) != 4 or axis not in (-1, 3):
+    scores, axis = softmax.inputs[0], int_attribute(softmax, "axis", -1 if opset > 12 else 1)
+    if sizes.fact(scores).dtype != ir.DataType.FLOAT or axis not in (
+        -1,
+        len(sizes.dims(scores)) - 1,
+    ):
         return None
     guard = _nan_guard(softmax.outputs[0])
     weights = (guard or softmax).outputs[0]
     mix = sole_reader(weights, "MatMul")
     if mix is None or mix.inputs[0] is not weights:
         return None
-    value = _before_repeat(inputs_of(mix)[1], sizes)
-    found = Attention([softmax, mix], mix.outputs[0], value, zeroes_hidden_rows=guard is not None)
-    if (product := _take_scores(found, softmax.inputs[0])) is None:
+    last = mix if len(sizes.dims(scores)) == 4 else sole_reader(mix.outputs[0], "Reshape")
+    value = _before_repeat(_unstacked(inputs_of(mix)[1], sizes), sizes)
+    if last is None:
         return None
-    found.query, transposed = (_take_scale(found, value) for value in inputs_of(product))
-    transpose = made_by(transposed, "Transpose")
-    if transpose is None or len(order := list(transpose.attributes.get_ints("perm", ()))) != 4:
+    found = Attention([softmax, mix], last.outputs[0], value, zeroes_hidden_rows=guard is not None)
+    if (product := _take_scores(found, scores, sizes)) is None:
         return None
-    found.key, found.key_order = inputs_of(transpose)[0], [*order[:2], order[3], order[2]]
-    if found.key_order == [0, 1, 2, 3]:
-        found.key = _before_repeat(_take_scale(found, found.key), sizes)
+    query, transposed = (_take_scale(found, value) for value in inputs_of(product))
+    if (transpose := made_by(transposed, "Transpose")) is None:
+        return None
+    found.query, found.key = _unstacked(query, sizes), inputs_of(transpose)[0]
+    match list(transpose.attributes.get_ints("perm", ())):
+        case [0, 2, 1] | [0, 1, 3, 2]:
+            found.key = _before_repeat(_unstacked(_take_scale(found, found.key), sizes), sizes)
+        case [batch, heads, size, length]:
+            found.key_order = batch, heads, length, size
+        case _:
+            return None
     return found if _fits(found, sizes) else None
+
+
+def _unstacked(value: ir.Value, sizes: Sizes) -> ir.Value:
+    """Look through a Reshape that joins or parts the batch and the heads, as older exports do."""
+    if (node := made_by(value, "Reshape")) is None:
+        return value
+    before, after = sizes.dims(source := inputs_of(node)[0]), sizes.dims(value)
+    return source if {len(before), len(after)} == {3, 4} and before[-2:] == after[-2:] else value
 
 
 def _nan_guard(weights: ir.Value) -> ir.Node | None:
@@ -66,13 +81,18 @@ def _nan_guard(weights: ir.Value) -> ir.Node | None:
     return users["Where"] if test is users["IsNaN"].outputs[0] and scalar_of(zero) == 0 else None
 
 
-def _take_scores(found: Attention, scores: ir.Value | None) -> ir.Node | None:
+def _take_scores(found: Attention, scores: ir.Value | None, sizes: Sizes) -> ir.Node | None:
     """Walk back through masks and then scales, and return the product of the query and the key."""
     while scores is not None and len(scores.uses()) == 1 and not scores.is_graph_output():
+        if (inner := _unstacked(scores, sizes)) is not scores:
+            scores = inner
+            continue
         if (node := made_by(scores, "Add", "Where")) is None:
             product = made_by(_take_scale(found, scores), "MatMul")
             found.parts += [product] if product else []
             return product
+        if len(sizes.dims(scores)) != 4:
+            return None
         if node.op_type == "Add":
             scores, mask = sorted(inputs_of(node), key=_distance_to_product)
             found.masks.append((mask, None))
@@ -85,8 +105,8 @@ def _take_scores(found: Attention, scores: ir.Value | None) -> ir.Node | None:
     return None
 
 
-def _distance_to_product(value: ir.Value, limit: int = 4) -> int:
-    node = made_by(value, "Add", "Where", "Mul", "Div", "MatMul")
+def _distance_to_product(value: ir.Value, limit: int = 5) -> int:
+    node = made_by(value, "Add", "Where", "Mul", "Div", "Reshape", "MatMul")
     if node is None or not limit:
         return limit + 1
     is_product = node.op_type == "MatMul"
@@ -120,7 +140,7 @@ def _before_repeat(value: ir.Value, sizes: Sizes) -> ir.Value:
 
 def _fits(found: Attention, sizes: Sizes) -> bool:
     query, key, value = map(sizes.dims, (found.query, found.key, found.value))
-    if not len(query) == len(key) == len(value) == 4:
+    if not len(query) == len(key) == len(value) == 4 or sizes.dims(found.result) != query:
         return False
     (batch, heads, _, size), key = query, tuple(key[axis] for axis in found.key_order)
     if not all(isinstance(each, int) and each for each in (heads, size, key[1])) or heads % key[1]:

@@ -103,9 +103,10 @@ class Sizes:
         return [first, *others]
 
     def _evaluate(self, node: onnx.NodeProto, feed: dict[str, np.ndarray]) -> Dims | None:
+        graph = onnx.GraphProto(node=[node])  # a node alone would be run at the latest opset
         with suppress(RuntimeError, TypeError, ValueError, IndexError), np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(node, opsets={"": self._opset})
-            result = np.ravel(np.asarray(evaluator.run(None, feed)))
+            evaluator = ReferenceEvaluator(graph, opsets={"": self._opset})
+            result = np.ravel(np.asarray(evaluator.run(list(node.output), feed)))
             return tuple(result.tolist()) if result.dtype.kind in "biuf" else None
         return None
 
