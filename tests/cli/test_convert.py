@@ -1,31 +1,19 @@
 """`narrowcast convert`, `doctor` and `op-classes`."""
 
 import json
-import sys
 from pathlib import Path
 
 import onnx
 import pytest
 
-from narrowcast.cli import main
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(tmp_path, command):
     build_case(models.three_layers, tmp_path)
-
-    def run(arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["narrowcast", *arguments.split()])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        out, err = capsys.readouterr()
-        assert exit_info.value.code == code, err
-        return err if code else out
-
-    return run
+    return command
 
 
 def write_plan(target="cpu", **recipes):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import zipfile
 from pathlib import Path
 
@@ -11,28 +10,16 @@ import onnxruntime as ort
 import pytest
 
 import narrowcast
-from narrowcast.cli import main
 from tests.data.helpers import write, zipped
 from tests.intake.models import FOLDER_RESULT, model_folder, samples
 
 SMALLER = "--data data.npz --objective size --metric cosine"
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    model_folder(Path("tiny"))
-    np.savez("data.npz", **samples())
-
-    def run(arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["narrowcast", *arguments.split()])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        out, err = capsys.readouterr()
-        assert exit_info.value.code == code, err
-        return json.loads(out) if "--json" in arguments else out + err
-
-    return run
+@pytest.fixture(autouse=True)
+def _inputs(tmp_path):
+    model_folder(tmp_path / "tiny")
+    np.savez(tmp_path / "data.npz", **samples())
 
 
 def contents(folder):
@@ -46,7 +33,7 @@ def test_a_folder_keeps_its_names_and_can_be_written_again(command):
     assert contents("tiny.tuned") == {name: original[name] for name in FOLDER_RESULT}
 
     write("tiny.tuned", {"mine.txt": "keep"})
-    report = command(f"tune tiny {SMALLER} --json --plan plan.json")["report"]
+    report = json.loads(command(f"tune tiny {SMALLER} --json --plan plan.json"))["report"]
     tuned = contents("tiny.tuned")
     assert (tuned.pop("mine.txt"), list(tuned)) == (b"keep", FOLDER_RESULT)
     assert [name for name in tuned if tuned[name] != original[name]] == FOLDER_RESULT[2:4]
@@ -75,7 +62,7 @@ def test_a_zipped_folder_is_saved_as_a_folder_a_zip_or_its_graph(command):
 
 
 def test_a_server_returns_the_folder(command, server_url):
-    answer = command(f"tune tiny {SMALLER} --server {server_url} --json -o out")
+    answer = json.loads(command(f"tune tiny {SMALLER} --server {server_url} --json -o out"))
     assert list(contents("out")) == FOLDER_RESULT
     assert "model.safetensors" in answer["report"]["notes"][1]
     command(f"jobs download {answer['job_id']} --server {server_url}")
