@@ -9,11 +9,12 @@ import pytest
 
 import narrowcast
 from narrowcast.graph.network import Network
-from narrowcast.graph.passes.fusion import fuse
+from narrowcast.graph.passes.fusion import attention, fuse
 from narrowcast.graph.save import save_final
 from narrowcast.pipeline import finalists
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
+from narrowcast.pipeline.prepare import prepare
 from narrowcast.targets import TARGETS
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
@@ -89,6 +90,17 @@ def test_a_fusion_that_would_change_the_outputs_is_left_out(tmp_path):
     assert (convert(job, report.plan).root / tuned.name).read_bytes() == tuned.read_bytes()
 
 
+def test_a_fault_that_only_padding_shows_is_found_in_unpadded_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_FLOOR", -np.inf)  # a row that sees no key then gives NaN
+    folder = llamas.exported_folder(tmp_path / "model", Style())
+    texts = tiny.write_texts(tmp_path / "texts.txt")
+    spec = narrowcast.Spec(metric="kl", batch_size=1)
+    (work := tmp_path / "work").mkdir()
+    with prepare(Job(model=folder, data=texts, spec=spec, work_dir=work)) as prepared:
+        assert "fused attention" not in prepared.provenance.rewrites
+        assert "fused rotary embedding" in prepared.provenance.rewrites
+
+
 def test_a_model_that_gains_from_fusion_alone_is_delivered(tmp_path, monkeypatch):
     def twice_as_fast(*arguments):
         return benchmark(*arguments)._replace(speedup=2, least_speedup=2)
@@ -112,6 +124,7 @@ def test_rules_on_its_parts_bind_a_fused_op(tmp_path):
     root = [node for node in graph if node.op_type == "Sqrt"][-1]
     rules = [
         {"name": scores.name, "precisions": ["fp32"]},
+        {"op_type": "RotaryEmbedding", "precisions": ["fp32"]},
         {"name": root.name, "precisions": ["fp16"]},
     ]
     options = {"target": "cuda", "emulate": True, "objective": "coverage", "precisions": "fp16"}
@@ -122,6 +135,7 @@ def test_rules_on_its_parts_bind_a_fused_op(tmp_path):
         "fp16",
     ]
     assert "fused residual RMSNorm" not in report.rewrites
+    assert {op.precision for op in report.ops if op.op_type == "RotaryEmbedding"} == {"fp32"}
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(np.float32, 0.4), (np.float16, 0.8)])

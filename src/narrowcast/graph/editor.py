@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.contrib import CONTRIB as CONTRIB
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.walk import all_values, name_of, opset_of
 from narrowcast.graph.weights import Array

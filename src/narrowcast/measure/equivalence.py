@@ -26,6 +26,7 @@ class _Run(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     values: dict[str, Array]
     """These are a sample of each output's values."""
+    is_padded: bool
 
 
 class Equivalence:
@@ -39,11 +40,11 @@ class Equivalence:
         self._open = runtime.for_reference if has_exact_mode else runtime.for_accuracy
         self._open_original = runtime.for_reference
 
-    def fault(self, files: ModelFiles) -> str | None:
+    def fault(self, files: ModelFiles, *, with_padding: bool) -> str | None:
         """Return how these files differ from the original, or None if they do not."""
         try:
             runs, runner = self._runs, Runner(files, self._workload, self._open)
-            for run in runs:
+            for run in (run for run in runs if with_padding or not run.is_padded):
                 outputs = runner.as_declared(run.graph, runner.run_draft(run.graph, run.feed))
                 for name, values in run.values.items():
                     has_shape = np.shape(outputs[name]) == run.shapes[name]
@@ -57,10 +58,11 @@ class Equivalence:
     def _runs(self) -> list[_Run]:
         runner, runs = Runner(self._original, self._workload, self._open_original), list[_Run]()
 
-        def record(graph: str, feed: Feed) -> Outputs:
+        def record(graph: str, feed: Feed, *, is_padded: bool = False) -> Outputs:
             outputs = runner.run_draft(graph, feed)
             shapes = {name: np.shape(value) for name, value in outputs.items()}
-            runs.append(_Run(graph, feed, shapes, {n: _sample(v) for n, v in outputs.items()}))
+            values = {name: _sample(value) for name, value in outputs.items()}
+            runs.append(_Run(graph, feed, shapes, values, is_padded))
             return outputs
 
         def record_first(graph: str, feed: Feed) -> Outputs:
@@ -70,7 +72,7 @@ class Equivalence:
         self._workload.probe(self._batch, record_first)
         for graph, feed, *_ in list(runs):
             with suppress(*RUNTIME_FAULTS):  # not every original takes such a batch
-                record(graph, _padded(feed, self._workload.model.member(graph)))
+                record(graph, _padded(feed, self._workload.model.member(graph)), is_padded=True)
         return runs
 
 

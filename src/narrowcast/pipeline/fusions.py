@@ -1,19 +1,19 @@
 """Choose the target's fusions that keep a model's outputs and can follow the user's rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from narrowcast.errors import SpecError
 from narrowcast.graph.network import Network
-from narrowcast.graph.passes.fusion import FOLDED, Fused, fuse
+from narrowcast.graph.passes.fusion import ATTENTION, FOLDED, Fused, fuse
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.runner import write_drafts
-from narrowcast.recipes.rules import Restriction, inherit_rules
+from narrowcast.recipes.rules import why_not_fused
+from narrowcast.spec import Rule
 
 
 def choose_fusions(
     network: Network,
     offered: Sequence[str],
-    rules: Mapping[str, Restriction],
+    rules: Sequence[Rule],
     equivalence: Equivalence,
     notes: list[str],
 ) -> Fused:
@@ -21,11 +21,12 @@ def choose_fusions(
 
     def attempt(names: Sequence[str]) -> Fused | str:
         fused = fuse(network, names)
-        try:
-            inherit_rules(rules, fused.parts)
-        except SpecError as conflict:
-            return str(conflict)
-        return (fused.counts and equivalence.fault(write_drafts(fused.models, network))) or fused
+        fault = why_not_fused(rules, network, fused)
+        if fault is None and fused.counts:
+            # An attention that came fused may leave anything in a padded row's cache.
+            drafts, reads_mask = write_drafts(fused.models, network), ATTENTION in fused.counts
+            fault = equivalence.fault(drafts, with_padding=reads_mask)
+        return fault or fused
 
     if not isinstance(whole := attempt(offered), str):
         return whole

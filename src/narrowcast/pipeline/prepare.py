@@ -30,7 +30,7 @@ from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
-from narrowcast.recipes.rules import Restriction, inherit_rules, match_rules
+from narrowcast.recipes.rules import Restriction, match_rules
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
@@ -90,7 +90,6 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     firsts = {dataset.member(index): index for index in reversed(range(len(dataset)))}
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network = Network(loaded.models, folder, overridden=fed)
-    rules = match_rules(spec.rules, network)
 
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
@@ -98,10 +97,11 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     original = _for_runs(loaded, folder)
     if planned_passes is None and workload.fuses:
         check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
-        fused = choose_fusions(network, runtime.target.fusions, rules, check, notes)
+        fused = choose_fusions(network, runtime.target.fusions, spec.rules, check, notes)
     else:
         fused = fuse(network, {*runtime.target.fusions} & {*(planned_passes or ())})
-    network.models, rules = dict(fused.models), inherit_rules(rules, fused.parts)
+    rules = match_rules(spec.rules, network, fused)
+    network.models = dict(fused.models)
     rewrites = fused.counts | apply_passes(network, runtime, planned_passes)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     origin = Provenance(spec, describe_environment(runtime.gpu), *hashes, rewrites)

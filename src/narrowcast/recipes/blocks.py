@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
 from narrowcast.recipes import smoothing

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
 from narrowcast.recipes import smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Offer, Recipe

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import input_at, int_attribute, is_op
 from narrowcast.graph.weights import Array, read
 from narrowcast.recipes.base import Encoding, Offer, Recipe

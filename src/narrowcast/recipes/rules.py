@@ -10,6 +10,7 @@ from onnx.defs import onnx_opset_version
 
 from narrowcast.errors import SpecError
 from narrowcast.graph.network import Network
+from narrowcast.graph.passes.fusion import Fused
 from narrowcast.graph.types import schema_of
 from narrowcast.graph.walk import name_of
 from narrowcast.spec import Rule
@@ -25,13 +26,33 @@ class Restriction:
     by_name: bool
 
 
-def match_rules(rules: Sequence[Rule], network: Network) -> dict[str, Restriction]:
-    """Return restrictions by node name. Raise `SpecError` for unmatched or conflicting rules."""
-    nodes = {node: network.original_name(node) for _, node in network.nodes()}
+def match_rules(rules: Sequence[Rule], network: Network, fused: Fused) -> dict[str, Restriction]:
+    """Return restrictions by node name. Raise `SpecError` for unmatched or conflicting rules.
+
+    A rule may select a node as the user's model has it, or as the report shows it after fusion.
+    """
+    return _inherit(_match(rules, network, fused, must_match=True), fused)
+
+
+def why_not_fused(rules: Sequence[Rule], network: Network, fused: Fused) -> str | None:
+    """Return why a fused node cannot follow the rules on its parts, or None if all can."""
+    restrictions = _match(rules, network, fused, must_match=False)
+    try:
+        _inherit(restrictions, fused)
+    except SpecError as conflict:
+        return str(conflict)
+    return None
+
+
+def _match(
+    rules: Sequence[Rule], network: Network, fused: Fused, *, must_match: bool
+) -> dict[str, Restriction]:
+    graphs = [model.graph for model in (*network.models.values(), *fused.models.values())]
+    nodes = {node: network.original_name(node) for graph in graphs for node in graph.all_nodes()}
     winners: dict[str, tuple[int, Restriction]] = {}
     for number, rule in sorted(enumerate(rules, 1), key=lambda pair: -_rank(pair[1])):
         matched = [node for node, name in nodes.items() if _matches(rule, node, name)]
-        if not matched:
+        if must_match and not matched:
             raise SpecError(f"{_describe(number, rule)} matches no node: {_advice(rule, nodes)}")
         own = Restriction(
             frozenset(rule.precisions), _describe(number, rule), rule.name is not None
@@ -49,12 +70,10 @@ def match_rules(rules: Sequence[Rule], network: Network) -> dict[str, Restrictio
     return {name: restriction for name, (_, restriction) in winners.items()}
 
 
-def inherit_rules(
-    rules: Mapping[str, Restriction], parts: Mapping[str, Sequence[str]]
-) -> dict[str, Restriction]:
+def _inherit(rules: Mapping[str, Restriction], fused: Fused) -> dict[str, Restriction]:
     """Give each fused node the restrictions of all its parts, or else raise `SpecError`."""
     inherited = dict(rules)
-    for name, own in parts.items():
+    for name, own in fused.parts.items():
         if not (held := [rules[part] for part in own if part in rules]):
             continue
         common = frozenset.intersection(*(each.precisions for each in held))

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import input_at, inputs_of, is_op, name_of, readers
 from narrowcast.graph.weights import Array, constant_of, read
 from narrowcast.recipes.context import Context

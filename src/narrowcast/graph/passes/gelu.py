@@ -4,7 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import inputs_of, is_op, made_by, other_input, sole_reader
 from narrowcast.graph.weights import scalar_of
 

@@ -23,10 +23,10 @@ from narrowcast.graph.walk import opset_of
 
 FOLDED = "folded shape arithmetic"
 """Every other fusion brings this one with it."""
-WIDENED = "widened to fp32"
+WIDENED, ATTENTION = "widened to fp32", "fused attention"
 FUSIONS: dict[str, Callable[[Editor, Sizes], int]] = {
     "fused rotary embedding": fuse_rotary,
-    "fused attention": fuse_attention,
+    ATTENTION: fuse_attention,
     "fused cache": fuse_cache,
     "fused residual RMSNorm": fuse_residual_norms,
 }

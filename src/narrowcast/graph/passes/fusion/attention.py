@@ -10,7 +10,8 @@ import functools
 
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.fusion.attention_match import Attention, match_attention
 from narrowcast.graph.passes.fusion.layout import merge_heads, read_sizes, reshape, split_heads
 from narrowcast.graph.passes.fusion.sizes import Sizes

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.fusion.layout import merge_heads
 from narrowcast.graph.passes.fusion.sizes import Sizes
 from narrowcast.graph.walk import input_at, int_attribute, made_by

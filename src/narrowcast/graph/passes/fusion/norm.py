@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.fusion.sizes import Sizes
 from narrowcast.graph.walk import input_at, int_attribute, is_op, made_by, other_input, sole_reader
 from narrowcast.graph.weights import constant_of, scalar_of

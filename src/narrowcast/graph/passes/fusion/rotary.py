@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.editor import CONTRIB, Editor
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.fusion.layout import merge_heads, read_sizes, reshape, split_heads
 from narrowcast.graph.passes.fusion.sizes import Sizes
 from narrowcast.graph.walk import inputs_of, int_attribute, is_op, made_by, other_input, sole_reader
