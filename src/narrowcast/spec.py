@@ -81,7 +81,7 @@ class Spec(_Frozen):
         ge=1,
         le=2**16,
         exclude_if=lambda tokens: tokens == NEW_TOKENS,
-        description="Tokens in a deployed reply; the most that an encoder-decoder generates",
+        description="Tokens in a deployed reply; at its default, an encoder-decoder's own median",
     )
     state: Literal["none"] | dict[str, str] = Field(
         {},

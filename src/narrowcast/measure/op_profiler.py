@@ -3,9 +3,13 @@
 import math
 import time
 from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property, partial
+
+import numpy as np
+import onnx
 
 from narrowcast.graph.walk import is_op, made_by
+from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import IsolatedOp, isolate
 from narrowcast.measure.op_timers import VIEWS, OpTiming
@@ -21,6 +25,10 @@ _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "
 _PER_NODE = 1e-6
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 12, 0.02
 """An op runs this often, or for this long, so that at least one run is undisturbed."""
+_IDLE = '<ir_version: 8, opset_import: ["": 17]> idle (float[1] x) => (float[1] y) { y = Neg(x) }'
+_FEW_ROWS = 8
+_CACHED_WEIGHTS, _LARGEST_CACHE = 2**21, 2**27
+"""A model with fewer weights stays in the processor's caches between runs, and none is larger."""
 _NEAR = 1.25
 """Products whose depths differ by more than this use the caches differently."""
 
@@ -55,7 +63,7 @@ class Profiler:
 
     def __init__(self, harness: Harness, context: Context) -> None:
         self._runtime, self._store, self._context = harness.runtime, harness.store, context
-        self._kernels = KernelTimes()
+        self._kernels, self._idle = KernelTimes(), cache(self._time_idle)
         self._uses: dict[OpTiming, list[tuple[str, str]]] = {}
         self._borders: list[tuple[str, float, int]] = []
 
@@ -100,18 +108,66 @@ class Profiler:
     def _measure(self, op: Op, choice: Choice | None, trace: Trace) -> list[KernelRun]:
         """Return each node's fastest run, labelled by role."""
         alone = isolate(op, choice, trace, self._context)
-        # On a busy machine threads wait for each other, so one thread's time is the limit.
-        runs = [run for n in {1, self._runtime.deployed_threads} for run in self._profile(alone, n)]
-        best = {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}
-        return [run._replace(node=alone.roles.get(node, OWN)) for node, run in best.items()]
+        best = self._fastest(alone)
+        if self._waits_for_weights(op, trace):
+            product = max(self._fastest(alone, cold=True).values(), key=lambda run: run.seconds)
+            start = self._idle(cold=True) - self._idle(cold=False) if len(best) == 1 else 0
+            best[product.node] = product._replace(seconds=product.seconds - start)
+        # The profile does not show a packed weight, whose width decides this kernel's work.
+        widths = {} if choice is None else {"MatMulNBits": choice.recipe.precision}
+        return [
+            run._replace(
+                node=alone.roles.get(node, OWN),
+                seconds=max(run.seconds - self._idle(cold=False), 0) + _PER_NODE,
+                signature=run.signature + widths.get(run.op_type, ""),
+            )
+            for node, run in best.items()
+        ]
 
-    def _profile(self, alone: IsolatedOp, threads: int) -> list[KernelRun]:
+    def _fastest(self, alone: IsolatedOp, *, cold: bool = False) -> dict[str, KernelRun]:
+        # On a busy machine threads wait for each other, so one thread's time is the limit.
+        threads = {1, self._runtime.deployed_threads}
+        runs = [run for count in threads for run in self._profile(alone, count, cold=cold)]
+        return {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}
+
+    def _time_idle(self, *, cold: bool) -> float:
+        """Return what the profiler adds to a kernel. A cold run's first kernel pays more."""
+        path = self._context.network.weights.folder / "idle.onnx"
+        onnx.save(onnx.parser.parse_model(_IDLE), path)
+        idle = IsolatedOp(path, {"x": np.ones(1, np.float32)}, {})
+        return min(run.seconds for run in self._fastest(idle, cold=cold).values())
+
+    def _waits_for_weights(self, op: Op, trace: Trace) -> bool:
+        """Return whether fetching its weight, and not arithmetic, sets a product's pace."""
+        if op.product is None or self._weight_count < _CACHED_WEIGHTS:
+            return False
+        return trace.operations(op) <= 2 * _FEW_ROWS * op.product.weight.tensor.size
+
+    @cached_property
+    def _weight_count(self) -> int:
+        weights = (op.product.weight for op in self._context.ops if op.product)
+        return sum({weight.name: weight.tensor.size for weight in weights}.values())
+
+    @cached_property
+    def _other_weights(self) -> Array:
+        """Reading these does to the caches what the rest of the model does, in 8 bits."""
+        return np.ones(min(self._weight_count, _LARGEST_CACHE) // 8, np.int64)
+
+    def _profile(self, alone: IsolatedOp, threads: int, *, cold: bool) -> list[KernelRun]:
         runtime = replace(self._runtime, deployed_threads=threads)
         session = runtime.for_timing(alone.path, profile=alone.path.with_suffix(""))
-        run, deadline = session.bind(alone.feed), time.perf_counter() + _SECONDS
+        # A twin with weights of its own brings the kernel's code back, as the last layer would.
+        twin = runtime.for_timing(alone.path).bind(alone.feed) if cold else None
+        run, seconds = session.bind(alone.feed), 0.0
         for number in range(_MOST_RUNS):
-            if number < _FEWEST_RUNS or time.perf_counter() < deadline:
-                run()
+            if number >= _FEWEST_RUNS and seconds > _SECONDS:
+                break
+            if twin is not None:
+                self._other_weights.sum()
+                twin()
+            started = time.perf_counter()
+            run()
+            seconds += time.perf_counter() - started
         return finish_profile(session)
 
 

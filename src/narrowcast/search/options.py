@@ -36,7 +36,10 @@ class OpChoices:
         """Return whether a rule forbids fp32 and the op has another choice."""
         return self.rule is not None and "fp32" not in self.rule.precisions and bool(self.choices)
 
-    def drop(self, choice: Choice, reason: str) -> None:
+    def choice_of(self, recipe: Recipe | None) -> Choice | None:
+        return next((choice for choice in self.choices if choice.recipe is recipe), None)
+
+    def drop(self, choice: Choice, reason: str | None) -> None:
         self.choices.remove(choice)
         self.reason = reason
 

@@ -20,9 +20,9 @@ _EXAMPLE_PROMPT, _EXAMPLE_TOKENS = 16, 24
 class Decoder(Generative):
     @staticmethod
     def accepts(usage: Usage) -> bool:
-        """A job that brings its own caches, or scores one, asks for single runs."""
+        """A job that names its state, brings its own caches or scores one is run as it asks."""
         graphs, spec = DecoderGraphs.find(usage.model.members, usage.model.config), usage.spec
-        if graphs is None or graphs.further_inputs:
+        if graphs is None or graphs.further_inputs or spec.state:
             return False
         layouts = usage.data.layouts if usage.data else []
         brings_cache = any(layout.arrays.keys() & graphs.presents.keys() for layout in layouts)
@@ -35,6 +35,8 @@ class Decoder(Generative):
         super().__init__(usage, graphs)
         graphs.empty_cache(1)  # an unknown size is refused before a job is queued
         given = [value for value in graphs.first.inputs if value.name in (TOKENS, MASK)]
+        if usage.data and any(MASK not in layout.arrays for layout in usage.data.layouts):
+            given = [value for value in given if value.name == TOKENS]  # arrays without padding
         self.interface = self.offer(graphs.first, inputs=given, outputs=[self.logits])
         self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens
         positions = self.config.positions

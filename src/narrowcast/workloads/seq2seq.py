@@ -6,8 +6,10 @@ from statistics import median_high
 import numpy as np
 
 from narrowcast.batch import LOGITS, TEXT, Batch, Outputs
+from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
-from narrowcast.errors import ModelError
+from narrowcast.data.settings import TOKENIZER
+from narrowcast.errors import ModelError, SpecError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.spec import NEW_TOKENS
 from narrowcast.wording import quoted
@@ -51,6 +53,8 @@ class Seq2Seq(Generative):
                 "the decoder's first token is unknown: give the model's whole folder, with the "
                 "config.json that holds its decoder_start_token_id"
             )
+        if usage.spec.state:
+            raise SpecError("an encoder-decoder's only state is its cache: leave out state")
         text = ValueInfo(name=TEXT, dtype="string", shape=["batch"])
         self.interface = self.offer(self._encoder, outputs=[self.logits, text])
         self._start, self._new_tokens = len(self.config.decoder_prompt), usage.spec.new_tokens
@@ -59,6 +63,13 @@ class Seq2Seq(Generative):
         )
         self._tokens: dict[tuple[int, int], Array] = {}
         """The original's prompt and text for each row of each sample, with the end token."""
+
+    def check(self, dataset: Dataset) -> None:
+        if dataset.has_labels and self._tokenizer is None:
+            raise ModelError(
+                f"the data has reference texts, but the model's folder has no {TOKENIZER} to "
+                "write texts with: add it, or leave the references out to compare with fp32"
+            )
 
     @cached_property
     def reply(self) -> tuple[int, int]:
