@@ -70,7 +70,7 @@ class Equivalence:
             return (record if is_early else runner.run_draft)(graph, feed)
 
         self._workload.probe(self._batch, record_first)
-        for graph, feed, *_ in list(runs):
+        for graph, feed, *_ in [run for run in runs if any(n.endswith(MASK) for n in run.feed)]:
             with suppress(*RUNTIME_FAULTS):  # not every original takes such a batch
                 record(graph, _padded(feed, self._workload.model.member(graph)), is_padded=True)
         return runs
