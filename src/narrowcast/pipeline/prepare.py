@@ -98,6 +98,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     if planned_passes is None and workload.fuses:
         check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
         fused = choose_fusions(network, runtime.target.fusions, spec.rules, check, notes)
+        del check  # its recorded runs keep their sessions' memory
     else:
         fused = fuse(network, {*runtime.target.fusions} & {*(planned_passes or ())})
     rules = match_rules(spec.rules, network, fused)
