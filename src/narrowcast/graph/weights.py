@@ -4,6 +4,7 @@ ONNX Runtime maps the file, and a weight that many candidates share is written o
 """
 
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ Array = NDArray[Any]
 INLINE_BYTES = 1024
 """Smaller tensors stay in the graph, where shape inference can read them."""
 _ALIGNMENT = 64
+_PART_BYTES = 2**22
 
 
 class WeightFile:
@@ -56,6 +58,21 @@ def read(tensor: ir.TensorProtocol) -> Array:
         return tensor.numpy()
     values = np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0)
     return values.reshape(tensor.shape.numpy())
+
+
+def read_in_parts(tensor: ir.TensorProtocol) -> Iterator[tuple[slice, Array]]:
+    """Read a tensor a few rows at a time, for work that needs no more of it in memory."""
+    rows, *others = tensor.shape.numpy()
+    if not isinstance(tensor, ir.ExternalTensor):
+        yield slice(None), tensor.numpy()
+        return
+    row_bytes = tensor.nbytes // rows
+    step = _PART_BYTES // row_bytes + 1
+    for start in range(0, rows, step):
+        count = min(step, rows - start) * (tensor.size // rows)
+        offset = (tensor.offset or 0) + start * row_bytes
+        values = np.fromfile(tensor.path, tensor.dtype.numpy(), count, offset=offset)
+        yield slice(start, start + step), values.reshape(-1, *others)
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:

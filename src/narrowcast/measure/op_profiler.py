@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 
 from narrowcast.graph.walk import is_op, made_by
-from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import IsolatedOp, isolate
 from narrowcast.measure.op_timers import VIEWS, OpTiming
@@ -148,22 +147,19 @@ class Profiler:
         weights = (op.product.weight for op in self._context.ops if op.product)
         return sum({weight.name: weight.tensor.size for weight in weights}.values())
 
-    @cached_property
-    def _other_weights(self) -> Array:
-        """Reading these does to the caches what the rest of the model does, in 8 bits."""
-        return np.ones(min(self._weight_count, _LARGEST_CACHE) // 8, np.int64)
-
     def _profile(self, alone: IsolatedOp, threads: int, *, cold: bool) -> list[KernelRun]:
         runtime = replace(self._runtime, deployed_threads=threads)
         session = runtime.for_timing(alone.path, profile=alone.path.with_suffix(""))
         # A twin with weights of its own brings the kernel's code back, as the last layer would.
         twin = runtime.for_timing(alone.path).bind(alone.feed) if cold else None
+        # Reading these does to the caches what the rest of the model does, in 8 bits.
+        others = np.ones(cold * min(self._weight_count, _LARGEST_CACHE) // 8, np.int64)
         run, seconds = session.bind(alone.feed), 0.0
         for number in range(_MOST_RUNS):
             if number >= _FEWEST_RUNS and seconds > _SECONDS:
                 break
             if twin is not None:
-                self._other_weights.sum()
+                others.sum()
                 twin()
             started = time.perf_counter()
             run()

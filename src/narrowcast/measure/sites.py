@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.graph.weights import Array
+from narrowcast.graph.weights import Array, read_in_parts
 from narrowcast.recipes.maths.ranges import Levels
-from narrowcast.recipes.ops import Op
+from narrowcast.recipes.ops import Op, Product
 
 _MOST_NOISE_VALUES = 2**18
 """Drawing noise for a large tensor would cost more than the run, so rows of it are repeated."""
@@ -31,10 +31,7 @@ class NoiseSite:
         distinct = min(rows, max(_MOST_NOISE_VALUES // max(width, 1), _FEWEST_NOISE_ROWS))
         noise = rng.standard_normal((distinct, width), np.float32)
         if product is not None:
-            matrix = product.weight.matrix()
-            noise *= np.sqrt(np.einsum("gkn,gkn->gn", matrix, matrix)).ravel()
-            if product.window is None:  # the activations' error passes through the weights
-                noise += rng.standard_normal((distinct, matrix.shape[1]), np.float32) @ matrix[0]
+            noise = _like_rounding(noise, product, rng)
         energy = float(np.square(noise, dtype=np.float64).sum()) / max(distinct, 1)
         noise *= math.sqrt(self.size / energy) if energy else 0
         if distinct < rows:
@@ -56,3 +53,19 @@ class RoundingSite:
 
 
 Site = NoiseSite | RoundingSite
+
+
+def _like_rounding(noise: Array, product: Product, rng: np.random.Generator) -> Array:
+    """Scale noise by each output's weights, and add noise that passes through a plain product."""
+    weight, is_plain = product.weight, product.window is None
+    inputs = rng.standard_normal((len(noise), weight.shape[1] * is_plain), np.float32)
+    energy, passed = np.zeros(noise.shape[1], np.float32), np.zeros_like(noise)
+    for rows, part in read_in_parts(weight.tensor):
+        by_output = np.moveaxis(part, weight.output_axis, 0).reshape(
+            part.shape[weight.output_axis], -1
+        )
+        outputs, read = (slice(None), rows) if weight.output_axis else (rows, slice(None))
+        energy[outputs] += np.einsum("nk,nk->n", by_output, by_output)
+        if is_plain:
+            passed[:, outputs] += inputs[:, read] @ by_output.T
+    return np.asarray(noise * np.sqrt(energy) + passed)
