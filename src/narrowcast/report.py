@@ -126,7 +126,7 @@ class Plan(_Record):
     keep_fp32_weights: bool = False
     lower_io: bool = False
     rewrites: list[str] | None = Field(
-        None, description="The exact rewrites to apply first. Null: decide as a search would"
+        None, description="The exact rewrites to apply first. Null: a search's, without fusions"
     )
 
 

@@ -15,6 +15,7 @@ from narrowcast.pipeline import finalists
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
+from narrowcast.report import Plan
 from narrowcast.targets import TARGETS
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
@@ -88,6 +89,16 @@ def test_a_fusion_that_would_change_the_outputs_is_left_out(tmp_path):
     (work := tmp_path / "work").mkdir()
     job = Job(model=folder, data=tmp_path / "texts.txt", spec=report.spec, work_dir=work)
     assert (convert(job, report.plan).root / tuned.name).read_bytes() == tuned.read_bytes()
+
+
+def test_a_plan_from_before_fusions_finds_the_nodes_that_it_names(tmp_path):
+    folder = llamas.exported_folder(tmp_path / "model", Style())
+    nodes = [node for node, _ in checks.typed_nodes(folder / "model.onnx")]
+    recipes = {node.name: "fp16" for node in nodes if node.op_type == "MatMul"}
+    (work := tmp_path / "work").mkdir()
+    job = Job(model=folder, data=None, spec=narrowcast.Spec(), work_dir=work)
+    converted = convert(job, Plan(target="cuda", recipes=recipes))
+    assert checks.half_share(converted.root / "model.onnx") == 1
 
 
 def test_a_fault_that_only_padding_shows_is_found_in_unpadded_samples(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def convert(job: Job, plan: Plan) -> Converted:
     kept = job.spec.model_dump(include=SAMPLING_OPTIONS)
     options = kept | plan.model_dump(exclude={"format_version", "recipes", "rewrites"})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
-    with prepare(replace(job, spec=spec), plan.rewrites) as prepared:
+    with prepare(replace(job, spec=spec), plan) as prepared:
         harness, context = prepared.harness, prepared.context
         wanted = _read(plan, context)
         harness.clock.enter("observe", "running the original model")

@@ -31,6 +31,7 @@ from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
+from narrowcast.report import Plan
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
@@ -72,7 +73,9 @@ class Prepared:
 
 
 @contextmanager
-def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[Prepared]:
+def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
+    """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
+    planned_passes = None if plan is None else plan.rewrites
     spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
     clock.enter("normalise", "reading the model and the data")
     runtime = choose_runtime(spec, job.device_index)
@@ -95,7 +98,7 @@ def prepare(job: Job, planned_passes: Sequence[str] | None = None) -> Iterator[P
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
     split = split_samples(dataset, buckets, spec)
     original = _for_runs(loaded, folder)
-    if planned_passes is None and workload.fuses:
+    if plan is None and workload.fuses:
         check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
         fused = choose_fusions(network, runtime.target.fusions, spec.rules, check, notes)
         del check  # its recorded runs keep their sessions' memory
