@@ -87,7 +87,7 @@ class GeneratedText(_Record):
 class Generation(_Record):
     """A reply of a model that generates text. The report's latency is that of the whole reply."""
 
-    context: int = Field(description="Tokens before the first new one")
+    context: int | None = Field(description="Tokens in the prompt; None after an encoder")
     new_tokens: int
     fp32: TokenSpeed | None = Field(None, description="None when nothing was timed")
     tuned: TokenSpeed | None = None

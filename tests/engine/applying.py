@@ -32,7 +32,8 @@ class Bench:
         return [c for choices in self.choices.values() for c in choices if c.recipe.name == name]
 
     def write(self, choices):
-        (file,) = deliver(self.context, choices, self.job.work_dir, lower_io=False).everything
+        delivery = deliver(self.context, choices, self.job.work_dir, lower_io=False, links={})
+        (file,) = delivery.everything
         return Path(shutil.copyfile(file, self.job.model.with_name("tuned.onnx")))
 
 

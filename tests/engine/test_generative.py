@@ -14,7 +14,7 @@ from narrowcast.graph.load import load_models
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
 from tests import generative_models as tiny
-from tests.engine import checks
+from tests.engine import checks, llamas
 from tests.engine.applying import open_bench
 
 CASES = [
@@ -104,8 +104,8 @@ def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp
     assert 1e-4 < divergence(folder, tuned) < 0.02
     assert report.size.ratio < 0.3  # out of reach if a branch or the output layer keeps a copy
     generation = report.generation
-    reply_ms = 1000 * generation.new_tokens / generation.fp32.tokens_per_second
-    assert generation.fp32.first_token_ms + reply_ms == pytest.approx(report.latency.fp32_ms, rel=1)
+    steps_ms = 1000 * generation.new_tokens / generation.tuned.tokens_per_second
+    assert generation.tuned.first_token_ms + steps_ms == pytest.approx(report.latency.tuned_ms)
     assert len(generation.texts) == 3
 
 
@@ -121,7 +121,8 @@ def test_a_folder_is_tuned_on_webgpu(build, layout, tmp_path):
 
 def test_the_report_shows_what_each_model_writes(tmp_path):
     folder = tiny.decoder_folder(tmp_path / "model", layers=1)
-    report, tuned = tune(folder, tolerance=0.1, context=40, new_tokens=12)
+    report, tuned = tune(folder, metric=None, tolerance=0.2, context=40, new_tokens=12)
+    assert report.metrics[0].name == "perplexity"
     assert (report.generation.context, report.generation.new_tokens) == (40, 12)
     for text in report.generation.texts:
         prompt = np.array([tiny.WORDS.index(word) for word in text.prompt.split()])
@@ -147,6 +148,29 @@ def test_a_padded_batch_gives_the_logits_of_its_texts_alone(layout, side, tmp_pa
         steps = writer.steps(ids[real][:1])
         alone = [steps.send(token) for token in [None, *ids[real][1:]]]
         np.testing.assert_allclose(own[real], alone, atol=1e-4)
+
+
+def test_a_graph_that_counts_its_own_positions_gets_its_padding_on_the_right(tmp_path):
+    folder = llamas.genai_folder(tmp_path / "model", np.float32)
+    workload, run_graph = workload_of(folder), Writer(folder).run
+    real = np.arange(20) >= np.array([[0], [3], [2]])
+    batch = Batch({"input_ids": IDS[:3], "attention_mask": real.astype(int)}, (0, 1, 2))
+    for ids, own, logits in zip(IDS, real, workload.run(batch, run_graph)["logits"], strict=False):
+        (alone,) = workload.run(Batch({"input_ids": ids[None, own]}, (0,)), run_graph)["logits"]
+        np.testing.assert_allclose(logits[own], alone, atol=1e-4)
+
+
+def test_a_lowered_interface_keeps_the_graphs_fitting_each_other(tmp_path):
+    folder = tiny.seq2seq_folder(tmp_path / "model", "unmerged")
+    rules = [{"op_type": "LayerNormalization", "precision": "fp32"}]
+    options = {"target": "cuda", "emulate": True, "precisions": "fp16", "rules": rules}
+    report, tuned = tune(folder, objective="coverage", lower_io=True, **options)
+    graphs = [onnx.load(path).graph for path in tuned.glob("*.onnx")]
+    types = {v.name: v.type.tensor_type.elem_type for g in graphs for v in (*g.input, *g.output)}
+    assert types["logits"] == onnx.TensorProto.FLOAT16, report.summary
+    assert types["encoder_hidden_states"] == types["last_hidden_state"]
+    for past in (name for name in types if name.startswith("past")):
+        assert types[past] == types[past.replace("past_key_values", "present")]
 
 
 def test_a_candidate_writes_its_own_text_but_is_scored_on_the_originals(tmp_path):
@@ -195,7 +219,7 @@ def test_a_job_that_scores_the_cache_itself_gets_single_runs(tmp_path):
 @pytest.mark.parametrize(
     ("options", "lengths", "cause"),
     [
-        ({"context": 150, "new_tokens": 20}, (5, 9), "150 and 20 new tokens go past .* 160 pos"),
+        ({"context": 150, "new_tokens": 20}, (5, 9), "20 new tokens after 150 go past .* 160"),
         ({"preprocessing": {"max_length": 400}}, (170, 171), "170 tokens, past .* 160 positions"),
     ],
 )
@@ -215,3 +239,25 @@ def test_an_encoder_decoder_that_lacks_a_part_is_refused(tmp_path):
     (folder / "decoder_with_past_model.onnx").unlink()
     with pytest.raises(narrowcast.InputError, match=r"decoder_with_past_model\.onnx"):
         narrowcast.tune(folder, texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"state": ["logits=input_ids"]}, "leave out state"), ({"new_tokens": 500}, "160 positions")],
+)
+def test_an_encoder_decoder_refuses_options_that_it_cannot_follow(options, cause, tmp_path):
+    with pytest.raises(narrowcast.InputError, match=cause):
+        tune(tiny.seq2seq_folder(tmp_path / "model"), **options)
+
+
+@pytest.mark.parametrize("build", [tiny.decoder_folder, tiny.seq2seq_folder])
+def test_token_arrays_without_a_mask_are_unpadded_texts(build, tmp_path):
+    folder = build(tmp_path / "model", layers=1)
+    ids = np.random.default_rng(2).integers(2, tiny.VOCABULARY, (24, 20))
+    options = {"metric": "kl", "objective": "size", "tolerance": 0.01}
+    bare, masked = (
+        narrowcast.tune(folder, {"input_ids": ids} | mask, **options).report
+        for mask in ({}, {"attention_mask": np.ones_like(ids)})
+    )
+    assert bare.accepted
+    assert bare.metrics[0].loss == pytest.approx(masked.metrics[0].loss)

@@ -101,7 +101,7 @@ def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
     options = {"objective": "size", "home": tmp_path / "home"}
     first, _ = checks.tune(*case, **options)
     monkeypatch.delattr(calibration, "_Collector")
-    monkeypatch.delattr(noise_probes, "ProbeModel")
+    monkeypatch.delattr(noise_probes.ProbeModel, "__init__")
     second, _ = checks.tune(*case, tolerance=0.1, **options)
     assert (first.reused_cache, second.reused_cache) == (False, True)
     assert (first.holdout.jobs, second.holdout.jobs) == (1, 2)

@@ -43,8 +43,9 @@ def _token_rows(generation: Generation | None) -> Iterator[list[str]]:
     speeds = generation.fp32, generation.tuned
     waits = [f"{_number(speed.first_token_ms, 3)} ms" for speed in speeds]
     rates = [_number(speed.tokens_per_second, 3) for speed in speeds]
-    yield ["  time to first token", *waits, f"after a prompt of {generation.context}"]
-    yield ["  tokens a second", *rates, f"over {generation.new_tokens} new tokens"]
+    start = f"a prompt of {generation.context}" if generation.context else "the encoder"
+    yield ["  time to first token", *waits, f"after {start}"]
+    yield ["  tokens a second", *rates, f"in a reply of {generation.new_tokens}"]
 
 
 def _texts(generation: Generation | None) -> Iterator[str]:

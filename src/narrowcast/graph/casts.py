@@ -1,9 +1,12 @@
 """Tidy the conversions that lowering leaves between half precision and fp32."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, name_of, sole_reader
+from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, sole_reader
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
@@ -42,30 +45,59 @@ def guard_layer_norms(editor: Editor) -> None:
             editor.insert_after(cut, lambda value: editor.add("Concat", value, axis=0))
 
 
-def lower_interface(model: ir.Model) -> list[str]:
-    """Drop casts at the model's inputs and outputs if no value changes, and return their names."""
-    graph, lowered = model.graph, []
-    for value in graph.inputs:
-        casts = [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
-        targets = {_target(node) if is_op(node, "Cast") else None for node in casts}
-        passes_out = value.is_graph_output() or any(n.outputs[0].is_graph_output() for n in casts)
-        if value.dtype != _FLOAT or value.is_initializer() or passes_out or len(targets) != 1:
+def lower_interfaces(
+    graphs: Iterable[ir.Graph], links: Mapping[str, str], declared: Callable[[ir.Value], str]
+) -> list[str]:
+    """Drop casts at inputs and outputs if no value changes, and return their declared names.
+
+    `links` maps an input to the output that is fed to it. Both are lowered, or neither is.
+    """
+    edges = [(g, value, _half_at(value)) for g in graphs for value in (*g.inputs, *g.outputs)]
+    types: dict[str, set[ir.DataType | None]] = defaultdict(set)
+    for _, value, dtype in edges:
+        types[declared(value)].add(dtype)
+    kept = {name for a, b in links.items() if len(types[a] | types[b]) > 1 for name in (a, b)}
+    lowered = []
+    for graph, value, dtype in edges:
+        if dtype is None or declared(value) in kept:
             continue
-        if (dtype := targets.pop()) is not None and dtype in _HALVES:
-            value.type = ir.TensorType(dtype)
-            for node in casts:
-                node.outputs[0].replace_all_uses_with(value)
-            lowered.append(name_of(value))
-    for index, value in enumerate(list(graph.outputs)):
-        cast = made_by(value, "Cast")
-        source = None if cast is None or value.dtype != _FLOAT else cast.inputs[0]
-        if source is None or source.dtype not in _HALVES or source.producer() is None:
-            continue
-        if not source.is_graph_output():
+        lowered.append(declared(value))
+        if (source := _before_cast(value)) is not None and source is not value:
             source.name, value.name, source.shape = value.name, source.name, value.shape
-            graph.outputs[index] = source
-            lowered.append(name_of(source))
+            graph.outputs[graph.outputs.index(value)] = source
+        else:
+            value.type = ir.TensorType(dtype)
+            for cast in _readers(value):
+                cast.outputs[0].replace_all_uses_with(value)
     return lowered
+
+
+def _half_at(edge: ir.Value) -> ir.DataType | None:
+    """Return the half type that a graph's input is only cast to, or that its output is cast from."""
+    if edge.dtype != _FLOAT or edge.is_initializer():
+        return None
+    if edge.is_graph_input():
+        casts = _readers(edge)
+        targets = {_target(node) if is_op(node, "Cast") else None for node in casts}
+        is_alone = len(targets) == 1 and not _given_out(edge)
+        dtype = targets.pop() if is_alone else None
+    else:
+        source = _before_cast(edge)
+        origin = _before_cast(source)
+        if source is None or origin is None or origin.producer() is None:
+            return None
+        dtype = source.dtype if _given_out(source) == 1 else None
+    return dtype if dtype in _HALVES else None
+
+
+def _readers(value: ir.Value) -> list[ir.Node]:
+    return [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
+
+
+def _given_out(value: ir.Value) -> int:
+    """Count the graph outputs that are this value or a cast of it."""
+    casts = [node.outputs[0] for node in _readers(value) if is_op(node, "Cast")]
+    return sum(each.is_graph_output() for each in (value, *casts))
 
 
 def _before_cast(value: ir.Value | None) -> ir.Value | None:

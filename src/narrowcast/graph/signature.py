@@ -46,6 +46,8 @@ class MemberInfo(_Record):
     opset: int | None = Field(description="Of the default domain")
     op_counts: dict[str, int]
     parameters: int = Field(0, description="Elements in all initializers")
+    is_causal: SkipJsonSchema[bool] = Field(False, exclude=True)
+    """A workload sets this where the logits are known to predict each next token."""
 
     @property
     def writes_text(self) -> bool:

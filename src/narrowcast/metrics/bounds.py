@@ -107,7 +107,8 @@ def estimate(requirement: Requirement, terms: Array, fp32_terms: Array) -> Estim
         return sign * (fp32 - metric.score(np.delete(terms, block, axis=0))) / unit_of(fp32)
 
     fp32, tuned = metric.score(fp32_terms), metric.score(terms)
-    loss = round(sign * (fp32 - tuned) / unit_of(fp32), 15)  # so that 2 in 200 is exactly 0.01
+    # Rounding makes 2 in 200 exactly 0.01, and adding zero takes the sign off -0.
+    loss = round(sign * (fp32 - tuned) / unit_of(fp32), 15) + 0.0
     result = Estimate(fp32, tuned, loss, samples, unit_of(fp32), jumps=metric.counts_labels)
     if not math.isfinite(loss):
         return replace(result, loss=math.inf)

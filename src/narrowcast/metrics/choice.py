@@ -47,7 +47,7 @@ def _predicts_tokens(model: MemberInfo, output: ValueInfo) -> bool:
     if inputs & {"token_type_ids", "decoder_input_ids"}:  # a masked or an encoder-decoder model
         return False
     classes = (output.shape or [None])[-1]
-    return not isinstance(classes, int) or classes >= _SMALLEST_VOCABULARY
+    return model.is_causal or not isinstance(classes, int) or classes >= _SMALLEST_VOCABULARY
 
 
 def _is_one_number(output: ValueInfo) -> bool:

@@ -52,8 +52,10 @@ def convert(job: Job, plan: Plan) -> Converted:
         harness.clock.enter("verify", "converting")
         choices = [_choose(op, named, context) for op, named in wanted.items()]
         distance = _check(harness, scorer, choices, context)
-        folder = prepared.folder
-        root = deliver(context, choices, job.work_dir, lower_io=plan.lower_io, folder=folder).root
+        links, folder = harness.workload.links, prepared.folder
+        root = deliver(
+            context, choices, job.work_dir, lower_io=plan.lower_io, links=links, folder=folder
+        ).root
     return Converted(root, len(choices), None if harness.split.dataset.generated else distance)
 
 

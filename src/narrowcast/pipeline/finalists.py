@@ -30,6 +30,7 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
             choices,
             job.work_dir,
             lower_io=job.spec.lower_io,
+            links=harness.workload.links,
             folder=prepared.folder,
         )
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.

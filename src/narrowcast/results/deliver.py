@@ -2,11 +2,11 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from narrowcast.graph.casts import lower_interface
+from narrowcast.graph.casts import lower_interfaces
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.save import save_copy, save_final
@@ -31,13 +31,17 @@ def deliver(
     work_dir: Path,
     *,
     lower_io: bool,
+    links: Mapping[str, str],
     folder: ModelFolder | None = None,
 ) -> Delivery:
     root, paths = _lay_out(context.network.models, work_dir, folder)
     written, lowered, names = [], [], context.network.original_names
-    for name, model in lower_models(choices, context).items():
+    models = lower_models(choices, context)
+    if lower_io:
+        graphs = [model.graph for model in models.values()]
+        lowered = lower_interfaces(graphs, links, context.network.original_name)
+    for name, model in models.items():
         if lower_io:
-            lowered += [names.get(value, value) for value in lower_interface(model)]
             drop_unused(model)
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)

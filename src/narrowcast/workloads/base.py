@@ -72,6 +72,8 @@ class Workload(ABC):
         self.model = usage.model
         self.interface = usage.model
         """Data feeds this model's inputs, and metrics read its outputs."""
+        self.links: dict[str, str] = {}
+        """This maps each input that an output is fed to, to that output."""
         self.notes: list[str] = []
         self._usage = usage
 

@@ -7,9 +7,9 @@ import numpy as np
 from narrowcast.batch import LOGITS, TOKENS, Batch, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
-from narrowcast.errors import DataError, SpecError
+from narrowcast.errors import DataError
 from narrowcast.workloads.base import Phase, RunGraph, Usage
-from narrowcast.workloads.decoding import Array, DecoderGraphs, Decoding
+from narrowcast.workloads.decoding import POSITIONS, Array, DecoderGraphs, Decoding
 from narrowcast.workloads.generative import Generative
 
 _STEPS, _PROBE_STEPS = 8, 1
@@ -35,16 +35,10 @@ class Decoder(Generative):
         super().__init__(usage, graphs)
         graphs.empty_cache(1)  # an unknown size is refused before a job is queued
         given = [value for value in graphs.first.inputs if value.name in (TOKENS, MASK)]
-        if usage.data and any(MASK not in layout.arrays for layout in usage.data.layouts):
-            given = [value for value in given if value.name == TOKENS]  # arrays without padding
-        self.interface = self.offer(graphs.first, inputs=given, outputs=[self.logits])
+        self.interface = self.offer(graphs.first, given, outputs=[self.logits], is_causal=True)
         self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens
-        positions = self.config.positions
-        if positions is not None and (self._context or 1) + self._new_tokens > positions:
-            raise SpecError(
-                f"a prompt of {self._context or 1} and {self._new_tokens} new tokens go past the "
-                f"model's {positions} positions: lower context or new_tokens"
-            )
+        self._takes_positions = any(value.name == POSITIONS for value in graphs.first.inputs)
+        self.check_fits(self._context or 1, self._new_tokens)
 
     @property
     def reply(self) -> tuple[int, int]:
@@ -83,17 +77,21 @@ class Decoder(Generative):
     def _score(self, batch: Batch, run_graph: RunGraph, steps: int) -> Outputs:
         """Return the logits of every token. Each row's last tokens are masked in the prompt."""
         ids, real = np.asarray(batch.feed[TOKENS]), _real(batch)
+        # A graph that is not told its positions may count them from the left, padding included.
+        places = np.argsort(~real & (not self._takes_positions), axis=1, kind="stable")
+        ids, real = np.take_along_axis(ids, places, 1), np.take_along_axis(real, places, 1)
         steps = min(steps, int(real.sum(1).min()) // 2)
         late = real & (real[:, ::-1].cumsum(1)[:, ::-1] <= steps)
         early = real & ~late
         width = ids.shape[1] - int(early[:, ::-1].argmax(1).min())
         state = Decoding(self.graphs, run_graph).after(ids[:, :width], early[:, :width])
         logits = np.zeros((*ids.shape, state.logits.shape[-1]), np.float32)
-        np.copyto(logits[:, :width], state.logits, where=early[:, :width, None])
         rows = np.arange(len(ids))
+        logits[rows[:, None], places[:, :width]] = state.logits
+        logits[~_real(batch)] = 0
         for columns in np.nonzero(late)[1].reshape(len(ids), steps).T:
             state = state.after(ids[rows, columns, None])
-            logits[rows, columns] = state.logits[:, 0]
+            logits[rows, places[rows, columns]] = state.logits[:, 0]
         return {LOGITS: logits}
 
 

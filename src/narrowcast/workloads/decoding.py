@@ -18,13 +18,8 @@ from narrowcast.workloads.base import Phase, RunGraph
 Array = NDArray[Any]
 _PAST = re.compile(r"^past(_key_values)?(?=[._]|$)")
 _LENGTH = re.compile(r"past|seq|len", re.IGNORECASE)
-_FOLLOW_FROM_TOKENS = (
-    MASK,
-    f"decoder_{MASK}",
-    "position_ids",
-    "cache_position",
-    "use_cache_branch",
-)
+POSITIONS = "position_ids"
+_FOLLOW_FROM_TOKENS = MASK, f"decoder_{MASK}", POSITIONS, "cache_position", "use_cache_branch"
 
 
 @dataclass(frozen=True)

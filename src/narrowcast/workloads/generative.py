@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from narrowcast.batch import LOGITS, Batch
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.formats.base import Format
+from narrowcast.data.implied import MASK
 from narrowcast.data.settings import TOKENIZER
 from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
+from narrowcast.errors import SpecError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.workloads.base import RunGraph, Usage, Workload
 from narrowcast.workloads.decoding import Array, DecoderGraphs
@@ -20,7 +22,7 @@ class Generative(Workload):
 
     def __init__(self, usage: Usage, graphs: DecoderGraphs) -> None:
         super().__init__(usage)
-        self.graphs, self.config = graphs, usage.model.config
+        self.graphs, self.config, self.links = graphs, usage.model.config, dict(graphs.presents)
         self.logits = next(value for value in graphs.first.outputs if value.name == LOGITS)
         self._tokenizer: Tokenizer | None = None
 
@@ -33,8 +35,8 @@ class Generative(Workload):
 
     @property
     @abstractmethod
-    def reply(self) -> tuple[int, int]:
-        """Return the lengths of the reply that is timed: its prompt and its new tokens."""
+    def reply(self) -> tuple[int | None, int]:
+        """Return the timed reply's lengths: its prompt, unless it is encoded, and its new tokens."""
 
     @abstractmethod
     def example(self, batch: Batch, run_graph: RunGraph) -> tuple[str | None, str]:
@@ -46,6 +48,17 @@ class Generative(Workload):
         ids = ids[: next((n for n, i in enumerate(ids) if i in self.config.end_tokens), None)]
         return " ".join(map(str, ids)) if self._tokenizer is None else self._tokenizer.decode(ids)
 
-    def offer(self, member: MemberInfo, **signature: list[ValueInfo]) -> ModelInfo:
-        """Return an interface that is one member, with other inputs or outputs than its own."""
-        return self.model.model_copy(update={"members": [member.model_copy(update=signature)]})
+    def offer(self, member: MemberInfo, inputs: list[ValueInfo], **signature: object) -> ModelInfo:
+        """Return an interface that is one member. Arrays without a mask have no padding."""
+        data = self._usage.data
+        if data and any(MASK not in layout.arrays for layout in data.layouts):
+            inputs = [value for value in inputs if value.name != MASK]
+        offered = member.model_copy(update={"inputs": inputs, **signature})
+        return self.model.model_copy(update={"members": [offered]})
+
+    def check_fits(self, prompt: int, new_tokens: int) -> None:
+        if (positions := self.config.positions) is not None and prompt + new_tokens > positions:
+            raise SpecError(
+                f"{new_tokens} new tokens after {prompt} go past the model's {positions} "
+                f"positions: lower {'context or ' * bool(self._usage.spec.context)}new_tokens"
+            )

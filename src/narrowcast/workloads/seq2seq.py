@@ -5,7 +5,7 @@ from statistics import median_high
 
 import numpy as np
 
-from narrowcast.batch import LOGITS, TEXT, Batch, Outputs
+from narrowcast.batch import LOGITS, TEXT, TOKENS, Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.data.settings import TOKENIZER
@@ -56,8 +56,13 @@ class Seq2Seq(Generative):
         if usage.spec.state:
             raise SpecError("an encoder-decoder's only state is its cache: leave out state")
         text = ValueInfo(name=TEXT, dtype="string", shape=["batch"])
-        self.interface = self.offer(self._encoder, outputs=[self.logits, text])
+        self.interface = self.offer(self._encoder, self._encoder.inputs, outputs=[self.logits, text])
+        self.links[_ENCODED] = self._encoder.outputs[0].name
         self._start, self._new_tokens = len(self.config.decoder_prompt), usage.spec.new_tokens
+        if self._new_tokens != NEW_TOKENS:
+            self.check_fits(self._start, self._new_tokens)
+        if usage.spec.context is not None:
+            self.notes.append("The encoder is timed on the data's lengths, so context is not used.")
         self._most = min(
             max(_LONGEST_TEXT, self._new_tokens), (self.config.positions or 2**31) - self._start
         )
@@ -72,12 +77,12 @@ class Seq2Seq(Generative):
             )
 
     @cached_property
-    def reply(self) -> tuple[int, int]:
+    def reply(self) -> tuple[None, int]:
         """Unless another length is asked for, it is that of the original's median text."""
         written = [len(tokens) - self._start - 1 for tokens in self._tokens.values()]
         is_asked = self._new_tokens != NEW_TOKENS
         steps = self._new_tokens if is_asked else median_high(written)
-        return self._start, min(max(steps, 1), self._most)
+        return None, min(max(steps, 1), self._most)
 
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         start = self._encode(batch, run_graph)
@@ -95,10 +100,10 @@ class Seq2Seq(Generative):
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
         start = self._encode(batch, run_graph)
         tokens, _ = self._original(batch, start)
-        context, steps = self.reply
+        context, steps = self._start, self.reply[1]
         middle = start.after(tokens[:, : context + steps // 2])
         return [
-            Phase(self._encoder.name, batch.feed),
+            Phase(self._encoder.name, self._source(batch)),
             start.phase(tokens[:, :context]),
             middle.phase(middle.likeliest, repeats=steps),
         ]
@@ -106,8 +111,13 @@ class Seq2Seq(Generative):
     def example(self, batch: Batch, run_graph: RunGraph) -> tuple[None, str]:
         return None, str(self.run(batch, run_graph)[TEXT][0])
 
+    def _source(self, batch: Batch) -> Feed:
+        if TOKENS in batch.feed and any(value.name == MASK for value in self._encoder.inputs):
+            return {MASK: np.ones_like(batch.feed[TOKENS]), **batch.feed}
+        return batch.feed
+
     def _encode(self, batch: Batch, run_graph: RunGraph) -> Decoding:
-        encoded = run_graph(self._encoder.name, batch.feed)[self._encoder.outputs[0].name]
+        encoded = run_graph(self._encoder.name, self._source(batch))[self.links[_ENCODED]]
         mask = batch.feed.get(MASK, np.ones(encoded.shape[:2], np.int64))
         return Decoding(self.graphs, run_graph, {_ENCODED: encoded, _ENCODER_MASK: mask})
 

@@ -43,6 +43,7 @@ class SingleSteps(Variants):
         has_arrays = usage.data is not None and bool(usage.data.layouts)
         members = [self._without_state(member, has_arrays) for member in self.model.members]
         self.interface = self.model.model_copy(update={"members": members})
+        self.links = {value.name: out for _, out, value in self._every_pair()}
         listed = (f'{out}" as "{value.name}' for _, out, value in self._every_pair())
         self.notes.append(
             f"The model's state is fed back: {quoted(dict.fromkeys(listed))}. State that arrays do "
@@ -99,7 +100,7 @@ class Streaming(SingleSteps):
     def __init__(self, usage: Usage) -> None:
         super().__init__(usage)
         assert usage.data is not None
-        self._data, self._state = usage.data, {value.name for *_, value in self._every_pair()}
+        self._data, self._state = usage.data, set(self.links)
         share = _PROBED_STEPS // count_files(usage.data)
         self._probed = min(max(share, _FEWEST_PROBED), _MOST_PROBED)
         self._kept: dict[tuple[int, ...], list[Feed]] = {}

@@ -6,9 +6,8 @@ import { table } from "../common/table.js";
 import { card } from "../common/widgets.js";
 
 export function generationCard({ generation: { context, new_tokens, fp32, tuned, texts } }) {
-  const about =
-    `A reply is ${format.plural(new_tokens, "new token")} after a prompt of ` +
-    `${format.plural(context, "token")}.`;
+  const start = context ? `a prompt of ${format.plural(context, "token")}` : "the encoder's run";
+  const about = `A reply is ${format.plural(new_tokens, "new token")} after ${start}.`;
   return card(
     { title: "Generation", about },
     fp32 && tuned && speeds(fp32, tuned),
