@@ -74,8 +74,10 @@ class _Transformer:
     def bias(self, mask, allowed=None):
         op = self.net.op
         seen = op("Unsqueeze", op("Cast", mask, to=BOOL), self.net.ints([1, 2]))
-        seen = seen if allowed is None else op("And", seen, allowed)
-        return op("Where", seen, self.net.const(0), self.net.const(-1e4))
+        return self.hide(seen if allowed is None else op("And", seen, allowed))
+
+    def hide(self, seen):
+        return self.net.op("Where", seen, self.net.const(0), self.net.const(-1e4))
 
     def decode(self, layers, *, has_past, has_encoder):
         """Return the logits and each `present` by name."""
@@ -86,7 +88,7 @@ class _Transformer:
         rows = op("Unsqueeze", self.count(past, total), net.ints([1]))
         causal = op("LessOrEqual", self.count(net.ints(0), total), rows)
         if has_encoder:
-            x, bias = self.embed(self.count(past, total)), self.bias(net.ints([[1]]), causal)
+            x, bias = self.embed(self.count(past, total)), self.hide(causal)
         else:
             x, bias = self.embed("position_ids"), self.bias("attention_mask", causal)
         for layer in range(layers):

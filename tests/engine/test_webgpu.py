@@ -220,3 +220,16 @@ def test_a_model_that_the_provider_cannot_run_is_not_blamed_on_a_recipe(tmp_path
     monkeypatch.setattr(Session, "run", run)
     with pytest.raises(narrowcast.DeviceError, match="cannot run the original model: Too many"):
         checks.tune(*build_case(models.three_layers, tmp_path), **FP16)
+
+
+def test_a_provider_that_errs_in_fp32_is_named_as_the_cause(tmp_path, monkeypatch):
+    run = Session.run
+
+    def run_askew(session, *arguments):
+        outputs, is_gpu = run(session, *arguments), webgpu.PROVIDER in session.inner.get_providers()
+        return {name: np.roll(value, is_gpu) for name, value in outputs.items()}
+
+    monkeypatch.setattr(Session, "run", run_askew)
+    report, _ = checks.tune(*build_case(models.three_layers, tmp_path), max_trials=1, **FP16)
+    assert not report.accepted
+    assert "even in fp32 the WebGPU provider loses" in report.summary

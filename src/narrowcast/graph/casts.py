@@ -73,7 +73,7 @@ def lower_interfaces(
 
 
 def _half_at(edge: ir.Value) -> ir.DataType | None:
-    """Return the half type that a graph's input is only cast to, or that its output is cast from."""
+    """Return the half type that a graph's input is only cast to, or its output is cast from."""
     if edge.dtype != _FLOAT or edge.is_initializer():
         return None
     if edge.is_graph_input():

@@ -26,7 +26,9 @@ def benchmark(harness: Harness, original: ModelFiles, tuned: ModelFiles) -> Timi
     contenders = [runs for pair in zip(*phases, strict=True) for runs in pair]
     ms, deadline = np.empty((0, len(phases[0]), 2)), time.monotonic() + _MOST_SECONDS
     for _ in range(_MOST_SPELLS):
-        ms = np.vstack([ms, 1000 * interleave(contenders, seconds=seconds).reshape(-1, *ms.shape[1:])])
+        ms = np.vstack(
+            [ms, 1000 * interleave(contenders, seconds=seconds).reshape(-1, *ms.shape[1:])]
+        )
         timing = _summarise(ms)
         if timing.least_speedup * _SETTLED > timing.speedup or time.monotonic() > deadline:
             break

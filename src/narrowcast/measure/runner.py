@@ -74,9 +74,9 @@ class Runner:
 
     def placements(self) -> dict[str, str]:
         """Return each node's provider. In a set of models, a node is named `GRAPH:NODE`."""
-        lacks_prefix = len(self._files.paths) > 1 and not self._files.prefixed
+        is_set = len(self._files.paths) > 1
         return {
-            f"{graph}:{node}" if lacks_prefix else node: provider
+            f"{graph}:{node.removeprefix(f'{graph}:')}" if is_set else node: provider
             for graph in self._files.paths
             for node, provider in self.session(graph).placements().items()
         }

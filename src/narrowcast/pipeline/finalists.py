@@ -9,7 +9,7 @@ from narrowcast.pipeline.prepare import Prepared
 from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
 from narrowcast.results.generation import describe_generation
-from narrowcast.search.loop import Candidate
+from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.validate.holdout import HeldOutTest, count_use
 
 
@@ -18,6 +18,8 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
     harness, origin, search = prepared.harness, prepared.provenance, findings.search
     assert search is not None
     candidate = next(iter(search.passed()), None)
+    if candidate is None and harness.runtime.gpu is not None:
+        findings.obstacle = findings.obstacle or _provider_fault(trials, search)
     if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
         return
     harness.clock.enter("confirm", "checking the held-out samples")
@@ -50,6 +52,17 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
         candidate = None if test.is_spent else search.safer_than(candidate)
         if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
             return
+
+
+def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
+    """Say so if the provider misses the tolerance in fp32 already, since no plan can then pass."""
+    found = trials.trial(len(search.candidates) + 1, ()).assessment
+    if found is None or not (misses := found.losses > search.constraints.tolerances).any():
+        return None
+    return (
+        f"even in fp32 the {trials.harness.runtime.target.title} provider loses "
+        f"{found.losses[misses].max():.2g} against exact arithmetic, which is over the tolerance"
+    )
 
 
 def _meets_goal(job: Job, original: ModelFiles, trials: TrialRunner, candidate: Candidate) -> bool:

@@ -36,7 +36,7 @@ class Generative(Workload):
     @property
     @abstractmethod
     def reply(self) -> tuple[int | None, int]:
-        """Return the timed reply's lengths: its prompt, unless it is encoded, and its new tokens."""
+        """Return the timed reply's lengths: its prompt, unless encoded, and its new tokens."""
 
     @abstractmethod
     def example(self, batch: Batch, run_graph: RunGraph) -> tuple[str | None, str]:

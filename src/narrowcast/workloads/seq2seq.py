@@ -56,7 +56,9 @@ class Seq2Seq(Generative):
         if usage.spec.state:
             raise SpecError("an encoder-decoder's only state is its cache: leave out state")
         text = ValueInfo(name=TEXT, dtype="string", shape=["batch"])
-        self.interface = self.offer(self._encoder, self._encoder.inputs, outputs=[self.logits, text])
+        self.interface = self.offer(
+            self._encoder, self._encoder.inputs, outputs=[self.logits, text]
+        )
         self.links[_ENCODED] = self._encoder.outputs[0].name
         self._start, self._new_tokens = len(self.config.decoder_prompt), usage.spec.new_tokens
         if self._new_tokens != NEW_TOKENS:
