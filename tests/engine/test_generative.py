@@ -162,13 +162,14 @@ def test_a_graph_that_counts_its_own_positions_gets_its_padding_on_the_right(tmp
 
 def test_a_lowered_interface_keeps_the_graphs_fitting_each_other(tmp_path):
     folder = tiny.seq2seq_folder(tmp_path / "model", "unmerged")
-    rules = [{"op_type": "LayerNormalization", "precision": "fp32"}]
+    rules = [{"op_type": "LayerNormalization", "precisions": ["fp32"]}]
     options = {"target": "cuda", "emulate": True, "precisions": "fp16", "rules": rules}
     report, tuned = tune(folder, objective="coverage", lower_io=True, **options)
     graphs = [onnx.load(path).graph for path in tuned.glob("*.onnx")]
     types = {v.name: v.type.tensor_type.elem_type for g in graphs for v in (*g.input, *g.output)}
-    assert types["logits"] == onnx.TensorProto.FLOAT16, report.summary
-    assert types["encoder_hidden_states"] == types["last_hidden_state"]
+    assert types["past_key_values.0.decoder.key"] == onnx.TensorProto.FLOAT16, report.summary
+    # The decoder only casts this input, but the encoder's last norm makes it in fp32.
+    assert types["encoder_hidden_states"] == types["last_hidden_state"] == onnx.TensorProto.FLOAT
     for past in (name for name in types if name.startswith("past")):
         assert types[past] == types[past.replace("past_key_values", "present")]
 
