@@ -155,6 +155,7 @@ class Attempt:
         file = HashedFile.of(path)
         result = JobResult(
             accepted=report.accepted,
+            missed_limits=[limit.name for limit in report.limits if not limit.met],
             verdict=report.verdict,
             summary=report.summary,
             speedup=report.latency.speedup,

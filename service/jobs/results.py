@@ -8,13 +8,14 @@ from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy.orm import Session
 
 from narrowcast.client.resources import JobResult, LogLine
-from narrowcast.report import Plan, Report, Trial
+from narrowcast.report import Report, Trial
 from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment, send_blob
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.jobs.ops_csv import ops_as_csv
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import JobRow, LogRow, ReportRow, TrialRow
+from narrowcast.spec import Plan
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from narrowcast.spec import Spec, TargetName
+from narrowcast.spec import Plan, Spec
 from narrowcast.targets.base import Precision
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
@@ -39,7 +39,7 @@ class MetricResult(_Record):
 
     name: str
     output: str = Field(description="The output that was read; the worst one if several were")
-    tolerance: float
+    tolerance: float = Field(description="Where none binds, one that the samples bear out")
     absolute: bool
     fp32: float | None
     tuned: float | None
@@ -69,6 +69,21 @@ class Latency(_Record):
     fp32_ms: float | None = None
     tuned_ms: float | None = None
     speedup: float | None = None
+    speedup_lower: float | None = Field(None, description="One-sided 95% bound")
+    speedup_upper: float | None = Field(None, description="One-sided 95% bound")
+
+
+class LimitResult(_Record):
+    """One of the user's limits, against the delivered model."""
+
+    name: Literal["max_size", "min_speedup", "tolerance"]
+    limit: float = Field(description="Bytes, a speed-up or a loss")
+    measured: float | None = Field(description="None for a speed-up that was not measured")
+    met: bool
+    bound_by: Literal["tolerance", "max_size", "min_speedup", "recipes"] | None = Field(
+        None, description="What keeps the search from a limit that it missed, if that is known"
+    )
+    message: str = Field("", description="For a missed limit: by how much, and what would help")
 
 
 class TokenSpeed(_Record):
@@ -116,20 +131,6 @@ class OpResult(_Record):
     provider: str | None = Field(None, description="Where the node ran, on a real GPU")
 
 
-class Plan(_Record):
-    """A recipe per op, by node name. An op that is not listed stays as it is."""
-
-    format_version: Literal[1] = 1
-    target: TargetName
-    recipes: dict[str, str]
-    full_range_int8: bool = False
-    keep_fp32_weights: bool = False
-    lower_io: bool = False
-    rewrites: list[str] | None = Field(
-        None, description="The exact rewrites to apply first. Null: a search's, without fusions"
-    )
-
-
 class Trial(_Record):
     """One plan, measured whole on the steering samples. Losses are the first requirement's."""
 
@@ -151,13 +152,14 @@ class FrontierPoint(_Record):
     """A trade of accuracy against cost: either a trial, or the solver's prediction."""
 
     loss: float
-    tolerance: float = Field(description="A job with this tolerance aims at this point")
+    tolerance: float = Field(description="The least tolerance at which a search accepts this plan")
     speedup: float | None = Field(description="None when emulated, or for a trial not timed")
     size_ratio: float
     coverage: float
     measured: bool
     chosen: bool = False
     trial: int | None = None
+    plan: Plan | None = Field(None, description="As a job's `exact_plan`, it gives this model")
 
 
 class ChangedSample(_Record):
@@ -203,6 +205,7 @@ class Report(_Record):
     latency: Latency
     generation: Generation | None = Field(None, description="Of an accepted text generator")
     size: Size
+    limits: list[LimitResult] = []
     coverage: float = Field(description="Share of the arithmetic done in low precision")
     ops: list[OpResult] = Field(description="In graph order")
     ops_on_cpu: list[str] = Field([], description="On a real GPU: the nodes that fell to the CPU")
@@ -219,3 +222,8 @@ class Report(_Record):
     reused_cache: bool = False
     stage_seconds: dict[Stage, float]
     seconds: float
+
+    @property
+    def passed(self) -> bool:
+        """Return whether a model was accepted and meets every limit."""
+        return self.accepted and all(limit.met for limit in self.limits)

@@ -1,9 +1,21 @@
 """What a job asks: one definition for the library, the CLI, the API and the dashboard."""
 
+import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from narrowcast.errors import SpecError
 from narrowcast.goals import GOALS
@@ -18,6 +30,10 @@ else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
 NEW_TOKENS = 64
+TOLERANCE = 0.01
+PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io")
+"""A plan records these options of its job."""
+_FEWEST_BYTES = 1000
 
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -30,7 +46,7 @@ class MetricSpec(_Frozen):
     """One accuracy requirement."""
 
     name: str
-    tolerance: Tolerance = 0.01
+    tolerance: Tolerance = TOLERANCE
     absolute: bool = False
     output: str | None = Field(None, description="An output's name, or a slice of it: `y[..., 4:]`")
 
@@ -51,11 +67,29 @@ class Rule(_Frozen):
         return self
 
 
+class Plan(BaseModel):
+    """A recipe per op, by node name. An op that is not listed stays as it is."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: Literal[1] = 1
+    target: TargetName
+    recipes: dict[str, str]
+    full_range_int8: bool = False
+    keep_fp32_weights: bool = False
+    lower_io: bool = False
+    rewrites: list[str] | None = Field(
+        None, description="The exact rewrites to apply first. Null: a search's, without fusions"
+    )
+
+
 class Spec(_Frozen):
     """The options of a job."""
 
     metric: str | None = Field(None, description="Chosen from the outputs and labels if omitted")
-    tolerance: Tolerance = 0.01
+    tolerance: Tolerance | None = Field(
+        TOLERANCE, description="Under the objective `accuracy` there is none unless it is given"
+    )
     absolute: bool = Field(False, description="The tolerance is not relative to the fp32 score")
     output: str | None = Field(None, description="The output, or slice of one, that `metric` reads")
     metrics: tuple[MetricSpec, ...] = Field((), description="Further requirements; all must hold")
@@ -88,6 +122,19 @@ class Spec(_Frozen):
         exclude_if=lambda pairs: not pairs,
         description="Each output that is fed back, with its input; a list of `OUT=IN`; or `none`",
     )
+    max_size: int | float | None = Field(
+        None,
+        exclude_if=lambda size: size is None,
+        description="Bytes, a size such as `30MB`, or a share of the original up to 1",
+    )
+    min_speedup: float | None = Field(
+        None, gt=0, allow_inf_nan=False, exclude_if=lambda ratio: ratio is None
+    )
+    exact_plan: Plan | None = Field(
+        None,
+        exclude_if=lambda plan: plan is None,
+        description="Deliver this plan with its verdict, whatever it loses; only rules change it",
+    )
 
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
     max_trials: int | None = Field(None, ge=1, le=10_000)
@@ -102,6 +149,17 @@ class Spec(_Frozen):
     emulate: bool = Field(False, description="Emulate a GPU target even where there is a GPU")
     require_device: bool = Field(False, description="Never emulate a GPU target")
     preprocessing: Preprocessing = Preprocessing()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_goal(cls, given: Any) -> Any:
+        goal = GOALS.get(str(given.get("objective"))) if isinstance(given, dict) else None
+        return {"tolerance": None} | given if goal and goal.needs_limits else given
+
+    @field_validator("max_size", mode="before", json_schema_input_type=str | float | None)
+    @classmethod
+    def _read_size(cls, value: object) -> object:
+        return None if value is None else _parse_size(str(value).strip())
 
     @field_validator("precisions", mode="before")
     @classmethod
@@ -135,12 +193,49 @@ class Spec(_Frozen):
                 )
         if self.emulate and self.require_device:
             raise ValueError("emulate and require_device contradict each other: give one")
+        for name in PLAN_OPTIONS if self.exact_plan else ():
+            if (planned := getattr(self.exact_plan, name)) != getattr(self, name):
+                raise ValueError(f"exact_plan was made with {name} {planned!r}: give the same")
         return self
+
+    @model_validator(mode="after")
+    def _has_fitting_limits(self) -> Self:
+        if self.min_speedup is not None and self.emulate:
+            raise ValueError("min_speedup needs a measured latency, which emulate rules out")
+        if not GOALS[self.objective].needs_limits:
+            if self.tolerance is None:
+                raise ValueError(f'objective "{self.objective}" needs a tolerance')
+        elif self.max_size is None and self.min_speedup is None:
+            raise ValueError(
+                f'objective "{self.objective}" finds the least loss within a limit: '
+                "give max_size or min_speedup"
+            )
+        return self
+
+    def most_bytes(self, original: int) -> float:
+        """Return the limit on the size of the result, which is infinite if there is none."""
+        if self.max_size is None:
+            return math.inf
+        return self.max_size if self.max_size > 1 else math.floor(self.max_size * original)
 
     @property
     def allowed_precisions(self) -> frozenset[Precision]:
         chosen = TARGETS[self.target].precisions if self.precisions is None else self.precisions
         return frozenset({"fp32", *chosen})
+
+
+def _parse_size(text: str) -> int | float:
+    with suppress(ValueError):
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 < share <= 1:
+            return share
+    with suppress(ValueError):
+        # Pydantic would read "30 Mbit", and the start of "1,5MB".
+        is_plain = re.fullmatch(r"[\d.]+ ?([kmgt]i?b?|b)?", text, re.IGNORECASE)
+        spelled = re.sub(r"(?i)([kmgt]i?)$", r"\1b", text)
+        if is_plain and (size := TypeAdapter(ByteSize).validate_python(spelled)) >= _FEWEST_BYTES:
+            return int(size)
+    raise ValueError("give a size such as 30MB, or a share of the original such as 0.25")
 
 
 def parse_spec(options: Mapping[str, Any]) -> Spec:

@@ -31,3 +31,14 @@ def shape_text(shape: Sequence[int | str | None] | None) -> str:
 def excerpt(text: str, width: int = 60) -> str:
     line = " ".join(text.split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def bytes_text(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def share_text(share: float) -> str:
+    return "over 1,000%" if share > 10 else f"{share:.{0 if share >= 0.1 else 1}%}"

@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from narrowcast.measure.calibration import calibrate
+from narrowcast.measure.kernels import find_departures
+from narrowcast.measure.placement import KernelCheck
+from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.shapes import trace_shapes
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
-from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.results.deliver import deliver
 from narrowcast.search.options import usable_recipes
 from narrowcast.spec import Spec
@@ -30,6 +33,13 @@ class Bench:
 
     def uniform(self, name):
         return [c for choices in self.choices.values() for c in choices if c.recipe.name == name]
+
+    def has_kernel(self, choice):
+        return KernelCheck(self.harness, self.context, self.traces).why_missing(choice) is None
+
+    def departures(self, choices):
+        drafts = write_drafts(lower_models(choices, self.context), self.context.network)
+        return find_departures(self.harness, drafts, self.context.ops, choices)
 
     def write(self, choices):
         delivery = deliver(self.context, choices, self.job.work_dir, lower_io=False, links={})

@@ -1,6 +1,7 @@
 """Judges a tuned model with ONNX's own tools, and none of the product's."""
 
 import warnings
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -115,6 +116,33 @@ def half_share(path):
 
 def op_types(path):
     return [node.op_type for node, _ in typed_nodes(path)]
+
+
+def optimized(path):
+    """The nodes of the graph that ONNX Runtime makes with default options, bodies included."""
+
+    def visit(graph):
+        for node in graph.node:
+            yield node
+            for body in (each.g for each in node.attribute if each.HasField("g")):
+                yield from visit(body)
+
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return list(visit(onnx.load(options.optimized_model_filepath).graph))
+
+
+def integer_kernels(path):
+    """How many ops of each type ONNX Runtime computes on quantized values."""
+    products = {"QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"}
+    kernels = [node.op_type for node in optimized(path)]
+    return Counter(
+        "MatMul" if kernel in products else kernel.removeprefix("QLinear")
+        for kernel in kernels
+        if kernel in products or kernel.startswith("QLinear")
+    )
 
 
 def size(path):

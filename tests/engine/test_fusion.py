@@ -11,7 +11,7 @@ import narrowcast
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import attention, fuse
 from narrowcast.graph.save import save_final
-from narrowcast.pipeline import finalists
+from narrowcast.measure import trials
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
@@ -116,8 +116,8 @@ def test_a_model_that_gains_from_fusion_alone_is_delivered(tmp_path, monkeypatch
     def twice_as_fast(*arguments):
         return benchmark(*arguments)._replace(speedup=2, least_speedup=2)
 
-    benchmark = finalists.benchmark
-    monkeypatch.setattr(finalists, "benchmark", twice_as_fast)
+    benchmark = trials.benchmark
+    monkeypatch.setattr(trials, "benchmark", twice_as_fast)
     folder = llamas.exported_folder(tmp_path / "model", Style())
     report, tuned = tune(
         folder, objective="latency", rules=[{"pattern": "*", "precisions": ["fp32"]}]

@@ -1,6 +1,7 @@
 """Any plan on any graph gives a valid model that still computes about the same."""
 
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,10 +17,20 @@ SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "16")))
 def random_plan(bench, rng, precisions):
     plan = []
     for choices in bench.choices.values():
-        usable = [choice for choice in choices if choice.recipe.precision in precisions]
+        usable = [c for c in choices if c.recipe.precision in precisions and bench.has_kernel(c)]
         if usable and rng.random() < 0.8:
             plan.append(usable[rng.integers(len(usable))])
     return plan
+
+
+def assert_runs_as_planned(tuned, plan):
+    op_types = [choice.op.node.op_type for choice in plan if not choice.recipe.only_stores]
+    planned, found = (
+        Counter(each.replace("Gemm", "MatMul") for each in op_types),
+        checks.integer_kernels(tuned),
+    )
+    assert found <= planned
+    assert [found["Conv"], found["MatMul"]] == [planned["Conv"], planned["MatMul"]]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -28,9 +39,11 @@ def test_cpu_plans(seed, tmp_path):
     rng = np.random.default_rng(seed)
     with open_bench(model, data) as bench:
         for precisions, limit in [((), 1e-5), *[(("int8", "fp16"), 0.12)] * 2, (("int4",), 0.5)]:
-            tuned = bench.write(random_plan(bench, rng, precisions))
+            tuned = bench.write(plan := random_plan(bench, rng, precisions))
             checks.assert_valid_with_same_interface(model, tuned)
             assert checks.distance(model, tuned, data) < limit
+            assert_runs_as_planned(tuned, plan)
+            assert bench.departures(plan) == {}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -9,7 +9,7 @@ from narrowcast.graph import save
 from narrowcast.measure import calibration, clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.recipes.dynamic import Dynamic
-from narrowcast.search.loop import Timing
+from narrowcast.search.evaluator import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
 from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
@@ -48,9 +48,9 @@ def test_a_job_with_the_default_goal_delivers_a_faster_model(tmp_path):
     assert report.latency.tuned_ms in [trial.latency_ms for trial in report.trials]
 
 
-@pytest.mark.parametrize("timing", [Timing(1.0, 1.01, 1.005), Timing(1.0, 1.5, 0.9)])
+@pytest.mark.parametrize("timing", [Timing(1, 1.01, 1.005, 1.02), Timing(1, 1.5, 0.9, 2)])
 def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_path, monkeypatch):
-    monkeypatch.setattr("narrowcast.pipeline.finalists.benchmark", lambda *_: timing)
+    monkeypatch.setattr("narrowcast.measure.trials.benchmark", lambda *_: timing)
     report = narrowcast.tune(*build_case(models.wide_layers, tmp_path), metric="cosine").report
     assert not report.accepted
     assert "measurably faster" in report.summary

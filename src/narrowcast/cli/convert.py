@@ -20,8 +20,7 @@ from narrowcast.cli.options import (
 )
 from narrowcast.cli.tables import list_written
 from narrowcast.errors import SpecError
-from narrowcast.report import Plan
-from narrowcast.spec import describe_faults
+from narrowcast.spec import Plan, describe_faults
 from narrowcast.streams import stdout_to_stderr
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
 from narrowcast.report import Generation, MetricResult, Report
-from narrowcast.wording import EMULATED, SOFTWARE
+from narrowcast.wording import EMULATED, SOFTWARE, bytes_text
 
 
 def print_summary(report: Report) -> None:
@@ -28,13 +28,20 @@ def _rows(report: Report) -> Iterator[list[str]]:
         yield ["latency", "-", "-", EMULATED if report.emulated else SOFTWARE]
     elif latency.speedup is not None:
         times = [f"{_number(ms, 3)} ms" for ms in (latency.fp32_ms, latency.tuned_ms)]
+        bounds = latency.speedup_lower, latency.speedup_upper
+        interval = "" if None in bounds else " ({:.2f} to {:.2f})".format(*bounds)
         yield [
             "latency" if report.generation is None else "a reply",
             *times,
-            f"{latency.speedup:.2f}× the speed at batch {report.spec.batch_size}",
+            f"{latency.speedup:.2f}× the speed{interval} at batch {report.spec.batch_size}",
         ]
     yield from _token_rows(report.generation)
-    yield ["size", _bytes(size.fp32_bytes), _bytes(size.tuned_bytes), f"{size.ratio:.2f}× the size"]
+    yield [
+        "size",
+        bytes_text(size.fp32_bytes),
+        bytes_text(size.tuned_bytes),
+        f"{size.ratio:.2f}× the size",
+    ]
 
 
 def _token_rows(generation: Generation | None) -> Iterator[list[str]]:
@@ -84,10 +91,3 @@ def _number(value: float | None, digits: int) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
-
-
-def _bytes(count: int) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"

@@ -49,7 +49,10 @@ def tune(
     home: Home = None,
     as_json: AsJson = False,
     min_speedup: Annotated[
-        float | None, _option("X", "Exit with 3 unless the measured speed-up reaches X.")
+        float | None, _option("X", "A limit: the least measured speed-up.")
+    ] = None,
+    max_size: Annotated[
+        str | None, _option("SIZE", "A limit: such as 30MB, or a share of the original, as 0.25.")
     ] = None,
     metric: Annotated[str | None, _option("NAME", "[default: chosen from the outputs]")] = None,
     tolerance: Annotated[float | None, _option("T", "The loss allowed. [default: 0.01]")] = None,
@@ -134,10 +137,10 @@ def tune(
     std: Annotated[str | None, _option("R,G,B", "Images: divides after that.")] = None,
     bgr: Annotated[bool | None, _switch("--bgr", "Images: the model wants blue first.")] = None,
 ) -> None:
-    """Find the fastest or smallest model within an accuracy tolerance.
+    """Find the fastest, smallest or most accurate model within a tolerance and other limits.
 
     Exits with 0 for an accepted model, 2 for bad input, and 3 when no lowering both meets the
-    tolerance and gains enough. With 3 the model and the report are still written.
+    tolerance and gains enough, or a limit is missed. With 3 the model and report are still written.
     """
     from narrowcast.cli.spec_file import build_spec
     from narrowcast.cli.tune_run import Remote, Request, run_tune
@@ -155,6 +158,5 @@ def tune(
         remote=Remote(server, device, priority),
         home=resolve_home(home),
         as_json=as_json,
-        min_speedup=min_speedup,
     )
     raise typer.Exit(run_tune(request))

@@ -1,7 +1,6 @@
 """Runs the job of `narrowcast tune`, here or on a server, and writes its results."""
 
 import json
-import math
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -42,7 +41,6 @@ class Request:
     remote: Remote
     home: Path
     as_json: bool
-    min_speedup: float | None
 
 
 @dataclass(frozen=True)
@@ -63,27 +61,27 @@ def run_tune(request: Request) -> int:
             run = _run_here if request.remote.url is None else _run_on_server
             done = run(request, sources, destination, show)
     files = [*done.files, *_write_evidence(request, done.report)]
-    shortfall = _shortfall(done.report, request.min_speedup)
-    passed = done.report.accepted and shortfall is None
+    passed = done.report.passed
     if request.as_json:
         answer = {"passed": passed, "files": list(map(str, files)), "job_id": done.job_id}
         print(json.dumps(answer | {"report": done.report.model_dump(mode="json")}))
     else:
         print_summary(done.report)
         print(f"Wrote {list_written(files, destination)}")
-    if shortfall is not None:
-        print(shortfall, file=sys.stderr)
+    for limit in done.report.limits:
+        if not limit.met:
+            print(_as_flags(limit.message), file=sys.stderr)
     return 0 if passed else EXIT_NO_GAIN
 
 
+def _as_flags(message: str) -> str:
+    return message.replace("min_speedup", "--min-speedup").replace("max_size", "--max-size")
+
+
 def _check_flags(request: Request) -> None:
-    remote, least = request.remote, request.min_speedup
+    remote = request.remote
     if remote.url is None and (remote.device, remote.priority) != (None, None):
         raise SpecError("--device and --priority choose among a server's workers: add --server")
-    if least is not None and not 0 < least < math.inf:
-        raise SpecError(f"--min-speedup is {least:g}: give a ratio above 0, such as 1.3")
-    if least is not None and request.spec.emulate:
-        raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
     if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
         raise SpecError(f"--output names one of the model's outputs: to write {output}, use -o")
 
@@ -165,13 +163,3 @@ def _render(report: Report, path: Path) -> str:
     from narrowcast.service.dashboard.standalone import render_report
 
     return render_report(report)
-
-
-def _shortfall(report: Report, least: float | None) -> str | None:
-    if least is None:
-        return None
-    if (speedup := report.latency.speedup) is None:
-        return f"Latency was not measured, so --min-speedup {least:g} is not met."
-    if speedup < least:
-        return f"The speed-up of {speedup:.3f}× is below --min-speedup {least:g}."
-    return None

@@ -83,6 +83,7 @@ class JobResult(_Resource):
     """The headline of a report."""
 
     accepted: bool
+    missed_limits: list[str] = Field([], description="The limits that the model does not meet")
     verdict: Verdict | None
     summary: str
     speedup: float | None = Field(description="Null under emulation and on a software adapter")

@@ -30,9 +30,9 @@ class Editor:
         self._place: Callable[[ir.Node], None] = model.graph.append
         self._stem = self._role = ""
 
-    def move_before(self, node: ir.Node) -> None:
-        """Insert later nodes before `node`, and name them after it."""
-        self._place, self._stem = node.prepend, name_of(node)
+    def move_before(self, node: ir.Node, *, stem: str = "") -> None:
+        """Insert later nodes before `node`, and name them after it or after `stem`."""
+        self._place, self._stem = node.prepend, stem or name_of(node)
 
     def add(
         self,

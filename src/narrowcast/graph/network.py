@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.normalise import normalise, settle, share_names
 from narrowcast.graph.types import infer_types
-from narrowcast.graph.walk import name_of, opset_of
+from narrowcast.graph.walk import all_values, name_of, opset_of
 from narrowcast.graph.weights import WeightFile
 
 logger = logging.getLogger("narrowcast")
@@ -24,9 +24,12 @@ class Network:
         """Normalise `models` in place, and keep their weights in `folder`."""
         self.weights = WeightFile(folder)
         self.models = dict(models)
+        typed = [v for model in self.models.values() for v in all_values(model) if v.type]
+        typed = [value for value in typed if not value.is_initializer()]
         for model in self.models.values():
             normalise(model, self.weights, overridden=overridden)
         self.original_names = share_names(self.models) if len(self.models) > 1 else {}
+        self._annotated = frozenset(map(name_of, typed))
         self._raised: dict[tuple[str, int], ir.Model | None] = {}
 
     def nodes(self) -> Iterator[tuple[str, ir.Node]]:
@@ -37,6 +40,13 @@ class Network:
 
     def original_name(self, named: ir.Node | ir.Value) -> str:
         return self.original_names.get(name_of(named), name_of(named))
+
+    def drop_inferred(self, model: ir.Model) -> None:
+        """Keep only the types and shapes that the user's file had. The runtime infers the rest."""
+        for value in all_values(model):
+            is_edge = value.is_graph_input() or value.is_graph_output()
+            if not is_edge and value.name not in self._annotated:
+                value.type = value.shape = value.doc_string = None
 
     def at_opset(self, member: str, opset: int) -> ir.Model | None:
         """Return the member at `opset` or later, or None if ONNX cannot convert it."""

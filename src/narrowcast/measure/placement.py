@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.errors import DeviceError
 from narrowcast.graph.network import Network
+from narrowcast.graph.walk import is_op
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import isolate, signature
 from narrowcast.measure.runner import write_drafts
@@ -58,6 +59,8 @@ class KernelCheck:
 
     def why_missing(self, choice: Choice) -> str | None:
         runtime, op = self.harness.runtime, choice.op
+        if "int8" in choice.offer.forms.values() and is_op(op.node, *runtime.target.int8.lacks):
+            return f"the provider has no integer {op.node.op_type}"
         if runtime.gpu is None or (runtime.target.compiles_graph and class_of(op.node) != "low"):
             return None
         try:

@@ -11,7 +11,7 @@ from narrowcast.measure.scoring import SampleScores, Scores
 from narrowcast.metrics.base import TINY
 from narrowcast.metrics.bounds import estimate
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.search.loop import Assessment
+from narrowcast.search.evaluator import Assessment
 from narrowcast.spec import Spec
 
 _LEVEL, _Z = 0.95, 1.645

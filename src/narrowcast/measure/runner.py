@@ -95,11 +95,15 @@ class Runner:
         return f"{graph}:" if self._files.prefixed else ""
 
 
-def write_drafts(models: Mapping[str, ir.Model], network: Network) -> ModelFiles:
-    """Write the graphs alone. They point into the network's file of weights."""
+def write_drafts(
+    models: Mapping[str, ir.Model], network: Network, *, as_delivered: bool = False
+) -> ModelFiles:
+    """Write the graphs alone, pointing into the file of weights. `as_delivered` changes them."""
     paths, size, folder = {}, 0, network.weights.folder
     for name, model in models.items():
         with tempfile.NamedTemporaryFile(suffix=".onnx", dir=folder, delete=False) as file:
             paths[name] = Path(file.name)
+        if as_delivered:
+            network.drop_inferred(model)
         size += save_draft(model, paths[name])
     return ModelFiles(paths, size, prefixed=len(network.models) > 1)

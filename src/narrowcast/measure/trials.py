@@ -1,12 +1,14 @@
 """Build a plan's model and measure it whole, on the provider that will run it."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.group_probes import GroupProber
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.probe_samples import ProbeBatch
@@ -18,7 +20,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models, recipe_names
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.threads import parallel_map
-from narrowcast.search.loop import Assessment, Breakage, Measurement
+from narrowcast.search.evaluator import Assessment, Breakage, Measurement, Timing
 from narrowcast.spec import Spec
 
 
@@ -34,9 +36,11 @@ class TrialRunner:
     harness: Harness
     context: Context
     spec: Spec
+    original: ModelFiles
     scorer: Scorer
     calibrated: Collection[int]
     _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict)
+    _timings: dict[frozenset[Choice], Timing] = field(default_factory=dict)
     _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
 
     def build(self, choices: Sequence[Choice]) -> ModelFiles:
@@ -45,7 +49,8 @@ class TrialRunner:
         if (plan := frozenset(choices)) not in self._built:
             for _ in parallel_map(lambda c: c.recipe.prepare(c.op, context), choices):
                 self.harness.clock.check()
-            files = real = write_drafts(lower_models(choices, context), context.network)
+            models = lower_models(choices, context)
+            files = real = write_drafts(models, context.network, as_delivered=True)
             if context.emulated:
                 files = write_drafts(lower_models(choices, context, emulate=True), context.network)
             self._built[plan] = ModelFiles(files.paths, real.size, files.prefixed)
@@ -68,6 +73,16 @@ class TrialRunner:
             losses, risks, drifts = np.array(arrays)
             return Measurement(size, Assessment(losses, risks, drifts, worst_samples))
         return Measurement(self.build(choices).size, breakage=breakage)
+
+    def size(self, choices: Sequence[Choice]) -> int:
+        return self.build(choices).size
+
+    def timing(self, choices: Sequence[Choice]) -> Timing | None:
+        if self.harness.runtime.is_timed and (plan := frozenset(choices)) not in self._timings:
+            with suppress(*RUNTIME_FAULTS):  # its trial will find the cause
+                files, gate = self.build(choices), self.spec.min_speedup
+                self._timings[plan] = benchmark(self.harness, self.original, files, gate)
+        return self._timings.get(frozenset(choices))
 
     def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
         split, context = self.harness.split, self.context

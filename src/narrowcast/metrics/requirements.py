@@ -15,7 +15,7 @@ from narrowcast.metrics.classes import IGNORED_LABEL
 from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.ranks import Auc
 from narrowcast.metrics.selection import Selection, parse_selection
-from narrowcast.spec import MetricSpec, Spec
+from narrowcast.spec import TOLERANCE, MetricSpec, Spec
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Requirement:
     output: str | None = None
     """As the user wrote it."""
     model: ModelInfo | None = field(default=None, compare=False, repr=False)
+    binds: bool = True
+    """If this is False, any loss is accepted, and the tolerance only sets the scale of drifts."""
+    is_given: bool = True
+    """This is False if the job has no tolerance, so that the default stands in."""
 
     def pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch
@@ -92,7 +96,12 @@ def resolve_requirements(
             notes.append(f"The data has no labels, so {metric.name} compares with fp32's output.")
         _check(metric, model, options.output, has_labels)
         absolute = options.absolute or metric.always_absolute
-        requirements.append(Requirement(metric, options.tolerance, absolute, options.output, model))
+        is_given = options.tolerance is not None
+        tolerance = TOLERANCE if options.tolerance is None else options.tolerance
+        binds = is_given and spec.exact_plan is None
+        requirements.append(
+            Requirement(metric, tolerance, absolute, options.output, model, binds, is_given)
+        )
     return requirements, notes
 
 
@@ -104,8 +113,7 @@ def needs_labels(spec: Spec) -> bool:
 
 def _lists_all_metrics(spec: Spec) -> bool:
     """Whether `metrics` stands alone: nothing was said about a main metric."""
-    fields = ("tolerance", "absolute", "output")
-    untouched = all(getattr(spec, name) == Spec.model_fields[name].default for name in fields)
+    untouched = spec.tolerance in (TOLERANCE, None) and not spec.absolute and spec.output is None
     return bool(spec.metrics) and untouched
 
 

@@ -1,14 +1,14 @@
 """Finish tuning: time the best plan, and then check it on the held-out samples."""
 
-from narrowcast.goals import GOALS
-from narrowcast.measure.benchmark import benchmark
-from narrowcast.measure.runner import ModelFiles
+from narrowcast.goals.base import LEAST_GAIN
+from narrowcast.measure.kernels import find_departures
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
 from narrowcast.results.generation import describe_generation
+from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.validate.holdout import HeldOutTest, count_use
 
@@ -20,7 +20,7 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
     candidate = next(iter(search.passed()), None)
     if candidate is None and harness.runtime.gpu is not None:
         findings.obstacle = findings.obstacle or _provider_fault(trials, search)
-    if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
+    if candidate is None or not _is_a_gain(job, trials, search, candidate):
         return
     harness.clock.enter("confirm", "checking the held-out samples")
     test = HeldOutTest(harness, prepared.original, job.spec.confidence)
@@ -47,17 +47,21 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
             findings.generation = describe_generation(
                 harness, prepared.original, runner, candidate.timing
             )
+            del runner
+            findings.departures = find_departures(
+                harness, trials.build(choices), trials.context.ops, choices
+            )
             return
         del runner
         candidate = None if test.is_spent else search.safer_than(candidate)
-        if candidate is None or not _meets_goal(job, prepared.original, trials, candidate):
+        if candidate is None or not _is_a_gain(job, trials, search, candidate):
             return
 
 
 def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
     """Say so if the provider misses the tolerance in fp32 already, since no plan can then pass."""
     found = trials.trial(len(search.candidates) + 1, ()).assessment
-    if found is None or not (misses := found.losses > search.constraints.tolerances).any():
+    if found is None or not (misses := search.constraints.exceeded(found.losses)).any():
         return None
     return (
         f"even in fp32 the {trials.harness.runtime.target.title} provider loses "
@@ -65,18 +69,22 @@ def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
     )
 
 
-def _meets_goal(job: Job, original: ModelFiles, trials: TrialRunner, candidate: Candidate) -> bool:
-    harness, choices, speedup = trials.harness, candidate.solution.choices, None
-    if harness.runtime.is_timed:
-        harness.clock.advance(1, "timing the finalist")
-        timing = benchmark(harness, original, trials.build(choices))
+def _is_a_gain(job: Job, trials: TrialRunner, search: PlanSearch, candidate: Candidate) -> bool:
+    """Time a plan, and return whether it is worth more to the user than the original."""
+    choices, speedup, original = candidate.solution.choices, None, trials.original.size
+    trials.harness.clock.advance(1, "timing the finalist")
+    if (timing := trials.timing(choices)) is not None:
         latency = {"latency_ms": timing.fp32_ms / timing.speedup}
         candidate.timing, candidate.trial = timing, candidate.trial.model_copy(update=latency)
         job.on_trial(candidate.trial)
         # A gain that could be noise counts as none.
         speedup = timing.speedup if timing.least_speedup > 1 else min(timing.speedup, 1)
-    return GOALS[job.spec.objective].is_met(
+    shortfall = search.limits.shortfall(Footprint(candidate.size, speedup))
+    is_nearer = shortfall < search.limits.shortfall(Footprint(original, 1)) / LEAST_GAIN
+    if is_nearer or job.spec.exact_plan is not None:
+        return True
+    return not (search.goal.needs_limits and shortfall) and search.goal.is_met(
         speedup=speedup,
-        size_ratio=candidate.size / original.size,
+        size_ratio=candidate.size / original,
         computes_low=any(choice.recipe.computes_low for choice in choices),
     )

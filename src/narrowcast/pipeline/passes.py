@@ -46,7 +46,7 @@ def apply_passes(
     counts: Counter[str] = Counter()
     for model in network.models.values() if planned else ():
         editor = Editor(model)
-        for name in filter(planned.__contains__, offered):
+        for name in [name for name in PASSES if name in planned]:
             counts[name] += PASSES[name](editor, network.weights)
         editor.finish()
     return dict(+counts)

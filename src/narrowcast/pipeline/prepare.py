@@ -31,13 +31,12 @@ from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
-from narrowcast.report import Plan
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
 from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.runtime.threads import CORES_PER_TASK
-from narrowcast.spec import Spec
+from narrowcast.spec import Plan, Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
 

@@ -1,9 +1,11 @@
 """Tune a model, in the steps of docs/method.md."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 
 from narrowcast.goals import GOALS
-from narrowcast.graph.passes.fusion import WIDENED
+from narrowcast.goals.base import LEAST_GAIN, Resource
 from narrowcast.measure.calibration import calibrate, calibration_samples
 from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
@@ -22,17 +24,20 @@ from narrowcast.results.deliver import deliver_original
 from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
 from narrowcast.search.budget import Constraints
-from narrowcast.search.loop import DEFAULT_TRIALS, PlanSearch
+from narrowcast.search.limits import Limits
+from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
 from narrowcast.search.options import check_pins, list_choices, usable_recipes
+from narrowcast.search.plans import mark_planned, read_plan
 from narrowcast.search.program import build_problem
 from narrowcast.search.pruning import prune
 from narrowcast.search.solver import Solver
+from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
 from narrowcast.validate.holdout import cannot_confirm
 
 
 def run_tune(job: Job) -> Outcome:
-    with prepare(job) as prepared:
+    with prepare(job, job.spec.exact_plan) as prepared:
         harness, original, findings = prepared.harness, prepared.original, Findings(prepared.notes)
         trials = None
         try:
@@ -60,7 +65,7 @@ def run_tune(job: Job) -> Outcome:
 def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:
     """Measure all that the solver needs. Return None if there is nothing to search for."""
     spec, harness, context = job.spec, prepared.harness, prepared.context
-    goal, clock, split = GOALS[spec.objective], harness.clock, harness.split
+    clock, split = harness.clock, harness.split
 
     clock.enter("observe", "running the original model")
     steering = [group.steering for group in split.groups]
@@ -84,12 +89,17 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
     findings.ops = ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
     findings.warnings += [*warnings, *check_pins(ops, context)]
+    planned = None
+    if spec.exact_plan is not None:
+        planned = mark_planned(ops, read_plan(spec.exact_plan, context), context)
 
     clock.enter("price", "timing each kind of op")
-    prune(ops, goal, latencies, clock.reporter("timing each kind of op"))
-    is_fused = not prepared.provenance.rewrites.keys().isdisjoint(context.target.fusions)
-    fp32_gains = is_fused and goal.is_for_speed and harness.runtime.is_timed
-    if not fp32_gains and not any(each.choices for each in ops):
+    aim, calibrated = _aim(spec, prepared), calibration_samples(split, traces, context.ops)
+    wanted = {aim.goal.minimises, *aim.limits.resources} - {"errors"}
+    prune(ops, wanted, latencies, clock.reporter("timing each kind of op"))
+    trials = TrialRunner(harness, context, spec, prepared.original, scorer, [*chain(*calibrated)])
+    aim = replace(aim, fp32_may_do=_fp32_may_do(prepared, trials, wanted))
+    if not aim.fp32_may_do and not any(each.choices for each in ops):
         return None
 
     clock.enter("probe", "measuring each op's sensitivity")
@@ -98,13 +108,30 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     sensitivities = measure_sensitivities(harness, context, ops, operations, budgets)
 
     clock.enter("solve", "choosing a recipe for each op")
-    constraints = Constraints.of(harness.requirements, len(split.buckets))
-    fp32_size = prepared.original.size * (2 if WIDENED in prepared.provenance.rewrites else 1)
-    problem = build_problem(context, ops, goal, latencies, sensitivities, fp32_size)
-    calibrated = [index for own in calibration_samples(split, traces, context.ops) for index in own]
-    trials = TrialRunner(harness, context, spec, scorer, calibrated)
-    solver, max_trials = Solver(problem), spec.max_trials or DEFAULT_TRIALS
+    solver = Solver(build_problem(context, ops, latencies, sensitivities, trials.size(())))
     findings.search = PlanSearch(
-        solver, constraints, budgets, trials, max_trials, job.on_trial, fp32_gains=fp32_gains
+        solver, replace(aim, planned=planned), budgets, trials, job.on_trial
     )
     return trials
+
+
+def _aim(spec: Spec, prepared: Prepared) -> Aim:
+    harness = prepared.harness
+    return Aim(
+        GOALS[spec.objective],
+        Constraints.of(harness.requirements, len(harness.split.buckets)),
+        Limits(spec.most_bytes(prepared.original.size), spec.min_speedup or 0),
+        spec.max_trials or DEFAULT_TRIALS,
+    )
+
+
+def _fp32_may_do(prepared: Prepared, trials: TrialRunner, wanted: Collection[Resource]) -> bool:
+    """Return whether the model may be worth delivering with its exact rewrites alone."""
+    spec, fusions = trials.spec, trials.context.target.fusions
+    is_fused = not prepared.provenance.rewrites.keys().isdisjoint(fusions)
+    return (
+        GOALS[spec.objective].needs_limits
+        or spec.exact_plan is not None
+        or ("seconds" in wanted and is_fused and trials.harness.runtime.is_timed)
+        or ("size" in wanted and trials.size(()) * LEAST_GAIN < prepared.original.size)
+    )

@@ -14,6 +14,8 @@ Form = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 Rounding = tuple[str, Form]
 """A rounding pairs a tensor's name with the 8-bit form that it is rounded to."""
 NEEDS_CALIBRATION = "it needs calibration data"
+UNCHANGED = "unchanged"
+"""Reports give this in place of the recipe of an op that stays as it is."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
 from narrowcast.recipes import smoothing
@@ -25,7 +24,7 @@ from narrowcast.recipes.maths.activations import (
 from narrowcast.recipes.maths.inputs import InputStats
 from narrowcast.recipes.maths.rounding import expected_error
 from narrowcast.recipes.ops import Op, Product
-from narrowcast.recipes.products import corrected_bias, finish_product
+from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
 
 _OPSET = 11
 
@@ -104,9 +103,9 @@ class Dynamic(Recipe):
         late_bias = None if bias is None else editor.constant(bias, "bias")
         operands = [x.integers, weight, x.scale, editor.constant(scales.numpy() * gain), x.zero]
         if x.row_scales is None and late_bias is not None:
-            result = core = _multiply(editor, *operands, None, late_bias)
+            result = core = multiply_integers(editor, *operands, None, late_bias)
         else:
-            result = core = _multiply(editor, *operands)
+            result = core = multiply_integers(editor, *operands)
             if x.row_scales is not None:
                 result = editor.add("Mul", result, x.row_scales)
             if late_bias is not None:
@@ -162,10 +161,6 @@ class Dynamic(Recipe):
 
 def _extra_columns(product: Product) -> int:
     return 32 if product.weight.shape[1] <= 512 else 64
-
-
-def _multiply(editor: Editor, *operands: ir.Value | None) -> ir.Value:
-    return editor.add("MatMulIntegerToFloat", *operands, domain=CONTRIB, dtype=ir.DataType.FLOAT)
 
 
 def _whole(editor: Editor, source: ir.Value) -> _Quantized:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from narrowcast.graph.casts import guard_layer_norms, merge_casts
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.emulation import emulate_halves
+from narrowcast.graph.formulas import restore_formulas
 from narrowcast.graph.network import ir_version_for
 from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
@@ -51,5 +52,7 @@ def lower_models(
         elif editor.halved:
             editor.finish()
             guard_layer_norms(editor)
+        editor.finish()
+        restore_formulas(editor)
         models[member] = editor.finish()
     return models

@@ -21,7 +21,7 @@ from narrowcast.recipes.maths.activations import output_error
 from narrowcast.recipes.maths.ranges import FP8_MAX, Levels, fp8_levels, int8_levels
 from narrowcast.recipes.maths.rounding import expected_error
 from narrowcast.recipes.ops import FLOAT, Op, Weight, weight_at
-from narrowcast.recipes.products import corrected_bias
+from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
 
 _ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Resize")
@@ -59,7 +59,7 @@ class Static(Recipe):
         weights = {}
         if weight := _weight(op):
             size = weight.tensor.size + 5 * weight.shape[0] * weight.shape[2]
-            weights[weight.name] = Encoding(self._key(op, weight), size)
+            weights[weight.name] = Encoding(self._key(op, weight, context), size)
         form: Form = self._form
         wanted, given = ({name_of(value): form for value in side} for side in (reads, writes))
         # ONNX Runtime pools integers fast only in the layout that its integer convolutions use.
@@ -114,10 +114,20 @@ class Static(Recipe):
         node, product = editor.nodes[op.name], op.product
         stored, scales, shift = self._encode(op, weight, context)
         editor.move_before(node)
-        narrow = editor.once(self._key(op, weight), lambda: editor.constant(stored, self._form))
-        axis = _axis_as_read(op, weight)
-        node.replace_input_with(1, _dequantize(editor, narrow, read(scales), axis))
+        narrow = editor.once(
+            self._key(op, weight, context), lambda: editor.constant(stored, self._form)
+        )
         bias = None if product is None else corrected_bias(product, shift)
+        if op.linear and context.target.int8.integer_regions:
+            # Between DQs, ONNX Runtime would fuse a product and its bias into a Gemm in fp32.
+            rows, scale, zero = inputs_of(node)[0].producer().inputs  # type: ignore[union-attr]
+            steps = editor.constant(read(scales) * np.float32(op.linear.gain))
+            addends = [] if bias is None else [None, editor.constant(bias, "bias")]
+            result = multiply_integers(editor, rows, narrow, scale, steps, zero, *addends)
+            finish_product(op, editor, result, result)
+            return
+        axis = _axis_as_read(op, weight, context)
+        node.replace_input_with(1, _dequantize(editor, narrow, read(scales), axis))
         if product is None or bias is None:
             return
         holder, index = node, 2
@@ -126,10 +136,10 @@ class Static(Recipe):
             index = holder.inputs.index(other_input(holder, node.outputs[0]))
         elif node.op_type == "Gemm":
             node.attributes.pop("beta", None)
-        if context.target.int8.integer_regions and holder is node and product.gain == 1:
-            steps = read(scales) * np.float32(levels_of(product.source, "int8", context).scale)
-            counts = np.rint(bias / np.maximum(steps, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
-            addend = _dequantize(editor, editor.constant(counts.astype(np.int32)), steps, 0)
+        if context.target.int8.integer_regions:
+            units = read(scales) * np.float32(levels_of(product.source, "int8", context).scale)
+            counts = np.rint(bias / np.maximum(units, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
+            addend = _dequantize(editor, editor.constant(counts.astype(np.int32)), units, 0)
         else:
             addend = editor.constant(bias, "bias")
         holder.replace_input_with(index, addend)
@@ -148,8 +158,8 @@ class Static(Recipe):
             return _data_inputs(op.node), [op.result]
         return [], []
 
-    def _key(self, op: Op, weight: Weight) -> str:
-        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight)}"
+    def _key(self, op: Op, weight: Weight, context: Context) -> str:
+        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight, context)}"
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
@@ -163,11 +173,11 @@ class Static(Recipe):
                 rounded = context.round(weight, context.int8_grid, calibrator, least_scale=least)
                 narrow, scales, shift = rounded.integers, rounded.scales, rounded.shift
             stored = weight.stored(narrow)
-            if _axis_as_read(op, weight) != weight.output_axis:
+            if _axis_as_read(op, weight, context) != weight.output_axis:
                 stored = np.ascontiguousarray(stored.T)
             return [stored, scales.ravel(), shift]
 
-        return context.store(self._key(op, weight), make)
+        return context.store(self._key(op, weight, context), make)
 
 
 def rounded_at(tensor: str, context: Context) -> str:
@@ -191,17 +201,12 @@ def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.
     value, levels = editor.values[tensor], levels_of(tensor, form, context)
 
     def make() -> ir.Value:
-        producer = value.producer()
-        # ONNX Runtime would quantize a product between a DQ and a Q, and move a Q before a pool.
-        fed_rounded = producer is not None and any(
-            is_op(given.producer(), "DequantizeLinear") for given in inputs_of(producer)
-        )
-        at_risk = is_op(producer, "MaxPool") or (fed_rounded and is_op(producer, "Conv", "Gemm"))
-        # Before an fp8 Q, its CPU provider also drops a Relu and fails on a Clip.
-        guarded = (
-            at_risk if context.target.int8.integer_regions else form == "fp8" and _is_clamped(value)
-        )
-        return _round_trip(editor, levels, editor.add("Sum", value) if guarded else value)
+        # ONNX Runtime quantizes whatever it finds between a DQ and a Q, looking past clamps and
+        # reshapes. Its CPU provider also drops a Relu before an fp8 Q, and fails on a Clip there.
+        # A Sum of one input ends its search.
+        has_regions = context.target.int8.integer_regions
+        is_guarded = value.producer() if has_regions else form == "fp8" and _is_clamped(value)
+        return _round_trip(editor, levels, editor.add("Sum", value) if is_guarded else value)
 
     return editor.derive(value, form, make)
 
@@ -238,8 +243,10 @@ def _weight(op: Op) -> Weight | None:
     return weight_at(op.node, 1) if plain and (bias is None or constant_of(bias)) else None
 
 
-def _axis_as_read(op: Op, weight: Weight) -> int:
+def _axis_as_read(op: Op, weight: Weight, context: Context) -> int:
     """Return the weight's output axis as the op reads it, after any Transpose of a tied weight."""
+    if op.linear and context.target.int8.integer_regions:
+        return 1
     direct = constant_of(op.node.inputs[1]) is not None
     return weight.output_axis if direct else 1 - weight.output_axis
 

@@ -43,6 +43,7 @@ def deliver(
     for name, model in models.items():
         if lower_io:
             drop_unused(model)
+        context.network.drop_inferred(model)
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
     return _delivery(root, paths, written, lowered)

@@ -8,10 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.contrib import is_described
+from narrowcast.graph.formulas import stored_form
+from narrowcast.graph.quantized import precision_of, quantized_as
 from narrowcast.graph.types import tensor_type
-from narrowcast.graph.walk import name_of
+from narrowcast.graph.walk import is_op, name_of
 from narrowcast.metrics.base import Array
+from narrowcast.recipes.base import UNCHANGED
 from narrowcast.recipes.context import Context
+from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.report import OpResult
 from narrowcast.results.findings import Findings
@@ -19,19 +23,14 @@ from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.search.options import OpChoices
 from narrowcast.search.solver import Cost, Option, Solution
 from narrowcast.targets.base import Precision
-
-UNCHANGED = "unchanged"
-_OWN_PRECISIONS: dict[ir.DataType | None, Precision] = {
-    ir.DataType.FLOAT16: "fp16",
-    ir.DataType.BFLOAT16: "bf16",
-}
+from narrowcast.wording import share_text
 
 
-def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
+def explain_ops(findings: Findings, context: Context, *, is_planned: bool) -> list[OpResult]:
     """Report each float op's recipe and reason. Without a winning plan, all are unchanged."""
     explainer = None
     if findings.search is not None and findings.winner is not None:
-        explainer = _Explainer(findings.search, findings.winner)
+        explainer = _Explainer(findings.search, findings.winner, is_planned)
     results = []
     for listed in findings.ops or [OpChoices(op, reason=findings.obstacle) for op in context.ops]:
         op, dtype = listed.op, _float_type(listed.op)
@@ -40,7 +39,7 @@ def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
         result = OpResult(
             name=op.name,
             op_type=op.node.op_type,
-            precision=_OWN_PRECISIONS.get(dtype, "fp32"),
+            precision=_own_precision(op, dtype),
             recipe=UNCHANGED,
             reason=_without_choice(listed, dtype, context.target.name),
             precisions=sorted(listed.offered),
@@ -48,6 +47,9 @@ def explain_ops(findings: Findings, context: Context) -> list[OpResult]:
         )
         if explainer is not None and listed.choices:
             result = result.model_copy(update=explainer.describe(listed))
+        if (found := findings.departures.get(op.name)) is not None:
+            reason = f"the plan has it in {result.precision}, but ONNX Runtime runs it in {found}"
+            result = result.model_copy(update={"precision": found, "reason": reason})
         results.append(result)
     return results
 
@@ -56,13 +58,23 @@ def _float_type(op: Op) -> ir.DataType | None:
     """Return the op's float type, or None if it only handles integers, booleans or text."""
     types = [tensor_type(value) for value in (*op.node.inputs, *op.node.outputs) if value]
     floats = [dtype for dtype in types if dtype is not None and dtype.is_floating_point()]
-    if FLOAT in floats or (not floats and (op.product or None in types)):
+    if FLOAT in floats or quantized_as(op.node) or (not floats and (op.product or None in types)):
         return FLOAT
     return next(iter(floats), None)
 
 
+def _own_precision(op: Op, dtype: ir.DataType) -> Precision:
+    """Return the precision that an op came with: that of its arithmetic, or else of its weight."""
+    stored = [tensor for each in op.constants.values() for tensor in stored_form(each)]
+    weight = max(stored, key=lambda tensor: tensor.size, default=None)
+    is_unpacked = weight is not None and all(weight is not each for each in op.constants.values())
+    return quantized_as(op.node) or precision_of(weight.dtype if weight and is_unpacked else dtype)
+
+
 def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
     node = listed.op.node
+    if (precision := quantized_as(node)) is not None:
+        return f"it came already quantized to {precision}"
     if dtype != FLOAT:
         return f"the model already has it in {dtype.name.lower()}"
     if listed.rule is not None and listed.rule.precisions == {"fp32"}:
@@ -73,12 +85,23 @@ def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
         return listed.reason
     if node.domain and not is_described(node):
         return f"operators of the domain {node.domain} are left alone"
+    if class_of(node) == "low" and not listed.op.constants and listed.offered == {"fp32"}:
+        return "it has no weight: all of its inputs are computed as the model runs"
+    if is_op(node, "MatMul", "Gemm") and not listed.op.product and listed.offered == {"fp32"}:
+        return "its weight is too small, or is not a matrix on the right of the product"
+    if len(listed.offered) > 1:
+        offered = ", ".join(sorted(listed.offered - {"fp32"}))
+        return f"it can take only {offered}, which the job rules out"
     return f'no allowed recipe applies to this {node.op_type} on target "{target}"'
 
 
 class _Explainer:
-    def __init__(self, search: PlanSearch, winner: Candidate) -> None:
+    def __init__(self, search: PlanSearch, winner: Candidate, is_planned: bool) -> None:
         self._solver, self._banned, self._budgets = search.solver, search.banned, search.budgets
+        # Where the loss is the goal, ops are lowered for the sake of a limit.
+        goal, self._is_planned = search.goal, is_planned
+        self._resource = search.limits.resources[0] if goal.needs_limits else goal.minimises
+        self._superlative = "the cheapest" if goal.needs_limits else goal.superlative
         self._solution = solution = winner.solution
         self._is_timed = winner.timing is not None
         self._before = self._shares(self._solver.fp32)
@@ -102,6 +125,8 @@ class _Explainer:
         }
 
     def _why_fp32(self, listed: OpChoices) -> str:
+        if self._is_planned:
+            return "the given plan leaves it as it is"
         for choice in listed.choices:
             if (cause := self._banned.get(choice)) is not None:
                 return f"with {choice.recipe.name}, {cause}"
@@ -109,19 +134,31 @@ class _Explainer:
         useful = [o for o in options[1:] if self._value(o) < self._value(options[0])]
         least = min((self._error(option) for option in useful), default=0.0)
         if least > 0.005:
-            return f"its safest useful recipe would take {_percent(least)} of the error budget"
+            return f"its safest useful recipe would take {share_text(least)} of the error budget"
         return "lowering it would save too little to pay for its conversions and its error"
 
     def _why_lowered(self, listed: OpChoices, option: Option) -> str:
         if listed.pinned and listed.rule is not None:
             return f"{listed.rule.rule} asks for it"
+        if (
+            self._is_planned
+            and option.choice is not None
+            and option.choice.recipe is listed.planned
+        ):
+            return "the given plan asks for it"
         options = self._solver.problem.options[listed.op]
         best = min(options, key=self._value)
         if best.choice is None and self._value(best) < self._value(option):
             return "it follows its neighbours, which saves conversions"
+        if (
+            self._value(options[0]) <= self._value(option)
+            and option.choice
+            and option.choice.offer.weights
+        ):
+            return "it saves bytes, and is within the error budget"
         if best.choice is None or self._value(best) >= 0.99 * self._value(option):
-            return f"{self._solver.problem.goal.superlative} recipe, and within the error budget"
-        share = _percent(self._error(best))
+            return f"{self._superlative} recipe, and within the error budget"
+        share = share_text(self._error(best))
         return f"{best.choice.recipe.name} is cheaper, but would take {share} of the error budget"
 
     def _own(self, option: Option) -> Cost:
@@ -132,8 +169,7 @@ class _Explainer:
         return [self._own(option), *(self._solver.problem.needs[need] for need in needs)]
 
     def _value(self, option: Option) -> float:
-        resource = self._solver.problem.goal.minimises
-        return float(sum(getattr(cost, resource) for cost in self._costs(option)))
+        return float(sum(getattr(cost, self._resource) for cost in self._costs(option)))
 
     def _error(self, option: Option) -> float:
         return sum(self._of_budget(cost.errors, np.max) for cost in self._costs(option))
@@ -162,7 +198,3 @@ class _Explainer:
 
 def _is_form(need: Hashable) -> bool:
     return isinstance(need, tuple) and need[0] in ("form", "made narrow")
-
-
-def _percent(share: float) -> str:
-    return "over 1,000%" if share > 10 else f"{share:.{0 if share >= 0.1 else 1}%}"

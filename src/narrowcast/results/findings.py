@@ -7,7 +7,7 @@ from narrowcast.report import Generation
 from narrowcast.results.deliver import Delivery
 from narrowcast.search.loop import Candidate, PlanSearch
 from narrowcast.search.options import OpChoices
-from narrowcast.targets.base import CPU_PROVIDER
+from narrowcast.targets.base import CPU_PROVIDER, Precision
 from narrowcast.validate.holdout import Evidence
 
 
@@ -29,6 +29,8 @@ class Findings:
     held_out_jobs: int = 0
     providers: dict[str, str] = field(default_factory=dict)
     """On a real GPU, this says where each node ran."""
+    departures: dict[str, Precision] = field(default_factory=dict)
+    """The runtime gives these ops another precision than the plan does."""
 
     @property
     def ops_on_cpu(self) -> list[str]:

@@ -1,47 +1,65 @@
-"""Trace accuracy against cost, through the trials and the solver's predictions around them."""
+"""Trace accuracy against cost, through the trials and the solver's plans around them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from narrowcast.recipes.lowering import Choice
 from narrowcast.report import FrontierPoint
+from narrowcast.search.limits import Forecast
 from narrowcast.search.loop import Candidate, PlanSearch
-from narrowcast.search.solver import Cost
+from narrowcast.search.solver import Solution
+from narrowcast.spec import Plan
 
 _SWEEP = np.geomspace(1 / 64, 16, 11)
 """The frontier is predicted at these multiples of the tolerance."""
 
 
-def trace_frontier(search: PlanSearch, winner: Candidate | None) -> list[FrontierPoint]:
+def forecast_from(search: PlanSearch, anchor: Candidate | None) -> Forecast:
+    if anchor is None:
+        return search.forecast
+    return search.forecast.after(anchor.solution.cost, anchor.size, anchor.timing)
+
+
+def trace_frontier(
+    search: PlanSearch,
+    winner: Candidate | None,
+    fp32_bytes: int,
+    plan_of: Callable[[Sequence[Choice]], Plan],
+) -> list[FrontierPoint]:
     """Return the trials and predicted points, scaled to match the chosen plan's measurements."""
     measured = [candidate for candidate in search.candidates if candidate.assessment is not None]
     anchor = winner or next(iter(measured[::-1]), None)
     if anchor is None or anchor.assessment is None:
         return []
-    solver, constraints, budgets = search.solver, search.constraints, search.budgets
-    fp32, known = solver.fp32.cost, anchor.solution.cost
+    solver, constraints, forecast = search.solver, search.constraints, forecast_from(search, anchor)
     place = constraints.worst_bucket(anchor.assessment.risks)
-    tolerance, power = constraints.tolerances[place], constraints.powers[place]
+    known, power = anchor.solution.cost.errors[place], constraints.powers[place]
     risk, loss = anchor.assessment.risks[place], anchor.assessment.losses[place]
     loss = loss if loss > risk / 4 else risk / 2  # a count's luck says little about other plans
 
-    def predicted(cost: Cost) -> FrontierPoint:
-        growth = (cost.errors[place] / max(known.errors[place], 1e-300)) ** power
-        speedup = None
-        if anchor.timing and anchor.timing.speedup > 1 and known.seconds < fp32.seconds:
-            saved = (1 - 1 / anchor.timing.speedup) * (fp32.seconds - cost.seconds)
-            speedup = 1 / max(1 - saved / (fp32.seconds - known.seconds), 0.05)
+    def predicted(solution: Solution) -> FrontierPoint:
+        growth = (solution.cost.errors[place] / known) ** power
+        size, speedup = forecast.footprint(solution.cost)
         return FrontierPoint(
             loss=loss * growth,
             tolerance=risk * growth,
-            speedup=speedup,
-            size_ratio=(anchor.size + cost.size - known.size) / solver.problem.model_bytes,
-            coverage=solver.coverage(cost),
+            speedup=speedup if anchor.timing else None,
+            size_ratio=size / fp32_bytes,
+            coverage=solver.coverage(solution.cost),
             measured=False,
+            plan=plan_of(solution.choices),
         )
 
     points: list[FrontierPoint] = []
-    for multiple in _SWEEP if tolerance and known.errors[place] else []:
-        point = predicted(solver.relax(budgets * multiple ** (1 / constraints.powers)))
-        if np.isfinite(point.loss) and (not points or point.loss > 1.1 * points[-1].loss):
+    for solution in _sweep(search) if constraints.tolerances[place] and known else []:
+        point, is_tried = (
+            predicted(solution),
+            any(c.solution.picks == solution.picks for c in measured),
+        )
+        is_apart = not points or point.loss > 1.1 * points[-1].loss
+        if solution.choices and np.isfinite(point.loss) and is_apart and not is_tried:
             points.append(point)
     for candidate in measured:
         trial = candidate.trial
@@ -51,11 +69,23 @@ def trace_frontier(search: PlanSearch, winner: Candidate | None) -> list[Frontie
                     loss=trial.loss,
                     tolerance=trial.loss_upper,
                     speedup=candidate.timing.speedup if candidate.timing else None,
-                    size_ratio=candidate.size / solver.problem.model_bytes,
+                    size_ratio=candidate.size / fp32_bytes,
                     coverage=solver.coverage(candidate.solution.cost),
                     measured=True,
                     chosen=candidate is winner,
                     trial=trial.number,
+                    plan=plan_of(candidate.solution.choices),
                 )
             )
     return sorted(points, key=lambda point: point.loss)
+
+
+def _sweep(search: PlanSearch) -> list[Solution]:
+    """Solve for looser and tighter tolerances. Where the loss was the goal, its limit gives way."""
+    demands = replace(search.demands(search.budgets), binds=True)
+    if search.goal.needs_limits:
+        first, *others = search.limits.resources
+        caps = {resource: demands.caps[resource] for resource in others}
+        demands = replace(demands, goal=search.goal.towards(first), caps=caps)
+    scaled = (demands.budgets * times ** (1 / search.constraints.powers) for times in _SWEEP)
+    return [search.solver.solve(replace(demands, budgets=each), roughly=True) for each in scaled]

@@ -5,7 +5,7 @@ from itertools import islice
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, Runner
 from narrowcast.report import GeneratedText, Generation, TokenSpeed
-from narrowcast.search.loop import Timing
+from narrowcast.search.evaluator import Timing
 from narrowcast.workloads.generative import Generative
 
 _TEXTS = 3

@@ -1,17 +1,19 @@
 """Put a job's findings into its report."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from narrowcast.goals import GOALS
 from narrowcast.measure.harness import Harness
 from narrowcast.recipes.context import Context
-from narrowcast.recipes.lowering import recipe_names
-from narrowcast.report import Environment, HoldoutUse, Latency, Plan, Report, Size
+from narrowcast.recipes.lowering import Choice, recipe_names
+from narrowcast.report import Environment, HoldoutUse, Latency, Report, Size
 from narrowcast.results.explain import explain_ops
 from narrowcast.results.findings import Findings
 from narrowcast.results.frontier import trace_frontier
+from narrowcast.results.limits import review_limits
 from narrowcast.results.summary import list_notes, list_warnings, summarise
-from narrowcast.spec import Spec
+from narrowcast.spec import PLAN_OPTIONS, Plan, Spec
 from narrowcast.validate.verdicts import DEFAULT_CONFIDENCE
 
 
@@ -34,12 +36,23 @@ def build_report(
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
     if winner is not None and (timing := winner.timing) is not None:
         latency = Latency(
-            fp32_ms=timing.fp32_ms, tuned_ms=winner.trial.latency_ms, speedup=timing.speedup
+            fp32_ms=timing.fp32_ms,
+            tuned_ms=winner.trial.latency_ms,
+            speedup=timing.speedup,
+            speedup_lower=timing.least_speedup,
+            speedup_upper=timing.most_speedup,
         )
+    limits = list(review_limits(findings, spec, size, harness.requirements))
+    summary = summarise(findings, GOALS[spec.objective], runtime, size.ratio)
+
+    def plan_of(choices: Sequence[Choice], rewrites: Iterable[str] = origin.rewrites) -> Plan:
+        options = spec.model_dump(include={*PLAN_OPTIONS})
+        return Plan(recipes=recipe_names(choices), rewrites=list(rewrites), **options)
+
     return Report(
         accepted=winner is not None,
         verdict=None if winner is None else evidence.verdict,
-        summary=summarise(findings, GOALS[spec.objective], runtime, size.ratio),
+        summary=" ".join([summary, *(limit.message for limit in limits if not limit.met)]),
         warnings=list(list_warnings(findings, runtime, spec)),
         notes=list(list_notes(findings, harness.split, lower_io=spec.lower_io)),
         emulated=runtime.emulated,
@@ -49,20 +62,14 @@ def build_report(
         latency=latency,
         generation=findings.generation,
         size=size,
+        limits=limits,
         coverage=findings.coverage,
-        ops=explain_ops(findings, context),
+        ops=explain_ops(findings, context, is_planned=spec.exact_plan is not None),
         ops_on_cpu=findings.ops_on_cpu,
         rewrites=rewrites,
-        plan=Plan(
-            target=spec.target,
-            recipes={} if winner is None else recipe_names(winner.solution.choices),
-            full_range_int8=spec.full_range_int8,
-            keep_fp32_weights=spec.keep_fp32_weights,
-            lower_io=spec.lower_io,
-            rewrites=list(rewrites),
-        ),
+        plan=plan_of(() if winner is None else winner.solution.choices, rewrites),
         trials=[] if search is None else [each.trial for each in search.candidates],
-        frontier=[] if search is None else trace_frontier(search, winner),
+        frontier=[] if search is None else trace_frontier(search, winner, size.fp32_bytes, plan_of),
         changed_samples=evidence.changed,
         holdout=HoldoutUse(
             steering_samples=sum(len(group.steering) for group in groups),

@@ -6,8 +6,11 @@ from narrowcast.data.split import Split
 from narrowcast.goals.base import Goal
 from narrowcast.results.findings import Findings
 from narrowcast.runtime.sessions import Runtime
+from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
 from narrowcast.wording import EMULATED, SOFTWARE, quoted
+
+_BUSY = 0.15
 
 
 def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: float) -> str:
@@ -66,6 +69,14 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
         )
     if findings.winner is None:
         return
+    for precision in sorted(set(findings.departures.values())):
+        names = quoted(name for name, own in findings.departures.items() if own == precision)
+        yield (
+            f"ONNX Runtime runs {names} in {precision}, against the plan. The loss and the speed "
+            "were measured that way."
+        )
+    if (timing := findings.winner.timing) is not None:
+        yield from _timing_warnings(timing, spec.min_speedup)
     if findings.obstacle is not None:
         yield f"This is the best plan so far: {findings.obstacle}."
     if findings.evidence.verdict == "inconclusive":
@@ -75,6 +86,19 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
         )
     if findings.evidence.verdict == "unverified":
         yield "No data was given, so nothing is known about the accuracy on real inputs."
+
+
+def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:
+    interval = f"between {timing.least_speedup:.2f}× and {timing.most_speedup:.2f}×"
+    if timing.waiting > _BUSY:
+        yield (
+            f"Other work had the processor for {timing.waiting:.0%} of the timing, so the times "
+            f"are too long, and the speed-up ({interval}) is unsure. Time it on an idle machine."
+        )
+    elif not timing.is_settled:
+        yield f"The timing stayed noisy: the speed-up is {interval}. Time it on an idle machine."
+    elif gate is not None and timing.least_speedup < gate < timing.most_speedup:
+        yield f"The speed-up is {interval}, so min_speedup {gate:g} is too close to call."
 
 
 def _why_unchanged(findings: Findings, goal: Goal, runtime: Runtime) -> str:

@@ -109,9 +109,9 @@ class Runtime:
             options.add_session_config_entry("session.disable_prepacking", "1")
         return self._open(path, options, self.target.reference_providers)
 
-    def for_accuracy(self, path: Path) -> Session:
+    def for_accuracy(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open with the deployment's arithmetic, to run several batches side by side."""
-        return self._open(path, self._task_options(None), self.target.providers)
+        return self._open(path, self._task_options(profile), self.target.providers)
 
     def for_timing(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open as deployed. With `profile`, work that ops could share stays in its own nodes."""

@@ -32,10 +32,11 @@ def interleave(
     return np.array(rounds)
 
 
-def median_floor(ratios: NDArray[np.float64]) -> float:
-    """Return a one-sided 95% lower bound on the median, from the order statistics."""
-    rank = math.floor((len(ratios) - 1.645 * math.sqrt(len(ratios))) / 2)
-    return float(np.sort(ratios)[max(rank, 0)])
+def median_bounds(ratios: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the one-sided 95% bounds on the median, from the order statistics."""
+    rank = max(math.floor((len(ratios) - 1.645 * math.sqrt(len(ratios))) / 2), 0)
+    low, high = np.sort(ratios)[[rank, -1 - rank]]
+    return float(low), float(high)
 
 
 def _weighted_time(runs: Sequence[tuple[float, Run]]) -> float:

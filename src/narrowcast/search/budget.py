@@ -23,12 +23,16 @@ class Constraints:
     powers: Array
     """The loss grows as the drift to this power."""
     buckets: int
+    binds: Array | bool = True
 
     @classmethod
     def of(cls, requirements: Sequence[Requirement], buckets: int) -> "Constraints":
-        pairs = [(each.tolerance, each.metric.drift_power) for each in requirements]
-        tolerances, powers = np.repeat(pairs, buckets, axis=0).T
-        return cls(tolerances, powers, buckets)
+        rows = [(each.tolerance, each.metric.drift_power, each.binds) for each in requirements]
+        tolerances, powers, binds = np.repeat(rows, buckets, axis=0).T
+        return cls(tolerances, powers, buckets, binds > 0)
+
+    def exceeded(self, risks: Array) -> Array:
+        return np.asarray((risks > self.tolerances) & self.binds)
 
     def worst_bucket(self, risks: Array) -> int:
         """Return the index of the bucket in which the main requirement's risk is greatest."""
@@ -48,6 +52,6 @@ def correct_budgets(
         room = np.maximum(constraints.tolerances / np.where(is_telling, risks, 1), _LEAST_ROOM)
         budgets = np.where(is_telling, _AIM * errors * room ** (1 / constraints.powers), budgets)
         # One lucky pass must not lead back to a plan as bold as one that has failed.
-        failed = is_telling & (risks > constraints.tolerances)
+        failed = is_telling & constraints.exceeded(risks)
         ceiling = np.where(failed, np.minimum(ceiling, _AIM * errors), ceiling)
     return np.asarray(np.minimum(budgets, ceiling).clip(min=LEAST_BUDGET))

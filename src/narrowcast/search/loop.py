@@ -3,65 +3,42 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from narrowcast.goals.base import Goal
 from narrowcast.metrics.base import Array
+from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.ops import Op
 from narrowcast.report import Trial, finite
 from narrowcast.search.attribution import attribute
 from narrowcast.search.budget import LEAST_BUDGET, Constraints, correct_budgets
-from narrowcast.search.solver import Solution, Solver
+from narrowcast.search.evaluator import Assessment, Breakage, Evaluator, Measurement, Timing
+from narrowcast.search.limits import Footprint, Forecast, Limits
+from narrowcast.search.solver import Demands, Solution, Solver
 
 logger = logging.getLogger("narrowcast")
 DEFAULT_TRIALS = 10
 _SURPRISE = 2.0
 """A trial that overruns its predicted drift this many times more than others has misjudged ops."""
+_MOST_CORRECTIONS = 4
+_NEARER = 0.01
+"""A plan that still misses a limit must come this much nearer to it to be worth a trial."""
 
 
-class Assessment(NamedTuple):
-    """An assessment holds a trial's results per constraint. The risks decide if it passes."""
-
-    losses: Array
-    risks: Array
-    drifts: Array
-    worst_samples: list[list[int]]
-    """These are the few samples that drifted most, for each constraint."""
-
-
-class Breakage(NamedTuple):
-    cause: str
-    samples: Sequence[int]
-
-
-class Measurement(NamedTuple):
-    """A plan either has an assessment or has broken the model."""
-
-    size: int
-    assessment: Assessment | None = None
-    breakage: Breakage | None = None
-
-
-class Timing(NamedTuple):
-    fp32_ms: float
-    speedup: float
-    least_speedup: float
-    """This is a one-sided 95% lower bound on the speedup."""
-    phases_ms: Sequence[Sequence[float]] = ()
-    """These are the times of the workload's phases: fp32's, and then the candidate's."""
-
-
-class Evaluator(Protocol):
-    def trial(self, number: int, choices: Sequence[Choice]) -> Measurement: ...
-
-    def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
-        """Return the drifts on a few samples, which are infinite if the model breaks."""
-
-    def is_late(self) -> bool:
-        """Return whether the job's timeout is near."""
+@dataclass(frozen=True)
+class Aim:
+    goal: Goal
+    constraints: Constraints
+    limits: Limits
+    max_trials: int
+    fp32_may_do: bool = False
+    """The model may be worth delivering with nothing lowered, as after fusions."""
+    planned: Mapping[Op, Recipe | None] | None = None
+    """With these, the only trial gives the ops their recipes. The goal decides for other ops."""
 
 
 @dataclass
@@ -79,18 +56,17 @@ class PlanSearch:
     def __init__(
         self,
         solver: Solver,
-        constraints: Constraints,
+        aim: Aim,
         first_budgets: Array,
         evaluator: Evaluator,
-        max_trials: int,
         on_trial: Callable[[Trial], None],
-        *,
-        fp32_gains: bool = False,
     ) -> None:
-        """With `fp32_gains`, the model is already faster than the user's, as after fusions."""
-        self._fp32_gains = fp32_gains
-        self.solver, self.constraints, self._first_budgets = solver, constraints, first_budgets
-        self._evaluator, self._max_trials, self._on_trial = evaluator, max_trials, on_trial
+        self.solver, self.goal, self.constraints = solver, aim.goal, aim.constraints
+        self.limits = aim.limits.apart_from(aim.goal.minimises)
+        self._aim, self._first_budgets = aim, first_budgets
+        self._evaluator, self._on_trial = evaluator, on_trial
+        self.forecast = Forecast.of_fp32(solver.fp32.cost, solver.problem.model_bytes)
+        self._footprints: dict[frozenset[Choice], Footprint] = {}
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
 
@@ -99,31 +75,49 @@ class PlanSearch:
         trials = [(c.solution.cost.errors, c.risks) for c in self.candidates if c.risks is not None]
         return correct_budgets(self._first_budgets, trials, self.constraints)
 
+    def demands(self, budgets: Array) -> Demands:
+        caps = self.limits.caps(self.forecast)
+        return Demands(self.goal, budgets, self.constraints.binds, caps, self.banned)
+
     def passed(self) -> list[Candidate]:
-        """Return the candidates that passed their trial, with the best prediction first."""
+        """Return the candidates that passed their trial: nearest the limits, and then cheapest."""
         passing = [candidate for candidate in self.candidates if candidate.trial.passed]
-        return sorted(passing, key=lambda candidate: self.solver.value(candidate.solution.cost))
+        return sorted(passing, key=lambda candidate: self._rank(candidate.solution))
 
     def run(self) -> None:
-        while left := self._max_trials - len(self.candidates):
+        if self._aim.planned is not None:
+            self._follow(self._aim.planned)
+            return
+        while left := self._aim.max_trials - len(self.candidates):
             best = next((candidate.solution for candidate in self.passed()), None)
             # A first plan often just fails, which would leave a short job with nothing.
             last_chance = best is None and (left == 1 or self._evaluator.is_late())
-            solution = self.solver.solve(self.budgets * (0.5 if last_chance else 1), self.banned)
+            solution = self._propose(self.budgets * (0.5 if last_chance else 1))
             if not self._is_worth_trying(solution, best or self.solver.fp32):
                 break
             self._try(solution)
         if not self.passed():
             self._try_fp32()
 
+    def _follow(self, recipes: Mapping[Op, Recipe | None]) -> None:
+        fixed = {
+            op: option
+            for op, recipe in recipes.items()
+            for option in self.solver.problem.options[op]
+            if (option.choice and option.choice.recipe) is recipe
+        }
+        self._try(self.solver.solve(Demands(self.goal, self.budgets, fixed=fixed)))
+
     def safer_than(self, rejected: Candidate) -> Candidate | None:
         """Find a passing plan with at most half the drift, without a look at held-out samples.
 
         A plan that just passes its trial often just fails there, and the job would end empty.
         """
+        if self._aim.planned is not None:
+            return None
         solution = rejected.solution
-        while len(self.candidates) < self._max_trials:
-            solution = self.solver.solve(solution.cost.errors / 2 + LEAST_BUDGET, self.banned)
+        while len(self.candidates) < self._aim.max_trials:
+            solution = self._propose(solution.cost.errors / 2 + LEAST_BUDGET)
             if not self._is_worth_trying(solution, self.solver.fp32):
                 break
             if (candidate := self._try(solution)).trial.passed:
@@ -132,6 +126,37 @@ class PlanSearch:
         safer = (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < half)
         return next(safer, None) or self._try_fp32()
 
+    def _propose(self, budgets: Array) -> Solution:
+        """Solve, and correct the plan by its real size and speed, which cost less than a trial."""
+        best = solution = self.solver.solve(self.demands(budgets))
+        for _ in range(_MOST_CORRECTIONS if self.limits.resources else 0):
+            self._weigh(solution)
+            best = min(best, solution, key=self._rank)
+            solution = self.solver.solve(self.demands(budgets))
+            if not self._is_better(solution, best):
+                break
+        return best
+
+    def _weigh(self, solution: Solution) -> None:
+        size = self._evaluator.size(solution.choices)
+        timing = self._evaluator.timing(solution.choices) if self.limits.speedup else None
+        self.forecast = self.forecast.after(solution.cost, size, timing)
+        self._footprints[frozenset(solution.choices)] = Footprint(size, timing and timing.speedup)
+
+    def _rank(self, solution: Solution) -> tuple[float, float]:
+        """Return by how much a plan misses the limits, and then what the goal minimises."""
+        cost = solution.cost
+        footprint = self._footprints.get(frozenset(solution.choices), self.forecast.footprint(cost))
+        errors = float(np.mean(cost.errors / self._first_budgets))
+        amounts = vars(cost) | {"size": footprint.size, "errors": errors}
+        return self.limits.shortfall(footprint), amounts[self.goal.minimises]
+
+    def _is_better(self, solution: Solution, best: Solution) -> bool:
+        (short, value), (best_short, best_value) = self._rank(solution), self._rank(best)
+        if short < best_short and (not short or best_short - short > _NEARER):
+            return True
+        return short <= best_short and value < (1 - self.goal.worth_a_trial) * best_value
+
     @property
     def _allows_fp32(self) -> bool:
         return all(own[0].allowed for own in self.solver.problem.options.values())
@@ -139,19 +164,17 @@ class PlanSearch:
     def _try_fp32(self) -> Candidate | None:
         """Try the plan that lowers nothing, once, if it may be of use."""
         is_new = all(candidate.solution.choices for candidate in self.candidates)
-        if not (self._fp32_gains and self._allows_fp32 and is_new):
+        if not (self._aim.fp32_may_do and self._allows_fp32 and is_new):
             return None
         candidate = self._try(self.solver.fp32)
         return candidate if candidate.trial.passed else None
 
     def _is_worth_trying(self, solution: Solution, best: Solution) -> bool:
-        problem, value = self.solver.problem, self.solver.value
         if any(candidate.solution.picks == solution.picks for candidate in self.candidates):
             return False
         if best is self.solver.fp32 and not self._allows_fp32:
             return True  # a rule forbids fp32, so any plan is a step forward
-        enough = (1 - problem.goal.worth_a_trial) * value(best.cost)
-        return bool(solution.choices) and value(solution.cost) < enough
+        return bool(solution.choices) and self._is_better(solution, best)
 
     def _try(self, solution: Solution) -> Candidate:
         number, started = len(self.candidates) + 1, time.monotonic()
@@ -189,7 +212,7 @@ class PlanSearch:
         *earlier, overrun = (a.drifts / (s.cost.errors + LEAST_BUDGET) for s, a in measured)
         solution, found = measured[-1]
         surprise = overrun / (np.min(earlier, axis=0).clip(min=1) if earlier else 1)
-        place = int(np.argmax(surprise * (found.risks > self.constraints.tolerances)))
+        place = int(np.argmax(surprise * self.constraints.exceeded(found.risks)))
         if not surprise[place] > _SURPRISE:
             return
 
@@ -229,7 +252,7 @@ class PlanSearch:
             ),
             loss=None if found is None else finite(found.losses[worst]),
             loss_upper=None if found is None else finite(found.risks[worst]),
-            passed=found is not None and bool(np.all(found.risks <= constraints.tolerances)),
+            passed=found is not None and not constraints.exceeded(found.risks).any(),
             size_bytes=measured.size,
             precisions=dict(precisions),
             seconds=seconds,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from narrowcast.errors import SpecError
+from narrowcast.graph.quantized import quantized_as
 from narrowcast.graph.walk import name_of
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
@@ -30,6 +31,8 @@ class OpChoices:
     """This says why a recipe is missing from the choices."""
     rule: Restriction | None = None
     offered: set[Precision] = field(default_factory=lambda: {"fp32"})
+    planned: Recipe | None = None
+    """The job's exact plan gives the op this recipe."""
 
     @property
     def pinned(self) -> bool:
@@ -117,6 +120,9 @@ def _choices_for(
     names_tail = tail is not None and tail.by_name and tail.precisions == {"fp32"}
     found = OpChoices(op, rule=own or (tail if names_tail else None))
     allowed = spec.allowed_precisions if found.rule is None else found.rule.precisions
+    if (precision := quantized_as(op.node)) is not None:
+        found.reason, found.offered = f"it came already quantized to {precision}", {precision}
+        return found
     for recipe in recipes:
         offer = recipe.offer(op, context)
         if isinstance(offer, str) and recipe.precision in allowed:

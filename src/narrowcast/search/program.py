@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.goals.base import Goal
+from narrowcast.graph.formulas import stored_bytes
+from narrowcast.graph.quantized import quantized_as
 from narrowcast.graph.walk import inputs_of, name_of
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.base import Form, Offer, Rounding
@@ -52,7 +53,6 @@ class Sensitivities:
 def build_problem(
     context: Context,
     ops: Sequence[OpChoices],
-    goal: Goal,
     latencies: Latencies,
     errors: Sensitivities,
     model_bytes: int,
@@ -66,8 +66,8 @@ def build_problem(
         needs=builder.needs,
         required=[need for need in required if need in builder.needs],
         ties=[[each.op for each in group] for group in tied_ops(ops)],
-        goal=goal,
         model_bytes=model_bytes,
+        covered=builder.covered,
     )
 
 
@@ -88,6 +88,8 @@ class _Builder:
             for op in heavy or [each.op for each in ops if each.choices]
         }
         self._total_work = sum(self._work.values()) or 1.0
+        came_low = [self._work.pop(op) for op in list(self._work) if quantized_as(op.node)]
+        self.covered = sum(came_low) / self._total_work
         choices = [choice for each in ops for choice in each.choices]
         self._encoded = {name for choice in choices for name in choice.offer.weights}
         for choice in choices:
@@ -135,7 +137,9 @@ class _Builder:
         if name not in self._encoded:
             return None
         encoding = offer.weights.get(name)
-        key, size = (name, tensor.nbytes) if encoding is None else (encoding.key, encoding.size)
+        key, size = (
+            (name, stored_bytes(tensor)) if encoding is None else (encoding.key, encoding.size)
+        )
         return self._need(("stored", op.member, key), Cost(self._zero, size=size))
 
     def _add_conversion(self, op: Op, tensor: str, wanted: Form, narrow: Form) -> None:

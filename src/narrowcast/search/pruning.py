@@ -1,8 +1,8 @@
 """Drop the choices that cannot run or cannot serve the goal, which saves probing them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from narrowcast.goals.base import Goal
+from narrowcast.goals.base import Resource
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.lowering import Choice
 from narrowcast.search.options import OpChoices, tied_ops
@@ -12,44 +12,58 @@ _Unit = Sequence[OpChoices]
 _HOPELESS = 1.3
 """A recipe this much slower than the op's fastest does not get its variants timed, which would
 add half to the time of this step."""
+_NOTABLE = 0.002
+"""Where only time counts, a weight under this share of all is not worth a probe for its bytes."""
 
 
 def prune(
-    ops: Sequence[OpChoices], goal: Goal, latencies: Latencies, on_progress: Callable[[float], None]
+    ops: Sequence[OpChoices],
+    wanted: Collection[Resource],
+    latencies: Latencies,
+    on_progress: Callable[[float], None],
 ) -> None:
-    """Ops that must share a recipe, as in a decoder's two branches, are judged together."""
-    tied, open_ops = _tied_weights(ops), [each for each in ops if each.choices]
+    """Keep the choices that can save some of the `wanted` resources.
+
+    Ops that must share a recipe, as in a decoder's two branches, are judged together.
+    """
+    open_ops = [each for each in ops if each.choices]
     leads = {each.op: group for group in tied_ops(open_ops) for each in group}
     units = [unit for e in open_ops if (unit := leads.get(e.op, [e]))[0] is e]
+    tied, only_time = _tied_weights(ops), {*wanted} == {"seconds"}
+    stored = {name: t.nbytes for each in ops for name, t in each.op.constants.items()}
+    notable = _NOTABLE * sum(stored.values())
 
     def follows_tie(choice: Choice) -> bool:
         return choice.recipe.only_stores and not tied.isdisjoint(choice.offer.weights)
 
+    def saves_bytes_for_free(choice: Choice) -> bool:
+        is_free = choice.recipe.only_stores or choice.op.product is None
+        return is_free and sum(stored[name] for name in choice.offer.weights) > notable
+
     for number, unit in enumerate(units):
         if number % (len(units) // 50 + 1) == 0:
             on_progress(number / len(units))
-        is_free = goal.needs_low_arithmetic and not _is_pinned(unit)
-        for choice in list(unit[0].choices) if is_free else []:
+        for choice in _droppable(unit) if {*wanted} == {"uncovered"} else []:
             if not choice.recipe.computes_low and not follows_tie(choice):
                 reason = unit[0].reason or "no recipe computes it in low precision"
                 _drop(unit, choice.recipe, reason)
-        _time_choices(unit, goal, latencies)
+        _time_choices(unit, latencies, only_time=only_time)
     # Only now are the times final, since a kernel counts with its best time over all ops.
-    for unit in units if goal.is_for_speed else []:
+    for unit in units if only_time else []:
         fp32 = _seconds(unit, None, latencies)
-        for choice in [] if _is_pinned(unit) else list(unit[0].choices):
+        for choice in _droppable(unit):
             # An op that takes or gives narrow tensors may pay off through its neighbours.
-            stands_alone = not choice.offer.forms and not follows_tie(choice)
-            if stands_alone and _seconds(unit, choice.recipe, latencies) >= fp32:
+            has_use = choice.offer.forms or follows_tie(choice) or saves_bytes_for_free(choice)
+            if not has_use and _seconds(unit, choice.recipe, latencies) >= fp32:
                 _drop(unit, choice.recipe, "no recipe is faster than fp32 at its shapes")
 
 
-def _time_choices(unit: _Unit, goal: Goal, latencies: Latencies) -> None:
+def _time_choices(unit: _Unit, latencies: Latencies, *, only_time: bool) -> None:
     taken: dict[Recipe | None, float] = {}
-    for recipe in [choice.recipe for choice in unit[0].choices]:
-        fastest = min([_seconds(unit, None, latencies), *taken.values()])
+    for choice in list(unit[0].choices):
+        recipe, fastest = choice.recipe, min([_seconds(unit, None, latencies), *taken.values()])
         is_hopeless = taken.get(recipe.refines, 0) > _HOPELESS * fastest
-        if is_hopeless and goal.is_for_speed and not _is_pinned(unit):
+        if is_hopeless and only_time and choice in _droppable(unit):
             _drop(unit, recipe, unit[0].reason)
             continue
         try:
@@ -69,8 +83,10 @@ def _drop(unit: _Unit, recipe: Recipe, reason: str | None) -> None:
             each.drop(choice, reason)
 
 
-def _is_pinned(unit: _Unit) -> bool:
-    return any(each.pinned for each in unit)
+def _droppable(unit: _Unit) -> list[Choice]:
+    if any(each.pinned for each in unit):
+        return []
+    return [choice for choice in unit[0].choices if choice.recipe is not unit[0].planned]
 
 
 def _tied_weights(ops: Sequence[OpChoices]) -> set[str]:

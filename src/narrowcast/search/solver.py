@@ -1,18 +1,18 @@
-"""Find the least cost within the error budgets, as a mixed-integer program.
+"""Find the least cost within the error budgets and other caps, as a mixed-integer program.
 
 There is a binary variable per op and option. What options can share is a *need*, with a variable
 of its own: a stored weight, a converted tensor, a prepared input. A need is paid once, and not at
 all if the chosen option of the tensor's producer provides it.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from scipy import optimize, sparse
 
-from narrowcast.goals.base import Goal
+from narrowcast.goals.base import Goal, Resource
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
@@ -20,6 +20,9 @@ from narrowcast.streams import stdout_to_stderr
 
 _OVERRUN = 1e3
 """Pins may leave no plan within a budget. This penalty then makes the least overrun win."""
+_OVER_CAP = 1.0, 1e-3
+"""Where no plan keeps within the caps, these weigh the excess and the goal: the nearest wins."""
+_AMOUNTS: tuple[Resource, ...] = ("seconds", "size", "uncovered")
 _LARGEST_SHARE = 1e3
 """HiGHS rejects infinite or huge coefficients."""
 _SECONDS = 10.0
@@ -55,8 +58,23 @@ class Problem:
     needs: Mapping[Hashable, Cost]
     required: Sequence[Hashable]
     ties: Sequence[Sequence[Op]]
-    goal: Goal
     model_bytes: int
+    """This is the size of the model with every op as it is."""
+    covered: float = 0.0
+    """This share of the heavy arithmetic came already quantized."""
+
+
+@dataclass(frozen=True)
+class Demands:
+    """Demands say what one solution is to minimise, and what it must keep to."""
+
+    goal: Goal
+    budgets: Array
+    binds: Array | bool = True
+    """A budget that does not bind only gives the scale of its errors."""
+    caps: Mapping[Resource, float] = field(default_factory=dict)
+    banned: Collection[Choice] = ()
+    fixed: Mapping[Op, Option] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,18 +100,15 @@ class Solver:
         self._structure = self._constraints()
         self.fp32 = self.evaluate({op: options[0] for op, options in problem.options.items()})
 
-    def solve(self, budgets: Array, banned: Collection[Choice] = ()) -> Solution:
-        amounts = self._optimise(budgets, banned, whole=True)
+    def solve(self, demands: Demands, *, roughly: bool = False) -> Solution:
+        """Find the best plan. `roughly` rounds the linear relaxation, which is near and fast."""
+        amounts = self._optimise(demands, whole=not roughly)
         return self.evaluate(
             {
                 op: max(options, key=lambda option: float(amounts[self._column[option]]))
                 for op, options in self.problem.options.items()
             }
         )
-
-    def relax(self, budgets: Array) -> Cost:
-        """Return the cost of the linear relaxation, which is near the optimum and fast."""
-        return self._total(self._optimise(budgets, (), whole=False))
 
     def evaluate(self, picks: Mapping[Op, Option]) -> Solution:
         provided = {need for option in picks.values() for need in option.provides}
@@ -120,50 +135,71 @@ class Solver:
     def errors_of(self, option: Option) -> Array:
         return np.asarray(self._errors[self._column[option]])
 
-    def value(self, cost: Cost) -> float:
-        """Return the amount that the goal minimises. A size is that of the whole model."""
-        whole = replace(cost, size=self.problem.model_bytes + cost.size - self.fp32.cost.size)
-        return float(getattr(whole, self.problem.goal.minimises))
-
     def coverage(self, cost: Cost) -> float:
         """Return the share of the heavy arithmetic that is in low precision."""
-        return float(np.clip(self.fp32.cost.uncovered - cost.uncovered, 0, 1))
+        return float(
+            np.clip(self.fp32.cost.uncovered + self.problem.covered - cost.uncovered, 0, 1)
+        )
 
     def _total(self, amounts: Array) -> Cost:
         used = amounts > 1e-9
         return Cost(amounts[used] @ self._errors[used], *map(float, amounts @ self._amounts))
 
-    def _optimise(self, budgets: Array, banned: Collection[Choice], *, whole: bool) -> Array:
+    def _optimise(self, demands: Demands, *, whole: bool) -> Array:
         with np.errstate(over="ignore"):
-            shares = np.minimum(self._errors / budgets, _LARGEST_SHARE)
-        goal = self.problem.goal
-        weights = defaultdict(float, {**goal.tie_breaks, goal.minimises: 1.0})
+            shares = np.minimum(self._errors / demands.budgets, _LARGEST_SHARE).T
         # Each resource counts as a share of what fp32 takes.
-        seconds, size = self.fp32.cost.seconds or 1, self.problem.model_bytes
-        scales = [weights["seconds"] / seconds, weights["size"] / size, weights["uncovered"]]
-        objective = self._amounts @ scales + weights["errors"] * shares.mean(1)
-        count, limits = len(self._column), len(budgets)
-        lower, upper = np.zeros(count + limits), np.r_[np.ones(count), np.full(limits, np.inf)]
-        for options in self.problem.options.values():
-            closed = [o for o in options if not o.allowed or o.choice in banned]
+        sizes = self.fp32.cost.seconds or 1, self.problem.model_bytes, 1
+        units = dict(zip(_AMOUNTS, sizes, strict=True))
+        rows = {name: row / units[name] for name, row in zip(units, self._amounts.T, strict=True)}
+        weights = {**demands.goal.tie_breaks, demands.goal.minimises: 1.0}
+        objective = np.array([*weights.values()]) @ [rows.get(n, shares.mean(0)) for n in weights]
+        budgeted = shares[np.broadcast_to(demands.binds, len(shares))]
+        limited = np.vstack([budgeted, *(rows[name] for name in demands.caps)])
+        most = np.r_[np.ones(len(budgeted)), [c / units[n] for n, c in demands.caps.items()]]
+        overruns = [_OVERRUN] * len(budgeted) + [_OVER_CAP[0]] * len(demands.caps)
+        run = partial(self._run, demands, limited, most, whole=whole)
+        if not demands.caps:
+            found = run(objective, overruns)
+        elif (found := run(objective, None)) is None:
+            found = run(objective * _OVER_CAP[1] / max(np.max(objective), 1), overruns)
+        if found is None and whole:  # out of time: rounding the relaxed plan comes close
+            return self._optimise(demands, whole=False)
+        return np.zeros(len(self._column)) if found is None else found
+
+    def _run(
+        self,
+        demands: Demands,
+        limited: Array,
+        most: Array,
+        objective: Array,
+        overruns: Sequence[float] | None,
+        *,
+        whole: bool,
+    ) -> Array | None:
+        """Keep `limited` within `most`: strictly, or with a penalty for each row's overrun."""
+        count, limits = len(self._column), len(most)
+        upper = np.r_[np.ones(count), np.full(limits, 0 if overruns is None else np.inf)]
+        for op, options in self.problem.options.items():
+            closed = [o for o in options if not o.allowed or o.choice in demands.banned]
+            if op in demands.fixed:
+                closed = [o for o in options if o is not demands.fixed[op]]
             for option in closed if len(closed) < len(options) else closed[1:]:
                 upper[self._column[option]] = 0
         matrix, low, high = self._structure
-        budgeted = sparse.csr_array(np.c_[shares.T, -np.eye(limits)])
-        rows = sparse.vstack([matrix, budgeted], format="csr")
-        bounds = np.r_[low, np.full(limits, -np.inf)], np.r_[high, np.ones(limits)]
+        padded = sparse.hstack([matrix, sparse.csr_array((len(low), limits))], format="csr")
+        rows = sparse.vstack([padded, sparse.csr_array(np.c_[limited, -np.eye(limits)])])
+        bounds = np.r_[low, np.full(limits, -np.inf)], np.r_[high, most]
         # Scaled up, because the solver's absolute tolerances would hide the smallest ops.
         with stdout_to_stderr():  # HiGHS sometimes prints, whatever it is told
             result = optimize.milp(
-                1e4 * np.r_[objective, np.full(limits, _OVERRUN)],
+                1e4 * np.r_[objective, overruns or np.zeros(limits)],
                 constraints=optimize.LinearConstraint(rows, *bounds),
                 integrality=(np.arange(count + limits) < whole * len(self._options)).astype(int),
-                bounds=optimize.Bounds(lower, upper),
+                bounds=optimize.Bounds(0, upper),
                 options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
             )
-        if result.x is None and whole:  # out of time: rounding the relaxed plan comes close
-            return self._optimise(budgets, banned, whole=False)
-        return np.zeros(count) if result.x is None else np.asarray(result.x[:count])
+        return None if result.x is None else np.asarray(result.x[:count])
 
     def _constraints(self) -> tuple[sparse.csr_array, Array, Array]:
         entries: list[tuple[int, int, float]] = []
@@ -193,8 +229,7 @@ class Solver:
                 for name in sorted(lead.keys() | follow.keys()):
                     add(lead.get(name, []), follow.get(name, []), 0, 0)
         rows, columns, values = zip(*entries, strict=True)
-        shape = len(bounds), len(self._column) + self._errors.shape[1]  # and an overrun per budget
-        matrix = sparse.csr_array((values, (rows, columns)), shape)
+        matrix = sparse.csr_array((values, (rows, columns)), (len(bounds), len(self._column)))
         low, high = np.array(bounds).T
         return matrix, low, high
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
+COMMON_PASSES = ("Einsum as MatMul", "fp64 products in fp32", "unpacked weights")
 COMMON_FUSIONS = (
     "folded shape arithmetic",
     "widened to fp32",
@@ -63,6 +64,8 @@ class Int8Rules:
     """MatMulNBits is asked to quantize its activations too."""
     gathers: bool = True
     """Gather takes int8. Where it does not, an 8-bit embedding table is stored in blocks."""
+    lacks: tuple[str, ...] = ()
+    """These op types would compute in fp32 between Q and DQ."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,7 +80,7 @@ class Target:
     precisions: tuple[Precision, ...]
     recipes: tuple[str, ...]
     """The provider runs these families of recipes: see `Recipe.family`."""
-    passes: tuple[str, ...] = ()
+    passes: tuple[str, ...] = COMMON_PASSES
     """These exact rewrites, named as in `graph.passes`, are applied before the search."""
     fusions: tuple[str, ...] = ()
     """These, named as in `graph.passes.fusion`, are applied first if the workload asks for them."""

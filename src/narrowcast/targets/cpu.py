@@ -7,6 +7,7 @@ import psutil
 
 from narrowcast.targets.base import (
     COMMON_FUSIONS,
+    COMMON_PASSES,
     CPU_PROVIDER,
     Device,
     DeviceKind,
@@ -37,8 +38,14 @@ CPU = Target(
     providers={CPU_PROVIDER: {}},
     precisions=("fp16", "int8", "int4"),  # fp16 is only stored: the arithmetic stays fp32
     recipes=("int8-dynamic", "int8-lstm", "int8-static", "blocks", "int8-weights", "fp16-weights"),
-    passes=("folded into Conv", "fused GELU", "fusable RMSNorm", "separate residual sum"),
+    passes=(
+        *COMMON_PASSES,
+        "fp16 ops in fp32",  # as the provider computes them anyway
+        *("folded into Conv", "fused GELU", "fusable RMSNorm", "separate residual sum"),
+    ),
     fusions=(*COMMON_FUSIONS, "fused cache"),
-    int8=Int8Rules(saturates=True, integer_regions=True, quantizes_block_inputs=True),
+    int8=Int8Rules(
+        saturates=True, integer_regions=True, quantizes_block_inputs=True, lacks=("ConvTranspose",)
+    ),
     timing="profiler",
 )

@@ -103,6 +103,8 @@ class HeldOutTest:
         requirement = self._harness.requirements[index]
         measured, tolerance = estimate(requirement, tuned.terms, fp32.terms), requirement.tolerance
         smooth = (stand_in(requirement, tuned, fp32) or (None,))[0]
+        if not requirement.is_given or (not requirement.binds and measured.loss > tolerance):
+            tolerance = verdicts.borne_out(measured, level)
         verdict = verdicts.judge(measured, tolerance, level, smooth)
         if self._harness.split.dataset.generated and verdict != "rejected":
             verdict = "unverified"
@@ -135,7 +137,8 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
         return "generated inputs cannot confirm a plan: give data, or drop the confidence level"
     level = verdicts.level_for(0, confidence)
     for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
-        requirement = harness.requirements[index]
+        if not (requirement := harness.requirements[index]).binds:
+            continue
         held = sum(len(group.held_out) for group in harness.split.groups if group.bucket == bucket)
         rows = scores.rows(np.arange(max(held, 1)) % len(scores.samples))
         lossless = estimate(requirement, rows.terms, rows.terms)

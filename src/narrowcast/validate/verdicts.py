@@ -1,6 +1,8 @@
 """Decide what the held-out samples say about one requirement."""
 
+import math
 from collections.abc import Iterable
+from decimal import ROUND_CEILING, Context
 
 from narrowcast.metrics.bounds import Estimate
 from narrowcast.report import Verdict
@@ -31,6 +33,13 @@ def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float
         return "likely"
     excused = estimate.jumps and smooth_loss is not None and smooth_loss <= tolerance
     return "inconclusive" if excused and estimate.lower(level) <= tolerance else "rejected"
+
+
+def borne_out(estimate: Estimate, level: float) -> float:
+    """Return the least tolerance of two digits that the samples confirm, or else make likely."""
+    bound = estimate.upper(level) if estimate.samples >= FEWEST_TO_CONFIRM else math.inf
+    least = max(bound if math.isfinite(bound) else estimate.loss, 0)
+    return float(Context(2, ROUND_CEILING).create_decimal(least)) if math.isfinite(least) else 0
 
 
 def samples_to_confirm(

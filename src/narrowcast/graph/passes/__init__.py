@@ -1,20 +1,27 @@
-"""These rewrites keep the arithmetic and make ONNX Runtime's CPU provider faster.
+"""These rewrites keep the arithmetic. Each edits a model and returns how many places it changed.
 
-Once the products are int8, the ops around them take up to half of the time. Each rewrite edits a
-model and returns how many places it changed.
+The first four bring weights within the recipes' reach. The others make ONNX Runtime's CPU provider
+faster: once the products are int8, the ops around them take up to half of the time.
 """
 
 from collections.abc import Callable
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.conv_affine import fold_into_convolutions
+from narrowcast.graph.passes.einsum import einsums_as_products
 from narrowcast.graph.passes.gelu import fuse_gelu
+from narrowcast.graph.passes.in_fp32 import narrow_products, widen
 from narrowcast.graph.passes.residual import separate_residuals
 from narrowcast.graph.passes.rms_norm import expose_rms_norm
+from narrowcast.graph.passes.unpack import unpack_weights
 from narrowcast.graph.weights import WeightFile
 
 RESIDUAL = "separate residual sum"
 PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
+    "Einsum as MatMul": lambda editor, _: einsums_as_products(editor),
+    "fp64 products in fp32": narrow_products,
+    "fp16 ops in fp32": widen,
+    "unpacked weights": unpack_weights,
     "folded into Conv": fold_into_convolutions,
     "fused GELU": lambda editor, _: fuse_gelu(editor),
     "fusable RMSNorm": lambda editor, _: expose_rms_norm(editor),

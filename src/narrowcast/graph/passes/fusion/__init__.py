@@ -17,7 +17,7 @@ from narrowcast.graph.passes.fusion.norm import fuse_residual_norms
 from narrowcast.graph.passes.fusion.rotary import fuse_rotary
 from narrowcast.graph.passes.fusion.simplify import simplify
 from narrowcast.graph.passes.fusion.sizes import Sizes
-from narrowcast.graph.passes.fusion.widen import widen
+from narrowcast.graph.passes.in_fp32 import widen
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import opset_of
 

@@ -1,0 +1,86 @@
+"""Hold the delivered model against the user's limits, and say what stands in the way of each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from narrowcast.goals.base import Resource
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.report import LimitResult, Size
+from narrowcast.results.findings import Findings
+from narrowcast.results.frontier import forecast_from
+from narrowcast.search.limits import Footprint, Limits
+from narrowcast.search.solver import Cost, Demands
+from narrowcast.spec import Spec
+from narrowcast.wording import bytes_text, share_text
+
+
+def review_limits(
+    findings: Findings, spec: Spec, size: Size, requirements: Sequence[Requirement]
+) -> Iterator[LimitResult]:
+    def result(name: Any, limit: float, measured: float | None, miss: str | None) -> LimitResult:
+        found = LimitResult(name=name, limit=limit, measured=measured, met=miss is None)
+        if miss is None:
+            return found
+        is_searched = name != "tolerance" and measured is not None and spec.exact_plan is None
+        alone = Limits(size=limit) if name == "max_size" else Limits(speedup=limit)
+        cause, why = _cause(findings, alone, requirements) if is_searched else (None, "")
+        return found.model_copy(update={"bound_by": cause, "message": f"{miss}{why}."})
+
+    if spec.max_size is not None:
+        most, taken = spec.most_bytes(size.fp32_bytes), size.tuned_bytes
+        over = f"{share_text(taken / max(most, 1) - 1)} over max_size {bytes_text(most)}"
+        miss = f"The size of {bytes_text(taken)} is {over}" if taken > most else None
+        yield result("max_size", most, taken, miss)
+    if (least := spec.min_speedup) is not None:
+        timing = findings.winner and findings.winner.timing
+        speedup = timing.speedup if timing else None if findings.winner else 1.0
+        miss = f"Latency was not measured, so min_speedup {least:g} is not met"
+        if speedup is not None:
+            under = f"{share_text(1 - speedup / least)} below min_speedup {least:g}"
+            miss = f"The speed-up of {speedup:.3f}× is {under}" if speedup < least else None
+        yield result("min_speedup", least, speedup, miss)
+    for wanted, found in zip(requirements, findings.evidence.metrics, strict=False):
+        if wanted.is_given and not wanted.binds and (found.loss or 0) > wanted.tolerance:
+            miss = f"The {found.name} loss is over the job's tolerance of {wanted.tolerance:g}"
+            yield result("tolerance", wanted.tolerance, found.loss, miss)
+
+
+def _cause(
+    findings: Findings, limit: Limits, requirements: Sequence[Requirement]
+) -> tuple[str | None, str]:
+    """Return what binds, and the end of a sentence, by solving without each other demand."""
+    if (search := findings.search) is None:
+        return (None, "") if findings.obstacle else ("recipes", ", and no allowed recipe helps")
+    (resource,) = limit.resources
+    forecast, budgets = forecast_from(search, findings.winner), search.budgets
+    demands = replace(search.demands(budgets), goal=search.goal.towards(resource), caps={})
+
+    def best(demands: Demands) -> Cost:
+        return search.solver.solve(demands, roughly=True).cost
+
+    if limit.shortfall(furthest := forecast.footprint(best(replace(demands, binds=False)))):
+        reach = _amount(furthest, resource)
+        return "recipes", f", and at any loss the allowed recipes reach only about {reach}"
+    if limit.shortfall(forecast.footprint(best(demands))):
+        safest = replace(demands, goal=search.goal.towards("errors"), caps=limit.caps(forecast))
+        constraints = search.constraints
+        losses = constraints.predicted_losses(best(replace(safest, binds=False)).errors, budgets)
+        place = int(np.argmax(np.nan_to_num(losses / constraints.tolerances) * constraints.binds))
+        name = requirements[place // constraints.buckets].metric.name
+        if not constraints.tolerances[place] < losses[place] < np.inf:
+            return "tolerance", f": the tolerance of {name} binds"
+        return (
+            "tolerance",
+            f": the tolerance binds, and {name} would need about {losses[place]:.2g}",
+        )
+    if search.limits.apart_from(resource).resources:
+        other = "min_speedup" if resource == "size" else "max_size"
+        return other, f": {other} binds, and within the tolerance only one of the two can be met"
+    return None, ""
+
+
+def _amount(footprint: Footprint, resource: Resource) -> str:
+    return bytes_text(footprint.size) if resource == "size" else f"{footprint.speedup:.2f}×"

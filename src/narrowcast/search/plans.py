@@ -1,0 +1,69 @@
+"""Read a stored plan against a model."""
+
+from collections.abc import Mapping, Sequence
+
+from narrowcast.errors import SpecError
+from narrowcast.recipes.base import NEEDS_CALIBRATION, UNCHANGED, Recipe
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.ops import Op
+from narrowcast.recipes.registry import recipes_for
+from narrowcast.search.options import OpChoices, tied_ops
+from narrowcast.spec import Plan
+from narrowcast.wording import did_you_mean
+
+
+def read_plan(plan: Plan, context: Context) -> dict[Op, list[Recipe]]:
+    """Return each planned op's possible recipes. An entry may name a recipe or a precision."""
+    ops = {op.name: op for op in context.ops}
+    usable = recipes_for(context.target)
+    wanted = {}
+    for node, name in plan.recipes.items():
+        if node not in ops:
+            raise SpecError(
+                f'the plan names node "{node}" but the model has no such op'
+                f"{did_you_mean(node, ops)}: a plan fits only models of the same structure"
+            )
+        if name in ("fp32", UNCHANGED):
+            continue
+        wanted[ops[node]] = [recipe for recipe in usable if name in (recipe.name, recipe.precision)]
+        if not wanted[ops[node]]:
+            names = [recipe.name for recipe in usable]
+            raise SpecError(
+                f'the plan gives node "{node}" the recipe "{name}", which target "{plan.target}" '
+                f"does not have{did_you_mean(name, names)}: choose from {', '.join(names)}"
+            )
+    return wanted
+
+
+def choose(op: Op, recipes: Sequence[Recipe], context: Context) -> Choice:
+    reason = f"it is not for this {op.node.op_type}"
+    for recipe in recipes:
+        if isinstance(offer := recipe.offer(op, context), str):
+            reason = offer
+        elif offer is not None:
+            return Choice(op, recipe, offer)
+    remedy = "give --data" if reason == NEEDS_CALIBRATION else "change or remove that entry"
+    raise SpecError(f'{recipes[0].name} cannot apply to node "{op.name}", since {reason}: {remedy}')
+
+
+def mark_planned(
+    ops: Sequence[OpChoices], wanted: Mapping[Op, Sequence[Recipe]], context: Context
+) -> dict[Op, Recipe | None]:
+    """Mark each op's planned recipe, and return them, except where a rule asks for another."""
+    overruled: set[Op] = set()
+    for each in ops:
+        recipe = choose(each.op, wanted[each.op], context).recipe if each.op in wanted else None
+        if each.choice_of(recipe) is not None or (recipe is None and not each.pinned):
+            each.planned = recipe
+        elif each.rule is not None or any(each in group for group in tied_ops(ops)):
+            overruled.add(each.op)
+        else:
+            raise SpecError(
+                f'the plan gives node "{each.op.name}" the recipe "{recipe and recipe.name}", but '
+                f"{each.reason or 'the job does not allow that precision'}"
+            )
+    for group in tied_ops(ops):
+        if not overruled.isdisjoint(each.op for each in group):
+            overruled.update(each.op for each in group)
+    return {each.op: each.planned for each in ops if each.op not in overruled}
