@@ -49,7 +49,7 @@ class Bench:
 
 @contextmanager
 def open_bench(model, data, **options):
-    spec = Spec(**{"metric": "relative_l2", "emulate": True} | options)
+    spec = Spec(**{"metric": "relative_l2", "emulate": True, "max_size": 1} | options)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(model=model, data=data, spec=spec, work_dir=Path(folder))
         with prepare(job) as prepared:

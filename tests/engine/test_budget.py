@@ -28,6 +28,15 @@ def test_a_pass_does_not_lead_back_to_what_has_failed():
     assert 1 < budget < 2
 
 
+def test_the_budget_goes_up_again_after_a_cut_that_was_too_deep():
+    (budget,) = corrected((4.0, 0.014), (2.0, 0.004))
+    assert budget == pytest.approx(3.1)
+
+
+def test_a_risk_that_ran_away_does_not_hold_the_budget_at_the_last_pass():
+    assert corrected((100.0, np.inf), (1.0, 0.0005))[0] == pytest.approx(10)
+
+
 def test_each_constraint_is_corrected_by_its_own_risk():
     tight, slack = corrected(([1, 1], [0.02, 0.001]), first=(1.0, 1.0))
     assert tight < 0.5 < 5 < slack

@@ -8,7 +8,7 @@ from narrowcast.recipes.maths.activations import copy_layout, spread_over_copies
 from narrowcast.recipes.maths.inputs import summarise
 from narrowcast.recipes.maths.ranges import Distribution, int8_levels
 from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
-from narrowcast.search.solver import Cost, Option, Problem, Solver
+from narrowcast.search.solver import Cost, Demands, Option, Problem, Solver
 
 
 def correlated_rows(rng, count, groups, channels):
@@ -37,9 +37,22 @@ def test_compensated_rounding_wins_on_unseen_rows_by_what_it_predicts(
         outputs = np.einsum("rgk,gkn->rgn", unseen, matrix - rounded.integers * steps)
         return np.square(outputs - rounded.shift).sum() / len(unseen)
 
-    compensated = error(round_matrix(matrix, grid, mean=stats.mean, feedback=feedback))
+    compensated = error(round_matrix(matrix, grid, stats=stats, feedback=feedback))
     assert compensated < error(round_matrix(matrix, grid)) / 3
     assert compensated == pytest.approx(expected_error(matrix, grid, stats.innovation), rel=0.4)
+
+
+def test_scales_are_searched_for_the_inputs_that_matter():
+    rng = np.random.default_rng(0)
+    sizes = np.where(np.arange(64) % 2, 1, 0.01).astype(np.float32)
+    rows = rng.standard_normal((500, 1, 64), np.float32) * sizes
+    matrix = rng.standard_normal((1, 64, 200), np.float32) * np.where(sizes < 1, 1.5, 1)[:, None]
+    stats, _ = summarise(rows.copy(), rows.min(0), rows.max(0))
+    plain, searched = (
+        np.square(rows[:, 0] @ (matrix - each.integers * each.scales)[0]).sum()
+        for each in (round_matrix(matrix, Grid.of(4, 64), stats=given) for given in (None, stats))
+    )
+    assert searched < 0.85 * plain
 
 
 def test_a_covariance_from_too_few_rows_is_not_used():
@@ -83,10 +96,9 @@ def test_the_solver_matches_brute_force_on_a_chain_with_borders(seed):
     options = {index: [option(index, "fp32"), option(index, "low")] for index in range(count)}
     forms = itertools.product(range(count + 1), ("fp32", "low"))
     needs = {form: Cost(np.zeros(1), 0.3 * (form != (0, "fp32"))) for form in forms}
-    solver = Solver(Problem(options, needs, [(count, "fp32")], [], GOALS["latency"], 1))
+    solver = Solver(Problem(options, needs, [(count, "fp32")], [], 1))
     plans = (solver.evaluate(dict(enumerate(p))) for p in itertools.product(*options.values()))
     best = min(plan.cost.seconds for plan in plans if plan.cost.errors[0] <= 1.5)
-    solution = solver.solve(np.array([1.5]))
+    solution = solver.solve(Demands(GOALS["latency"], np.array([1.5])))
     assert solution.cost.errors[0] <= 1.5
     assert solution.cost.seconds == pytest.approx(best, rel=0.01)
-    assert solver.relax(np.array([1.5])).seconds <= solution.cost.seconds * 1.01

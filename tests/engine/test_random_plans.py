@@ -17,7 +17,8 @@ SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "16")))
 def random_plan(bench, rng, precisions):
     plan = []
     for choices in bench.choices.values():
-        usable = [c for c in choices if c.recipe.precision in precisions and bench.has_kernel(c)]
+        fitting = [c for c in choices if (c.recipe.stored_as or c.recipe.precision) in precisions]
+        usable = list(filter(bench.has_kernel, fitting))
         if usable and rng.random() < 0.8:
             plan.append(usable[rng.integers(len(usable))])
     return plan

@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 from tests.engine import checks, hard_graphs, models
@@ -13,12 +12,7 @@ from tests.engine.nets import F32, ROWS, WIDTH, build_case
 
 
 def optimised_op_types(path):
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_name("optimised.onnx"))
-    ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return Counter(n.op_type for n in onnx.load(options.optimized_model_filepath).graph.node)
+    return Counter(node.op_type for node in checks.optimized(path))
 
 
 def test_repairs_lessen_the_error_as_predicted(tmp_path):
@@ -29,7 +23,9 @@ def test_repairs_lessen_the_error_as_predicted(tmp_path):
         for choice in bench.choices["MatMul0"]:
             actual = checks.distance(model, bench.write([choice]), data) ** 2 * energy * WIDTH
             predicted = choice.recipe.local_error(choice.op, bench.context)
-            assert 0.4 < predicted / actual < 2.5, choice.recipe.name
+            # The estimate does not know that scales are searched, which gains most on few levels.
+            most = 4 if "int3" in choice.recipe.name else 2.5
+            assert 0.4 < predicted / actual < most, choice.recipe.name
             errors[choice.recipe.name.removeprefix("int8-dynamic")] = actual
     assert errors["+smooth"] < errors[""] / 5
     assert errors["+rows"] < errors[""] / 2
@@ -66,7 +62,11 @@ def test_a_static_region_stays_in_integers(tmp_path):
     with open_bench(model, data) as bench:
         tuned = bench.write(bench.uniform("int8-static"))
     counts = optimised_op_types(tuned)
-    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QGemm"]) == (3, 1, 1)
+    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["MatMulIntegerToFloat"]) == (
+        3,
+        1,
+        1,
+    )
     assert (counts["QuantizeLinear"], counts["DequantizeLinear"]) == (1, 0)
     assert checks.distance(model, tuned, data) < 0.03
 
@@ -83,7 +83,7 @@ def test_a_pool_left_in_fp32_before_a_region_stays_fp32(tmp_path):
     with open_bench(*build_case(models.residual_convnet, tmp_path)) as bench:
         tuned = bench.write(bench.uniform("int8-static")[2:])
     optimised_op_types(tuned)
-    nodes = checks.typed_nodes(tuned.with_name("optimised.onnx"))
+    nodes = checks.typed_nodes(tuned.with_name("optimized.onnx"))
     made_by = {node.output[0]: node.op_type for node, _ in nodes}
     assert [made_by[n.input[0]] for n, _ in nodes if n.op_type == "MaxPool"] == ["FusedConv"]
 
@@ -147,3 +147,25 @@ def test_positions_stay_exact_beyond_the_calibrated_lengths(tmp_path):
     late = [feed | {"start": np.array(9001)} for feed in checks.feeds(data)]
     assert checks.half_share(tuned) == 1
     assert checks.distance(model, tuned, late, true_halves=True) < 0.002
+
+
+@pytest.mark.parametrize("name", ["int6-blocks64+smooth", "int5-blocks64", "int3-blocks64"])
+def test_a_packed_weight_is_stored_once_in_its_bits_and_unpacked_at_load(name, tmp_path):
+    model, data = build_case(models.tied_language_model, tmp_path)
+    bits = int(name[3])
+    with open_bench(model, data) as bench:
+        tuned = bench.write(plan := bench.uniform(name))
+    assert len(plan) == 3
+    assert checks.size(tuned) / checks.size(model) == pytest.approx((bits + 0.25) / 32, abs=0.025)
+    assert "BitShift" not in optimised_op_types(tuned)
+    assert checks.distance(model, tuned, data) < 3.2 / 2**bits
+
+
+@pytest.mark.parametrize("precisions", [["int8"], ["int4"]])
+def test_a_pin_rules_out_the_widths_between(precisions, tmp_path):
+    case, rules = (
+        build_case(models.three_layers, tmp_path),
+        [{"op_type": "MatMul", "precisions": precisions}],
+    )
+    report, _ = checks.tune(*case, objective="size", tolerance=0.3, rules=rules)
+    assert {name[:4] for name in report.plan.recipes.values()} == set(precisions)

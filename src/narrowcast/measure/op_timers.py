@@ -40,7 +40,7 @@ class OpTiming(NamedTuple):
     def of(
         cls, op: Op, choice: Choice | None, trace: Trace, threads: int, context: Context
     ) -> "OpTiming":
-        recipe = None if choice is None else choice.recipe.name
+        recipe = None if choice is None else choice.recipe.runs_as or choice.recipe.name
         return cls(signature(op, trace), recipe, threads, context.keep_fp32_weights)
 
 

@@ -16,6 +16,10 @@ from narrowcast.spec import Spec
 
 _LEVEL, _Z = 0.95, 1.645
 _WORST_SAMPLES = 4
+_STAND_IN_SPREAD = 0.5
+"""A true loss lies within about this share of its stand-in."""
+_LEAST_OF_STAND_IN = 1 / 3
+"""Rounding can flatter a model on some data, as by tempering its logits. That does not carry."""
 
 
 def stand_in(
@@ -91,14 +95,21 @@ def _risk(
             measured.plain_upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
         )
         risk = unseen(measured.loss) + margin
-        if smooth is not None:  # a loss below its stand-in is partly real and partly luck
-            risk = measured.loss + (unseen(smooth[0]) - smooth[0]) + margin
-            risk = max(risk, (risk + unseen(smooth[0]) + _Z * smooth[1]) / 2)
+        if smooth is not None:
+            likely = _blend(measured.loss, margin / _Z, smooth[0])
+            risk = likely + (unseen(smooth[0]) - smooth[0]) + margin
+            risk = max(risk, _LEAST_OF_STAND_IN * unseen(smooth[0]))
     if (level := spec.confidence) is not None:
         scale = spec.holdout / (1 - spec.holdout)
         likely = unseen(smooth[0] if smooth else measured.loss)
         risk = max(risk, likely + measured.upper(level, scale=scale) - measured.loss)
     return measured.loss, math.inf if math.isnan(risk) else risk
+
+
+def _blend(loss: float, error: float, smooth: float) -> float:
+    """Weigh a noisy loss against its stand-in, each by how well it is known."""
+    doubt = error**2 / (error**2 + (_STAND_IN_SPREAD * smooth) ** 2 + TINY)
+    return loss + doubt * (smooth - loss)
 
 
 def _overfit(column: SampleScores, calibrated: Collection[int]) -> float:

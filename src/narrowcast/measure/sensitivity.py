@@ -73,7 +73,9 @@ def measure_sensitivities(
 
 def _typical_choices(op: OpChoices) -> list[Choice]:
     """Return the choices whose errors set the size of the op's noise, regardless of timing."""
-    return [choice for choice in op.listed if choice.recipe.refines is None] or list(op.listed)
+    return [
+        choice for choice in op.listed if not (choice.recipe.refines or choice.recipe.serves)
+    ] or list(op.listed)
 
 
 def _local_errors(

@@ -26,7 +26,7 @@ from narrowcast.results.reporting import build_report
 from narrowcast.search.budget import Constraints
 from narrowcast.search.limits import Limits
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
-from narrowcast.search.options import check_pins, list_choices, usable_recipes
+from narrowcast.search.options import check_pins, list_choices, usable_recipes, wanted_resources
 from narrowcast.search.plans import mark_planned, read_plan
 from narrowcast.search.program import build_problem
 from narrowcast.search.pruning import prune
@@ -95,7 +95,7 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
 
     clock.enter("price", "timing each kind of op")
     aim, calibrated = _aim(spec, prepared), calibration_samples(split, traces, context.ops)
-    wanted = {aim.goal.minimises, *aim.limits.resources} - {"errors"}
+    wanted = wanted_resources(spec)
     prune(ops, wanted, latencies, clock.reporter("timing each kind of op"))
     trials = TrialRunner(harness, context, spec, prepared.original, scorer, [*chain(*calibrated)])
     aim = replace(aim, fp32_may_do=_fp32_may_do(prepared, trials, wanted))

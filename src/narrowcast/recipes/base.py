@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from narrowcast.goals.base import Resource
 from narrowcast.graph.editor import Editor
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
@@ -66,6 +67,12 @@ class Recipe(ABC):
     """This names a recipe that is never slower. If it is far too slow, this one is not timed."""
     activations: Precision | None = None
     """The job must also allow this precision, which the activations take."""
+    stored_as: Precision | None = None
+    """The op must also be allowed this precision, since its weights are packed below 8 bits."""
+    serves: frozenset[Resource] = frozenset()
+    """Only a job that minimises or limits all of these has a use for the recipe."""
+    runs_as: str | None = None
+    """Recipes that give the same name here run the same kernels, and are timed once."""
     uses_inputs: bool = False
     """This is True if the recipe uses calibration statistics of a product's input."""
     uses_histograms: bool = False

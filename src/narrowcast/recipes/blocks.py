@@ -1,4 +1,7 @@
-"""Store weights in 4 or 8 bits with a scale per block, and multiply without expanding them."""
+"""Store weights in few bits with a scale per block, and multiply without expanding them to fp32.
+
+The kernel takes 4 or 8 bits. Other widths are packed in the file, and run as 8.
+"""
 
 from functools import partial
 
@@ -9,7 +12,7 @@ from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
-from narrowcast.recipes import smoothing
+from narrowcast.recipes import packing, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.half import as_half, from_half
@@ -40,12 +43,16 @@ class Blocks(Recipe):
     ) -> None:
         """With `half`, the activations are fp16, as a GPU wants them."""
         self._bits, self._block, self._smooth, self._half = bits, block, smooth, half
-        self._grid = Grid(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
+        self._grid = Grid.of(bits, block)
         self.precision = "int4" if bits == 4 else "int8"
         self.name = f"int{bits}-blocks{block}" + "+smooth" * smooth + "+fp16" * half
         self.family = "blocks" + "+fp16" * half
         self.activations, self.computes_low = "fp16" if half else None, half
-        self.refines = refines
+        self.refines, self._is_packed = refines, bits not in (4, 8)
+        self._smooths_as = Blocks(4, block, smooth=smooth) if self._is_packed else self
+        if self._is_packed:
+            self.family, self.stored_as, self.serves = "packed blocks", "int4", frozenset({"size"})
+            self.runs_as = f"packed {self._smooths_as.name}"
 
     def ranged(self, op: Op, context: Context) -> list[str]:
         return [op.linear.source, name_of(op.result)] if self._half and op.linear else []
@@ -55,24 +62,28 @@ class Blocks(Recipe):
             return None
         _, inputs, outputs = weight.shape
         size = self._grid.blocks(inputs) * (self._block * self._bits // 8 + 2) * outputs
-        weights = {weight.name: Encoding(self._key(op, weight), size + 4 * inputs * self._smooth)}
-        if op.linear is None:
-            return Offer(weights)
-        if self._smooth and context.stats(op.linear) is None:
+        size += 4 * inputs * self._smooth + packing.graph_bytes(self._bits) * self._is_packed
+        weights = {weight.name: Encoding(self._key(op, weight, context), size)}
+        if self._smooth and context.stats(_product(op, weight, context)) is None:
             return NEEDS_CALIBRATION
+        if not context.reaches(op, opset := packing.OPSET * self._is_packed):
+            return f"the model cannot be raised to opset {opset}"
+        if op.linear is None:
+            return Offer(weights, opset=opset)
         if self._half:
             fault = range_fault(self.ranged(op, context), [], _HALF, context)
             reads: dict[str, Form] = {op.linear.source: "fp16"}
             return fault or Offer(weights, reads, {name_of(op.result): "fp16"})
-        role = f"{smoothing.ROLE} {self.name}"
+        role = f"{smoothing.ROLE} {self._smooths_as.name}"
         prepares = {role: not smoothing.is_free(op, context)} if self._smooth else {}
-        return Offer(weights, prepares=prepares)
+        return Offer(weights, prepares=prepares, opset=opset)
 
     def local_error(self, op: Op, context: Context) -> float | None:
         weight = self._weight(op, context)
         assert weight is not None
         if (product := op.linear) is None:
-            return table_error(op, weight, self._grid, None, context)
+            factor = self._factor(op, weight, context) if self._smooth else None
+            return table_error(op, weight, self._grid, factor, context)
         if (stats := context.stats(product)) is None:
             return None
         factor = self._factor(op, weight, context)
@@ -86,13 +97,16 @@ class Blocks(Recipe):
     def lower(self, op: Op, editor: Editor, context: Context) -> None:
         weight = self._weight(op, context)
         assert weight is not None
-        packed, scales, shift = self._encode(op, weight, context)
+        shift, *stored = self._encode(op, weight, context)
         editor.move_before(editor.nodes[op.name])
-        data, steps = editor.shared_constants(self._key(op, weight), (packed, scales))
+        steps, *planes = editor.shared_constants(self._key(op, weight, context), stored)
+        data, shape = planes[0], (*stored[0].shape.numpy(), self._block)
+        if self._is_packed:
+            data = packing.unpack(editor, planes, self._bits, shape, signed=False)
         if not self._half:
             steps = editor.derive(steps, "widened", partial(editor.cast, steps, FLOAT))
         if op.linear is None:
-            self._lower_table(op, weight, editor, data, steps)
+            self._lower_table(op, weight, editor, context, data, steps)
         else:
             bias = corrected_bias(op.linear, shift)
             self._lower_product(op, op.linear, editor, context, [data, steps], bias)
@@ -109,11 +123,11 @@ class Blocks(Recipe):
         source, dtype = editor.values[product.source], _HALF if self._half else FLOAT
         if self._smooth:
             factor = self._factor(op, product.weight, context)
-            source = smoothing.smooth(editor, source, factor, self.name)
+            source = smoothing.smooth(editor, source, factor, self._smooths_as.name)
         if self._half:
             source = as_half(editor, source, _HALF)
         _, inputs, outputs = product.weight.shape
-        sizes = {"K": inputs, "N": outputs, "bits": self._bits, "block_size": self._block}
+        sizes = {"K": inputs, "N": outputs, **self._layout}
         level = {"accuracy_level": _INT8_ARITHMETIC * context.target.int8.quantizes_block_inputs}
         node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
         result = node.outputs[0]
@@ -132,27 +146,45 @@ class Blocks(Recipe):
             from_half(editor, result, _HALF)
 
     def _lower_table(
-        self, op: Op, weight: Weight, editor: Editor, data: ir.Value, steps: ir.Value
+        self,
+        op: Op,
+        weight: Weight,
+        editor: Editor,
+        context: Context,
+        data: ir.Value,
+        steps: ir.Value,
     ) -> None:
         def flatten() -> ir.Value:
             return editor.add("Reshape", data, editor.ints(weight.shape[2], -1))
 
         rows, indexes = editor.derive(data, "rows", flatten), editor.nodes[op.name].inputs[1]
-        layout = {"bits": self._bits, "block_size": self._block, "quantize_axis": 1}
+        layout = {**self._layout, "quantize_axis": 1}
         node = editor.add_node(
             "GatherBlockQuantized", [rows, indexes, steps], layout, domain=CONTRIB
         )
-        finish_product(op, editor, node.outputs[0], node.outputs[0])
+        result = node.outputs[0]
+        if self._smooth:
+            inverse = editor.constant(1 / self._factor(op, weight, context))
+            result = editor.add("Mul", result, inverse)
+        finish_product(op, editor, result, node.outputs[0])
+
+    @property
+    def _layout(self) -> dict[str, int]:
+        return {"bits": 4 if self._bits == 4 else 8, "block_size": self._block}
 
     def _weight(self, op: Op, context: Context) -> Weight | None:
         if op.linear is not None:
             return op.linear.weight if op.linear.weight.shape[1] >= self._block else None
         is_needless = self._bits == 8 and context.target.int8.gathers
-        table = None if self._smooth or self._half or is_needless else table_of(op)
-        return table if table and table.shape[1] % self._block == 0 else None
+        table = None if self._half or is_needless else table_of(op)
+        if table is None or table.shape[1] % self._block:
+            return None
+        # A table is smoothed only to share its bytes with the output layer that it is tied to.
+        return table if not self._smooth or context.users(table) else None
 
-    def _key(self, op: Op, weight: Weight) -> str:
-        source = op.linear.rows_key if op.linear and self._smooth else ""
+    def _key(self, op: Op, weight: Weight, context: Context) -> str:
+        product = _product(op, weight, context) if self._smooth else None
+        source = "" if product is None else product.rows_key
         return f"{weight.key}|int{self._bits}-blocks{self._block}|{source}"
 
     def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:
@@ -162,25 +194,36 @@ class Blocks(Recipe):
         return error
 
     def _factor(self, op: Op, weight: Weight, context: Context) -> Array:
-        if not self._smooth or op.linear is None:
+        if not self._smooth or (product := _product(op, weight, context)) is None:
             return np.ones(weight.shape[1], np.float32)
-        return smoothing.factor_for(op.linear, context, self.name, partial(self._error, context))
+        lead = self._smooths_as
+        return smoothing.factor_for(product, context, lead.name, partial(lead._error, context))
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
-            calibrator = op.linear if self._smooth else context.calibrator(weight)
+            calibrator = (
+                _product(op, weight, context) if self._smooth else context.calibrator(weight)
+            )
             factor = self._factor(op, weight, context)
             rounded = context.round(weight, self._grid, calibrator, factor=factor)
             scales = np.ascontiguousarray(rounded.scales[0].T, np.float16)
-            return [self._pack(rounded.integers[0]), scales, rounded.shift[0]]
+            return [rounded.shift[0], scales, *self._pack(rounded.integers[0])]
 
-        return context.store(self._key(op, weight), make)
+        return context.store(self._key(op, weight, context), make)
 
-    def _pack(self, integers: Array) -> Array:
+    def _pack(self, integers: Array) -> list[Array]:
         """Pack integers as unsigned [outputs, blocks, bytes], with the low nibble first."""
         inputs, outputs = integers.shape
-        unsigned: Array = np.pad(integers, ((0, -inputs % self._block), (0, 0))).view(np.uint8)
+        padded = np.pad(integers, ((0, -inputs % self._block), (0, 0)))
+        if self._is_packed:
+            return packing.pack(np.ascontiguousarray(padded.T), self._bits)
+        unsigned: Array = padded.view(np.uint8)
         unsigned += np.uint8(-self._grid.low)
         if self._bits == 4:
             unsigned = unsigned[0::2] | unsigned[1::2] << 4
-        return np.ascontiguousarray(unsigned.T).reshape(outputs, self._grid.blocks(inputs), -1)
+        return [np.ascontiguousarray(unsigned.T).reshape(outputs, self._grid.blocks(inputs), -1)]
+
+
+def _product(op: Op, weight: Weight, context: Context) -> Product | None:
+    """Return the op's own product, or for a table the one that it is tied to."""
+    return op.linear or context.calibrator(weight)

@@ -97,9 +97,9 @@ class Context:
         if self.draft:
             return blank(weight.shape, grid)
         if product is None or (stats := self.stats(product)) is None:
-            return round_matrix(weight.matrix(), grid, mean=None, feedback=None, **further)
+            return round_matrix(weight.matrix(), grid, stats=None, feedback=None, **further)
         feedback = self.calibration.feedback(product.rows_key)
-        return round_matrix(weight.matrix(), grid, mean=stats.mean, feedback=feedback, **further)
+        return round_matrix(weight.matrix(), grid, stats=stats, feedback=feedback, **further)
 
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
         """Compute tensors once per key, and keep them in the weight file for all candidates."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
-from narrowcast.recipes import smoothing
+from narrowcast.recipes import packing, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.maths.activations import (
@@ -22,7 +22,7 @@ from narrowcast.recipes.maths.activations import (
     spread_over_copies,
 )
 from narrowcast.recipes.maths.inputs import InputStats
-from narrowcast.recipes.maths.rounding import expected_error
+from narrowcast.recipes.maths.rounding import Grid, expected_error
 from narrowcast.recipes.ops import Op, Product
 from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
 
@@ -49,13 +49,20 @@ class Dynamic(Recipe):
         rows: bool = False,
         outliers: bool = False,
         split: bool = False,
+        bits: int | None = None,
     ) -> None:
         """`rows` gives each row a range. `outliers` keeps the widest channels in fp32. `split`
-        gives them several int8 columns instead, which costs less where outputs are many."""
+        gives them several int8 columns instead, which costs less where outputs are many. With
+        `bits`, the weights are packed into so few in the file."""
         self._smooth = smooth or outliers or split
         self._rows, self._outliers, self._split = rows, outliers, split
         repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers, "split": split}
         self.name = "+".join(["int8-dynamic", *(name for name, on in repairs.items() if on)])
+        # Every width prepares its input alike, so that products of several widths share it.
+        self._bits, self._input = bits, self.name
+        if bits is not None:
+            self.name, self.runs_as = f"{self.name}+packed{bits}", self.name
+            self.stored_as, self.serves = "int4", frozenset({"size", "seconds"})
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
         if (product := op.linear) is None:
@@ -65,21 +72,26 @@ class Dynamic(Recipe):
             return None
         if self._smooth and context.stats(product) is None:
             return NEEDS_CALIBRATION
-        if not context.reaches(op, _OPSET):
-            return f"the model cannot be raised to opset {_OPSET}"
-        prepares = {f"quantized {self.name}": True}
+        if self._bits and inputs * outputs % 8:
+            return None
+        if not context.reaches(op, opset := packing.OPSET if self._bits else _OPSET):
+            return f"the model cannot be raised to opset {opset}"
+        prepares = {f"quantized {self._input}": True}
         if self._smooth:
-            prepares[f"{smoothing.ROLE} {self.name}"] = not smoothing.is_free(op, context)
+            prepares[f"{smoothing.ROLE} {self._input}"] = not smoothing.is_free(op, context)
         further = 4 * OUTLIERS * self._outliers + _extra_columns(product) * self._split
         size = (inputs + 4 + further) * outputs + 4 * inputs * self._smooth
+        if self._bits:
+            size += packing.graph_bytes(self._bits) - inputs * outputs * (8 - self._bits) // 8
         weights = {product.weight.name: Encoding(self._key(product), size)}
-        return Offer(weights, prepares=prepares, opset=_OPSET)
+        return Offer(weights, prepares=prepares, opset=opset)
 
     def local_error(self, op: Op, context: Context) -> float | None:
         if (product := op.linear) is None or (stats := context.stats(product)) is None:
             return None
         matrix, factor = context.columns(product.weight), self._factor(product, context)
-        return self._error(product, context, stats, matrix, factor) * product.gain**2
+        error = self._error(product, context, self._grid(context), stats, matrix, factor)
+        return error * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
         assert op.linear is not None
@@ -88,16 +100,19 @@ class Dynamic(Recipe):
     def lower(self, op: Op, editor: Editor, context: Context) -> None:
         product = op.linear
         assert product is not None
-        integers, scales, shift, exact = self._encode(product, context)
+        scales, shift, exact, *stored = self._encode(product, context)
         source, factor = editor.values[product.source], self._factor(product, context)
         if self._smooth:
-            source = smoothing.smooth(editor, source, factor, self.name)
+            source = smoothing.smooth(editor, source, factor, self._input)
         quantize = partial(_by_row if self._rows else _whole, editor, source)
         if (copies := self._copies(product, context)) is not None:
             quantize = partial(_with_copies, editor, source, copies)
-        x = editor.derive(source, f"quantized {self.name}", quantize)
+        x = editor.derive(source, f"quantized {self._input}", quantize)
         editor.move_before(editor.nodes[op.name])
-        weight = editor.once(self._key(product), lambda: editor.constant(integers, "int8"))
+        weight, *_ = planes = editor.shared_constants(self._key(product), stored)
+        if self._bits:
+            shape = product.weight.shape[1:]
+            weight = packing.unpack(editor, planes, self._bits, shape, signed=True)
         gain = np.float32(product.gain)
         bias = corrected_bias(product, shift)
         late_bias = None if bias is None else editor.constant(bias, "bias")
@@ -120,12 +135,21 @@ class Dynamic(Recipe):
     def _key(self, product: Product) -> str:
         return f"{product.weight.key}|{self.name}|{product.rows_key if self._smooth else ''}"
 
+    def _grid(self, context: Context) -> Grid:
+        return Grid.of(self._bits) if self._bits else context.int8_grid
+
     def _error(
-        self, product: Product, context: Context, stats: InputStats, matrix: Array, factor: Array
+        self,
+        product: Product,
+        context: Context,
+        grid: Grid,
+        stats: InputStats,
+        matrix: Array,
+        factor: Array,
     ) -> float:
         copies = self._copies(product, context)
         noise = row_noise(stats, factor) if self._rows else batch_noise(stats, factor, copies)
-        rounding = expected_error(matrix, context.int8_grid, stats.innovation, factor, copies)
+        rounding = expected_error(matrix, grid, stats.innovation, factor, copies)
         return output_error(noise, matrix) + rounding
 
     def _copies(self, product: Product, context: Context) -> Array | None:
@@ -139,22 +163,24 @@ class Dynamic(Recipe):
     def _factor(self, product: Product, context: Context) -> Array:
         if not self._smooth:
             return np.ones(product.weight.shape[1], np.float32)
-        error, copies = partial(self._error, product, context), self._copies(product, context)
+        error = partial(self._error, product, context, context.int8_grid)
+        copies = self._copies(product, context)
         return smoothing.factor_for(
-            product, context, self.name, error, outliers=self._outliers, copies=copies
+            product, context, self._input, error, outliers=self._outliers, copies=copies
         )
 
     def _encode(self, product: Product, context: Context) -> Tensors:
         def make() -> list[Array]:
             weight, factor = product.weight, self._factor(product, context)
             calibrator = product if self._smooth else context.calibrator(weight)
-            copies, grid = self._copies(product, context), context.int8_grid
+            copies, grid = self._copies(product, context), self._grid(context)
             rounded = context.round(weight, grid, calibrator, factor=factor, copies=copies)
             integers = rounded.integers[0]
             if copies is not None:
                 integers = spread_over_copies(integers, copies)
             exact = weight.matrix()[0, factor == 0] if self._outliers else np.zeros(0, np.float32)
-            return [integers, rounded.scales[0, 0], rounded.shift[0], exact]
+            stored = packing.pack(integers, self._bits) if self._bits else [integers]
+            return [rounded.scales[0, 0], rounded.shift[0], exact, *stored]
 
         return context.store(self._key(product), make)
 

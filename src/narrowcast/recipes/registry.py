@@ -36,6 +36,10 @@ RECIPES: dict[str, Recipe] = {
         Blocks(8, 128, half=True),
         Int8Storage(),
         HalfStorage(),
+        *(Blocks(bits, 64, smooth=smooth) for bits in (6, 5, 3) for smooth in (False, True)),
+        *(Dynamic(smooth=True, bits=bits) for bits in (6, 5, 4)),
+        *(Dynamic(smooth=True, rows=True, bits=bits) for bits in (6, 5, 4)),
+        *(Dynamic(outliers=True, bits=bits) for bits in (6, 5, 4)),
     )
 }
 

@@ -1,6 +1,7 @@
 """Correct how much predicted drift each constraint may spend, from the trials so far."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
 
 LEAST_BUDGET = 1e-30
-_AIM = 0.92
+_AIM = 0.95
 """Budgets aim just below the tolerance, or the next trial would fail about half of the time."""
 _LEAST_ROOM = 0.01
 """This bounds how far one trial cuts a budget, so an unbounded risk does not end the search."""
@@ -43,15 +44,29 @@ class Constraints:
 
 
 def correct_budgets(
-    first: Array, trials: Iterable[tuple[Array, Array]], constraints: Constraints
+    first: Array, trials: Sequence[tuple[Array, Array]], constraints: Constraints
 ) -> Array:
-    """Rescale budgets by each trial's predicted drifts and measured risks. The latest counts."""
-    budgets, ceiling = first, np.full_like(first, np.inf)
-    for errors, risks in trials:
-        is_telling = (errors > 0) & (risks > 0)
-        room = np.maximum(constraints.tolerances / np.where(is_telling, risks, 1), _LEAST_ROOM)
-        budgets = np.where(is_telling, _AIM * errors * room ** (1 / constraints.powers), budgets)
-        # One lucky pass must not lead back to a plan as bold as one that has failed.
-        failed = is_telling & constraints.exceeded(risks)
-        ceiling = np.where(failed, np.minimum(ceiling, _AIM * errors), ceiling)
-    return np.asarray(np.minimum(budgets, ceiling).clip(min=LEAST_BUDGET))
+    """Find the predicted drifts at which the risks meet the tolerances, from the trials' own."""
+    budgets, binds = first.copy(), np.broadcast_to(constraints.binds, first.shape)
+    for place in np.flatnonzero(binds):
+        power, tolerance = constraints.powers[place], constraints.tolerances[place]
+        points = [(errors[place] ** power, risks[place]) for errors, risks in trials]
+        if telling := [(drift, risk) for drift, risk in points if drift > 0 and risk > 0]:
+            budgets[place] = _next_drift(telling, tolerance) ** (1 / power)
+    return np.asarray(budgets.clip(min=LEAST_BUDGET))
+
+
+def _next_drift(points: Sequence[tuple[float, float]], tolerance: float) -> float:
+    """Aim between the most cautious trial that failed, and the boldest below it that passed."""
+    aim = _AIM * tolerance
+    high, high_risk = min((p for p in points if p[1] > tolerance), default=(math.inf, math.inf))
+    passed = [(drift, risk) for drift, risk in points if risk <= tolerance and drift < high]
+    if not passed:
+        return high * max(aim / high_risk, _LEAST_ROOM)
+    low, low_risk = max(passed)
+    scaled = low * aim / low_risk
+    if high == math.inf:
+        return scaled
+    between = low + (high - low) * (aim - low_risk) / (high_risk - low_risk)
+    # A risk that has run away says little about where it passed the tolerance.
+    return min(scaled, max(between, math.sqrt(low * high)))

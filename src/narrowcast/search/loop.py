@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -67,6 +68,7 @@ class PlanSearch:
         self._evaluator, self._on_trial = evaluator, on_trial
         self.forecast = Forecast.of_fp32(solver.fp32.cost, solver.problem.model_bytes)
         self._footprints: dict[frozenset[Choice], Footprint] = {}
+        self._steps_back = chain([0.75], repeat(0.5))
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
 
@@ -109,21 +111,21 @@ class PlanSearch:
         self._try(self.solver.solve(Demands(self.goal, self.budgets, fixed=fixed)))
 
     def safer_than(self, rejected: Candidate) -> Candidate | None:
-        """Find a passing plan with at most half the drift, without a look at held-out samples.
+        """Find a passing plan with less drift, without a look at held-out samples.
 
-        A plan that just passes its trial often just fails there, and the job would end empty.
+        A plan that just passes its trial often just fails there, so the first step back is small.
         """
         if self._aim.planned is not None:
             return None
-        solution = rejected.solution
+        solution, step = rejected.solution, next(self._steps_back)
         while len(self.candidates) < self._aim.max_trials:
-            solution = self._propose(solution.cost.errors / 2 + LEAST_BUDGET)
+            solution = self._propose(solution.cost.errors * step + LEAST_BUDGET)
             if not self._is_worth_trying(solution, self.solver.fp32):
                 break
             if (candidate := self._try(solution)).trial.passed:
                 return candidate
-        half = np.max(rejected.solution.cost.errors / self.budgets) / 2
-        safer = (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < half)
+        most = np.max(rejected.solution.cost.errors / self.budgets) * step
+        safer = (c for c in self.passed() if np.max(c.solution.cost.errors / self.budgets) < most)
         return next(safer, None) or self._try_fp32()
 
     def _propose(self, budgets: Array) -> Solution:

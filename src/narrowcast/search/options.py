@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from narrowcast.errors import SpecError
+from narrowcast.goals import GOALS
+from narrowcast.goals.base import Resource
 from narrowcast.graph.quantized import quantized_as
 from narrowcast.graph.walk import name_of
 from narrowcast.recipes.base import Recipe
@@ -47,9 +49,21 @@ class OpChoices:
         self.reason = reason
 
 
+def wanted_resources(spec: Spec) -> set[Resource]:
+    """Return what the job minimises or limits, besides the loss."""
+    limits: dict[Resource, float | None] = {"size": spec.max_size, "seconds": spec.min_speedup}
+    return {GOALS[spec.objective].minimises, *filter(limits.get, limits)} - {"errors"}
+
+
 def usable_recipes(spec: Spec) -> list[Recipe]:
     allowed = {None, *spec.allowed_precisions.union(*(rule.precisions for rule in spec.rules))}
-    return [r for r in recipes_for(TARGETS[spec.target]) if {r.precision, r.activations} <= allowed]
+    wanted, planned = wanted_resources(spec), spec.exact_plan.recipes if spec.exact_plan else {}
+    return [
+        recipe
+        for recipe in recipes_for(TARGETS[spec.target])
+        if {recipe.precision, recipe.activations, recipe.stored_as} <= allowed
+        and (recipe.serves <= wanted or recipe.name in planned.values())
+    ]
 
 
 def list_choices(
@@ -130,11 +144,8 @@ def _choices_for(
         if offer is None or isinstance(offer, str):
             continue
         found.offered.add(recipe.precision)
-        if recipe.precision in allowed and recipe.activations in {
-            *allowed,
-            *spec.allowed_precisions,
-            None,
-        }:
+        may_compute = recipe.activations in {*allowed, *spec.allowed_precisions, None}
+        if may_compute and {recipe.precision, recipe.stored_as} <= {*allowed, None}:
             found.choices.append(Choice(op, recipe, offer))
     return found
 

@@ -37,7 +37,10 @@ CPU = Target(
     device_kind=DeviceKind(name="cpu", discover=lambda: [this_cpu()], is_gpu=False),
     providers={CPU_PROVIDER: {}},
     precisions=("fp16", "int8", "int4"),  # fp16 is only stored: the arithmetic stays fp32
-    recipes=("int8-dynamic", "int8-lstm", "int8-static", "blocks", "int8-weights", "fp16-weights"),
+    recipes=(
+        *("int8-dynamic", "int8-lstm", "int8-static"),
+        *("blocks", "packed blocks", "int8-weights", "fp16-weights"),
+    ),
     passes=(
         *COMMON_PASSES,
         "fp16 ops in fp32",  # as the provider computes them anyway

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.graph.weights import Array
-from narrowcast.recipes.maths.inputs import STEP, Feedback
+from narrowcast.recipes.maths.inputs import STEP, Feedback, InputStats
 
 _COLUMNS = 4096
 _SAMPLED_COLUMNS, _EXTREME_COLUMNS = 48, 8
 _CONCENTRATION = 0.75
-_SHRINKS = (1.0, 0.94, 0.88)
+_SHRINKS, _SHRINK_AT_4_BITS = 5, 0.05
+"""A coarse grid tries this many scales, each smaller by this share. Finer grids shrink less."""
 _SMALLEST_SCALE = 1e-20
 _HALF = np.finfo(np.float16)
 
@@ -25,6 +26,10 @@ class Grid:
     high: int
     block: int | None = None
     """This many inputs share a scale. With None, all inputs of an output share one."""
+
+    @classmethod
+    def of(cls, bits: int, block: int | None = None) -> "Grid":
+        return cls(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
 
     def blocks(self, inputs: int) -> int:
         return -(-inputs // (self.block or inputs))
@@ -54,7 +59,7 @@ def round_matrix(
     grid: Grid,
     *,
     factor: Array | None = None,
-    mean: Array | None = None,
+    stats: InputStats | None = None,
     feedback: Feedback | None = None,
     least_scale: Array | None = None,
     copies: Array | None = None,
@@ -70,11 +75,13 @@ def round_matrix(
     factor = np.ones(inputs, np.float32) if factor is None else factor.astype(np.float32)
     inverse = np.divide(1, factor, out=np.zeros_like(factor), where=factor != 0)
     transfer = None if feedback is None else feedback.transfer.astype(np.float32)
+    power = np.ones((groups, inputs), np.float32) if stats is None else stats.innovation
     block_of = np.arange(inputs) // (grid.block or inputs)
     for start in range(0, outputs, _COLUMNS):
         columns = np.s_[..., start : start + _COLUMNS]
         scaled = np.multiply(matrix[columns], factor[:, None], order="C")
-        scales = _scales(scaled if copies is None else scaled / reach.astype(np.float32), grid)
+        spread = scaled if copies is None else scaled / reach.astype(np.float32)
+        scales = _scales(spread, grid, power * inverse**2)
         if least_scale is not None:
             scales = np.maximum(scales, least_scale[columns][:, None])
         steps = scales if grid.block is None else scales[:, block_of]
@@ -84,10 +91,10 @@ def round_matrix(
         else:
             integers = _compensate(scaled, steps * inverse[:, None], limits, feedback, transfer)
         result.integers[columns], result.scales[columns] = integers, scales
-        if mean is not None:
+        if stats is not None:
             scaled -= integers
             scaled *= steps
-            result.shift[columns] = ((mean * inverse)[:, None] @ scaled)[:, 0]
+            result.shift[columns] = ((stats.mean * inverse)[:, None] @ scaled)[:, 0]
     return result
 
 
@@ -137,24 +144,27 @@ def expected_error(
     return float(errors[live] @ np.maximum(shares / (2 * np.median(shares)), 1) ** _CONCENTRATION)
 
 
-def _scales(matrix: Array, grid: Grid) -> Array:
-    if grid.block is None:
+def _scales(matrix: Array, grid: Grid, power: Array) -> Array:
+    """Choose the scales with the least squared error, counting each input by its `power`."""
+    if grid.low == -grid.high:
         peaks = np.maximum(matrix.max(1, keepdims=True), -matrix.min(1, keepdims=True))
         return np.asarray(np.maximum(peaks / grid.high, _SMALLEST_SCALE), np.float32)
     groups, inputs, outputs = matrix.shape
-    padded = np.pad(matrix, ((0, 0), (0, -inputs % grid.block), (0, 0)))
-    blocks = padded.reshape(groups, -1, grid.block, outputs)
+    padding = (0, 0), (0, -inputs % (grid.block or inputs))
+    blocks = np.pad(matrix, (*padding, (0, 0))).reshape(groups, grid.blocks(inputs), -1, outputs)
     # The grid has one more negative level, so a signed scale gives that to the largest weight.
     highs, lows = blocks.max(2), blocks.min(2)
     widest = np.where(highs > -lows, highs, lows) / grid.low
-    candidates = [_in_half(widest * shrink) for shrink in (_SHRINKS if grid.high < 16 else (1.0,))]
-    if len(candidates) == 1:
-        return candidates[0]
+    if grid.high > 64:
+        return _in_half(widest)
+    shrinks = 1 - _SHRINK_AT_4_BITS * (-8 / grid.low) ** 0.5 * np.arange(_SHRINKS)
+    candidates = [_in_half(widest * np.float32(shrink)) for shrink in shrinks]
+    weights = np.pad(power, padding).astype(np.float32).reshape(*blocks.shape[:2], 1, -1)
     errors = []
     for scales in candidates:
         levels = blocks / scales[:, :, None]
         levels -= np.clip(np.rint(levels), grid.low, grid.high)
-        errors.append(np.einsum("gbkn,gbkn->gbn", levels, levels) * scales**2)
+        errors.append((weights @ np.square(levels, out=levels))[:, :, 0] * scales**2)
     return np.asarray(np.choose(np.argmin(errors, axis=0), candidates))
 
 
