@@ -1,6 +1,6 @@
 """Runs Narrowcast and its peers on each workload, judges all of them together, and prints a table.
 
-python -m benchmarks.engine.compare WORKLOADS_DIR OUT_DIR --peers-python PEERS/bin/python
+PEERS/bin/python -m benchmarks.engine.compare WORKLOADS_DIR OUT_DIR
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,11 +19,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from benchmarks.engine.scoring import Batch, read_batches, relative_loss, sample_scores
+from benchmarks.engine.scoring import Batch, Feed, read_batches, relative_loss, sample_scores
 
 TIMING_ROUNDS = 31
 PEERS = {
     "unchecked": "ONNX Runtime, unchecked int8",
+    "fused": "ONNX Runtime, fusions and dynamic int8",
+    "openvino": "OpenVINO with NNCF's int8",
     "static": "ONNX Runtime, `quantize_static` defaults",
     "nncf": "NNCF with accuracy control",
 }
@@ -32,16 +35,30 @@ PEERS = {
 class Workload:
     metric: str
     batch_size: int
-    jobs: tuple[tuple[str, float], ...]
-    """Objectives and tolerances. The peers get the first tolerance."""
+    tolerance: float
+    further: tuple[str, ...] = ()
+    """Narrowcast's options in the jobs after the first, which has only the tolerance."""
+    is_transformer: bool = True
+
+    @property
+    def jobs(self) -> list[str]:
+        return [f"--tolerance {self.tolerance}", *self.further]
 
 
 WORKLOADS = {
-    "minilm": Workload("cosine", 8, (("latency", 0.01), ("latency", 0.001), ("size", 0.01))),
-    "distilbert_sst2": Workload("accuracy", 8, (("latency", 0.01),)),
-    "resnet50": Workload("accuracy", 1, (("latency", 0.01),)),
-    "distilgpt2": Workload("perplexity", 1, (("latency", 0.01), ("size", 0.01))),
-    "smollm2": Workload("perplexity", 1, (("latency", 0.02), ("size", 0.02))),
+    "minilm": Workload(
+        "cosine",
+        8,
+        0.01,
+        (
+            *("--tolerance 0.001", "--max-size 0.27", "--max-size 0.19", "--objective size"),
+            "--objective accuracy --max-size 0.2",
+        ),
+    ),
+    "distilbert_sst2": Workload("accuracy", 8, 0.01),
+    "resnet50": Workload("accuracy", 1, 0.01, is_transformer=False),
+    "distilgpt2": Workload("perplexity", 1, 0.01, ("--objective size",)),
+    "smollm2": Workload("perplexity", 1, 0.02, ("--tolerance 0.02 --objective size",)),
 }
 
 
@@ -73,21 +90,23 @@ def run(tool: str, command: list[object], model: Path, cap: float) -> Row:
 
 def produce(name: str, options: argparse.Namespace) -> list[Row]:
     workload, folder, rows = WORKLOADS[name], options.workloads / name, []
-    for objective, tolerance in workload.jobs:
-        model = options.out / f"{name}-{objective}-{tolerance}.onnx"
+    for number, flags in enumerate(workload.jobs):
+        model = options.out / f"{name}-{number}.onnx"
         with tempfile.TemporaryDirectory() as empty_home:
             command = [
-                *(sys.executable, "-m", "narrowcast", "tune", folder / "model.onnx"),
+                *(options.narrowcast, "tune", folder / "model.onnx"),
                 *("--data", folder / "tune.npz", "--metric", workload.metric, "--threads", 1),
-                *("--tolerance", tolerance, "--objective", objective, "--home", empty_home),
+                *(*flags.split(), "--home", empty_home),
                 *("--batch-size", workload.batch_size, "-o", model),
                 *("--report", model.with_suffix(".json")),
             ]
-            rows.append(run(f"**Narrowcast**, {objective} at {tolerance}", command, model, 3600))
+            rows.append(run(f"**Narrowcast**, `{flags}`", command, model, 3600))
     for tool in dict.fromkeys(["unchecked", *options.peers]):
-        model = options.out / f"{name}-{tool}.onnx"
-        command = [options.peers_python, "-m", "benchmarks.engine.peers", tool, folder]
-        command += [workload.metric, workload.batch_size, workload.jobs[0][1], model]
+        if tool == "fused" and not workload.is_transformer:
+            continue
+        model = options.out / f"{name}-{tool}.{'xml' if tool == 'openvino' else 'onnx'}"
+        command = [sys.executable, "-m", "benchmarks.engine.peers", tool, folder]
+        command += [workload.metric, workload.batch_size, workload.tolerance, model]
         rows.append(run(PEERS[tool], command, model, options.cap))
     return rows
 
@@ -99,11 +118,23 @@ def open_model(path: Path, threads: int) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def runner(path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
+    """Gives the model's first output, from the runtime that its file is for."""
+    if path.suffix == ".onnx":
+        session = open_model(path, threads)
+        return lambda feed: session.run(None, feed)[0]
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
+    return lambda feed: compiled(feed, share_outputs=True)[0]
+
+
 def score(paths: list[Path], metric: str, batches: list[Batch]) -> list[float]:
     """Each model's loss against the first."""
-    sessions, columns = [open_model(path, 0) for path in paths], [[] for _ in paths]
+    models, columns = [runner(path, 0) for path in paths], [[] for _ in paths]
     for batch in batches:
-        outputs = [session.run(None, batch[0])[0] for session in sessions]
+        outputs = [model(batch[0]) for model in models]
         for column, output in zip(columns, outputs, strict=True):
             column.extend(sample_scores(metric, batch, output, outputs[0]))
     return [relative_loss(metric, np.mean(column), np.mean(columns[0])) for column in columns]
@@ -111,12 +142,12 @@ def score(paths: list[Path], metric: str, batches: list[Batch]) -> list[float]:
 
 def time_in_turns(paths: list[Path], batch: Batch) -> np.ndarray:
     """[models, rounds], on one thread."""
-    sessions = [open_model(path, 1) for path in paths]
+    models = [runner(path, 1) for path in paths]
     seconds = np.empty((len(paths), TIMING_ROUNDS + 2))
     for turn in range(TIMING_ROUNDS + 2):
         for index in np.roll(range(len(paths)), turn):
             start = time.perf_counter()
-            sessions[index].run(None, batch[0])
+            models[index](batch[0])
             seconds[index, turn] = time.perf_counter() - start
     return seconds[:, 2:]
 
@@ -148,11 +179,12 @@ def judge(name: str, rows: list[Row], options: argparse.Namespace) -> list[str]:
 def format_row(name: str, row: Row, one_pass: float, fp32_bytes: int) -> str:
     cells = [row.failure, *[""] * 5]
     if row.failure is None:
+        files = row.model, row.model.with_suffix(".bin")
         cells = [
             f"{row.loss:.4f}" if row.loss < 1 else f"{row.loss:,.0f}",
             f"{row.speedup:.2f}×",
             f"{row.against_unchecked:.2f}",
-            f"{row.model.stat().st_size / fp32_bytes:.3f}",
+            f"{sum(file.stat().st_size for file in files if file.exists()) / fp32_bytes:.3f}",
             f"{row.seconds:.0f} s ({row.seconds / one_pass:.1f})",
             f"{row.peak_bytes / 1e9:.1f} GB",
         ]
@@ -163,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--peers-python", required=True, help="a Python with nncf and onnxruntime")
+    parser.add_argument("--narrowcast", default=".venv/bin/narrowcast", help="the command")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--cap", type=float, default=600, help="seconds for each peer")

@@ -1,4 +1,4 @@
-"""Runs another quantizer on one workload, in the peers' own environment.
+"""Runs another quantizer on one workload, for `compare`.
 
 python -m benchmarks.engine.peers TOOL WORKLOAD_DIR METRIC BATCH_SIZE TOLERANCE OUT.onnx
 """
@@ -41,6 +41,33 @@ def unchecked(model: Path, calibration: list[Batch], out: Path) -> None:
     else:
         quantization.quantize_dynamic(prepared, out, op_types_to_quantize=["MatMul"])
     prepared.unlink()
+
+
+def fused(model: Path, out: Path) -> None:
+    """ONNX Runtime's transformer fusions and then dynamic int8, as Optimum and Olive apply them."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    is_causal = [value.name for value in onnx.load(model).graph.input] == ["input_ids"]
+    optimized = out.with_suffix(".fused")
+    optimize_model(str(model), "gpt2" if is_causal else "bert").save_model_to_file(str(optimized))
+    floats = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    kinds = ["MatMul", "Attention"]
+    quantization.quantize_dynamic(optimized, out, kinds, extra_options=floats)
+    optimized.unlink()
+
+
+def openvino_int8(model: Path, calibration: list[Batch], out: Path) -> None:
+    """NNCF's plain int8, for OpenVINO to run. `out` is its .xml file."""
+    import nncf
+    import openvino
+
+    quantized = nncf.quantize(
+        openvino.Core().read_model(model),
+        nncf.Dataset(calibration, lambda batch: batch[0]),
+        model_type=None if is_convolutional(model) else nncf.ModelType.TRANSFORMER,
+        subset_size=len(calibration),
+    )
+    openvino.save_model(quantized, out, compress_to_fp16=False)
 
 
 def nncf_with_accuracy_control(
@@ -87,6 +114,10 @@ def main(tool: str, folder: Path, metric: str, size: int, tolerance: float, out:
     calibration = batches[: CALIBRATION_SAMPLES // size]
     if tool == "unchecked":
         unchecked(model, calibration, out)
+    elif tool == "fused":
+        fused(model, out)
+    elif tool == "openvino":
+        openvino_int8(model, calibration, out)
     elif tool == "static":
         quantization.quantize_static(model, out, Reader(calibration))
     else:

@@ -80,11 +80,9 @@ def test_pin_an_op_by_keyboard_then_compare(page, client, job):
     wait_for_chart(page)
 
 
-def test_a_point_on_the_plot_sets_the_tolerance_of_a_rerun(page, client, job, report):
+def test_a_point_on_the_plot_is_the_plan_of_a_rerun(page, client, job, report):
     # The plot's first points are the predicted ones. This one is set apart from all others.
-    aim = report.frontier[0].model_copy(
-        update={"loss": 0.2, "tolerance": 0.2341, "measured": False, "chosen": False}
-    )
+    aim = report.frontier[0].model_copy(update={"loss": 0.2, "measured": False, "chosen": False})
     shown = report.model_copy(update={"frontier": [aim, *report.frontier]})
     page.route(
         f"**/{job.id}/report", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
@@ -100,7 +98,7 @@ def test_a_point_on_the_plot_sets_the_tolerance_of_a_rerun(page, client, job, re
     expect(page.get_by_role("radio", name="Predicted, loss 0.2")).to_be_checked()
 
     rerun = client.job(press_for_new_job(page, "Rerun"))
-    assert rerun.spec == job.spec.model_copy(update={"tolerance": 0.24})
+    assert rerun.spec == job.spec.model_copy(update={"exact_plan": aim.plan})
 
 
 def test_an_emulated_job_shows_no_speed(page, client, job):

@@ -73,6 +73,13 @@ export function deployment({ target, batch_size, threads }) {
   return `${target}, batch ${batch_size}${target === "cpu" ? `, ${cores}` : ""}`;
 }
 
+/** A job's limits on size and speed: "at most 30.0 MB". */
+export function limits({ max_size, min_speedup }) {
+  const size = max_size > 1 ? bytes(max_size) : `${percent(max_size)} of the size`;
+  const given = [max_size && `at most ${size}`, min_speedup && `at least ${times(min_speedup)}`];
+  return given.filter(Boolean);
+}
+
 /** Any option's value, on one line. */
 export function option(value) {
   if (value == null) return MISSING;

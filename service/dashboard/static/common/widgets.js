@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 const TONES = {
   good: ["succeeded", "confirmed", "passed", "idle"],
   active: ["running", "busy", "likely", "chosen"],
-  warning: ["inconclusive", "unverified", "away"],
+  warning: ["inconclusive", "unverified", "away", "limit missed"],
   bad: ["failed", "rejected"],
 };
 
@@ -15,8 +15,11 @@ export function badge(word) {
 }
 
 /** Of a report, or of a job's result. */
-export function verdictBadge({ accepted, verdict }) {
-  return badge(accepted ? verdict : "no gain");
+/** For a report, or for the result of a job. */
+export function verdictBadge({ accepted, verdict, limits = [], missed_limits = [] }) {
+  if (!accepted) return badge("no gain");
+  const isShort = missed_limits.length > 0 || limits.some((limit) => !limit.met);
+  return [badge(verdict), isShort && [" ", badge("limit missed")]];
 }
 
 export function precisionTag(precision, ...after) {

@@ -50,9 +50,15 @@ const goalFields = (metrics) => ({
     ["latency", "Latency", "The fastest model within the tolerance."],
     ["size", "Size", "The smallest model within the tolerance."],
     ["coverage", "Coverage", "The most arithmetic in low precision."],
+    ["accuracy", "Accuracy", "The least loss within a size or a speed-up."],
   ]),
   metric: menu("Metric", [[null, "Automatic"], ...metrics], { hint: "How accuracy is scored." }),
   tolerance: number("Tolerance", { min: 0, hint: "The loss that you accept: 0.01 is 1%." }),
+  max_size: text("Largest size", {
+    placeholder: "No limit",
+    hint: "Such as 30MB, or a share of the original: 0.25.",
+  }),
+  min_speedup: number("Least speed-up", { min: 0, placeholder: "No limit", hint: "Such as 1.5." }),
   precisions,
   target: oneOf("Target", [
     ["cpu", "CPU", "ONNX Runtime's CPU provider."],
@@ -138,7 +144,13 @@ export function optionsForm(choices, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
   const goal = group(goalFields(metrics))({ ...DEFAULT_GOAL, ...initial });
   const further = group(furtherFields(metrics))(initial);
-  const { target, precisions: offered, metric } = goal.fields;
+  const { objective, tolerance, target, precisions: offered, metric } = goal.fields;
+  // The default tolerance would bind a search for the least loss, which has none unless it is typed.
+  let isTyped = initial.tolerance != null && initial.tolerance !== DEFAULT_GOAL.tolerance;
+  tolerance.control.addEventListener("input", () => (isTyped = true));
+  objective.element.addEventListener("input", () => {
+    if (!isTyped) tolerance.control.value = objective.read() === "accuracy" ? "" : DEFAULT_GOAL.tolerance;
+  });
   const offer = () => offered.offer(choices.precisions[target.read()]);
   target.element.addEventListener("input", offer);
   offer();

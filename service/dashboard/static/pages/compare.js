@@ -55,7 +55,9 @@ export async function comparePage({ query, signal, show }) {
 }
 
 function title({ id, model_name, spec }) {
-  return `${shortId(id)} · ${model_name} · ${spec.objective} on ${spec.target}, tolerance ${spec.tolerance}`;
+  const tolerance = spec.tolerance == null ? [] : [`tolerance ${spec.tolerance}`];
+  const goal = [`${spec.objective} on ${spec.target}`, ...tolerance, ...format.limits(spec)];
+  return `${shortId(id)} · ${model_name} · ${goal.join(", ")}`;
 }
 
 function comparison(sides) {
@@ -148,7 +150,7 @@ function optionsCard(sides) {
   const read =
     (name) =>
     ({ report }) =>
-      format.option(report.spec[name]);
+      format.option(name === "exact_plan" ? Boolean(report.spec[name]) : report.spec[name]);
   const rows = [...new Set(sides.flatMap(({ report }) => Object.keys(report.spec)))]
     .map((name) => [name, read(name)])
     .filter(([, text]) => text(sides[0]) !== text(sides[1]));

@@ -107,8 +107,10 @@ function status(job) {
 
 function goal({ spec }) {
   const { name, tolerance } = mainRequirement({ metrics: [], spec });
+  const within = tolerance != null && `${name ?? "loss"} within ${format.number(tolerance)}`;
+  const aim = spec.exact_plan ? ["A given plan"] : [format.sentence(spec.objective), within];
   return [
-    `${format.sentence(spec.objective)}, ${name ?? "loss"} within ${format.number(tolerance)}`,
+    [...aim, ...format.limits(spec)].filter(Boolean).join(", "),
     h(
       "small",
       format.deployment(spec),

@@ -5,7 +5,7 @@ import { attempt, go } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { button } from "../common/widgets.js";
-import { mainIsListed } from "../report/frontier_plot.js";
+import { origin } from "../report/frontier_plot.js";
 
 /** Dispatches `change`, and `discard` before it when everything was taken back. */
 export class Rerun extends EventTarget {
@@ -19,16 +19,8 @@ export class Rerun extends EventTarget {
     this.#job = job;
   }
 
-  /** Rounded up, so that the point stays within it. */
-  get tolerance() {
-    const exact = this.point.tolerance;
-    if (exact <= 0) return 0;
-    const unit = 10 ** (Math.floor(Math.log10(exact)) - 1);
-    return Number((Math.ceil(exact / unit) * unit).toPrecision(2));
-  }
-
   aimAt(point) {
-    this.point = point.chosen ? null : point;
+    this.point = point.chosen || !point.plan ? null : point;
     this.dispatchEvent(new Event("change"));
   }
 
@@ -55,7 +47,7 @@ export class Rerun extends EventTarget {
       if (precision) rules.push({ name, precisions: [precision] });
     }
     const request = { ...structuredClone(spec), model_id, dataset_id, priority, device, rules };
-    if (this.point) (mainIsListed(spec) ? request.metrics[0] : request).tolerance = this.tolerance;
+    if (this.point) request.exact_plan = this.point.plan;
     return request;
   }
 
@@ -83,7 +75,7 @@ export function rerunBar(rerun) {
     const pinned = [...rerun.pins.values()].filter(Boolean).length;
     const freed = rerun.pins.size - pinned;
     const parts = [
-      rerun.point && `tolerance ${format.number(rerun.tolerance)}`,
+      rerun.point && `${origin(rerun.point)}, at ${format.percent(rerun.point.size_ratio)} of the size`,
       pinned && `${format.plural(pinned, "op")} pinned`,
       freed && `${format.plural(freed, "op")} unpinned`,
     ].filter(Boolean);

@@ -12,7 +12,9 @@ export function frontierCard(report, rerun) {
   const gains = gainsOf(report);
   const series = [{ report, colour: "accent" }];
   const { plot, switcher } = frontierPlot(series, gains, rerun);
-  const radios = new Map(rerun ? points.map((point) => [point, radio(point, rerun)]) : []);
+  // The points of an earlier release's report have no plans.
+  const pickable = rerun ? points.filter((point) => point.plan) : [];
+  const radios = new Map(pickable.map((point) => [point, radio(point, rerun)]));
   const columns = [
     {
       title: "Point",
@@ -42,7 +44,7 @@ export function frontierCard(report, rerun) {
   const about = [
     "What more or less loss would buy, on the steering samples",
     format.whyUntimed(report) && ` (${format.whyUntimed(report)})`,
-    rerun ? ". Pick a point to rerun for it." : ".",
+    pickable.length > 0 ? ". Pick a point to get its model, with a verdict of its own." : ".",
   ];
   return card({ title: "Frontier", about, tools: switcher }, h("div.frontier", plot, list));
 }

@@ -35,20 +35,26 @@ export function gainsOf(...reports) {
 }
 
 export function firstGain(report, gains) {
-  const { objective } = report.spec;
+  const { objective, max_size } = report.spec;
   if (gains.includes(objective)) return objective;
-  return format.whyUntimed(report) ? "coverage" : "size";
+  if (objective === "accuracy" && !max_size && gains.includes("latency")) return "latency";
+  return format.whyUntimed(report) && !max_size ? "coverage" : "size";
 }
 
 /** With only `metrics` given, the first of those is the main requirement. */
-export function mainIsListed({ metric, metrics, tolerance, absolute, output }) {
-  return !metric && metrics.length > 0 && tolerance === 0.01 && !absolute && !output;
+function mainIsListed({ metric, metrics, tolerance, absolute, output }) {
+  return !metric && metrics.length > 0 && (tolerance ?? 0.01) === 0.01 && !absolute && !output;
 }
 
 /** The requirement whose loss the frontier shows. A report without a plan has no results. */
 export function mainRequirement({ metrics, spec }) {
   if (metrics.length > 0) return metrics[0];
   return mainIsListed(spec) ? spec.metrics[0] : { name: spec.metric, tolerance: spec.tolerance };
+}
+
+/** The job's own tolerance, if it has one. A result's may be wider, where none binds. */
+function askedTolerance({ spec }) {
+  return mainRequirement({ metrics: [], spec }).tolerance;
 }
 
 export function origin(point) {
@@ -106,7 +112,8 @@ export function frontierFigure(series, gain, colour, picked) {
   const ring = { color: colour("text"), size: 22, symbol: "circle-open", line: { width: 2 } };
   if (picked) data.push(trace([picked], "Picked", { marker: ring, hoverinfo: "skip" }));
 
-  const tolerances = [...new Set(series.map(({ report }) => mainRequirement(report).tolerance))];
+  const asked = series.map(({ report }) => askedTolerance(report));
+  const tolerances = [...new Set(asked)].filter((tolerance) => tolerance != null);
   const limits = tolerances.map((tolerance, index) => ({
     tolerance,
     color: colour(tolerances.length > 1 ? series[index].colour : "bad"),
@@ -150,7 +157,7 @@ function toleranceLabel({ tolerance, color }, row, scale, bgcolor) {
 /** Losses span decades, but a counted one can be zero or less: those go to the left edge. */
 function lossScale(reports) {
   const losses = reports.flatMap((report) => [
-    mainRequirement(report).tolerance,
+    askedTolerance(report) ?? 0,
     ...report.frontier.map((point) => point.loss),
   ]);
   const positive = losses.filter((loss) => loss > 0);

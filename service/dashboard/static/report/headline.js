@@ -26,7 +26,10 @@ function speed(report) {
   }
   const [before, after] = [latency.fp32_ms, latency.tuned_ms].map((ms) => format.milliseconds(ms));
   const unit = report.generation ? "reply" : "batch";
-  return figure("Speed", format.times(latency.speedup), `${before} → ${after} a ${unit}`);
+  const [low, high] = [latency.speedup_lower, latency.speedup_upper].map((x) => format.times(x));
+  const interval = latency.speedup_lower == null ? "" : ` (${low} to ${high})`;
+  const detail = `${before} → ${after} a ${unit}${interval}`;
+  return figure("Speed", format.times(latency.speedup), detail);
 }
 
 function size({ size }) {
