@@ -21,7 +21,7 @@ from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.search.program import OWN
 
 _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
-_PER_NODE = 1e-6
+PER_NODE = 1e-6
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 12, 0.02
 """An op runs this often, or for this long, so that at least one run is undisturbed."""
 _IDLE = '<ir_version: 8, opset_import: ["": 17]> idle (float[1] x) => (float[1] y) { y = Neg(x) }'
@@ -88,7 +88,7 @@ class Profiler:
         per_value = rate("QuantizeLinear", "DequantizeLinear")
         if len(shape) > 2:  # integer and float convolutions each want their own memory layout
             per_value += rate("Transpose") + rate("ReorderInput", "ReorderOutput")
-        return _PER_NODE + per_value * math.prod(shape)
+        return PER_NODE + per_value * math.prod(shape)
 
     def _sort_kernels(self, runs: list[KernelRun], choice: Choice | None) -> list[tuple[str, str]]:
         """Note the conversions at the op's borders, and return its other kernels by role."""
@@ -117,7 +117,7 @@ class Profiler:
         return [
             run._replace(
                 node=alone.roles.get(node, OWN),
-                seconds=max(run.seconds - self._idle(cold=False), 0) + _PER_NODE,
+                seconds=max(run.seconds - self._idle(cold=False), 0) + PER_NODE,
                 signature=run.signature + widths.get(run.op_type, ""),
             )
             for node, run in best.items()

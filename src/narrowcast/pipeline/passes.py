@@ -11,9 +11,10 @@ import onnx
 
 from narrowcast.errors import SpecError
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.network import Network
+from narrowcast.graph.network import Models, Network
 from narrowcast.graph.passes import PASSES, RESIDUAL
 from narrowcast.graph.passes.residual import residual_adds
+from narrowcast.graph.weights import WeightFile
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.runtime.timing import interleave
 from narrowcast.wording import quoted
@@ -28,10 +29,8 @@ residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float
 _CLEARLY_FASTER = 1.3
 
 
-def apply_passes(
-    network: Network, runtime: Runtime, planned: Sequence[str] | None
-) -> dict[str, int]:
-    """Apply a plan's passes, or else those that pay here, and count what each has changed."""
+def choose_passes(network: Network, runtime: Runtime, planned: Sequence[str] | None) -> list[str]:
+    """Return a plan's passes, or else those that pay here."""
     offered = runtime.target.passes
     known = *runtime.target.fusions, *offered
     if unknown := [name for name in planned or () if name not in known]:
@@ -43,11 +42,16 @@ def apply_passes(
         has_residuals = RESIDUAL in offered and any(map(residual_adds, network.models.values()))
         separate = has_residuals and _fused_residual_is_slower(runtime)
         planned = [name for name in offered if name != RESIDUAL or separate]
+    return [name for name in PASSES if name in planned]
+
+
+def apply_passes(models: Models, weights: WeightFile, names: Sequence[str]) -> dict[str, int]:
+    """Apply passes in place, and count what each has changed."""
     counts: Counter[str] = Counter()
-    for model in network.models.values() if planned else ():
+    for model in models.values() if names else ():
         editor = Editor(model)
-        for name in [name for name in PASSES if name in planned]:
-            counts[name] += PASSES[name](editor, network.weights)
+        for name in names:
+            counts[name] += PASSES[name](editor, weights)
         editor.finish()
     return dict(+counts)
 

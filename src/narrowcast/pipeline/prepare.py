@@ -20,14 +20,15 @@ from narrowcast.graph.passes.fusion import fuse
 from narrowcast.graph.save import save_mapped
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.equivalence import Equivalence
+from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.measure.store import Journals, Store
 from narrowcast.metrics.requirements import Requirement, resolve_requirements
-from narrowcast.pipeline.fusions import choose_fusions
+from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.passes import apply_passes
+from narrowcast.pipeline.passes import apply_passes, choose_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
@@ -36,6 +37,7 @@ from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
 from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.runtime.threads import CORES_PER_TASK
+from narrowcast.search.options import wanted_resources
 from narrowcast.spec import Plan, Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
@@ -74,7 +76,6 @@ class Prepared:
 @contextmanager
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
-    planned_passes = None if plan is None else plan.rewrites
     spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
     clock.enter("normalise", "reading the model and the data")
     runtime = choose_runtime(spec, job.device_index)
@@ -97,20 +98,29 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
     split = split_samples(dataset, buckets, spec)
     original = _for_runs(loaded, folder)
-    if plan is None and workload.fuses:
-        check = Equivalence(runtime, workload, original, split.typical_batch(split.groups[0]))
-        fused = choose_fusions(network, runtime.target.fusions, spec.rules, check, notes)
-        del check  # its recorded runs keep their sessions' memory
+    hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
+    environment, options = describe_environment(runtime.gpu), {"target", *SAMPLING_OPTIONS}
+    facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
+    store = Store(Journals(job.cache, job.work_dir)).within(*facts)
+
+    passes = choose_passes(network, runtime, None if plan is None else plan.rewrites)
+    fusions, typical = runtime.target.fusions, split.typical_batch(split.groups[0])
+    if plan is not None:
+        fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
     else:
-        fused = fuse(network, {*runtime.target.fusions} & {*(planned_passes or ())})
+        if not workload.fuses:
+            is_timed = "seconds" in wanted_resources(spec) and runtime.target.timing == "profiler"
+            times = GraphTimes(runtime, workload, typical, job.work_dir)
+            measure = functools.partial(time_fusions, network, fusions, passes, times)
+            task = FusionTiming(passes, runtime.deployed_threads)
+            fusions = store.result(task, measure) if is_timed else ()
+        check = Equivalence(runtime, workload, original, typical)
+        fused = choose_fusions(network, fusions, spec.rules, check, notes)
+        del check  # its recorded runs keep their sessions' memory
     rules = match_rules(spec.rules, network, fused)
     network.models = dict(fused.models)
-    rewrites = fused.counts | apply_passes(network, runtime, planned_passes)
-    hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
-    origin = Provenance(spec, describe_environment(runtime.gpu), *hashes, rewrites)
-    options = spec.model_dump(include={"target", *SAMPLING_OPTIONS})
-    facts = hashes, options, split.groups, origin.environment.model_dump(), rewrites
-    store = Store(Journals(job.cache, job.work_dir)).within(*facts)
+    rewrites = fused.counts | apply_passes(network.models, network.weights, passes)
+    origin, store = Provenance(spec, environment, *hashes, rewrites), store.within(rewrites)
     harness = Harness(runtime, workload, split, requirements, clock, store, job.work_dir)
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
     context = Context(

@@ -23,6 +23,7 @@ from narrowcast.recipes.maths.rounding import Grid, expected_error
 from narrowcast.recipes.ops import FLOAT, Op, Product, Weight
 from narrowcast.recipes.products import corrected_bias, finish_product
 from narrowcast.recipes.tables import table_error, table_of
+from narrowcast.recipes.vocabulary import frequent_count, frequent_tokens, is_vocabulary
 
 _HALF = ir.DataType.FLOAT16
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy_level
@@ -39,16 +40,19 @@ class Blocks(Recipe):
         *,
         smooth: bool = False,
         half: bool = False,
+        frequent: bool = False,
         refines: Recipe | None = None,
     ) -> None:
-        """With `half`, the activations are fp16, as a GPU wants them."""
+        """With `half`, the activations are fp16, as a GPU wants them. With `frequent`, a
+        vocabulary's most probable tokens keep 8 bits."""
         self._bits, self._block, self._smooth, self._half = bits, block, smooth, half
         self._grid = Grid.of(bits, block)
-        self.precision = "int4" if bits == 4 else "int8"
+        self.precision = "int4" if bits == 4 and not frequent else "int8"
         self.name = f"int{bits}-blocks{block}" + "+smooth" * smooth + "+fp16" * half
+        self.name, self._frequent = self.name + "+frequent" * frequent, frequent
         self.family = "blocks" + "+fp16" * half
         self.activations, self.computes_low = "fp16" if half else None, half
-        self.refines, self._is_packed = refines, bits not in (4, 8)
+        self.refines, self._is_packed = refines, frequent or bits not in (4, 8)
         self._smooths_as = Blocks(4, block, smooth=smooth) if self._is_packed else self
         if self._is_packed:
             self.family, self.stored_as, self.serves = "packed blocks", "int4", frozenset({"size"})
@@ -63,6 +67,10 @@ class Blocks(Recipe):
         _, inputs, outputs = weight.shape
         size = self._grid.blocks(inputs) * (self._block * self._bits // 8 + 2) * outputs
         size += 4 * inputs * self._smooth + packing.graph_bytes(self._bits) * self._is_packed
+        if self._frequent:
+            if not (tied := _product(op, weight, context)) or not is_vocabulary(tied, context):
+                return None
+            size += frequent_count(tied) * (self._grid.blocks(inputs) * self._block + 8)
         weights = {weight.name: Encoding(self._key(op, weight, context), size)}
         if self._smooth and context.stats(_product(op, weight, context)) is None:
             return NEEDS_CALIBRATION
@@ -81,13 +89,16 @@ class Blocks(Recipe):
     def local_error(self, op: Op, context: Context) -> float | None:
         weight = self._weight(op, context)
         assert weight is not None
+        factor, share = self._factor(op, weight, context), 1.0
+        if self._frequent and (tied := _product(op, weight, context)) is not None:
+            missed = frequent_tokens(tied, context).missed
+            share = missed + (1 - missed) / 4 ** (8 - self._bits)
         if (product := op.linear) is None:
-            factor = self._factor(op, weight, context) if self._smooth else None
-            return table_error(op, weight, self._grid, factor, context)
+            error = table_error(op, weight, self._grid, factor if self._smooth else None, context)
+            return None if error is None else share * error
         if (stats := context.stats(product)) is None:
             return None
-        factor = self._factor(op, weight, context)
-        return self._error(context, stats, context.columns(weight), factor) * product.gain**2
+        return self._error(context, stats, context.columns(weight), factor, share) * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
         weight = self._weight(op, context)
@@ -102,7 +113,12 @@ class Blocks(Recipe):
         steps, *planes = editor.shared_constants(self._key(op, weight, context), stored)
         data, shape = planes[0], (*stored[0].shape.numpy(), self._block)
         if self._is_packed:
-            data = packing.unpack(editor, planes, self._bits, shape, signed=False)
+            count = self._bits.bit_count()
+            data = packing.unpack(editor, planes[:count], self._bits, shape, signed=False)
+        if self._frequent:
+            data = editor.derive(
+                data, "whole", partial(editor.add, "ScatterND", data, *planes[-2:])
+            )
         if not self._half:
             steps = editor.derive(steps, "widened", partial(editor.cast, steps, FLOAT))
         if op.linear is None:
@@ -170,7 +186,7 @@ class Blocks(Recipe):
 
     @property
     def _layout(self) -> dict[str, int]:
-        return {"bits": 4 if self._bits == 4 else 8, "block_size": self._block}
+        return {"bits": 8 if self._is_packed else self._bits, "block_size": self._block}
 
     def _weight(self, op: Op, context: Context) -> Weight | None:
         if op.linear is not None:
@@ -185,10 +201,12 @@ class Blocks(Recipe):
     def _key(self, op: Op, weight: Weight, context: Context) -> str:
         product = _product(op, weight, context) if self._smooth else None
         source = "" if product is None else product.rows_key
-        return f"{weight.key}|int{self._bits}-blocks{self._block}|{source}"
+        return f"{weight.key}|int{self._bits}-blocks{self._block}|{self._frequent}|{source}"
 
-    def _error(self, context: Context, stats: InputStats, matrix: Array, factor: Array) -> float:
-        error = expected_error(matrix, self._grid, stats.innovation, factor)
+    def _error(
+        self, context: Context, stats: InputStats, matrix: Array, factor: Array, share: float = 1
+    ) -> float:
+        error = share * expected_error(matrix, self._grid, stats.innovation, factor)
         if context.target.int8.quantizes_block_inputs:
             error += output_error(row_noise(stats, factor, self._block), matrix)
         return error
@@ -206,8 +224,17 @@ class Blocks(Recipe):
             )
             factor = self._factor(op, weight, context)
             rounded = context.round(weight, self._grid, calibrator, factor=factor)
-            scales = np.ascontiguousarray(rounded.scales[0].T, np.float16)
-            return [rounded.shift[0], scales, *self._pack(rounded.integers[0])]
+            stored = self._pack(rounded.integers[0])
+            if self._frequent and calibrator is not None:
+                tokens, fine = frequent_tokens(calibrator, context).tokens, Blocks(8, self._block)
+                own = context.round(weight, fine._grid, calibrator, tokens, factor=factor)
+                rounded.scales[..., tokens], rounded.shift[:, tokens] = own.scales, own.shift
+                stored += [tokens[:, None], *fine._pack(own.integers[0])]
+            return [
+                rounded.shift[0],
+                np.ascontiguousarray(rounded.scales[0].T, np.float16),
+                *stored,
+            ]
 
         return context.store(self._key(op, weight, context), make)
 

@@ -91,15 +91,23 @@ class Context:
         return list(map(self.columns, weights.values()))
 
     def round(
-        self, weight: Weight, grid: Grid, product: Product | None, **further: Array | None
+        self,
+        weight: Weight,
+        grid: Grid,
+        product: Product | None,
+        outputs: Array | None = None,
+        **further: Array | None,
     ) -> Rounded:
-        """Round a weight, with error compensation if `product` has calibration statistics."""
+        """Round a weight or some `outputs`, with error compensation if `product` is calibrated."""
         if self.draft:
-            return blank(weight.shape, grid)
+            return blank(
+                weight.shape if outputs is None else (*weight.shape[:2], len(outputs)), grid
+            )
+        matrix = weight.matrix() if outputs is None else weight.matrix()[..., outputs]
         if product is None or (stats := self.stats(product)) is None:
-            return round_matrix(weight.matrix(), grid, stats=None, feedback=None, **further)
+            return round_matrix(matrix, grid, stats=None, feedback=None, **further)
         feedback = self.calibration.feedback(product.rows_key)
-        return round_matrix(weight.matrix(), grid, stats=stats, feedback=feedback, **further)
+        return round_matrix(matrix, grid, stats=stats, feedback=feedback, **further)
 
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
         """Compute tensors once per key, and keep them in the weight file for all candidates."""

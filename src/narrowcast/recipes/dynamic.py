@@ -49,15 +49,17 @@ class Dynamic(Recipe):
         rows: bool = False,
         outliers: bool = False,
         split: bool = False,
+        columns: int | None = None,
         bits: int | None = None,
     ) -> None:
         """`rows` gives each row a range. `outliers` keeps the widest channels in fp32. `split`
-        gives them several int8 columns instead, which costs less where outputs are many. With
+        gives them further int8 `columns` instead, which costs less where outputs are many. With
         `bits`, the weights are packed into so few in the file."""
         self._smooth = smooth or outliers or split
         self._rows, self._outliers, self._split = rows, outliers, split
         repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers, "split": split}
         self.name = "+".join(["int8-dynamic", *(name for name, on in repairs.items() if on)])
+        self.name, self._columns = f"{self.name}{columns or ''}", columns
         # Every width prepares its input alike, so that products of several widths share it.
         self._bits, self._input = bits, self.name
         if bits is not None:
@@ -79,7 +81,7 @@ class Dynamic(Recipe):
         prepares = {f"quantized {self._input}": True}
         if self._smooth:
             prepares[f"{smoothing.ROLE} {self._input}"] = not smoothing.is_free(op, context)
-        further = 4 * OUTLIERS * self._outliers + _extra_columns(product) * self._split
+        further = 4 * OUTLIERS * self._outliers + self._extra_columns(product) * self._split
         size = (inputs + 4 + further) * outputs + 4 * inputs * self._smooth
         if self._bits:
             size += packing.graph_bytes(self._bits) - inputs * outputs * (8 - self._bits) // 8
@@ -135,6 +137,9 @@ class Dynamic(Recipe):
     def _key(self, product: Product) -> str:
         return f"{product.weight.key}|{self.name}|{product.rows_key if self._smooth else ''}"
 
+    def _extra_columns(self, product: Product) -> int:
+        return self._columns or (32 if product.weight.shape[1] <= 512 else 64)
+
     def _grid(self, context: Context) -> Grid:
         return Grid.of(self._bits) if self._bits else context.int8_grid
 
@@ -155,9 +160,10 @@ class Dynamic(Recipe):
     def _copies(self, product: Product, context: Context) -> Array | None:
         if not self._split or (stats := context.stats(product)) is None:
             return None
+        extra = self._extra_columns(product)
         return context.memo.get(
-            ("copies", product.rows_key),
-            lambda: allot_copies(stats, context.reader_columns(product), _extra_columns(product)),
+            ("copies", product.rows_key, extra),
+            lambda: allot_copies(stats, context.reader_columns(product), extra),
         )
 
     def _factor(self, product: Product, context: Context) -> Array:
@@ -183,10 +189,6 @@ class Dynamic(Recipe):
             return [rounded.scales[0, 0], rounded.shift[0], exact, *stored]
 
         return context.store(self._key(product), make)
-
-
-def _extra_columns(product: Product) -> int:
-    return 32 if product.weight.shape[1] <= 512 else 64
 
 
 def _whole(editor: Editor, source: ir.Value) -> _Quantized:

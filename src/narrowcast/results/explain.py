@@ -158,6 +158,9 @@ class _Explainer:
             return "it saves bytes, and is within the error budget"
         if best.choice is None or self._value(best) >= 0.99 * self._value(option):
             return f"{self._superlative} recipe, and within the error budget"
+        cheaper = [o for o in options[1:] if self._value(o) < 0.99 * self._value(option)]
+        best = min(cheaper, key=self._error)
+        assert best.choice is not None
         share = share_text(self._error(best))
         return f"{best.choice.recipe.name} is cheaper, but would take {share} of the error budget"
 

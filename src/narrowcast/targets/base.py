@@ -83,7 +83,7 @@ class Target:
     passes: tuple[str, ...] = COMMON_PASSES
     """These exact rewrites, named as in `graph.passes`, are applied before the search."""
     fusions: tuple[str, ...] = ()
-    """These, named as in `graph.passes.fusion`, are applied first if the workload asks for them."""
+    """These, named as in `graph.passes.fusion`, come first: where they pay, or a workload asks."""
     int8: Int8Rules = Int8Rules()
     timing: Literal["profiler", "wall clock"] = "wall clock"
     compiles_graph: bool = False

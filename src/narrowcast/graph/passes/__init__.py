@@ -28,3 +28,5 @@ PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
     RESIDUAL: lambda editor, _: separate_residuals(editor),
 }
 """Targets, plans and reports use these names, so they never change."""
+KEEP_WEIGHTS = ("fused GELU", "fusable RMSNorm", RESIDUAL)
+"""These passes write no weights, so they are quick to apply to a model that is only timed."""

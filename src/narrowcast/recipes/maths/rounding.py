@@ -160,12 +160,13 @@ def _scales(matrix: Array, grid: Grid, power: Array) -> Array:
     shrinks = 1 - _SHRINK_AT_4_BITS * (-8 / grid.low) ** 0.5 * np.arange(_SHRINKS)
     candidates = [_in_half(widest * np.float32(shrink)) for shrink in shrinks]
     weights = np.pad(power, padding).astype(np.float32).reshape(*blocks.shape[:2], 1, -1)
-    errors = []
-    for scales in candidates:
-        levels = blocks / scales[:, :, None]
-        levels -= np.clip(np.rint(levels), grid.low, grid.high)
-        errors.append((weights @ np.square(levels, out=levels))[:, :, 0] * scales**2)
-    return np.asarray(np.choose(np.argmin(errors, axis=0), candidates))
+    errors = np.empty((len(candidates), *widest.shape), np.float32)
+    for block in range(blocks.shape[1]):  # a block at a time stays in the processor's cache
+        for scales, error in zip(candidates, errors, strict=True):
+            levels = blocks[:, block] / scales[:, block, None]
+            levels -= np.rint(levels).clip(grid.low, grid.high)
+            error[:, block] = (weights[:, block] @ np.square(levels, out=levels))[:, 0]
+    return np.asarray(np.choose(np.argmin(errors * np.square(candidates), axis=0), candidates))
 
 
 def _in_half(scales: Array) -> Array:

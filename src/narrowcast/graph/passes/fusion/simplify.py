@@ -1,5 +1,6 @@
 """Fold shape arithmetic, compute equal values once, and drop the nodes that change nothing."""
 
+import math
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -31,6 +32,7 @@ def _simplify_graph(
         if len(node.outputs) != 1 or operation_of(node) is None:
             continue
         editor.move_before(node)
+        _unstack_transpose(sizes, node)
         if is_op(node, "Transpose"):
             _join_transposes(node)
         elif is_op(node, "Reshape"):
@@ -73,12 +75,42 @@ def _passed_on(sizes: Sizes, node: ir.Node) -> ir.Value | None:
     elif node.op_type == "Transpose":
         order = list(node.attributes.get_ints("perm", (1, 0)))
         source = source if order == sorted(order) else None
+    elif node.op_type == "Where":
+        source = _needless_guard(node)
     elif node.op_type == "Slice":
         steps = [sizes.fact(value).content for value in node.inputs[4:]]
         source = source if steps in ([], [(1,)]) else None
     elif node.op_type not in ("Cast", "Expand", "Identity", "Reshape"):
         return None
     return source if sizes.fact(source)[:2] == made[:2] else None
+
+
+def _unstack_transpose(sizes: Sizes, node: ir.Node) -> None:
+    """PyTorch swaps two last axes between Reshapes that join and part the others. Skip those."""
+    swap = made_by(node.inputs[0], "Transpose") if is_op(node, "Reshape") else None
+    stack = swap and made_by(swap.inputs[0], "Reshape")
+    if not swap or not stack or list(swap.attributes.get_ints("perm", ())) != [0, 2, 1]:
+        return
+    given, stacked = sizes.dims(stack.inputs[0]), sizes.dims(stack.outputs[0])
+    if given[-2:] == stacked[-2:] and sizes.dims(node.outputs[0]) == (*given[:-2], *given[:-3:-1]):
+        *leading, rows, columns = range(len(given))
+        node.op_type = "Transpose"
+        node.attributes.clear()
+        node.attributes["perm"] = ir.AttrInt64s("perm", [*leading, columns, rows])
+        node.resize_inputs(1)
+        node.replace_input_with(0, stack.inputs[0])
+
+
+def _needless_guard(node: ir.Node) -> ir.Value | None:
+    """Return w for Where(IsNaN(w), 0, w) if w is a Softmax whose mask is finite, and so is w."""
+    test, _, weights = node.inputs
+    softmax, check = made_by(weights, "Softmax"), made_by(test, "IsNaN")
+    total = softmax and made_by(softmax.inputs[0], "Add")
+    if not total or not check or check.inputs[0] is not weights:
+        return None
+    scores, mask = made_by(total.inputs[0], "MatMul"), made_by(total.inputs[1], "Where")
+    fills = [scalar_of(value) for value in mask.inputs[1:]] if scores and mask else [None]
+    return weights if all(fill is not None and math.isfinite(fill) for fill in fills) else None
 
 
 def _join_transposes(node: ir.Node) -> None:
