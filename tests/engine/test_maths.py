@@ -7,6 +7,7 @@ from narrowcast.goals import GOALS
 from narrowcast.recipes.maths.activations import copy_layout, spread_over_copies
 from narrowcast.recipes.maths.inputs import summarise
 from narrowcast.recipes.maths.ranges import Distribution, int8_levels
+from narrowcast.recipes.maths.rotation import Rotation
 from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
 from narrowcast.search.solver import Cost, Demands, Option, Problem, Solver
 
@@ -53,6 +54,24 @@ def test_scales_are_searched_for_the_inputs_that_matter():
         for each in (round_matrix(matrix, Grid.of(4, 64), stats=given) for given in (None, stats))
     )
     assert searched < 0.85 * plain
+
+
+def test_a_rotation_keeps_the_product_and_its_compensation():
+    rng = np.random.default_rng(0)
+    rows, unseen = (correlated_rows(rng, 1000, 1, 100) for _ in range(2))
+    matrix, grid = rng.standard_normal((1, 100, 40), np.float32), Grid(-64, 64)
+    stats, feedback = summarise(rows, rows.min(0), rows.max(0))
+    rotation, factor = Rotation.of(stats, [matrix]), rng.uniform(0.5, 2, 100).astype(np.float32)
+    x, weight = rotation.rows(unseen[:, 0], factor), rotation.weight(matrix, factor)
+    np.testing.assert_allclose(x @ weight, unseen[:, 0] @ matrix, rtol=1e-3, atol=1e-2)
+    plain, compensated = (
+        np.square(x @ (weight - each.integers * each.scales)).sum()
+        for each in (
+            round_matrix(weight, grid),
+            round_matrix(weight, grid, feedback=rotation.feedback(feedback, factor)),
+        )
+    )
+    assert compensated < plain / 3
 
 
 def test_a_covariance_from_too_few_rows_is_not_used():

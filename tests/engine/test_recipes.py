@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
-from tests.engine.nets import F32, ROWS, WIDTH, build_case
+from tests.engine.nets import F32, I64, ROWS, WIDTH, build_case
 
 
 def optimised_op_types(path):
@@ -29,6 +29,7 @@ def test_repairs_lessen_the_error_as_predicted(tmp_path):
             errors[choice.recipe.name.removeprefix("int8-dynamic")] = actual
     assert errors["+smooth"] < errors[""] / 5
     assert errors["+rows"] < errors[""] / 2
+    assert errors["+smooth+rotated"] < errors["+smooth"] / 2
     assert errors["+smooth+split"] < errors["+smooth"] / 2
     assert errors["+smooth+outliers"] < errors["+smooth"] / 2
 
@@ -85,7 +86,7 @@ def test_a_pool_left_in_fp32_before_a_region_stays_fp32(tmp_path):
     optimised_op_types(tuned)
     nodes = checks.typed_nodes(tuned.with_name("optimized.onnx"))
     made_by = {node.output[0]: node.op_type for node, _ in nodes}
-    assert [made_by[n.input[0]] for n, _ in nodes if n.op_type == "MaxPool"] == ["FusedConv"]
+    assert [made_by[n.input[0]] for n, _ in nodes if n.op_type == "MaxPool"] == ["Conv"]
 
 
 def test_tensorrt_gets_signed_symmetric_values_and_float_biases(tmp_path):
@@ -169,3 +170,28 @@ def test_a_pin_rules_out_the_widths_between(precisions, tmp_path):
     )
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, rules=rules)
     assert {name[:4] for name in report.plan.recipes.values()} == set(precisions)
+
+
+def test_the_frequent_tokens_of_a_vocabulary_keep_eight_bits(tmp_path):
+    def zipf(n):
+        ids = n.input("input_ids", I64, [1, 16], lambda i: n.rng.integers(0, 64, (1, 16)))
+        table = n.weight(4096, 64, fan_in=64)
+        scores = n.op("MatMul", n.op("Gather", table, ids), n.op("Transpose", table))
+        n.output(
+            n.op("Add", scores, n.const(-2 * np.log1p(np.arange(4096))), out="y"), [1, 16, 4096]
+        )
+
+    def first_logits(path):
+        return checks.session(path).run(None, next(checks.feeds(data)))[0][..., :64]
+
+    model, data = build_case(zipf, tmp_path)
+    errors, predicted = [], []
+    with open_bench(model, data) as bench:
+        for name in ("int4-blocks64+smooth", "int4-blocks64+smooth+frequent"):
+            tuned = bench.write(plan := bench.uniform(name))
+            errors.append(np.square(first_logits(tuned) - first_logits(model)).mean())
+            predicted.append(plan[-1].recipe.local_error(plan[-1].op, bench.context))
+    assert errors[1] < errors[0] / 20
+    assert predicted[1] < predicted[0] / 10
+    assert checks.size(tuned) < 0.17 * checks.size(model)
+    assert "ScatterND" not in optimised_op_types(tuned)

@@ -22,7 +22,8 @@ from narrowcast.recipes.maths.activations import (
     spread_over_copies,
 )
 from narrowcast.recipes.maths.inputs import InputStats
-from narrowcast.recipes.maths.rounding import Grid, expected_error
+from narrowcast.recipes.maths.rotation import ROTATED, Rotation
+from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
 from narrowcast.recipes.ops import Op, Product
 from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
 
@@ -49,17 +50,22 @@ class Dynamic(Recipe):
         rows: bool = False,
         outliers: bool = False,
         split: bool = False,
-        columns: int | None = None,
+        rotated: bool = False,
         bits: int | None = None,
     ) -> None:
         """`rows` gives each row a range. `outliers` keeps the widest channels in fp32. `split`
-        gives them further int8 `columns` instead, which costs less where outputs are many. With
-        `bits`, the weights are packed into so few in the file."""
-        self._smooth = smooth or outliers or split
-        self._rows, self._outliers, self._split = rows, outliers, split
-        repairs = {"smooth": self._smooth, "rows": rows, "outliers": outliers, "split": split}
+        gives them several int8 columns instead, and `rotated` spreads them over the others: both
+        cost less where outputs are many. With `bits`, the file stores the weights in so few."""
+        self._smooth = smooth or outliers or split or rotated
+        self._rows, self._outliers, self._split, self._rotated = rows, outliers, split, rotated
+        repairs = {
+            "smooth": self._smooth,
+            "rows": rows,
+            "outliers": outliers,
+            "split": split,
+            "rotated": rotated,
+        }
         self.name = "+".join(["int8-dynamic", *(name for name, on in repairs.items() if on)])
-        self.name, self._columns = f"{self.name}{columns or ''}", columns
         # Every width prepares its input alike, so that products of several widths share it.
         self._bits, self._input = bits, self.name
         if bits is not None:
@@ -70,7 +76,7 @@ class Dynamic(Recipe):
         if (product := op.linear) is None:
             return None
         _, inputs, outputs = product.weight.shape
-        if (self._outliers or self._split) and inputs < 4 * OUTLIERS:
+        if (self._outliers or self._split or self._rotated) and inputs < 4 * OUTLIERS:
             return None
         if self._smooth and context.stats(product) is None:
             return NEEDS_CALIBRATION
@@ -81,8 +87,9 @@ class Dynamic(Recipe):
         prepares = {f"quantized {self._input}": True}
         if self._smooth:
             prepares[f"{smoothing.ROLE} {self._input}"] = not smoothing.is_free(op, context)
-        further = 4 * OUTLIERS * self._outliers + self._extra_columns(product) * self._split
+        further = 4 * OUTLIERS * self._outliers + _extra_columns(product) * self._split
         size = (inputs + 4 + further) * outputs + 4 * inputs * self._smooth
+        size += 4 * inputs * ROTATED * self._rotated
         if self._bits:
             size += packing.graph_bytes(self._bits) - inputs * outputs * (8 - self._bits) // 8
         weights = {product.weight.name: Encoding(self._key(product), size)}
@@ -109,6 +116,8 @@ class Dynamic(Recipe):
         quantize = partial(_by_row if self._rows else _whole, editor, source)
         if (copies := self._copies(product, context)) is not None:
             quantize = partial(_with_copies, editor, source, copies)
+        if (rotation := self._rotation(product, context)) is not None:
+            quantize = partial(_rotate, editor, source, rotation)
         x = editor.derive(source, f"quantized {self._input}", quantize)
         editor.move_before(editor.nodes[op.name])
         weight, *_ = planes = editor.shared_constants(self._key(product), stored)
@@ -137,8 +146,13 @@ class Dynamic(Recipe):
     def _key(self, product: Product) -> str:
         return f"{product.weight.key}|{self.name}|{product.rows_key if self._smooth else ''}"
 
-    def _extra_columns(self, product: Product) -> int:
-        return self._columns or (32 if product.weight.shape[1] <= 512 else 64)
+    def _rotation(self, product: Product, context: Context) -> Rotation | None:
+        if not self._rotated or (stats := context.stats(product)) is None:
+            return None
+        return context.memo.get(
+            ("rotation", product.rows_key),
+            lambda: Rotation.of(stats, context.reader_columns(product)),
+        )
 
     def _grid(self, context: Context) -> Grid:
         return Grid.of(self._bits) if self._bits else context.int8_grid
@@ -152,6 +166,9 @@ class Dynamic(Recipe):
         matrix: Array,
         factor: Array,
     ) -> float:
+        if (rotation := self._rotation(product, context)) is not None:
+            stats, matrix = rotation.stats(stats, factor), rotation.weight(matrix, factor)
+            factor = np.ones_like(factor)
         copies = self._copies(product, context)
         noise = row_noise(stats, factor) if self._rows else batch_noise(stats, factor, copies)
         rounding = expected_error(matrix, grid, stats.innovation, factor, copies)
@@ -160,10 +177,9 @@ class Dynamic(Recipe):
     def _copies(self, product: Product, context: Context) -> Array | None:
         if not self._split or (stats := context.stats(product)) is None:
             return None
-        extra = self._extra_columns(product)
         return context.memo.get(
-            ("copies", product.rows_key, extra),
-            lambda: allot_copies(stats, context.reader_columns(product), extra),
+            ("copies", product.rows_key),
+            lambda: allot_copies(stats, context.reader_columns(product), _extra_columns(product)),
         )
 
     def _factor(self, product: Product, context: Context) -> Array:
@@ -180,7 +196,16 @@ class Dynamic(Recipe):
             weight, factor = product.weight, self._factor(product, context)
             calibrator = product if self._smooth else context.calibrator(weight)
             copies, grid = self._copies(product, context), self._grid(context)
-            rounded = context.round(weight, grid, calibrator, factor=factor, copies=copies)
+            rotation, stats = self._rotation(product, context), context.stats(product)
+            if rotation is None or stats is None or context.draft:
+                rounded = context.round(weight, grid, calibrator, factor=factor, copies=copies)
+            else:
+                feedback = rotation.feedback(context.calibration.feedback(product.rows_key), factor)
+                matrix, stats = (
+                    rotation.weight(weight.matrix(), factor),
+                    rotation.stats(stats, factor),
+                )
+                rounded = round_matrix(matrix, grid, stats=stats, feedback=feedback)
             integers = rounded.integers[0]
             if copies is not None:
                 integers = spread_over_copies(integers, copies)
@@ -189,6 +214,17 @@ class Dynamic(Recipe):
             return [rounded.scales[0, 0], rounded.shift[0], exact, *stored]
 
         return context.store(self._key(product), make)
+
+
+def _extra_columns(product: Product) -> int:
+    return 32 if product.weight.shape[1] <= 512 else 64
+
+
+def _rotate(editor: Editor, source: ir.Value, rotation: Rotation) -> _Quantized:
+    vectors = editor.constant(rotation.vectors, "rotation")
+    along = editor.add("MatMul", source, vectors)
+    moved = editor.add("MatMul", along, editor.add("Transpose", vectors))
+    return _whole(editor, editor.add("Sub", source, moved))
 
 
 def _whole(editor: Editor, source: ir.Value) -> _Quantized:

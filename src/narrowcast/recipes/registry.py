@@ -20,7 +20,7 @@ RECIPES: dict[str, Recipe] = {
         Dynamic(rows=True),
         Dynamic(smooth=True, rows=True),
         Dynamic(split=True),
-        Dynamic(split=True, columns=16),
+        Dynamic(rotated=True),
         Dynamic(outliers=True),
         Dynamic(outliers=True, rows=True),
         DynamicLstm(),

@@ -72,12 +72,17 @@ def choose_factor(
     return np.asarray(min(candidates, key=total), np.float32)
 
 
+def difficulties(stats: InputStats, matrices: Sequence[Array]) -> Array:
+    """Return each channel's values times its weights, which no smoothing can lessen."""
+    return np.asarray(_around_one(stats.peaks) * _weight_sizes(matrices))
+
+
 def allot_copies(stats: InputStats, matrices: Sequence[Array], extra: int) -> Array:
-    """Share `extra` columns among the channels whose values times weights are largest.
+    """Share `extra` columns among the channels that are the most difficult.
 
     They go out in pairs: an odd number of copies can have offsets that are centred on zero.
     """
-    difficulty = _around_one(stats.peaks) * _weight_sizes(matrices)
+    difficulty = difficulties(stats, matrices)
     hardest = np.argsort(-difficulty, kind="stable")[:SPLIT_CHANNELS]
     copies = np.ones(len(difficulty), np.float32)
     for _ in range(extra // 2):

@@ -48,6 +48,16 @@ class Feedback:
     transfer: Array
     """This is U transposed: row k says how much error channel k takes over from each earlier
     channel of its block. The shape is [groups, channels, block width]."""
+    pivots: Array
+    """This is the square root of D."""
+
+    def as_rows(self) -> Array | None:
+        """Return rows that have the first group's covariance, unless it is kept in blocks."""
+        _, channels, width = self.transfer.shape
+        if width < channels:
+            return None
+        rows = self.transfer[0] * (self.pivots[0, :, None] * np.float32(np.sqrt(channels)))
+        return np.asarray((rows * self.spread[0])[:, np.argsort(self.order)], np.float32)
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         """Yield each block's positions in `order`, with its square part of `transfer`."""
@@ -66,8 +76,12 @@ def summarise(rows: Array, lows: Array, highs: Array) -> tuple[InputStats, Feedb
     mean = rows.mean(0)
     power = np.einsum("rgk,rgk->gk", rows, rows) / len(rows)
     innovation, feedback = power, None
-    if len(rows) >= _FEWEST_ROWS:
-        feedback = _factorise(rows[held:], mean, power)
+    if len(rows) >= _FEWEST_ROWS and np.isfinite(power).all() and power.any():
+        # The fewer rows per channel, the less their correlations can be trusted.
+        doubt = 0.01 + 0.1 * power.shape[1] / (len(rows) - held)
+        damping = doubt * np.maximum(power - mean**2, 0)
+        damping += 1e-4 * power + 0.01 * np.median(power[power > 0])
+        feedback = factorise(rows[held:], power, damping)
     if feedback is not None:
         unseen = _innovation(rows[:held], feedback)
         # Too few rows give a covariance that does harm on new data.
@@ -86,18 +100,14 @@ def _row_weights(rows: Array) -> Array:
     return np.asarray(limit / np.maximum(norms, limit), np.float32)
 
 
-def _factorise(rows: Array, mean: Array, power: Array) -> Feedback | None:
-    if not (np.isfinite(power).all() and power.any()):
-        return None
+def factorise(rows: Array, power: Array, damping: Array) -> Feedback | None:
     count, channels = len(rows), power.shape[1]
     order = np.argsort(-power.sum(0), kind="stable")
-    # The fewer rows per channel, the less their correlations can be trusted.
-    damping = (0.01 + 0.1 * channels / count) * np.maximum(power - mean**2, 0)
-    damping += 1e-4 * power + 0.01 * np.median(power[power > 0])
     spread = np.sqrt(power + damping)[:, order]
     blocks = math.ceil(power.size * channels / _MOST_CORRELATED)
     width = min(math.ceil(channels / blocks / STEP) * STEP, channels)
-    feedback = Feedback(order, spread, np.zeros((len(power), channels, width), np.float16))
+    transfers = np.zeros((len(power), channels, width), np.float16)
+    feedback = Feedback(order, spread, transfers, np.zeros_like(spread))
     for block, transfer in feedback.blocks():
         # Cholesky's method conditions on earlier channels, and rounding needs the later ones.
         backwards, scale = order[block][::-1], spread[:, block][:, ::-1]
@@ -112,6 +122,7 @@ def _factorise(rows: Array, mean: Array, power: Array) -> Feedback | None:
                 )
             except linalg.LinAlgError:
                 return None
+            feedback.pivots[group, block] = lower.diagonal()[::-1]
             lower /= lower.diagonal().copy()
             transfer[group] = lower.T[::-1, ::-1]
     return feedback
