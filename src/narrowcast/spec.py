@@ -79,7 +79,7 @@ class Plan(BaseModel):
     keep_fp32_weights: bool = False
     lower_io: bool = False
     rewrites: list[str] | None = Field(
-        None, description="The exact rewrites to apply first. Null: a search's, without fusions"
+        None, description="The exact rewrites to apply first. Null: those for the CPU's speed"
     )
 
 
@@ -200,8 +200,6 @@ class Spec(_Frozen):
 
     @model_validator(mode="after")
     def _has_fitting_limits(self) -> Self:
-        if self.min_speedup is not None and self.emulate:
-            raise ValueError("min_speedup needs a measured latency, which emulate rules out")
         if not GOALS[self.objective].needs_limits:
             if self.tolerance is None:
                 raise ValueError(f'objective "{self.objective}" needs a tolerance')

@@ -17,6 +17,7 @@ def spec_file(tmp_path, content):
 def test_every_plain_option_has_a_flag():
     options = {*Spec.model_fields, *Preprocessing.model_fields}
     assert options - set(inspect.signature(tune).parameters) == {
+        "exact_plan",
         "metrics",
         "rules",
         "preprocessing",

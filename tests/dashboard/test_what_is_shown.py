@@ -17,7 +17,7 @@ def finish(client, model, data, **options):
 
 
 def download_model(page, path):
-    return download(page, page.get_by_role("link", name="Download model"), path)
+    return download(page, page.get_by_role("link", name="Download model", exact=True), path)
 
 
 def test_a_pin_holds_as_onnx_runtime_runs_the_download(page, client, tmp_path):

@@ -20,7 +20,8 @@ from narrowcast.spec import Spec
 
 
 class Bench:
-    def __init__(self, job, harness, context, traces):
+    def __init__(self, job, harness, context, traces, rewrites):
+        self.rewrites = rewrites
         self.job, self.harness, self.context, self.traces = job, harness, context, traces
         self.choices = {
             op.name: [
@@ -56,4 +57,10 @@ def open_bench(model, data, **options):
             harness, context = prepared.harness, prepared.context
             traces = trace_shapes(harness, context.network)
             with calibrate(harness, context, usable_recipes(spec), traces) as calibration:
-                yield Bench(job, harness, replace(context, calibration=calibration), traces)
+                yield Bench(
+                    job,
+                    harness,
+                    replace(context, calibration=calibration),
+                    traces,
+                    prepared.provenance.rewrites,
+                )

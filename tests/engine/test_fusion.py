@@ -12,6 +12,7 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import attention, fuse
 from narrowcast.graph.save import save_final
 from narrowcast.measure import trials
+from narrowcast.measure.op_profiler import KernelTimes
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
@@ -19,7 +20,9 @@ from narrowcast.report import Plan
 from narrowcast.targets import TARGETS
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
+from tests.engine.applying import open_bench
 from tests.engine.llamas import LAYERS, Style
+from tests.engine.nets import BOOL, F32, build_case
 
 STEPS = [(1, 5, 0), (3, 6, 0), (2, 1, 9), (3, 4, 7)]
 """Each has rows, new tokens and cached tokens."""
@@ -125,6 +128,49 @@ def test_a_model_that_gains_from_fusion_alone_is_delivered(tmp_path, monkeypatch
     assert (report.accepted, report.plan.recipes) == (True, {})
     assert "MultiHeadAttention" in checks.op_types(tuned)
     assert worst_distance(folder / "model.onnx", tuned) < 1e-5
+
+
+def pytorch_encoder(n):
+    """Attention as PyTorch exports it: keys swapped between Reshapes, and a guard against NaN."""
+    x = n.input("x", F32, ["batch", 8, 64], lambda i: n.normal(2, 8, 64))
+    seen = n.input("seen", BOOL, ["batch", 1, 8, 8], lambda i: n.rng.random((2, 1, 8, 8)) < 0.8)
+    query, key, value = (
+        n.op(
+            "Transpose",
+            n.op("Reshape", n.dense(x, 64, 64), n.ints([0, 8, 4, 16])),
+            perm=[0, 2, 1, 3],
+        )
+        for _ in range(3)
+    )
+    swapped = n.op("Transpose", n.op("Reshape", key, n.ints([-1, 8, 16])), perm=[0, 2, 1])
+    scores = n.op("MatMul", query, n.op("Reshape", swapped, n.ints([-1, 4, 16, 8])))
+    mask = n.op("Where", seen, n.const(0), n.const(np.finfo(np.float32).min))
+    weights = n.op("Softmax", n.op("Add", scores, mask))
+    weights = n.op("Where", n.op("IsNaN", weights), n.const(0), weights)
+    n.output(n.op("MatMul", weights, value, out="y"), ["batch", 4, 8, 16])
+
+
+@pytest.mark.parametrize(
+    ("objective", "fused_seconds", "expected"),
+    [
+        ("latency", 0, {"folded shape arithmetic", "fused attention"}),
+        ("latency", 1, {"folded shape arithmetic"}),
+        ("size", 0, set()),
+    ],
+)
+def test_an_encoder_is_fused_only_where_that_is_timed_to_pay(
+    objective, fused_seconds, expected, tmp_path, monkeypatch
+):
+    def seconds(self, signature):
+        return fused_seconds if signature.startswith("MultiHeadAttention") else 0.01
+
+    monkeypatch.setattr(KernelTimes, "__getitem__", seconds)
+    model, data = build_case(pytorch_encoder, tmp_path)
+    with open_bench(model, data, objective=objective) as bench:
+        assert set(bench.rewrites) == expected
+        tuned = bench.write([])
+    assert ("IsNaN" in checks.op_types(tuned)) == (not expected)
+    assert checks.distance(model, tuned, data) < 1e-5
 
 
 def test_rules_on_its_parts_bind_a_fused_op(tmp_path):

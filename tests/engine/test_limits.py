@@ -99,6 +99,18 @@ def test_a_tolerance_that_binds_gives_the_nearest_model_and_what_would_reach(obj
     assert checks.tune(*case, objective=objective, max_size=0.17, tolerance=1.5 * needed)[0].passed
 
 
+@pytest.mark.usefixtures("speed_by_plan")
+def test_the_fastest_model_under_a_quarter_packs_the_weights_of_its_fast_products(case):
+    report, _ = checks.tune(*case, tolerance=0.5, max_size=0.22)
+    assert report.passed
+    assert all("dynamic" in name for name in report.plan.recipes.values())
+
+
+def test_an_emulated_job_never_meets_a_speed(case):
+    report, _ = checks.tune(*case, objective="size", target="cuda", emulate=True, min_speedup=1.1)
+    assert (report.accepted, report.passed, report.limits[0].measured) == (True, False, None)
+
+
 def test_a_size_that_no_recipe_reaches_is_named(case):
     (limit,) = checks.tune(*case, objective="size", max_size=0.01)[0].limits
     assert limit.bound_by == "recipes"
@@ -114,7 +126,7 @@ def test_the_search_gives_up_no_more_than_the_speed_needs(objective, case):
 
 @pytest.mark.usefixtures("speed_by_plan")
 def test_two_limits_that_exclude_each_other_are_named(case):
-    report, _ = checks.tune(*case, tolerance=0.5, max_size=0.17, min_speedup=2)
+    report, _ = checks.tune(*case, tolerance=0.5, max_size=0.14, min_speedup=2)
     assert [(each.met, each.bound_by) for each in report.limits] == [
         (True, None),
         (False, "max_size"),

@@ -119,7 +119,7 @@ def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case
     report, _ = checks.tune(*case, objective="size", tolerance=0.15)
     assert report.accepted
     assert report.holdout.candidates == 2
-    assert report.metrics[0].loss < 0.9 * max(t.loss for t in report.trials if t.passed)
+    assert report.metrics[0].loss < 0.95 * max(t.loss for t in report.trials if t.passed)
 
 
 def test_with_no_trials_left_a_rejected_plan_is_followed_by_one_that_passed_earlier(

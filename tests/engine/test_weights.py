@@ -5,6 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from narrowcast.pipeline.convert import convert
+from narrowcast.pipeline.job import Job
+from narrowcast.spec import Plan, Spec
 from tests.engine import checks, models
 from tests.engine.applying import open_bench
 from tests.engine.nets import F16, F32, WIDTH, build_case
@@ -131,3 +134,35 @@ def test_only_the_shapes_that_the_file_had_are_written(tmp_path):
         tuned = bench.write([])
     assert onnx.load(tuned).graph.value_info == onnx.load(model).graph.value_info
     assert checks.size(tuned) <= checks.size(model)
+
+
+def test_a_product_that_needs_its_fp64_keeps_it(tmp_path):
+    def differences(n):
+        x = n.input("x", TensorProto.DOUBLE, [4, 2], lambda i: 1.7e9 + n.normal(4, 2).astype(float))
+        weight = np.array([[1], [-1]]) * n.normal(WIDTH).astype(float)
+        h = n.op("Cast", n.op("MatMul", x, n.const(weight, np.float64)), to=F32)
+        n.output(n.dense(h, out="y"), [4, WIDTH])
+
+    report, _ = checks.tune(*build_case(differences, tmp_path), objective="size")
+    assert report.size.ratio < 0.35
+    assert any('"fp64 products in fp32" was left out' in note for note in report.notes)
+
+
+def test_an_op_that_names_its_type_keeps_it(tmp_path):
+    def with_eye(n):
+        h = n.op(
+            "MatMul",
+            n.input("x", F16, [4, WIDTH], lambda i: n.normal(4, WIDTH).astype(np.float16)),
+            n.weight(WIDTH, WIDTH, dtype=np.float16),
+        )
+        n.output(n.op("Add", h, n.op("EyeLike", h, dtype=F16), out="y"), [4, WIDTH], F16)
+
+    assert checks.tune(*build_case(with_eye, tmp_path), objective="size")[0].size.ratio < 0.6
+
+
+def test_a_plan_that_lists_no_rewrites_finds_the_nodes_around_a_weight(tmp_path):
+    model, data = build_case(trained_with_rounding, tmp_path)
+    (work := tmp_path / "work").mkdir()
+    job = Job(model=model, data=data, spec=Spec(), work_dir=work)
+    plan = Plan(target="cpu", recipes={"QuantizeLinear0": "fp16-weights"})
+    assert convert(job, plan).lowered == 1

@@ -82,6 +82,8 @@ def _check_flags(request: Request) -> None:
     remote = request.remote
     if remote.url is None and (remote.device, remote.priority) != (None, None):
         raise SpecError("--device and --priority choose among a server's workers: add --server")
+    if request.spec.min_speedup is not None and request.spec.emulate:
+        raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
     if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
         raise SpecError(f"--output names one of the model's outputs: to write {output}, use -o")
 

@@ -26,11 +26,11 @@ def precision_of(dtype: ir.DataType | None) -> Precision:
     return "int4" if dtype.bitwidth < 8 else "fp8" if dtype.is_floating_point() else "int8"
 
 
-def is_computed_once(value: ir.Value | None) -> bool:
-    """Return whether a value is stored, or a formula of what is stored."""
-    node = made_by(value, *STEPS)
-    is_step = node is not None and all(map(is_computed_once, reversed(inputs_of(node))))
-    return is_step or constant_of(value) is not None
+def is_computed_once(value: ir.Value | None, steps: int = 8) -> bool:
+    """Return whether a value is stored, or a formula of what is stored in so many steps."""
+    if steps and (node := made_by(value, *STEPS)) is not None:
+        return all(is_computed_once(each, steps - 1) for each in inputs_of(node))
+    return constant_of(value) is not None
 
 
 def quantized_as(node: ir.Node) -> Precision | None:
@@ -41,7 +41,9 @@ def quantized_as(node: ir.Node) -> Precision | None:
         return "int8"
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         narrow = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
-        return precision_of(tensor_type(narrow) or ir.DataType.INT8)
+        found = precision_of(dtype := tensor_type(narrow))
+        is_integer = dtype is None or dtype.is_integer()
+        return "int8" if is_integer and found != "int4" else found  # also an int32 bias
     if is_op(node, *_PRODUCTS):
         sources = [_dequantized(value) for value in inputs_of(node)[:2]]
     elif _is_quantized_next(node):

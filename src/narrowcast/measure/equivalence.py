@@ -40,7 +40,9 @@ class Equivalence:
         self._open = runtime.for_reference if has_exact_mode else runtime.for_accuracy
         self._open_original = runtime.for_reference
 
-    def fault(self, files: ModelFiles, *, with_padding: bool) -> str | None:
+    def fault(
+        self, files: ModelFiles, *, with_padding: bool = False, may_round: bool = False
+    ) -> str | None:
         """Return how these files differ from the original, or None if they do not."""
         try:
             runs, runner = self._runs, Runner(files, self._workload, self._open)
@@ -48,7 +50,8 @@ class Equivalence:
                 outputs = runner.as_declared(run.graph, runner.run_draft(run.graph, run.feed))
                 for name, values in run.values.items():
                     has_shape = np.shape(outputs[name]) == run.shapes[name]
-                    if not has_shape or not _is_close(_sample(outputs[name]), values):
+                    limit = _SAME_IN_HALF if may_round or values.dtype == np.float16 else _SAME
+                    if not has_shape or not _is_close(_sample(outputs[name]), values, limit):
                         return f'output "{name}" would change'
         except RUNTIME_FAULTS as error:
             return f"it fails: {explain_fault(error)}"
@@ -92,7 +95,6 @@ def _sample(output: Any) -> Array:
     return np.asarray(values[places] if values.size > _KEPT_VALUES else values)
 
 
-def _is_close(found: Array, expected: Array) -> bool:
-    limit = _SAME_IN_HALF if expected.dtype == np.float16 else _SAME
+def _is_close(found: Array, expected: Array, limit: float) -> bool:
     found, expected = (each[np.isfinite(expected)].astype(float) for each in (found, expected))
     return bool(np.linalg.norm(found - expected) <= limit * np.linalg.norm(expected))

@@ -8,16 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from narrowcast.errors import SpecError
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Models, Network
-from narrowcast.graph.passes import PASSES, RESIDUAL
+from narrowcast.graph.passes import FROM_FP16, FROM_FP64, PASSES, RESIDUAL, UNLISTED
 from narrowcast.graph.passes.residual import residual_adds
+from narrowcast.graph.types import tensor_type
 from narrowcast.graph.weights import WeightFile
+from narrowcast.measure.equivalence import Equivalence
+from narrowcast.measure.runner import write_drafts
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.runtime.timing import interleave
-from narrowcast.wording import quoted
+from narrowcast.spec import Plan
+from narrowcast.wording import did_you_mean, quoted
 
 _RESIDUAL_BLOCK = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -29,20 +34,39 @@ residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float
 _CLEARLY_FASTER = 1.3
 
 
-def choose_passes(network: Network, runtime: Runtime, planned: Sequence[str] | None) -> list[str]:
+def choose_passes(network: Network, runtime: Runtime, plan: Plan | None) -> list[str]:
     """Return a plan's passes, or else those that pay here."""
-    offered = runtime.target.passes
+    offered, planned = runtime.target.passes, plan and plan.rewrites
     known = *runtime.target.fusions, *offered
     if unknown := [name for name in planned or () if name not in known]:
         raise SpecError(
-            f'the plan asks for the rewrites {quoted(unknown)}, but target "{runtime.target.name}" '
-            f"has only {quoted(known)}"
+            f"the plan asks for the rewrites {quoted(unknown)}, which target "
+            f'"{runtime.target.name}" does not have{did_you_mean(unknown[0], known)}'
         )
     if planned is None:
         has_residuals = RESIDUAL in offered and any(map(residual_adds, network.models.values()))
         separate = has_residuals and _fused_residual_is_slower(runtime)
-        planned = [name for name in offered if name != RESIDUAL or separate]
+        planned = [name for name in offered if plan is None or name in UNLISTED]
+        planned = [name for name in planned if name != RESIDUAL or separate]
     return [name for name in PASSES if name in planned]
+
+
+def without_harmful(
+    passes: Sequence[str], network: Network, equivalence: Equivalence, notes: list[str]
+) -> list[str]:
+    """Leave out a change of type that the model's outputs depend on, and add that to `notes`."""
+    kept = list(passes)
+    for name, dtype in (FROM_FP64, ir.DataType.DOUBLE), (FROM_FP16, ir.DataType.FLOAT16):
+        values = (value for _, node in network.nodes() for value in node.outputs)
+        if name not in passes or all(tensor_type(value) != dtype for value in values):
+            continue
+        models = {member: model.clone() for member, model in network.models.items()}
+        if apply_passes(models, network.weights, [name]) and (
+            fault := equivalence.fault(write_drafts(models, network), may_round=True)
+        ):
+            kept.remove(name)
+            notes.append(f'The rewrite "{name}" was left out, since {fault}.')
+    return kept
 
 
 def apply_passes(models: Models, weights: WeightFile, names: Sequence[str]) -> dict[str, int]:

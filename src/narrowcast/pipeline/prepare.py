@@ -16,7 +16,7 @@ from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.network import Network
-from narrowcast.graph.passes.fusion import fuse
+from narrowcast.graph.passes.fusion import WIDENED, fuse
 from narrowcast.graph.save import save_mapped
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.equivalence import Equivalence
@@ -28,7 +28,7 @@ from narrowcast.measure.store import Journals, Store
 from narrowcast.metrics.requirements import Requirement, resolve_requirements
 from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.passes import apply_passes, choose_passes
+from narrowcast.pipeline.passes import apply_passes, choose_passes, without_harmful
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
@@ -103,7 +103,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
 
-    passes = choose_passes(network, runtime, None if plan is None else plan.rewrites)
+    passes = choose_passes(network, runtime, plan)
     fusions, typical = runtime.target.fusions, split.typical_batch(split.groups[0])
     if plan is not None:
         fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
@@ -116,6 +116,8 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
             fusions = store.result(task, measure) if is_timed else ()
         check = Equivalence(runtime, workload, original, typical)
         fused = choose_fusions(network, fusions, spec.rules, check, notes)
+        if WIDENED not in fused.counts:
+            passes = without_harmful(passes, network, check, notes)
         del check  # its recorded runs keep their sessions' memory
     rules = match_rules(spec.rules, network, fused)
     network.models = dict(fused.models)

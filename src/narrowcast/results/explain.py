@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.contrib import is_described
 from narrowcast.graph.formulas import stored_form
-from narrowcast.graph.quantized import precision_of, quantized_as
+from narrowcast.graph.quantized import is_computed_once, precision_of, quantized_as
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import is_op, name_of
 from narrowcast.metrics.base import Array
@@ -78,17 +78,20 @@ def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
     if dtype != FLOAT:
         return f"the model already has it in {dtype.name.lower()}"
     if listed.rule is not None and listed.rule.precisions == {"fp32"}:
-        return f"{listed.rule.rule} keeps it in fp32"
+        own = _own_precision(listed.op, dtype)
+        kept = "in fp32" if own == "fp32" else f"as it came, with its weight in {own}"
+        return f"{listed.rule.rule} keeps it {kept}"
     if listed.choices:
         return "no plan was accepted"
     if listed.reason is not None:
         return listed.reason
     if node.domain and not is_described(node):
         return f"operators of the domain {node.domain} are left alone"
-    if class_of(node) == "low" and not listed.op.constants and listed.offered == {"fp32"}:
-        return "it has no weight: all of its inputs are computed as the model runs"
-    if is_op(node, "MatMul", "Gemm") and not listed.op.product and listed.offered == {"fp32"}:
-        return "its weight is too small, or is not a matrix on the right of the product"
+    if class_of(node) == "low" and not listed.op.product and listed.offered == {"fp32"}:
+        if not any(map(is_computed_once, node.inputs)):
+            return "it has no weight: all of its inputs are computed as the model runs"
+        if is_op(node, "MatMul", "Gemm"):
+            return "its weight is small, is shared in another layout, or is no matrix on its right"
     if len(listed.offered) > 1:
         offered = ", ".join(sorted(listed.offered - {"fp32"}))
         return f"it can take only {offered}, which the job rules out"

@@ -42,7 +42,8 @@ def review_limits(
             under = f"{share_text(1 - speedup / least)} below min_speedup {least:g}"
             miss = f"The speed-up of {speedup:.3f}× is {under}" if speedup < least else None
         yield result("min_speedup", least, speedup, miss)
-    for wanted, found in zip(requirements, findings.evidence.metrics, strict=False):
+    results = findings.evidence.metrics if findings.winner else []
+    for wanted, found in zip(requirements, results, strict=False):
         if wanted.is_given and not wanted.binds and (found.loss or 0) > wanted.tolerance:
             miss = f"The {found.name} loss is over the job's tolerance of {wanted.tolerance:g}"
             yield result("tolerance", wanted.tolerance, found.loss, miss)
@@ -56,27 +57,29 @@ def _cause(
         return (None, "") if findings.obstacle else ("recipes", ", and no allowed recipe helps")
     (resource,) = limit.resources
     forecast, budgets = forecast_from(search, findings.winner), search.budgets
-    demands = replace(search.demands(budgets), goal=search.goal.towards(resource), caps={})
+    # No tie-break may keep these solutions from their extremes.
+    goal = replace(search.goal, minimises=resource, tie_breaks={})
+    alone = replace(search.demands(budgets), goal=goal, caps={})
 
     def best(demands: Demands) -> Cost:
-        return search.solver.solve(demands, roughly=True).cost
+        return search.solver.solve(demands, roughly=not demands.caps).cost
 
-    if limit.shortfall(furthest := forecast.footprint(best(replace(demands, binds=False)))):
+    if limit.shortfall(furthest := forecast.footprint(best(replace(alone, binds=False)))):
         reach = _amount(furthest, resource)
         return "recipes", f", and at any loss the allowed recipes reach only about {reach}"
-    if limit.shortfall(forecast.footprint(best(demands))):
-        safest = replace(demands, goal=search.goal.towards("errors"), caps=limit.caps(forecast))
+    if limit.shortfall(forecast.footprint(best(alone))):
+        safest = Demands(goal.towards("errors"), budgets, False, limit.caps(forecast), alone.banned)
         constraints = search.constraints
-        losses = constraints.predicted_losses(best(replace(safest, binds=False)).errors, budgets)
+        losses = constraints.predicted_losses(best(safest).errors, budgets)
         place = int(np.argmax(np.nan_to_num(losses / constraints.tolerances) * constraints.binds))
-        name = requirements[place // constraints.buckets].metric.name
-        if not constraints.tolerances[place] < losses[place] < np.inf:
+        name, needed = requirements[place // constraints.buckets].metric.name, losses[place]
+        if not constraints.tolerances[place] < needed < np.inf:
             return "tolerance", f": the tolerance of {name} binds"
-        return (
-            "tolerance",
-            f": the tolerance binds, and {name} would need about {losses[place]:.2g}",
-        )
-    if search.limits.apart_from(resource).resources:
+        return "tolerance", f": the tolerance binds, and {name} would need about {needed:.2g}"
+    others = search.given_limits.apart_from(resource)
+    if others.resources and limit.shortfall(
+        forecast.footprint(best(replace(alone, caps=others.caps(forecast))))
+    ):
         other = "min_speedup" if resource == "size" else "max_size"
         return other, f": {other} binds, and within the tolerance only one of the two can be met"
     return None, ""

@@ -108,7 +108,9 @@ def _why_unchanged(findings: Findings, goal: Goal, runtime: Runtime) -> str:
     if findings.obstacle is not None:
         return findings.obstacle
     if findings.search is not None and findings.search.passed():
-        return f"no plan within the tolerance was measurably {gain}"
+        return (
+            f"no plan{'' if goal.needs_limits else ' within the tolerance'} was measurably {gain}"
+        )
     if any(each.pinned for each in findings.ops):
         return f"no plan that follows the rules was both within the tolerance and {gain}"
     if any(each.choices for each in findings.ops):

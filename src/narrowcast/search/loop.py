@@ -63,7 +63,7 @@ class PlanSearch:
         on_trial: Callable[[Trial], None],
     ) -> None:
         self.solver, self.goal, self.constraints = solver, aim.goal, aim.constraints
-        self.limits = aim.limits.apart_from(aim.goal.minimises)
+        self.given_limits, self.limits = aim.limits, aim.limits.apart_from(aim.goal.minimises)
         self._aim, self._first_budgets = aim, first_budgets
         self._evaluator, self._on_trial = evaluator, on_trial
         self.forecast = Forecast.of_fp32(solver.fp32.cost, solver.problem.model_bytes)
@@ -149,8 +149,12 @@ class PlanSearch:
         """Return by how much a plan misses the limits, and then what the goal minimises."""
         cost = solution.cost
         footprint = self._footprints.get(frozenset(solution.choices), self.forecast.footprint(cost))
-        errors = float(np.mean(cost.errors / self._first_budgets))
-        amounts = vars(cost) | {"size": footprint.size, "errors": errors}
+        amounts = {
+            "seconds": cost.seconds,
+            "size": footprint.size,
+            "uncovered": cost.uncovered,
+            "errors": float(np.mean(cost.errors / self._first_budgets)),
+        }
         return self.limits.shortfall(footprint), amounts[self.goal.minimises]
 
     def _is_better(self, solution: Solution, best: Solution) -> bool:

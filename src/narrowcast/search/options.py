@@ -52,7 +52,8 @@ class OpChoices:
 def wanted_resources(spec: Spec) -> set[Resource]:
     """Return what the job minimises or limits, besides the loss."""
     limits: dict[Resource, float | None] = {"size": spec.max_size, "seconds": spec.min_speedup}
-    return {GOALS[spec.objective].minimises, *filter(limits.get, limits)} - {"errors"}
+    limited = {resource for resource, limit in limits.items() if limit is not None}
+    return {GOALS[spec.objective].minimises, *limited} - {"errors"}
 
 
 def usable_recipes(spec: Spec) -> list[Recipe]:

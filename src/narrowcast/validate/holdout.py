@@ -110,7 +110,8 @@ class HeldOutTest:
             verdict = "unverified"
         if verdict == "confirmed" and not self._can_confirm:
             verdict = "likely"
-        is_open = self._can_confirm and verdict in ("likely", "inconclusive")
+        is_asked = tolerance == requirement.tolerance
+        is_open = is_asked and self._can_confirm and verdict in ("likely", "inconclusive")
         return MetricResult(
             name=requirement.metric.name,
             output=output,
@@ -137,17 +138,18 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
         return "generated inputs cannot confirm a plan: give data, or drop the confidence level"
     level = verdicts.level_for(0, confidence)
     for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
-        if not (requirement := harness.requirements[index]).binds:
-            continue
+        requirement = harness.requirements[index]
         held = sum(len(group.held_out) for group in harness.split.groups if group.bucket == bucket)
         rows = scores.rows(np.arange(max(held, 1)) % len(scores.samples))
         lossless = estimate(requirement, rows.terms, rows.terms)
-        if verdicts.judge(lossless, requirement.tolerance, level, None) != "confirmed":
-            needed = verdicts.samples_to_confirm(lossless, requirement.tolerance, level, None)
+        tolerance = requirement.tolerance if requirement.is_given else math.inf
+        if verdicts.judge(lossless, tolerance, level, None) != "confirmed":
+            needed = verdicts.samples_to_confirm(lossless, tolerance, level, None)
+            within = f" within {tolerance:g}" if requirement.is_given else ""
             remedy = f"it takes at least {needed}" if needed else "no number can"
             return (
-                f"{held} held-out samples cannot confirm {requirement.metric.name} within "
-                f"{requirement.tolerance:g} even for a lossless plan; {remedy}. Add samples, raise "
+                f"{held} held-out samples cannot confirm {requirement.metric.name}{within} "
+                f"even for a lossless plan; {remedy}. Add samples, raise "
                 "the holdout share, or drop the confidence level"
             )
     return None

@@ -17,10 +17,12 @@ from narrowcast.graph.passes.unpack import unpack_weights
 from narrowcast.graph.weights import WeightFile
 
 RESIDUAL = "separate residual sum"
+FROM_FP64, FROM_FP16 = "fp64 products in fp32", "fp16 ops in fp32"
+"""These two change how values are rounded, so the pipeline checks them against the original."""
 PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
     "Einsum as MatMul": lambda editor, _: einsums_as_products(editor),
-    "fp64 products in fp32": narrow_products,
-    "fp16 ops in fp32": widen,
+    FROM_FP64: narrow_products,
+    FROM_FP16: widen,
     "unpacked weights": unpack_weights,
     "folded into Conv": fold_into_convolutions,
     "fused GELU": lambda editor, _: fuse_gelu(editor),
@@ -28,5 +30,7 @@ PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
     RESIDUAL: lambda editor, _: separate_residuals(editor),
 }
 """Targets, plans and reports use these names, so they never change."""
+UNLISTED = ("folded into Conv", "fused GELU", "fusable RMSNorm", RESIDUAL)
+"""A plan that lists no rewrites names the nodes that these leave."""
 KEEP_WEIGHTS = ("fused GELU", "fusable RMSNorm", RESIDUAL)
 """These passes write no weights, so they are quick to apply to a model that is only timed."""

@@ -13,13 +13,16 @@ from narrowcast.graph.types import schema_of, tensor_type
 from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by
 from narrowcast.graph.weights import WeightFile, constant_of
 
-_FLOAT = ir.DataType.FLOAT
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _LARGE_TABLE = 2**14
 
 
 def widen(editor: Editor, weights: WeightFile) -> int:
     """Widen all of an fp16 model behind its own inputs and outputs."""
-    return _compute_in_fp32(editor, weights, ir.DataType.FLOAT16, lambda node: True)
+    nodes = (node for node in editor.model.graph.all_nodes() if not is_op(node, "Cast"))
+    if all(tensor_type(value) != _HALF for node in nodes for value in node.inputs):
+        return 0  # it only stores or rounds in fp16
+    return _compute_in_fp32(editor, weights, _HALF, lambda node: True)
 
 
 def narrow_products(editor: Editor, weights: WeightFile) -> int:
@@ -60,7 +63,8 @@ def _can_retype(node: ir.Node, opset: int) -> bool:
     is_typed = all(tensor_type(value) is not None for value in node.outputs if value.name)
     is_known = schema_of(node.op_type, node.domain, opset) is not None
     is_plain = not is_op(node, "If", "Loop", "Scan", *SHAPE_READERS)
-    return is_known and is_typed and is_plain and not keeps_cache
+    names_its_type = "dtype" in node.attributes
+    return is_known and is_typed and is_plain and not keeps_cache and not names_its_type
 
 
 def _as_fp32(editor: Editor, weights: WeightFile, value: ir.Value) -> ir.Value:
