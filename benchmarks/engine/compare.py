@@ -196,7 +196,7 @@ def main() -> None:
     parser.add_argument("workloads", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--narrowcast", default=".venv/bin/narrowcast", help="the command")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS][:-1])
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--cap", type=float, default=600, help="seconds for each peer")
     options = parser.parse_args()
