@@ -13,7 +13,10 @@ from typing import Literal, TypeVar
 from sqlalchemy.orm import Session
 
 from narrowcast.client.resources import JobResult
-from narrowcast.errors import ServerError
+from narrowcast.errors import ModelError, ServerError
+from narrowcast.files import sniff
+from narrowcast.files.limits import DEFAULT_LIMITS
+from narrowcast.graph.folder import zipped_folder
 from narrowcast.inputs.packing import write_zip
 from narrowcast.inputs.saving import files_under
 from narrowcast.service.backend import Backend
@@ -101,13 +104,14 @@ class Attempt:
             watcher.start()
             stack.callback(watcher.join)
             stack.callback(self._settled.set)
-            process.send(self._prepare().model_dump_json())
-            self._store(self._follow(process))
+            process.send((order := self._prepare()).model_dump_json())
+            self._store(self._follow(process), order)
 
     def _prepare(self) -> Order:
         job = self._job
         return Order(
             model=self._fetch(ModelRow, job.model_id),
+            tuned=self._fetch(ModelRow, job.tuned_model_id) if job.tuned_model_id else None,
             data=self._fetch(DatasetRow, job.dataset_id) if job.dataset_id else None,
             spec=spec_for(self._worker, Spec.model_validate(job.spec)),
             work_dir=self._folder / "work",
@@ -120,8 +124,8 @@ class Attempt:
                 upload = session.get(table, upload_id)
             if upload is None:  # only the upload of a cancelled job can be deleted
                 raise LostJobError
-            path = self._folder / noun(table) / disk_name(upload.name)
-            path.parent.mkdir(exist_ok=True)
+            path = self._folder / noun(table) / upload.id / disk_name(upload.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
             self._backend.blobs.fetch(upload.sha256, path, self._checkpoint)
             return path
 
@@ -146,12 +150,20 @@ class Attempt:
         self._end(_explain_exit(process.wait()))
         raise _EndedError
 
-    def _store(self, finished: Finished) -> None:
-        report, files = finished.report, files_under(finished.root)
-        path = next(iter(files.values()))
-        if is_zip := finished.is_folder or len(files) > 1:
-            path = self._folder / "result.zip"
-            write_zip(path, files)
+    def _pack(self, finished: Finished, order: Order) -> tuple[Path, bool]:
+        """Return the job's download, and whether it is a model folder. A check's is its upload."""
+        if finished.root is None:
+            path = order.tuned
+            assert path is not None
+            return path, _is_zip(path) and zipped_folder(path, "", DEFAULT_LIMITS) is not None
+        files = files_under(finished.root)
+        if not finished.is_folder and len(files) == 1:
+            return next(iter(files.values())), False
+        write_zip(path := self._folder / "result.zip", files)
+        return path, finished.is_folder
+
+    def _store(self, finished: Finished, order: Order) -> None:
+        report, (path, is_folder) = finished.report, self._pack(finished, order)
         file = HashedFile.of(path)
         result = JobResult(
             accepted=report.accepted,
@@ -161,8 +173,8 @@ class Attempt:
             speedup=report.latency.speedup,
             size_ratio=report.size.ratio,
             emulated=report.emulated,
-            format="zip" if is_zip else "onnx",
-            is_folder=finished.is_folder,
+            format="zip" if _is_zip(path) else "onnx",
+            is_folder=is_folder,
             sha256=file.sha256,
             size_bytes=file.size_bytes,
         )
@@ -259,6 +271,10 @@ class Attempt:
 
     def _log_output(self, line: str) -> None:
         self._recorder.log(logging.WARNING, line)
+
+
+def _is_zip(path: Path) -> bool:
+    return sniff.is_zip(sniff.read_head(path, path.name, ModelError))
 
 
 def _explain_exit(code: int) -> Ending:

@@ -76,6 +76,7 @@ def _encodable(text: str) -> str:
 
 def _run(pipes: Pipes) -> Finished:
     # This takes seconds, during which the worker fetches the files.
+    from narrowcast.pipeline.check import run_check
     from narrowcast.pipeline.tune import run_tune
 
     job = Job(
@@ -84,6 +85,8 @@ def _run(pipes: Pipes) -> Finished:
         on_progress=lambda progress: pipes.send(Progressed(progress=progress)),
         on_trial=lambda trial: pipes.send(Tried(trial=trial)),
     )
+    if job.tuned is not None:
+        return Finished(report=run_check(job))
     outcome = run_tune(job)
     return Finished(report=outcome.report, root=outcome.root, is_folder=outcome.is_folder)
 

@@ -14,6 +14,7 @@ class Order(BaseModel):
     """The first line to the process."""
 
     model: Path
+    tuned: Path | None
     data: Path | None
     spec: Spec
     work_dir: Path
@@ -47,8 +48,9 @@ class CacheRequest(BaseModel):
 class Finished(BaseModel):
     kind: Literal["finished"] = "finished"
     report: Report
-    root: Path
-    is_folder: bool
+    root: Path | None = None
+    """This folder holds the result. A check writes none."""
+    is_folder: bool = False
 
 
 class Failed(BaseModel):

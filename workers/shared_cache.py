@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.errors import ServerError
+from narrowcast.measure.cache import OF_DATA
 from narrowcast.service.backend import Backend
 from narrowcast.service.storage.blobs import Checkpoint, HashedFile
 from narrowcast.service.storage.database import now
@@ -74,12 +75,13 @@ class SharedCache:
         """Add the entry, and drop the least recently used. Returns the dropped entries' hashes."""
         replaced = sa.delete(CacheRow).filter_by(key=key).returning(CacheRow.sha256)
         dropped = list(session.scalars(replaced))
+        is_of_data = key.startswith(OF_DATA) and self._job.dataset_id is not None
         session.add(
             CacheRow(
                 key=key,
                 sha256=file.sha256,
                 size_bytes=file.size_bytes,
-                model_id=self._job.model_id,
+                model_id=None if is_of_data else self._job.model_id,
                 dataset_id=self._job.dataset_id,
                 used_at=now(session),
             )

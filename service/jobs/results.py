@@ -26,24 +26,24 @@ _FILE: dict[str, Any] = {"content": {media_type: {} for media_type in _MEDIA_TYP
 @router.get("/report")
 def get_report(backend: TheBackend, job_id: str) -> Report:
     with backend.database.read() as session:
-        return _report(session, _succeeded(session, job_id))
+        return report_of(session, succeeded(session, job_id))
 
 
 @router.get("/plan")
 def get_plan(backend: TheBackend, job_id: str, response: Response) -> Plan:
     """The recipe of each op, for `narrowcast convert`."""
     with backend.database.read() as session:
-        job = _succeeded(session, job_id)
+        job = succeeded(session, job_id)
         response.headers.update(attachment(_file_name(job, "plan.json")))
-        return _report(session, job).plan
+        return report_of(session, job).plan
 
 
 @router.get("/ops.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
 def get_ops(backend: TheBackend, job_id: str) -> Response:
     """The report's ops, for a spreadsheet."""
     with backend.database.read() as session:
-        job = _succeeded(session, job_id)
-        table = ops_as_csv(_report(session, job).ops)
+        job = succeeded(session, job_id)
+        table = ops_as_csv(report_of(session, job).ops)
     return Response(table, media_type="text/csv", headers=attachment(_file_name(job, "ops.csv")))
 
 
@@ -52,7 +52,7 @@ def get_ops(backend: TheBackend, job_id: str) -> Response:
 def get_tuned_model(backend: TheBackend, job_id: str, request: Request) -> Response:
     """The tuned model, or a zip of its folder or files. `ETag` is its SHA-256; `Range` works."""
     with backend.database.read() as session:
-        job = _succeeded(session, job_id)
+        job = succeeded(session, job_id)
     result = JobResult.model_validate(job.result)
     return send_blob(
         backend.blobs,
@@ -85,7 +85,7 @@ def get_log(
         return [LogLine.model_validate(line, from_attributes=True) for line in lines]
 
 
-def _succeeded(session: Session, job_id: str) -> JobRow:
+def succeeded(session: Session, job_id: str) -> JobRow:
     job = find(session, JobRow, job_id)
     if job.status != "succeeded":
         remedy = "retry it" if job.finished_at else "wait until it has succeeded"
@@ -93,7 +93,7 @@ def _succeeded(session: Session, job_id: str) -> JobRow:
     return job
 
 
-def _report(session: Session, job: JobRow) -> Report:
+def report_of(session: Session, job: JobRow) -> Report:
     stored = session.get(ReportRow, job.id)
     if stored is None:
         raise ConflictError(f"job {job.id} has just been deleted")

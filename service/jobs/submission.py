@@ -13,10 +13,12 @@ from narrowcast.inputs.admission import Admission, check_job
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError, QueueFullError
 from narrowcast.service.jobs.lifecycle import note
+from narrowcast.service.jobs.results import report_of, succeeded
 from narrowcast.service.storage.database import now, take_turn
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
 from narrowcast.service.workers.registry import load_fleet
+from narrowcast.spec import Spec, parse_spec
 
 
 def check(backend: Backend, request: JobRequest) -> Admission:
@@ -44,7 +46,8 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
         raise ConflictError(
             f"job {job.id} has status {job.status}: only a failed or cancelled job can be retried"
         )
-    if job.model_id is None or (job.dataset_name is not None and job.dataset_id is None):
+    uploads = (job.dataset_name, job.dataset_id), (job.tuned_model_name, job.tuned_model_id)
+    if job.model_id is None or any(name is not None and id is None for name, id in uploads):
         raise ConflictError(
             f"the model or dataset of job {job.id} was deleted: upload it and submit a new job"
         )
@@ -52,6 +55,7 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
         **job.spec,
         model_id=job.model_id,
         dataset_id=job.dataset_id,
+        tuned_model_id=job.tuned_model_id,
         priority=job.priority,
         device=job.device,
     )
@@ -84,17 +88,23 @@ def _submit(
 def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[JobRow, Admission]:
     model = find(session, ModelRow, request.model_id)
     dataset = find(session, DatasetRow, request.dataset_id) if request.dataset_id else None
+    tuned = find(session, ModelRow, request.tuned_model_id) if request.tuned_model_id else None
+    spec = request.spec.for_check(has_data=bool(dataset)) if tuned else _with_plan(session, request)
     admission = check_job(
         ModelInfo.model_validate(model.info),
         DatasetInfo.model_validate(dataset.info) if dataset else None,
-        request.spec,
+        spec,
+        ModelInfo.model_validate(tuned.info) if tuned else None,
     )
     job = JobRow(
         model_id=model.id,
         model_name=model.name,
         dataset_id=dataset.id if dataset else None,
         dataset_name=dataset.name if dataset else None,
-        spec=request.spec.model_dump(mode="json"),
+        tuned_model_id=tuned.id if tuned else None,
+        tuned_model_name=tuned.name if tuned else None,
+        from_job_id=None if tuned else request.from_job_id,
+        spec=spec.model_dump(mode="json"),
         target=request.target,
         priority=request.priority,
         device=request.device,
@@ -102,6 +112,18 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
     )
     load_fleet(session, backend.settings).check_device(job)
     return job, admission
+
+
+def _with_plan(session: Session, request: JobRequest) -> Spec:
+    """The job gets a copy of the earlier one's plan, so that one may be deleted meanwhile."""
+    if request.from_job_id is None:
+        return request.spec
+    if request.from_plan is not None:
+        raise SpecError("from_job_id and from_plan contradict each other: give one")
+    earlier = succeeded(session, request.from_job_id)
+    if earlier.tuned_model_name is not None:
+        raise SpecError(f"job {earlier.id} is a check, so it has no plan: name a job that tuned")
+    return parse_spec(dict(request.spec) | {"from_plan": report_of(session, earlier).applied_plan})
 
 
 def _check_room(session: Session, limit: int) -> None:

@@ -88,6 +88,7 @@ class JobRow(ListedRow):
         sa.Index(None, "status", "id"),
         sa.Index(None, "model_id", "id"),
         sa.Index(None, "dataset_id", "id"),
+        sa.Index(None, "tuned_model_id"),
     )
 
     model_id: Mapped[str | None] = mapped_column(sa.ForeignKey("models.id", ondelete="SET NULL"))
@@ -96,6 +97,12 @@ class JobRow(ListedRow):
         sa.ForeignKey("datasets.id", ondelete="SET NULL")
     )
     dataset_name: Mapped[str | None]
+    tuned_model_id: Mapped[str | None] = mapped_column(
+        sa.ForeignKey("models.id", ondelete="SET NULL")
+    )
+    tuned_model_name: Mapped[str | None]
+    """A job that has this is a check."""
+    from_job_id: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
     target: Mapped[TargetName]
     priority: Mapped[int]
@@ -172,7 +179,7 @@ class CacheRow(Row):
     key: Mapped[str] = mapped_column(primary_key=True)
     sha256: Mapped[str] = mapped_column(sa.ForeignKey("blobs.sha256"), index=True)
     size_bytes: Mapped[int]
-    model_id: Mapped[str] = mapped_column(sa.ForeignKey("models.id", ondelete="CASCADE"))
+    model_id: Mapped[str | None] = mapped_column(sa.ForeignKey("models.id", ondelete="CASCADE"))
     dataset_id: Mapped[str | None] = mapped_column(sa.ForeignKey("datasets.id", ondelete="CASCADE"))
     used_at: Mapped[datetime]
 

@@ -23,7 +23,9 @@ def delete_upload(backend: Backend, table: type[UploadRow], upload_id: str) -> N
     refers = {f"{noun(table)}_id": upload_id}
     with backend.database.write() as session:
         upload = find(session, table, upload_id, lock=True)
-        active = sa.select(JobRow).filter_by(**refers).where(JobRow.status.in_(ACTIVE_STATUSES))
+        inputs = JobRow.model_id, JobRow.tuned_model_id, JobRow.dataset_id
+        uses = sa.or_(*(column == upload_id for column in inputs))
+        active = sa.select(JobRow).where(uses, JobRow.status.in_(ACTIVE_STATUSES))
         if job := session.scalar(active.limit(1)):
             raise ConflictError(
                 f"job {job.id} is {job.status} and uses this {noun(table)}: "

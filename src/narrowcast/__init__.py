@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from narrowcast.api import Result, tune
+    from narrowcast.api import Result, check, tune
     from narrowcast.client import Client
     from narrowcast.errors import (
         DataError,
@@ -40,9 +40,11 @@ __all__ = [
     "ServerError",
     "Spec",
     "SpecError",
+    "check",
     "tune",
 ]
-_MODULES = {"Client": "client", "Report": "report", "Result": "api", "Spec": "spec", "tune": "api"}
+_MODULES = {"Client": "client", "Report": "report", "Spec": "spec"}
+_MODULES |= dict.fromkeys(["Result", "check", "tune"], "api")
 
 
 def __getattr__(name: str) -> object:

@@ -1,9 +1,10 @@
-"""`narrowcast.tune`: one job, run in this process."""
+"""`narrowcast.tune` and `check`: one job, run in this process."""
 
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,7 @@ from narrowcast.report import Progress, Report
 from narrowcast.spec import parse_spec
 
 if TYPE_CHECKING:
-    from narrowcast.metrics.base import Metric
-    from narrowcast.pipeline.job import Outcome
+    from narrowcast.pipeline.job import Job, Outcome
 
 
 class Result:
@@ -75,35 +75,75 @@ def tune(
         on_progress: Called as the search moves on.
         options: The other fields of `Spec`, such as `tolerance`, `objective` and `target`.
     """
-    custom: Metric | None = None
-    if callable(metric):
-        from narrowcast.metrics.custom import CustomMetric
+    from narrowcast.pipeline.tune import run_tune
 
+    attached, options = Attached(tokenizer, preprocessor, labels), {"metric": metric, **options}
+    with _job(model, None, data, attached, options, higher_is_better, home, on_progress) as opened:
+        job, originals = opened
+        return Result(run_tune(job), originals)
+
+
+def check(
+    original: ModelSource,
+    tuned: ModelSource,
+    data: DataSource,
+    *,
+    metric: str | Callable[..., float] | None = None,
+    higher_is_better: bool = True,
+    tokenizer: StrPath | None = None,
+    preprocessor: StrPath | None = None,
+    labels: StrPath | None = None,
+    home: StrPath | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    **options: Any,
+) -> Report:
+    """Judge a model from any tool against its original, on this machine and on all the samples.
+
+    The report's `passed` says whether it is within the tolerance and the other limits. The
+    arguments are those of `tune`; options that only steer a search are ignored.
+    """
+    from narrowcast.pipeline.check import run_check
+
+    attached, options = Attached(tokenizer, preprocessor, labels), {"metric": metric, **options}
+    with _job(original, tuned, data, attached, options, higher_is_better, home, on_progress) as job:
+        return run_check(job[0])
+
+
+@contextmanager
+def _job(
+    model: ModelSource,
+    tuned: "ModelSource | None",
+    data: DataSource | None,
+    attached: Attached,
+    options: dict[str, Any],
+    higher_is_better: bool,
+    home: StrPath | None,
+    on_progress: Callable[[Progress], None] | None,
+) -> Iterator[tuple["Job", Sequence[Path]]]:
+    """Yield a job in a temporary folder, and the user's files that it reads."""
+    from narrowcast.metrics.custom import CustomMetric
+    from narrowcast.pipeline.job import Job
+
+    custom = None
+    if callable(metric := options.pop("metric")):
         custom = CustomMetric(metric, higher_is_better=higher_is_better)
     elif metric is not None:
         options["metric"] = metric
     spec = parse_spec(options)
-
-    from narrowcast.pipeline.job import Job
-    from narrowcast.pipeline.tune import run_tune
-
     with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
-        attached = Attached(tokenizer, preprocessor, labels)
-        sources = gather_sources(model, data, Path(scratch), attached)
-        work_dir = Path(scratch, "work")
-        work_dir.mkdir()
-        outcome = run_tune(
-            Job(
-                model=sources.model,
-                data=sources.data,
-                spec=spec,
-                work_dir=work_dir,
-                cache=open_cache(home),
-                custom_metric=custom,
-                on_progress=on_progress or (lambda progress: None),
-            )
+        sources = gather_sources(model, data, Path(scratch), attached, tuned=tuned)
+        (work_dir := Path(scratch, "work")).mkdir()
+        job = Job(
+            model=sources.model,
+            tuned=sources.tuned,
+            data=sources.data,
+            spec=spec,
+            work_dir=work_dir,
+            cache=open_cache(home),
+            custom_metric=custom,
+            on_progress=on_progress or (lambda progress: None),
         )
-        return Result(outcome, sources.originals)
+        yield job, sources.originals
 
 
 def open_cache(home: StrPath | None) -> Cache:

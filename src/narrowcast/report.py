@@ -5,17 +5,26 @@ A figure that is not finite is None.
 """
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from narrowcast.spec import Plan, Spec
 from narrowcast.targets.base import Precision
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
+"""These run from the strongest to the weakest."""
 Stage = Literal[
     "normalise", "split", "observe", "list", "price", "probe", "solve", "verify", "confirm"
 ]
+_VAGUE = 25
+"""A bound this many times both the loss and the tolerance says nothing."""
+
+
+def rank(verdict: Verdict) -> int:
+    """Return a number that grows with the strength of a verdict."""
+    return -get_args(Verdict).index(verdict)
 
 
 def finite(number: float) -> float | None:
@@ -52,6 +61,12 @@ class MetricResult(_Record):
         None, description="Held-out samples that would settle a verdict short of confirmed"
     )
 
+    @computed_field(description="False: the samples are too few or too uneven to bound the loss")  # type: ignore[prop-decorator]
+    @property
+    def is_bounded(self) -> bool:
+        scale = max(self.tolerance, self.loss or 0) or 1 / _VAGUE
+        return self.loss_upper is not None and self.loss_upper <= _VAGUE * scale
+
 
 class BucketResult(_Record):
     """The held-out results for samples of similar length."""
@@ -61,6 +76,17 @@ class BucketResult(_Record):
     share: float
     pooled: list[str] = Field([], description="Buckets with too few samples, merged into this one")
     metrics: list[MetricResult]
+
+
+def nearest_limit(metrics: Sequence[MetricResult], buckets: Sequence[BucketResult]) -> int:
+    """Return the position of the metric with the weakest verdict, and then the least room."""
+
+    def room(index: int) -> tuple[int, float]:
+        results = [metrics[index], *(r for b in buckets for r in b.metrics[index : index + 1])]
+        loss = math.inf if results[0].loss is None else results[0].loss
+        return min(rank(r.verdict) for r in results), -loss / (results[0].tolerance or 1e-300)
+
+    return min(range(len(metrics)), key=room, default=0)
 
 
 class Latency(_Record):
@@ -114,6 +140,10 @@ class Size(_Record):
     tuned_bytes: int
     ratio: float
 
+    @classmethod
+    def of(cls, fp32_bytes: int, tuned_bytes: int) -> Self:
+        return cls(fp32_bytes=fp32_bytes, tuned_bytes=tuned_bytes, ratio=tuned_bytes / fp32_bytes)
+
 
 class OpResult(_Record):
     """The choice for one op."""
@@ -162,6 +192,20 @@ class FrontierPoint(_Record):
     plan: Plan | None = Field(None, description="As a job's `exact_plan`, it gives this model")
 
 
+class PlanChange(_Record):
+    op: str
+    before: str
+    after: str
+
+
+class FromPlan(_Record):
+    """What became of the plan that a job started from."""
+
+    held: bool = Field(description="True: it is the result, and nothing was searched")
+    message: str
+    changes: list[PlanChange] = Field(description="The ops whose recipes differ in the result")
+
+
 class ChangedSample(_Record):
     """A held-out sample whose output moved most."""
 
@@ -193,8 +237,10 @@ class Report(_Record):
     """The evidence for a tuned model."""
 
     format_version: Literal[1] = 1
-    accepted: bool = Field(description="False: no lowering helped, and the model is unlowered")
-    verdict: Verdict | None = Field(description="None when no plan was accepted")
+    accepted: bool = Field(
+        description="False: no lowering helped and the model is unlowered, or a check failed"
+    )
+    verdict: Verdict | None = Field(description="None when a search accepted no plan")
     summary: str = Field(description="The outcome in one sentence")
     warnings: list[str] = []
     notes: list[str] = Field([], description="Choices made for the user, such as the metric")
@@ -211,6 +257,7 @@ class Report(_Record):
     ops_on_cpu: list[str] = Field([], description="On a real GPU: the nodes that fell to the CPU")
     rewrites: dict[str, int] = Field({}, description="Exact graph rewrites applied, with counts")
     plan: Plan
+    from_plan: FromPlan | None = None
     trials: list[Trial]
     frontier: list[FrontierPoint] = []
     changed_samples: list[ChangedSample] = []
@@ -219,9 +266,20 @@ class Report(_Record):
     environment: Environment
     model_sha256: str
     data_sha256: str | None
+    checked_sha256: str | None = Field(None, description="Of the model that a check judged")
     reused_cache: bool = False
     stage_seconds: dict[Stage, float]
     seconds: float
+
+    @computed_field(description="The position in `metrics` of the one nearest its limit")  # type: ignore[prop-decorator]
+    @property
+    def nearest_limit(self) -> int:
+        return nearest_limit(self.metrics, self.buckets)
+
+    @property
+    def applied_plan(self) -> Plan:
+        """Return the plan with the rewrites that it got, which an older plan does not list."""
+        return self.plan.model_copy(update={"rewrites": list(self.rewrites)})
 
     @property
     def passed(self) -> bool:

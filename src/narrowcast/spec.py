@@ -33,6 +33,10 @@ NEW_TOKENS = 64
 TOLERANCE = 0.01
 PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io")
 """A plan records these options of its job."""
+_SEARCH_OPTIONS = {
+    *("objective", "precisions", "rules", "holdout", "timeout", "max_trials"),
+    *("exact_plan", "from_plan", "full_range_int8", "keep_fp32_weights", "lower_io"),
+}
 _FEWEST_BYTES = 1000
 
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -81,6 +85,10 @@ class Plan(BaseModel):
     rewrites: list[str] | None = Field(
         None, description="The exact rewrites to apply first. Null: those for the CPU's speed"
     )
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.recipes and not self.rewrites
 
 
 class Spec(_Frozen):
@@ -135,7 +143,11 @@ class Spec(_Frozen):
         exclude_if=lambda plan: plan is None,
         description="Deliver this plan with its verdict, whatever it loses; only rules change it",
     )
-
+    from_plan: Plan | None = Field(
+        None,
+        exclude_if=lambda plan: plan is None,
+        description="Deliver this plan if it holds, and else search from it",
+    )
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
     max_trials: int | None = Field(None, ge=1, le=10_000)
     seed: int = Field(0, ge=0, lt=2**63)
@@ -196,6 +208,10 @@ class Spec(_Frozen):
         for name in PLAN_OPTIONS if self.exact_plan else ():
             if (planned := getattr(self.exact_plan, name)) != getattr(self, name):
                 raise ValueError(f"exact_plan was made with {name} {planned!r}: give the same")
+        if self.exact_plan and self.from_plan:
+            raise ValueError("exact_plan and from_plan contradict each other: give one")
+        if self.from_plan and (made_for := self.from_plan.target) != self.target:
+            raise ValueError(f'the plan to start from is for target "{made_for}": give that target')
         return self
 
     @model_validator(mode="after")
@@ -209,6 +225,17 @@ class Spec(_Frozen):
                 "give max_size or min_speedup"
             )
         return self
+
+    def for_check(self, *, has_data: bool) -> "Spec":
+        """Return the options that apply to a check, which always runs on the target itself."""
+        if not has_data:
+            raise SpecError("a check needs samples, or its verdict would say nothing: give data")
+        options = self.model_dump(exclude=_SEARCH_OPTIONS, exclude_none=True)
+        if TARGETS[self.target].needs_gpu:
+            if self.emulate:
+                raise SpecError("a check runs the model on its real provider: leave out emulate")
+            options["require_device"] = True
+        return Spec(**options)
 
     def most_bytes(self, original: int) -> float:
         """Return the limit on the size of the result, which is infinite if there is none."""

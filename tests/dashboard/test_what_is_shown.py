@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from narrowcast.spec import Spec
-from tests.dashboard.browsing import download, press_for_new_job, region, rows
+from tests.dashboard.browsing import choose, download, press_for_new_job, region, rows
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 from tests.service.samples import write_data, write_model
@@ -79,3 +79,26 @@ def test_the_form_asks_for_the_least_loss_within_a_size(page, console, client, t
     assert job.result.missed_limits == ["max_size"]
     expect(region(page, "Verdict")).to_contain_text("limit missed")
     expect(region(page, "Verdict")).to_contain_text("the allowed recipes reach only about")
+
+
+def test_the_form_starts_from_a_job_and_checks_a_model(page, client, tmp_path):
+    model = write_model(tmp_path / "model.onnx", seed=33)
+    data = write_data(tmp_path / "data.npz", samples=165)
+    first = finish(client, model, data, objective="size", tolerance=0.05)
+    page.goto(f"/#/new?from={first.id}")
+    page.get_by_label("Tolerance", exact=True).fill("0.0005")
+    page.get_by_text("More options").click()
+    page.get_by_label("Start from").select_option(label=f"model.onnx ({first.id[-6:]})")
+    second = press_for_new_job(page, "Start job")
+    expect(rows(page, "Changes to the given plan").first).to_contain_text("int4")
+
+    [coarse] = client.download(first.id, tmp_path / "coarse.onnx")
+    page.goto(f"/#/new?from={second}")
+    page.get_by_text("Check a tuned model instead").click()
+    choose(page, "Tuned model", coarse)
+    expect(region(page, "Tuned model")).to_contain_text("coarse.onnx")
+    press_for_new_job(page, "Start job")
+    expect(region(page, "Verdict")).to_contain_text("rejected")
+    expect(region(page, "Verdict")).to_contain_text("Loss in cosine")
+    expect(page.locator(".heading")).to_contain_text("check of coarse.onnx")
+    expect(page.get_by_role("link", name="Download model")).to_have_count(0)

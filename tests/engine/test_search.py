@@ -277,6 +277,6 @@ def test_any_node_name_is_kept(name, tmp_path):
 
 def test_the_public_interface():
     errors = {f"{kind}Error" for kind in ("Data", "Device", "Input", "Limit", "Model", "Server")}
-    others = {"Client", "NarrowcastError", "Report", "Result", "Spec", "SpecError", "tune"}
+    others = {"Client", "NarrowcastError", "Report", "Result", "Spec", "SpecError", "check", "tune"}
     assert set(narrowcast.__all__) == errors | others
     assert all(getattr(narrowcast, name).__name__ == name for name in narrowcast.__all__)

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from narrowcast.cli import convert, doctor, jobs, keys, migrate, serve, tune, worker
+from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, worker
 from narrowcast.errors import InputError, NarrowcastError
 
 EXIT_FAILURE = 1
@@ -23,6 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(tune.tune)
+app.command()(check.check)
 app.command()(convert.convert)
 app.command()(doctor.doctor)
 app.command()(doctor.op_classes)

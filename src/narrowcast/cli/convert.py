@@ -3,10 +3,9 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
 from narrowcast.cli.options import (
     AsJson,
@@ -19,8 +18,6 @@ from narrowcast.cli.options import (
     resolve_home,
 )
 from narrowcast.cli.tables import list_written
-from narrowcast.errors import SpecError
-from narrowcast.spec import Plan, describe_faults
 from narrowcast.streams import stdout_to_stderr
 
 
@@ -48,14 +45,14 @@ def convert(
     """Apply a plan, also to a retrained model of the same structure. There is no verdict."""
     from narrowcast.api import open_cache
     from narrowcast.cli.progress import show_progress
-    from narrowcast.cli.spec_file import build_spec
+    from narrowcast.cli.spec_file import build_spec, read_plan_file
     from narrowcast.inputs.destinations import check_destination
     from narrowcast.inputs.saving import save_result
     from narrowcast.inputs.sources import Attached, default_destination, gather_sources
     from narrowcast.pipeline.convert import convert as apply_plan
     from narrowcast.pipeline.job import Job
 
-    chosen, options = _read_plan(plan)
+    chosen, options = read_plan_file(plan)
     with (
         tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch,
         stdout_to_stderr(),
@@ -82,24 +79,3 @@ def convert(
     if converted.distance is not None:
         print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")
     print(f"Wrote {list_written(files, destination)}")
-
-
-def _read_plan(path: Path) -> tuple[Plan, dict[str, Any]]:
-    """The plan and, from a report, the options of the job that found it."""
-    from narrowcast.cli.spec_file import read_document
-
-    content, options = read_document(path), {}
-    if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
-        applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
-        if isinstance(content, dict) and isinstance(applied, dict):
-            content.setdefault("rewrites", list(applied))  # an older plan does not list them
-    if not isinstance(content, dict):
-        raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
-    for name in content.keys() - Plan.model_fields.keys():
-        raise SpecError(
-            f'{path}: a plan has no field "{name}", only {", ".join(Plan.model_fields)}'
-        )
-    try:
-        return Plan.model_validate(content), options
-    except ValidationError as error:
-        raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None

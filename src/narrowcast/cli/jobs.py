@@ -118,7 +118,7 @@ def _outcome(job: "JobState") -> str:
     if result is None:
         progress = f"{job.progress:.0%} " if job.status == "running" else ""
         return job.error or f"{progress}{job.message}"
-    if not result.accepted:
+    if result.verdict is None:
         return "no gain"
     speed = "latency not measured" if result.speedup is None else f"{result.speedup:.2f}× speed"
     emulated = "emulated, " if result.emulated else ""

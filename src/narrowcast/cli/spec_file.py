@@ -1,4 +1,4 @@
-"""Reads the options of a job from `--spec` and from flags."""
+"""Reads the options of a job from flags, and from the files of a spec or a plan."""
 
 import json
 from collections.abc import Mapping
@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from narrowcast.errors import SpecError
 from narrowcast.preprocessing import Preprocessing
-from narrowcast.spec import Spec, parse_spec
+from narrowcast.spec import Plan, Spec, describe_faults, parse_spec
 from narrowcast.wording import did_you_mean
 
 
@@ -57,6 +58,25 @@ def read_spec_file(path: Path) -> dict[str, Any]:
                 f'{path}: there is no option "{name}"{did_you_mean(name, Spec.model_fields)}'
             )
     return options
+
+
+def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
+    """The plan and, from a report, the options of the job that found it."""
+    content, options = read_document(path), {}
+    if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
+        applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
+        if isinstance(content, dict) and isinstance(applied, dict):
+            content.setdefault("rewrites", list(applied))  # an older plan does not list them
+    if not isinstance(content, dict):
+        raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
+    for name in content.keys() - Plan.model_fields.keys():
+        raise SpecError(
+            f'{path}: a plan has no field "{name}", only {", ".join(Plan.model_fields)}'
+        )
+    try:
+        return Plan.model_validate(content), options
+    except ValidationError as error:
+        raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None
 
 
 def _part(options: Mapping[str, Any], name: str, empty: Any) -> Any:

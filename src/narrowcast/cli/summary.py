@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
 from narrowcast.report import Generation, MetricResult, Report
-from narrowcast.wording import EMULATED, SOFTWARE, bytes_text
+from narrowcast.wording import EMULATED, MOST_LISTED, SOFTWARE, bytes_text
+
+_UNBOUNDED = "too few samples to bound it"
 
 
 def print_summary(report: Report) -> None:
@@ -64,8 +66,8 @@ def _texts(generation: Generation | None) -> Iterator[str]:
 
 
 def _metric_row(title: str, result: MetricResult) -> list[str]:
-    bound = "" if result.loss_upper is None else f" (at most {_number(result.loss_upper, 2)})"
-    judged = f"loss {_number(result.loss, 2)}{bound}, tolerance {result.tolerance:g}"
+    bound = f"at most {_number(result.loss_upper, 2)}" if result.is_bounded else _UNBOUNDED
+    judged = f"loss {_number(result.loss, 2)} ({bound}), tolerance {result.tolerance:g}"
     return [title, _number(result.fp32, 5), _number(result.tuned, 5), f"{judged}: {result.verdict}"]
 
 
@@ -76,11 +78,17 @@ def _details(report: Report) -> Iterator[str]:
         yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
     if report.environment.gpu is not None:
         yield f"GPU: {report.environment.gpu}."
-    yield (
-        f"Trials: {len(report.trials)}, in {report.seconds:.0f} s. "
-        f"Held-out samples: {report.holdout.held_out_samples}, "
-        f"with bounds at {report.confidence * 100:g}%."
-    )
+    samples = f"{report.holdout.held_out_samples}, with bounds at {report.confidence * 100:g}%"
+    if report.checked_sha256 is not None:
+        yield f"Samples: {samples}."
+    else:
+        took = f"{len(report.trials)}, in {report.seconds:.0f} s"
+        yield f"Trials: {took}. Held-out samples: {samples}."
+    changes = report.from_plan.changes if report.from_plan else []
+    for change in changes[:MOST_LISTED]:
+        yield f"Changed: {change.op}, from {change.before} to {change.after}."
+    if len(changes) > MOST_LISTED:
+        yield f"The report lists {len(changes) - MOST_LISTED} more changes."
     if needed := [r.samples_to_confirm for r in report.metrics if r.samples_to_confirm]:
         yield f"About {max(needed):,} held-out samples would settle the verdict."
     yield from (f"Note: {note}" for note in report.notes)

@@ -79,12 +79,20 @@ class Client:
         dataset_id: str | None = None,
         spec: Spec | None = None,
         *,
+        tuned_model_id: str | None = None,
+        from_job_id: str | None = None,
         priority: int = 0,
         device: str | None = None,
         idempotency_key: str | None = None,
     ) -> JobState:
-        """Queue a job. Calls with the same `idempotency_key` share one job."""
+        """Queue a job. Calls with the same `idempotency_key` share one job.
+
+        With `tuned_model_id` the job is a check of that model. With `from_job_id` it searches
+        only if that job's plan does not hold.
+        """
         options = (spec or Spec()).model_dump(exclude_unset=True)
+        links = {"tuned_model_id": tuned_model_id, "from_job_id": from_job_id}
+        options |= {name: each for name, each in links.items() if each is not None}
         try:
             request = JobRequest(
                 **options,

@@ -58,6 +58,10 @@ class JobRequest(Spec):
 
     model_id: Identifier
     dataset_id: Identifier | None = Field(None, description="Without it, inputs are generated")
+    tuned_model_id: Identifier | None = Field(
+        None, description="Check this model against `model_id`, without a search"
+    )
+    from_job_id: Identifier | None = Field(None, description="Its plan becomes `from_plan`")
     priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first")
     device: str | None = Field(
         None,
@@ -110,6 +114,9 @@ class JobState(_Resource):
     model_name: str
     dataset_id: str | None = Field(description="Null without a dataset, or once it is deleted")
     dataset_name: str | None
+    tuned_model_id: str | None = Field(None, description="Of a check, until it is deleted")
+    tuned_model_name: str | None = Field(None, description="Null unless the job is a check")
+    from_job_id: str | None = None
     spec: Spec
     priority: int
     device: str | None

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.metrics.requirements import resolve_requirements
 from narrowcast.spec import Spec
@@ -19,8 +20,12 @@ class Admission(BaseModel):
     notes: list[str] = Field(description="Conversions and choices that will be made")
 
 
-def check_job(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec) -> Admission:
+def check_job(
+    model: ModelInfo, dataset: DatasetInfo | None, spec: Spec, tuned: ModelInfo | None = None
+) -> Admission:
     """Raise `InputError` for a job that is bound to fail."""
+    if tuned is not None:
+        pair_members(model, tuned)
     workload = choose_workload(Usage(model, spec, dataset))
     fit = workload.fit()
     requirements, notes = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)

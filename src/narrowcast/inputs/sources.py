@@ -1,9 +1,10 @@
 """Turns what a caller gives as model and data into files that a job can read."""
 
 import os
+import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -34,6 +35,8 @@ class Sources:
     """The user's own files, which no result may replace."""
     folder: Mapping[Name, Path] | None = None
     """For a model folder, these are the files that its result will have."""
+    tuned: Path | None = None
+    """A check judges this model."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,18 @@ class Attached:
 
 
 def gather_sources(
-    model: ModelSource, data: DataSource | None, scratch: Path, attached: Attached | None = None
+    model: ModelSource,
+    data: DataSource | None,
+    scratch: Path,
+    attached: Attached | None = None,
+    *,
+    tuned: "ModelSource | None" = None,
 ) -> Sources:
     """What is in memory, or must be put together, is written to `scratch`."""
+    if tuned is not None:
+        sources = gather_sources(model, data, scratch, attached)
+        other = gather_sources(tuned, None, Path(tempfile.mkdtemp(dir=scratch)))
+        return replace(sources, tuned=other.model, originals=sources.originals + other.originals)
     attached = attached or Attached()
     if data is None and attached != Attached():
         raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 DEFAULT_CAPACITY = 8 * 2**30
+OF_DATA = "holdout"
+"""An entry whose key starts so is about the samples alone, and outlives any model."""
 
 
 class Cache(Protocol):

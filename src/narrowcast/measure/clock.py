@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from narrowcast.report import Progress, Stage
 
@@ -31,7 +32,7 @@ class Clock:
         self._started = self._entered = time.monotonic()
         self._timeout, self._listener = timeout or math.inf, listener
         self._stage: Stage = "normalise"
-        self._fraction = 0.0
+        self._fraction, self._starts, self._end = 0.0, _STARTS, 1.0
         self._seconds: dict[Stage, float] = {}
 
     @property
@@ -46,10 +47,19 @@ class Clock:
 
     def advance(self, done: float, message: str) -> None:
         """Report progress, where `done` is the finished share of the present stage."""
-        start = _STARTS[self._stage]
-        end = min((later for later in _STARTS.values() if later > start), default=1.0)
+        start = self._starts[self._stage]
+        end = min((later for later in self._starts.values() if later > start), default=self._end)
         self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
         self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
+
+    @contextmanager
+    def scheduled(self, starts: Mapping[Stage, float], *, end: float) -> Iterator[None]:
+        """Let stages start at other shares of the job, for work that is not a search."""
+        self._starts, self._end = dict(starts), end
+        try:
+            yield
+        finally:
+            self._starts, self._end = _STARTS, 1.0
 
     def reporter(self, message: str, share: float = 1.0) -> Callable[[float], None]:
         """Return a progress callback for work that is the first `share` of this stage."""

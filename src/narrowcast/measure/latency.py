@@ -17,10 +17,18 @@ from narrowcast.search.program import OWN, UnfitError
 class LatencyTable:
     """Implement the search's `Latencies`, timing each distinct shape when it is first needed."""
 
-    def __init__(self, harness: Harness, context: Context, traces: Sequence[Trace]) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        context: Context,
+        traces: Sequence[Trace],
+        *,
+        estimated: bool = False,
+    ) -> None:
         self._traces, self._clock = traces, harness.clock
         timer = Profiler if context.target.timing == "profiler" else WallClock
-        self._timer: OpTimer = timer(harness, context) if harness.runtime.is_timed else Roofline()
+        is_timed = harness.runtime.is_timed and not estimated
+        self._timer: OpTimer = timer(harness, context) if is_timed else Roofline()
 
     def seconds(self, op: Op, choice: Choice | None) -> dict[str, float]:
         choice = None if choice is None or choice.recipe.only_stores else choice

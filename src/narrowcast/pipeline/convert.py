@@ -10,8 +10,9 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.measure.shapes import trace_shapes
+from narrowcast.pipeline.intake import SAMPLING_OPTIONS
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.prepare import SAMPLING_OPTIONS, prepare
+from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.results.deliver import deliver

@@ -1,5 +1,6 @@
-"""Finish tuning: time the best plan, and then check it on the held-out samples."""
+"""Finish tuning: time a plan, and then check it on the held-out samples."""
 
+from narrowcast.goals import GOALS
 from narrowcast.goals.base import LEAST_GAIN
 from narrowcast.measure.kernels import find_departures
 from narrowcast.measure.trials import TrialRunner
@@ -8,25 +9,55 @@ from narrowcast.pipeline.prepare import Prepared
 from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
 from narrowcast.results.generation import describe_generation
-from narrowcast.search.limits import Footprint
-from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.limits import Footprint, Limits
+from narrowcast.search.loop import Candidate, Finalist, PlanSearch
 from narrowcast.validate.holdout import HeldOutTest, count_use
 
 
-def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings: Findings) -> None:
-    """Check the best plan on the held-out samples, and try safer ones while they reject it."""
-    harness, origin, search = prepared.harness, prepared.provenance, findings.search
-    assert search is not None
-    candidate = next(iter(search.passed()), None)
-    if candidate is None and harness.runtime.gpu is not None:
-        findings.obstacle = findings.obstacle or _provider_fault(trials, search)
-    if candidate is None or not _is_a_gain(job, trials, search, candidate):
-        return
-    harness.clock.enter("confirm", "checking the held-out samples")
-    test = HeldOutTest(harness, prepared.original, job.spec.confidence)
-    findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
-    while True:
-        choices = candidate.solution.choices
+class Finals:
+    """All of a job's finalists meet one held-out test, and the first that passes is delivered."""
+
+    def __init__(self, job: Job, prepared: Prepared, findings: Findings) -> None:
+        self._job, self._prepared, self._findings = job, prepared, findings
+        spec = job.spec
+        self.goal = GOALS[spec.objective]
+        self.limits = Limits(spec.most_bytes(prepared.original.size), spec.min_speedup or 0)
+        self.test = HeldOutTest(prepared.harness, prepared.original, spec.confidence)
+
+    def confirm_best(self, search: PlanSearch, trials: TrialRunner) -> None:
+        """Check the best plan, and try safer ones while the held-out samples reject it."""
+        candidate = next(iter(search.passed()), None)
+        if candidate is None and trials.harness.runtime.gpu is not None:
+            self._findings.obstacle = self._findings.obstacle or _provider_fault(trials, search)
+        while candidate is not None and self._time(candidate, trials):
+            trials.harness.clock.enter("confirm", "checking the held-out samples")
+            if self.confirm(candidate, trials) or self.test.is_spent:
+                return
+            candidate = search.safer_than(candidate)
+
+    def is_a_gain(self, finalist: Finalist, trials: TrialRunner) -> bool:
+        """Time a plan, and return whether it is worth more to the user than the original."""
+        choices, speedup, original = finalist.solution.choices, None, trials.original.size
+        finalist.timing = timing = trials.timing(choices)
+        if timing is not None:  # a gain that could be noise counts as none
+            speedup = timing.speedup if timing.least_speedup > 1 else min(timing.speedup, 1)
+        limits = self.limits.apart_from(self.goal.minimises)
+        shortfall = limits.shortfall(Footprint(finalist.size, speedup))
+        is_nearer = shortfall < limits.shortfall(Footprint(original, 1)) / LEAST_GAIN
+        if is_nearer or self._job.spec.exact_plan is not None:
+            return True
+        return not (self.goal.needs_limits and shortfall) and self.goal.is_met(
+            speedup=speedup,
+            size_ratio=finalist.size / original,
+            computes_low=any(choice.recipe.computes_low for choice in choices),
+        )
+
+    def confirm(self, finalist: Finalist, trials: TrialRunner) -> bool:
+        """Write a plan's model and judge it. If it is accepted, it is the job's result."""
+        job, prepared, findings = self._job, self._prepared, self._findings
+        harness, origin, choices = prepared.harness, prepared.provenance, finalist.solution.choices
+        if not self.test.attempts:
+            findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
         delivery = deliver(
             trials.context,
             choices,
@@ -37,25 +68,32 @@ def confirm_finalist(job: Job, prepared: Prepared, trials: TrialRunner, findings
         )
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
-        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files).load()
+        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
         is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)
-        findings.evidence = test.judge(runner, can_confirm=not is_emulated_half)
-        findings.held_out_plans = test.attempts
-        if test.accepts(findings.evidence.verdict):
-            findings.winner, findings.delivery = candidate, delivery
-            findings.providers = runner.placements() if harness.runtime.gpu else {}
-            findings.generation = describe_generation(
-                harness, prepared.original, runner, candidate.timing
-            )
-            del runner
-            findings.departures = find_departures(
-                harness, trials.build(choices), trials.context.ops, choices
-            )
-            return
+        findings.evidence = self.test.judge(runner, can_confirm=not is_emulated_half)
+        findings.held_out_plans = self.test.attempts
+        if not self.test.accepts(findings.evidence.verdict):
+            return False
+        findings.accepted, findings.winner, findings.delivery = True, finalist, delivery
+        findings.timing = finalist.timing
+        findings.providers = runner.placements() if harness.runtime.gpu else {}
+        findings.generation = describe_generation(
+            harness, prepared.original, runner, finalist.timing
+        )
         del runner
-        candidate = None if test.is_spent else search.safer_than(candidate)
-        if candidate is None or not _is_a_gain(job, trials, search, candidate):
-            return
+        findings.departures = find_departures(
+            harness, trials.build(choices), trials.context.ops, choices
+        )
+        return True
+
+    def _time(self, candidate: Candidate, trials: TrialRunner) -> bool:
+        """Tell whether a candidate is a gain, and put its time into the record of its trial."""
+        trials.harness.clock.advance(1, "timing the finalist")
+        is_a_gain = self.is_a_gain(candidate, trials)
+        if (timing := candidate.timing) is not None:
+            candidate.trial = candidate.trial.model_copy(update={"latency_ms": timing.tuned_ms})
+            self._job.on_trial(candidate.trial)
+        return is_a_gain
 
 
 def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
@@ -66,25 +104,4 @@ def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
     return (
         f"even in fp32 the {trials.harness.runtime.target.title} provider loses "
         f"{found.losses[misses].max():.2g} against exact arithmetic, which is over the tolerance"
-    )
-
-
-def _is_a_gain(job: Job, trials: TrialRunner, search: PlanSearch, candidate: Candidate) -> bool:
-    """Time a plan, and return whether it is worth more to the user than the original."""
-    choices, speedup, original = candidate.solution.choices, None, trials.original.size
-    trials.harness.clock.advance(1, "timing the finalist")
-    if (timing := trials.timing(choices)) is not None:
-        latency = {"latency_ms": timing.fp32_ms / timing.speedup}
-        candidate.timing, candidate.trial = timing, candidate.trial.model_copy(update=latency)
-        job.on_trial(candidate.trial)
-        # A gain that could be noise counts as none.
-        speedup = timing.speedup if timing.least_speedup > 1 else min(timing.speedup, 1)
-    shortfall = search.limits.shortfall(Footprint(candidate.size, speedup))
-    is_nearer = shortfall < search.limits.shortfall(Footprint(original, 1)) / LEAST_GAIN
-    if is_nearer or job.spec.exact_plan is not None:
-        return True
-    return not (search.goal.needs_limits and shortfall) and search.goal.is_met(
-        speedup=speedup,
-        size_ratio=candidate.size / original,
-        computes_low=any(choice.recipe.computes_low for choice in choices),
     )

@@ -22,6 +22,8 @@ class Job:
     spec: Spec
     work_dir: Path
     """This empty folder takes scratch files and the result. The caller removes it."""
+    tuned: Path | None = None
+    """A check judges this model against `model`."""
     cache: Cache = field(default_factory=NoCache)
     device_index: int = 0
     custom_metric: Metric | None = None

@@ -1,59 +1,32 @@
-"""Normalise a job's model and split its samples, as the first steps of every command."""
+"""Normalise a job's model and apply its exact rewrites, so that its ops can be lowered."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from narrowcast.data.buckets import make_buckets
-from narrowcast.data.open import fingerprint, read_source
-from narrowcast.data.split import split_samples
 from narrowcast.graph.folder import ModelFolder
-from narrowcast.graph.inspect import describe_models
-from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import WIDENED, fuse
-from narrowcast.graph.save import save_mapped
-from narrowcast.measure.clock import Clock
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
 from narrowcast.measure.runner import ModelFiles
-from narrowcast.measure.store import Journals, Store
-from narrowcast.metrics.requirements import Requirement, resolve_requirements
 from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
+from narrowcast.pipeline.intake import for_runs, take_in
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.passes import apply_passes, choose_passes, without_harmful
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
 from narrowcast.results.reporting import Provenance
-from narrowcast.runtime.machine import describe_environment
-from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
-from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.search.options import wanted_resources
-from narrowcast.spec import Plan, Spec
-from narrowcast.workloads import choose_workload
-from narrowcast.workloads.base import Usage
-
-SAMPLING_OPTIONS = {
-    "batch_size",
-    "seed",
-    "holdout",
-    "preprocessing",
-    "context",
-    "new_tokens",
-    "state",
-}
-"""These options decide which runs a job makes of its data."""
-_FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
-"""A bucket needs this many samples: if the user named it, or else by its kind of metric."""
+from narrowcast.spec import Plan
 
 
 @dataclass(frozen=True)
@@ -76,44 +49,30 @@ class Prepared:
 @contextmanager
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
-    spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
-    clock.enter("normalise", "reading the model and the data")
-    runtime = choose_runtime(spec, job.device_index)
-    loaded = load_models(job.model, job.work_dir)
-    source = None if job.data is None else read_source(job.data, job.work_dir)
-    summary = None if source is None else source.info
-    workload = choose_workload(Usage(describe_models(loaded), spec, summary))
-    model = workload.interface
-    dataset = workload.open(source)
-    workload.check(dataset)
-    requirements, notes = resolve_requirements(
-        spec, model, has_labels=dataset.has_labels, custom=job.custom_metric
-    )
+    spec, intake = job.spec, take_in(job)
+    harness, loaded, notes = intake.harness, intake.loaded, intake.notes
+    runtime, workload, split = harness.runtime, harness.workload, harness.split
     (folder := job.work_dir.absolute() / "drafts").mkdir()
+    dataset = split.dataset
     firsts = {dataset.member(index): index for index in reversed(range(len(dataset)))}
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
-    network = Network(loaded.models, folder, overridden=fed)
+    network, original = Network(loaded.models, folder, overridden=fed), for_runs(loaded, folder)
 
-    clock.enter("split", f"splitting {len(dataset)} samples")
-    buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
-    split = split_samples(dataset, buckets, spec)
-    original = _for_runs(loaded, folder)
-    hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
-    environment, options = describe_environment(runtime.gpu), {"target", *SAMPLING_OPTIONS}
-    facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
-    store = Store(Journals(job.cache, job.work_dir)).within(*facts)
-
-    passes = choose_passes(network, runtime, plan)
+    # The plan of a job without a gain says nothing about which rewrites pay.
+    earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
+    passes = choose_passes(network, runtime, plan or earlier)
     fusions, typical = runtime.target.fusions, split.typical_batch(split.groups[0])
     if plan is not None:
         fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
     else:
-        if not workload.fuses:
+        if earlier is not None:
+            fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
+        elif not workload.fuses:
             is_timed = "seconds" in wanted_resources(spec) and runtime.target.timing == "profiler"
             times = GraphTimes(runtime, workload, typical, job.work_dir)
             measure = functools.partial(time_fusions, network, fusions, passes, times)
             task = FusionTiming(passes, runtime.deployed_threads)
-            fusions = store.result(task, measure) if is_timed else ()
+            fusions = harness.store.result(task, measure) if is_timed else ()
         check = Equivalence(runtime, workload, original, typical)
         fused = choose_fusions(network, fusions, spec.rules, check, notes)
         if WIDENED not in fused.counts:
@@ -122,9 +81,8 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     rules = match_rules(spec.rules, network, fused)
     network.models = dict(fused.models)
     rewrites = fused.counts | apply_passes(network.models, network.weights, passes)
-    origin, store = Provenance(spec, environment, *hashes, rewrites), store.within(rewrites)
-    harness = Harness(runtime, workload, split, requirements, clock, store, job.work_dir)
-    notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
+    origin = replace(intake.provenance, rewrites=rewrites)
+    harness = replace(harness, store=harness.store.within(rewrites))
     context = Context(
         network=network,
         ops=list_ops(network, absorb=runtime.target.int8.integer_regions),
@@ -137,25 +95,9 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     workload.run_original = harness.reference(original).run_graph
     # NumPy's threads are limited, so that parallel tasks share the cores.
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
-        resources.callback(store.journals.save)
+        resources.callback(harness.store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
         given = ModelFiles(loaded.paths, loaded.size_bytes)
         yield Prepared(
             harness, context, original, given, rules, origin, notes, resources, loaded.folder
         )
-
-
-def _for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:
-    paths = dict(loaded.paths)
-    for number, (name, path) in enumerate(loaded.paths.items()):
-        if not loaded.data[name] and path.stat().st_size > LARGE_MODEL_BYTES:
-            release_memory()
-            paths[name] = save_mapped(path, folder / f"original{number}.onnx")
-    return ModelFiles(paths, loaded.size_bytes)
-
-
-def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:
-    if isinstance(spec.buckets, dict):
-        return _FEWEST_NAMED
-    noisy = any(r.metric.counts_labels or r.metric.needs_labels for r in requirements)
-    return _FEWEST_COUNTED if noisy else _FEWEST_SMOOTH

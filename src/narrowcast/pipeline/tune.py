@@ -16,7 +16,8 @@ from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.pipeline.exact_state import guard_state
-from narrowcast.pipeline.finalists import confirm_finalist
+from narrowcast.pipeline.finalists import Finals
+from narrowcast.pipeline.from_plan import why_plan_fails
 from narrowcast.pipeline.job import Job, Outcome
 from narrowcast.pipeline.prepare import Prepared, prepare
 from narrowcast.report import Size
@@ -24,14 +25,12 @@ from narrowcast.results.deliver import deliver_original
 from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
 from narrowcast.search.budget import Constraints
-from narrowcast.search.limits import Limits
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
 from narrowcast.search.options import check_pins, list_choices, usable_recipes, wanted_resources
-from narrowcast.search.plans import mark_planned, read_plan
+from narrowcast.search.plans import fit_plan, mark_planned, read_plan
 from narrowcast.search.program import build_problem
 from narrowcast.search.pruning import prune
 from narrowcast.search.solver import Solver
-from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
 from narrowcast.validate.holdout import cannot_confirm
 
@@ -39,30 +38,36 @@ from narrowcast.validate.holdout import cannot_confirm
 def run_tune(job: Job) -> Outcome:
     with prepare(job, job.spec.exact_plan) as prepared:
         harness, original, findings = prepared.harness, prepared.original, Findings(prepared.notes)
-        trials = None
+        finals, trials = Finals(job, prepared, findings), None
         try:
-            trials = _set_up_search(job, prepared, findings)
+            if (plan := job.spec.from_plan) is not None:
+                findings.plan_fault = "the timeout ended its check"
+                with harness.clock.scheduled({"observe": 0.06, "confirm": 0.2}, end=0.3):
+                    findings.plan_fault = why_plan_fails(plan, prepared, finals, findings)
+            if not findings.accepted:
+                trials = _set_up_search(job, prepared, finals, findings)
             if findings.search is not None:
                 harness.clock.enter("verify", "trying plans on the real model")
                 findings.search.run()
         except OutOfTimeError:
             findings.obstacle = f"the timeout of {job.spec.timeout:g} s ended the search"
         harness.clock.lift_deadline()
-        if trials is not None:
-            confirm_finalist(job, prepared, trials, findings)
+        if findings.search is not None and trials is not None:
+            finals.confirm_best(findings.search, trials)
 
         harness.clock.enter("confirm", "writing the report")
         delivery = findings.delivery or deliver_original(
             prepared.given, job.work_dir, prepared.folder
         )
-        tuned = delivery.files.size
-        size = Size(fp32_bytes=original.size, tuned_bytes=tuned, ratio=tuned / original.size)
+        size = Size.of(original.size, delivery.files.size)
         report = build_report(findings, prepared.provenance, harness, prepared.context, size)
         harness.clock.advance(1, "done")
         return Outcome(report, delivery.everything, delivery.root, prepared.folder is not None)
 
 
-def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRunner | None:
+def _set_up_search(
+    job: Job, prepared: Prepared, finals: Finals, findings: Findings
+) -> TrialRunner | None:
     """Measure all that the solver needs. Return None if there is nothing to search for."""
     spec, harness, context = job.spec, prepared.harness, prepared.context
     clock, split = harness.clock, harness.split
@@ -89,13 +94,16 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
     findings.ops = ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
     findings.warnings += [*warnings, *check_pins(ops, context)]
-    planned = None
+    constraints = Constraints.of(harness.requirements, len(split.buckets))
+    aim = Aim(finals.goal, constraints, finals.limits, spec.max_trials or DEFAULT_TRIALS)
     if spec.exact_plan is not None:
-        planned = mark_planned(ops, read_plan(spec.exact_plan, context), context)
+        aim = replace(aim, planned=mark_planned(ops, read_plan(spec.exact_plan, context), context))
+    elif spec.from_plan is not None and spec.from_plan.recipes:
+        start = fit_plan(ops, spec.from_plan)[0]
+        aim = replace(aim, start=start, start_was_rejected=findings.held_out_plans > 0)
 
     clock.enter("price", "timing each kind of op")
-    aim, calibrated = _aim(spec, prepared), calibration_samples(split, traces, context.ops)
-    wanted = wanted_resources(spec)
+    wanted, calibrated = wanted_resources(spec), calibration_samples(split, traces, context.ops)
     prune(ops, wanted, latencies, clock.reporter("timing each kind of op"))
     trials = TrialRunner(harness, context, spec, prepared.original, scorer, [*chain(*calibrated)])
     aim = replace(aim, fp32_may_do=_fp32_may_do(prepared, trials, wanted))
@@ -108,21 +116,9 @@ def _set_up_search(job: Job, prepared: Prepared, findings: Findings) -> TrialRun
     sensitivities = measure_sensitivities(harness, context, ops, operations, budgets)
 
     clock.enter("solve", "choosing a recipe for each op")
-    solver = Solver(build_problem(context, ops, latencies, sensitivities, trials.size(())))
-    findings.search = PlanSearch(
-        solver, replace(aim, planned=planned), budgets, trials, job.on_trial
-    )
+    findings.solver = Solver(build_problem(context, ops, latencies, sensitivities, trials.size(())))
+    findings.search = PlanSearch(findings.solver, aim, budgets, trials, job.on_trial)
     return trials
-
-
-def _aim(spec: Spec, prepared: Prepared) -> Aim:
-    harness = prepared.harness
-    return Aim(
-        GOALS[spec.objective],
-        Constraints.of(harness.requirements, len(harness.split.buckets)),
-        Limits(spec.most_bytes(prepared.original.size), spec.min_speedup or 0),
-        spec.max_trials or DEFAULT_TRIALS,
-    )
 
 
 def _fp32_may_do(prepared: Prepared, trials: TrialRunner, wanted: Collection[Resource]) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.goals.base import Goal
 from narrowcast.graph.contrib import is_described
 from narrowcast.graph.formulas import stored_form
 from narrowcast.graph.quantized import is_computed_once, precision_of, quantized_as
@@ -19,18 +20,20 @@ from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.report import OpResult
 from narrowcast.results.findings import Findings
-from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
-from narrowcast.search.solver import Cost, Option, Solution
+from narrowcast.search.solver import Cost, Option, Solution, Solver
 from narrowcast.targets.base import Precision
 from narrowcast.wording import share_text
 
 
-def explain_ops(findings: Findings, context: Context, *, is_planned: bool) -> list[OpResult]:
+def explain_ops(
+    findings: Findings, context: Context, goal: Goal, *, is_planned: bool
+) -> list[OpResult]:
     """Report each float op's recipe and reason. Without a winning plan, all are unchanged."""
     explainer = None
-    if findings.search is not None and findings.winner is not None:
-        explainer = _Explainer(findings.search, findings.winner, is_planned)
+    if findings.solver is not None and findings.winner is not None:
+        explainer = _Explainer(findings.solver, findings.winner, findings.search, goal, is_planned)
     results = []
     for listed in findings.ops or [OpChoices(op, reason=findings.obstacle) for op in context.ops]:
         op, dtype = listed.op, _float_type(listed.op)
@@ -45,7 +48,7 @@ def explain_ops(findings: Findings, context: Context, *, is_planned: bool) -> li
             precisions=sorted(listed.offered),
             provider=findings.providers.get(op.name),
         )
-        if explainer is not None and listed.choices:
+        if explainer is not None and (listed.choices or (is_planned and listed.listed)):
             result = result.model_copy(update=explainer.describe(listed))
         if (found := findings.departures.get(op.name)) is not None:
             reason = f"the plan has it in {result.precision}, but ONNX Runtime runs it in {found}"
@@ -99,14 +102,24 @@ def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
 
 
 class _Explainer:
-    def __init__(self, search: PlanSearch, winner: Candidate, is_planned: bool) -> None:
-        self._solver, self._banned, self._budgets = search.solver, search.banned, search.budgets
+    def __init__(
+        self,
+        solver: Solver,
+        winner: Finalist,
+        search: PlanSearch | None,
+        goal: Goal,
+        is_planned: bool,
+    ) -> None:
+        """Without a search, no op's error or time has been measured."""
+        self._solver, self._is_planned = solver, is_planned
+        self._banned = search.banned if search else {}
+        self._budgets = search.budgets if search else np.ones(1)
         # Where the loss is the goal, ops are lowered for the sake of a limit.
-        goal, self._is_planned = search.goal, is_planned
-        self._resource = search.limits.resources[0] if goal.needs_limits else goal.minimises
-        self._superlative = "the cheapest" if goal.needs_limits else goal.superlative
+        is_limited = search is not None and goal.needs_limits
+        self._resource = search.limits.resources[0] if search and is_limited else goal.minimises
+        self._superlative = "the cheapest" if is_limited else goal.superlative
         self._solution = solution = winner.solution
-        self._is_timed = winner.timing is not None
+        self._is_timed = winner.timing is not None and search is not None
         self._before = self._shares(self._solver.fp32)
         self._after = self._shares(solution)
         self._total = self._of_budget(solution.cost.errors, np.sum) or 1.0

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from narrowcast.report import Generation
 from narrowcast.results.deliver import Delivery
-from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.evaluator import Timing
+from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
+from narrowcast.search.solver import Solver
 from narrowcast.targets.base import CPU_PROVIDER, Precision
 from narrowcast.validate.holdout import Evidence
 
@@ -14,13 +16,19 @@ from narrowcast.validate.holdout import Evidence
 @dataclass
 class Findings:
     notes: list[str]
+    is_check: bool = False
+    accepted: bool = False
     warnings: list[str] = field(default_factory=list)
     baselines: list[str] = field(default_factory=list)
     ops: Sequence[OpChoices] = ()
+    solver: Solver | None = None
     search: PlanSearch | None = None
+    plan_fault: str | None = None
+    """This says why the plan that the job started from did not hold."""
     obstacle: str | None = None
     """This says what ended the search early, if anything did."""
-    winner: Candidate | None = None
+    winner: Finalist | None = None
+    timing: Timing | None = None
     delivery: Delivery | None = None
     evidence: Evidence = field(default_factory=lambda: Evidence("rejected"))
     """This is the verdict on the winner, or else on the last plan that was rejected."""
@@ -33,11 +41,16 @@ class Findings:
     """The runtime gives these ops another precision than the plan does."""
 
     @property
+    def has_model(self) -> bool:
+        """Return whether the evidence is about a model that the user has or gets."""
+        return self.accepted or self.is_check
+
+    @property
     def ops_on_cpu(self) -> list[str]:
         return sorted(name for name in self.providers if self.providers[name] == CPU_PROVIDER)
 
     @property
     def coverage(self) -> float:
-        if self.search is None or self.winner is None:
+        if self.solver is None or self.winner is None:
             return 0.0
-        return self.search.solver.coverage(self.winner.solution.cost)
+        return self.solver.coverage(self.winner.solution.cost)

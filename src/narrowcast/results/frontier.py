@@ -8,7 +8,7 @@ import numpy as np
 from narrowcast.recipes.lowering import Choice
 from narrowcast.report import FrontierPoint
 from narrowcast.search.limits import Forecast
-from narrowcast.search.loop import Candidate, PlanSearch
+from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.solver import Solution
 from narrowcast.spec import Plan
 
@@ -16,7 +16,7 @@ _SWEEP = np.geomspace(1 / 64, 16, 11)
 """The frontier is predicted at these multiples of the tolerance."""
 
 
-def forecast_from(search: PlanSearch, anchor: Candidate | None) -> Forecast:
+def forecast_from(search: PlanSearch, anchor: Finalist | None) -> Forecast:
     if anchor is None:
         return search.forecast
     return search.forecast.after(anchor.solution.cost, anchor.size, anchor.timing)
@@ -24,13 +24,13 @@ def forecast_from(search: PlanSearch, anchor: Candidate | None) -> Forecast:
 
 def trace_frontier(
     search: PlanSearch,
-    winner: Candidate | None,
+    winner: Finalist | None,
     fp32_bytes: int,
     plan_of: Callable[[Sequence[Choice]], Plan],
 ) -> list[FrontierPoint]:
     """Return the trials and predicted points, scaled to match the chosen plan's measurements."""
     measured = [candidate for candidate in search.candidates if candidate.assessment is not None]
-    anchor = winner or next(iter(measured[::-1]), None)
+    anchor = next((c for c in measured if c is winner), measured[-1] if measured else None)
     if anchor is None or anchor.assessment is None:
         return []
     solver, constraints, forecast = search.solver, search.constraints, forecast_from(search, anchor)
@@ -68,7 +68,7 @@ def trace_frontier(
                 FrontierPoint(
                     loss=trial.loss,
                     tolerance=trial.loss_upper,
-                    speedup=candidate.timing.speedup if candidate.timing else None,
+                    speedup=candidate.speedup,
                     size_ratio=candidate.size / fp32_bytes,
                     coverage=solver.coverage(candidate.solution.cost),
                     measured=True,

@@ -24,7 +24,8 @@ def review_limits(
         found = LimitResult(name=name, limit=limit, measured=measured, met=miss is None)
         if miss is None:
             return found
-        is_searched = name != "tolerance" and measured is not None and spec.exact_plan is None
+        is_given = findings.is_check or spec.exact_plan is not None
+        is_searched = name != "tolerance" and measured is not None and not is_given
         alone = Limits(size=limit) if name == "max_size" else Limits(speedup=limit)
         cause, why = _cause(findings, alone, requirements) if is_searched else (None, "")
         return found.model_copy(update={"bound_by": cause, "message": f"{miss}{why}."})
@@ -35,8 +36,8 @@ def review_limits(
         miss = f"The size of {bytes_text(taken)} is {over}" if taken > most else None
         yield result("max_size", most, taken, miss)
     if (least := spec.min_speedup) is not None:
-        timing = findings.winner and findings.winner.timing
-        speedup = timing.speedup if timing else None if findings.winner else 1.0
+        timing = findings.timing
+        speedup = timing.speedup if timing else None if findings.has_model else 1.0
         miss = f"Latency was not measured, so min_speedup {least:g} is not met"
         if speedup is not None:
             under = f"{share_text(1 - speedup / least)} below min_speedup {least:g}"

@@ -1,13 +1,14 @@
 """Put a job's findings into its report."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from narrowcast.goals import GOALS
 from narrowcast.measure.harness import Harness
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, recipe_names
 from narrowcast.report import Environment, HoldoutUse, Latency, Report, Size
+from narrowcast.results.changes import compare_plans
 from narrowcast.results.explain import explain_ops
 from narrowcast.results.findings import Findings
 from narrowcast.results.frontier import trace_frontier
@@ -25,34 +26,42 @@ class Provenance:
     environment: Environment
     model_sha256: str
     data_sha256: str | None
-    rewrites: dict[str, int]
+    checked_sha256: str | None = None
+    rewrites: dict[str, int] = field(default_factory=dict)
 
 
 def build_report(
-    findings: Findings, origin: Provenance, harness: Harness, context: Context, size: Size
+    findings: Findings, origin: Provenance, harness: Harness, context: Context | None, size: Size
 ) -> Report:
+    """A check has no `context`, and its report has no ops."""
     spec, runtime, groups = origin.spec, harness.runtime, harness.split.groups
     search, winner, evidence = findings.search, findings.winner, findings.evidence
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
-    if winner is not None and (timing := winner.timing) is not None:
+    if (timing := findings.timing) is not None:
         latency = Latency(
             fp32_ms=timing.fp32_ms,
-            tuned_ms=winner.trial.latency_ms,
+            tuned_ms=timing.tuned_ms,
             speedup=timing.speedup,
             speedup_lower=timing.least_speedup,
             speedup_upper=timing.most_speedup,
         )
     limits = list(review_limits(findings, spec, size, harness.requirements))
-    summary = summarise(findings, GOALS[spec.objective], runtime, size.ratio)
+    goal = GOALS[spec.objective]
+    is_planned = spec.exact_plan is not None or search is None
+    ops = [] if context is None else explain_ops(findings, context, goal, is_planned=is_planned)
 
     def plan_of(choices: Sequence[Choice], rewrites: Iterable[str] = origin.rewrites) -> Plan:
         options = spec.model_dump(include={*PLAN_OPTIONS})
         return Plan(recipes=recipe_names(choices), rewrites=list(rewrites), **options)
 
+    plan = plan_of(() if winner is None else winner.solution.choices, rewrites)
+    from_plan = spec.from_plan and compare_plans(spec.from_plan, plan, ops, findings.plan_fault)
+    sentences = [summarise(findings, goal, runtime, size.ratio)]
+    sentences += [limit.message for limit in limits if not limit.met]
     return Report(
-        accepted=winner is not None,
-        verdict=None if winner is None else evidence.verdict,
-        summary=" ".join([summary, *(limit.message for limit in limits if not limit.met)]),
+        accepted=findings.accepted,
+        verdict=evidence.verdict if findings.has_model else None,
+        summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
         warnings=list(list_warnings(findings, runtime, spec)),
         notes=list(list_notes(findings, harness.split, lower_io=spec.lower_io)),
         emulated=runtime.emulated,
@@ -64,10 +73,11 @@ def build_report(
         size=size,
         limits=limits,
         coverage=findings.coverage,
-        ops=explain_ops(findings, context, is_planned=spec.exact_plan is not None),
+        ops=ops,
         ops_on_cpu=findings.ops_on_cpu,
         rewrites=rewrites,
-        plan=plan_of(() if winner is None else winner.solution.choices, rewrites),
+        plan=plan,
+        from_plan=from_plan,
         trials=[] if search is None else [each.trial for each in search.candidates],
         frontier=[] if search is None else trace_frontier(search, winner, size.fp32_bytes, plan_of),
         changed_samples=evidence.changed,
@@ -81,6 +91,7 @@ def build_report(
         environment=origin.environment,
         model_sha256=origin.model_sha256,
         data_sha256=origin.data_sha256,
+        checked_sha256=origin.checked_sha256,
         reused_cache=harness.store.journals.reused,
         stage_seconds=harness.clock.stage_seconds(),
         seconds=harness.clock.elapsed,

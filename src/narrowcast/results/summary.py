@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from narrowcast.data.split import Split
 from narrowcast.goals.base import Goal
+from narrowcast.report import nearest_limit
 from narrowcast.results.findings import Findings
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
+from narrowcast.validate.holdout import Evidence
 from narrowcast.wording import EMULATED, SOFTWARE, quoted
 
 _BUSY = 0.15
@@ -16,24 +18,38 @@ _BUSY = 0.15
 def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: float) -> str:
     cause = EMULATED if runtime.emulated else SOFTWARE
     notice, evidence = "" if runtime.is_timed else f" ({cause})", findings.evidence
-    if findings.winner is None:
+    if not findings.has_model:
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, runtime)}."
+    if evidence.fault is not None:
+        return f"The tuned model is broken: {evidence.fault}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
-    if (timing := findings.winner.timing) is not None:
+    if (timing := findings.timing) is not None:
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
-    if timing is None or goal.needs_low_arithmetic:
+    if findings.winner is not None and (timing is None or goal.needs_low_arithmetic):
         gains = {"uncovered": f"{findings.coverage:.0%} of the arithmetic in low precision"} | gains
     *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
-    sentence = f"The tuned model has {', '.join(first)} and {last}{notice}"
+    listed = " and ".join(filter(None, [", ".join(first), last]))
+    return f"The tuned model has {listed}{notice}; {describe_loss(evidence)}."
+
+
+def describe_loss(evidence: Evidence) -> str:
+    """Give the verdict on the metric that is nearest its limit."""
     if evidence.verdict == "unverified" or not evidence.metrics:
-        return f"{sentence}; without data its accuracy is unverified."
-    result = evidence.metrics[0]
-    standing = f"{evidence.verdict} within {result.tolerance:g}"
-    if evidence.verdict == "inconclusive":
-        standing = f"inconclusive against {result.tolerance:g}"
-    elif evidence.buckets:
-        standing += " in every bucket"
-    return f"{sentence}; its {result.name} loss is {result.loss:.2g}, {standing}."
+        return "without data its accuracy is unverified"
+    index = nearest_limit(evidence.metrics, evidence.buckets)
+    result, verdict, where = evidence.metrics[index], evidence.verdict, ""
+    if verdict in ("confirmed", "likely"):
+        where = " in every bucket" if evidence.buckets else ""
+    elif result.verdict != verdict:
+        own = ((b.name, r) for b in evidence.buckets for r in b.metrics if r.name == result.name)
+        name, result = next(pair for pair in own if pair[1].verdict == verdict)
+        where = f' in bucket "{name}"'
+    standing = {"rejected": "over the tolerance of", "inconclusive": "inconclusive against"}
+    loss = "unbounded" if result.loss is None else f"{result.loss:.2g}"
+    return (
+        f"its {result.name} loss is {loss}, "
+        f"{standing.get(verdict, f'{verdict} within')} {result.tolerance:g}{where}"
+    )
 
 
 def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[str]:
@@ -67,7 +83,7 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
             f"The job ran on {runtime.gpu.name}. The accuracy is that of the provider's own "
             "kernels, but costs were estimated. Time the model on your GPU."
         )
-    if findings.winner is None:
+    if not findings.has_model:
         return
     for precision in sorted(set(findings.departures.values())):
         names = quoted(name for name, own in findings.departures.items() if own == precision)
@@ -75,7 +91,7 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
             f"ONNX Runtime runs {names} in {precision}, against the plan. The loss and the speed "
             "were measured that way."
         )
-    if (timing := findings.winner.timing) is not None:
+    if (timing := findings.timing) is not None:
         yield from _timing_warnings(timing, spec.min_speedup)
     if findings.obstacle is not None:
         yield f"This is the best plan so far: {findings.obstacle}."
@@ -84,6 +100,8 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
             "More held-out labels changed than the tolerance allows, but not significantly more, "
             "and the smooth estimate of the loss is within it. More samples would settle this."
         )
+    if findings.is_check and findings.evidence.verdict == "likely" and not findings.accepted:
+        yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
     if findings.evidence.verdict == "unverified":
         yield "No data was given, so nothing is known about the accuracy on real inputs."
 
@@ -103,10 +121,10 @@ def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:
 
 def _why_unchanged(findings: Findings, goal: Goal, runtime: Runtime) -> str:
     gain = goal.comparative
+    if findings.obstacle is not None and not (findings.held_out_plans and findings.search):
+        return findings.obstacle
     if findings.held_out_plans:
         return "the held-out samples did not bear out any plan"
-    if findings.obstacle is not None:
-        return findings.obstacle
     if findings.search is not None and findings.search.passed():
         return (
             f"no plan{'' if goal.needs_limits else ' within the tolerance'} was measurably {gain}"

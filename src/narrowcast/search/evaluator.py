@@ -46,6 +46,10 @@ class Timing(NamedTuple):
     """This share of the time went by while other work had the processor."""
 
     @property
+    def tuned_ms(self) -> float:
+        return self.fp32_ms / self.speedup
+
+    @property
     def is_settled(self) -> bool:
         return math.isclose(self.least_speedup, self.most_speedup, rel_tol=1 - 1 / _SETTLED)
 

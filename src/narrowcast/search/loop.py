@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 
 import numpy as np
@@ -19,13 +19,14 @@ from narrowcast.search.attribution import attribute
 from narrowcast.search.budget import LEAST_BUDGET, Constraints, correct_budgets
 from narrowcast.search.evaluator import Assessment, Breakage, Evaluator, Measurement, Timing
 from narrowcast.search.limits import Footprint, Forecast, Limits
-from narrowcast.search.solver import Demands, Solution, Solver
+from narrowcast.search.solver import Demands, Option, Solution, Solver
 
 logger = logging.getLogger("narrowcast")
 DEFAULT_TRIALS = 10
 _SURPRISE = 2.0
 """A trial that overruns its predicted drift this many times more than others has misjudged ops."""
 _MOST_CORRECTIONS = 4
+_FIRST_STEP_BACK = 0.75
 _NEARER = 0.01
 """A plan that still misses a limit must come this much nearer to it to be worth a trial."""
 
@@ -40,17 +41,28 @@ class Aim:
     """The model may be worth delivering with nothing lowered, as after fusions."""
     planned: Mapping[Op, Recipe | None] | None = None
     """With these, the only trial gives the ops their recipes. The goal decides for other ops."""
+    start: Mapping[Op, Recipe | None] = field(default_factory=dict)
+    """The first trial gives the ops these recipes, and later ones change no more than pays."""
+    start_was_rejected: bool = False
 
 
 @dataclass
-class Candidate:
+class Finalist:
     solution: Solution
     size: int
+    timing: Timing | None = field(default=None, kw_only=True)
+
+    @property
+    def speedup(self) -> float | None:
+        return None if self.timing is None else self.timing.speedup
+
+
+@dataclass
+class Candidate(Finalist):
     assessment: Assessment | None
     trial: Trial
     risks: Array | None
     """These correct the budgets. A broken plan whose culprits were banned has none."""
-    timing: Timing | None = None
 
 
 class PlanSearch:
@@ -68,7 +80,7 @@ class PlanSearch:
         self._evaluator, self._on_trial = evaluator, on_trial
         self.forecast = Forecast.of_fp32(solver.fp32.cost, solver.problem.model_bytes)
         self._footprints: dict[frozenset[Choice], Footprint] = {}
-        self._steps_back = chain([0.75], repeat(0.5))
+        self._steps_back = chain([_FIRST_STEP_BACK], repeat(0.5))
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
 
@@ -79,7 +91,8 @@ class PlanSearch:
 
     def demands(self, budgets: Array) -> Demands:
         caps = self.limits.caps(self.forecast)
-        return Demands(self.goal, budgets, self.constraints.binds, caps, self.banned)
+        kept = self._options_for(self._aim.start)
+        return Demands(self.goal, budgets, self.constraints.binds, caps, self.banned, kept=kept)
 
     def passed(self) -> list[Candidate]:
         """Return the candidates that passed their trial: nearest the limits, and then cheapest."""
@@ -90,6 +103,8 @@ class PlanSearch:
         if self._aim.planned is not None:
             self._follow(self._aim.planned)
             return
+        if self._aim.start:
+            self._start()
         while left := self._aim.max_trials - len(self.candidates):
             best = next((candidate.solution for candidate in self.passed()), None)
             # A first plan often just fails, which would leave a short job with nothing.
@@ -101,14 +116,26 @@ class PlanSearch:
         if not self.passed():
             self._try_fp32()
 
-    def _follow(self, recipes: Mapping[Op, Recipe | None]) -> None:
-        fixed = {
+    def _options_for(self, recipes: Mapping[Op, Recipe | None]) -> dict[Op, Option]:
+        return {
             op: option
             for op, recipe in recipes.items()
             for option in self.solver.problem.options[op]
             if (option.choice and option.choice.recipe) is recipe
         }
-        self._try(self.solver.solve(Demands(self.goal, self.budgets, fixed=fixed)))
+
+    def _follow(self, recipes: Mapping[Op, Recipe | None]) -> Candidate:
+        demands = Demands(self.goal, self.budgets, fixed=self._options_for(recipes))
+        return self._try(self.solver.solve(demands))
+
+    def _start(self) -> None:
+        """Learn from an earlier plan's trial what this model tolerates."""
+        first = self._follow(self._aim.start)
+        if self._aim.start_was_rejected and first.trial.passed:
+            note = "the held-out samples had rejected it"
+            first.trial = first.trial.model_copy(update={"passed": False, "note": note})
+            first.risks = self.constraints.tolerances / _FIRST_STEP_BACK
+            self._on_trial(first.trial)
 
     def safer_than(self, rejected: Candidate) -> Candidate | None:
         """Find a passing plan with less drift, without a look at held-out samples.

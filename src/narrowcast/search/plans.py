@@ -67,3 +67,20 @@ def mark_planned(
         if not overruled.isdisjoint(each.op for each in group):
             overruled.update(each.op for each in group)
     return {each.op: each.planned for each in ops if each.op not in overruled}
+
+
+def fit_plan(ops: Sequence[OpChoices], plan: Plan) -> tuple[dict[Op, Recipe | None], list[str]]:
+    """Mark and return the planned recipes that are open to the ops. List the ops of the others."""
+    recipes: dict[Op, Recipe | None] = {}
+    for each in ops:
+        name = plan.recipes.get(each.op.name, UNCHANGED)
+        named = [c.recipe for c in each.choices if name in (c.recipe.name, c.recipe.precision)]
+        if named or (name in ("fp32", UNCHANGED) and not each.pinned):
+            each.planned = recipes[each.op] = next(iter(named), None)
+    for group in tied_ops(ops):
+        if len({recipes.get(each.op, each.op) for each in group}) > 1:
+            for each in group:
+                recipes.pop(each.op, None)
+    known = {each.op.name for each in ops}
+    misfits = [each.op.name for each in ops if each.op not in recipes]
+    return recipes, [*misfits, *(name for name in plan.recipes if name not in known)]

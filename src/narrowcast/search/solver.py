@@ -23,6 +23,8 @@ _OVERRUN = 1e3
 _OVER_CAP = 1.0, 1e-3
 """Where no plan keeps within the caps, these weigh the excess and the goal: the nearest wins."""
 _AMOUNTS: tuple[Resource, ...] = ("seconds", "size", "uncovered")
+_CHANGING_ALL = 0.02
+"""Giving up every kept option weighs as much as this share of fp32's cost."""
 _LARGEST_SHARE = 1e3
 """HiGHS rejects infinite or huge coefficients."""
 _SECONDS = 10.0
@@ -75,6 +77,8 @@ class Demands:
     caps: Mapping[Resource, float] = field(default_factory=dict)
     banned: Collection[Choice] = ()
     fixed: Mapping[Op, Option] = field(default_factory=dict)
+    kept: Mapping[Op, Option] = field(default_factory=dict)
+    """These options stay, unless a change gains something."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,8 @@ class Solver:
         rows = {name: row / units[name] for name, row in zip(units, self._amounts.T, strict=True)}
         weights = {**demands.goal.tie_breaks, demands.goal.minimises: 1.0}
         objective = np.array([*weights.values()]) @ [rows.get(n, shares.mean(0)) for n in weights]
+        kept = [option for op, option in demands.kept.items() if len(self.problem.options[op]) > 1]
+        objective[[self._column[option] for option in kept]] -= _CHANGING_ALL / max(len(kept), 1)
         budgeted = shares[np.broadcast_to(demands.binds, len(shares))]
         limited = np.vstack([budgeted, *(rows[name] for name in demands.caps)])
         most = np.r_[np.ones(len(budgeted)), [c / units[n] for n, c in demands.caps.items()]]

@@ -1,10 +1,13 @@
 """Give the verdict of the held-out samples on a finished model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from narrowcast.measure.cache import OF_DATA
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import by_bucket, stand_in
 from narrowcast.measure.runner import ModelFiles, Runner
@@ -12,7 +15,7 @@ from narrowcast.measure.scoring import BrokenOutputError, SampleScores, Scorer, 
 from narrowcast.measure.store import cache_key
 from narrowcast.metrics.base import TINY, Pair
 from narrowcast.metrics.bounds import estimate
-from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict, finite
+from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict, finite, rank
 from narrowcast.validate import verdicts
 
 _CHANGED_SAMPLES = 10
@@ -24,19 +27,31 @@ class Evidence:
     metrics: list[MetricResult] = field(default_factory=list)
     buckets: list[BucketResult] = field(default_factory=list)
     changed: list[ChangedSample] = field(default_factory=list)
+    fault: str | None = None
+    """This says how the model broke, if it did."""
 
 
 class HeldOutTest:
     """Judge models on held-out samples. Each spends part of the error rate, so only a few can."""
 
-    def __init__(self, harness: Harness, original: ModelFiles, confidence: float | None) -> None:
-        self._harness, self._confidence, self.attempts = harness, confidence, 0
-        groups = [group.held_out for group in harness.split.groups]
-        self._scorer = Scorer(harness, original, groups, lambda done: self._advance(done / 2))
+    def __init__(
+        self,
+        harness: Harness,
+        original: ModelFiles,
+        confidence: float | None,
+        error_shares: Sequence[float] = verdicts.ERROR_SHARES,
+    ) -> None:
+        self._harness, self._original, self._confidence = harness, original, confidence
+        self._error_shares, self.attempts = error_shares, 0
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        groups = [group.held_out for group in self._harness.split.groups]
+        return Scorer(self._harness, self._original, groups, lambda done: self._advance(done / 2))
 
     @property
     def is_spent(self) -> bool:
-        return self.attempts == len(verdicts.ERROR_SHARES)
+        return self.attempts == len(self._error_shares)
 
     def accepts(self, verdict: Verdict) -> bool:
         return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
@@ -44,7 +59,8 @@ class HeldOutTest:
     def judge(self, runner: Runner, *, can_confirm: bool = True) -> Evidence:
         """Judge a model. `can_confirm` is False if the real one may lose more than this one."""
         self._can_confirm = can_confirm
-        level = verdicts.level_for(self.attempts, self._confidence or verdicts.DEFAULT_CONFIDENCE)
+        error_rate = 1 - (self._confidence or verdicts.DEFAULT_CONFIDENCE)
+        level = 1 - error_rate * self._error_shares[self.attempts]
         self.attempts += 1
         changes: dict[int, float] = {}
 
@@ -55,10 +71,12 @@ class HeldOutTest:
                 changes[sample] = max(changes.get(sample, 0), float(distance))
 
         try:
-            scores = self._scorer.score(runner, lambda done: self._advance(0.5 + done / 2), track)
-        except BrokenOutputError:
-            return Evidence("rejected")
-        split, fp32 = self._harness.split, self._scorer.fp32
+            # The original has run and is freed before this model takes its memory.
+            score = self.scorer.score
+            scores = score(runner.load(), lambda done: self._advance(0.5 + done / 2), track)
+        except BrokenOutputError as error:
+            return Evidence("rejected", fault=str(error))
+        split, fp32 = self._harness.split, self.scorer.fp32
         metrics = self._worst([(*key, own, fp32[key]) for key, own in scores.items()], level)
         buckets = self._by_bucket(scores, level) if len(split.buckets) > 1 else []
         every = [*metrics, *(result for bucket in buckets for result in bucket.metrics)]
@@ -75,7 +93,7 @@ class HeldOutTest:
 
     def _by_bucket(self, scores: Scores, level: float) -> list[BucketResult]:
         split = self._harness.split
-        parts = list(by_bucket(split.buckets, scores, self._scorer.fp32))
+        parts = list(by_bucket(split.buckets, scores, self.scorer.fp32))
         return [
             BucketResult(
                 name=bucket.name,
@@ -157,12 +175,13 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
 
 def count_use(harness: Harness, model_sha256: str, data_sha256: str | None) -> int:
     """Count this job among those that have used these held-out samples, and return the total."""
-    held_out, journals = [group.held_out for group in harness.split.groups], harness.store.journals
-    journal = cache_key("holdout", model_sha256, data_sha256, held_out)
+    # Generated inputs follow from the model.
+    journal = cache_key(OF_DATA, data_sha256 or model_sha256, harness.split.seed)
+    journals = harness.store.journals
     jobs: int = journals.read(journal).get("jobs", 0) + 1
     journals.write(journal, "jobs", jobs)
     return jobs
 
 
 def _badness(result: MetricResult) -> tuple[int, float]:
-    return verdicts.rank(result.verdict), -(math.inf if result.loss is None else result.loss)
+    return rank(result.verdict), -(math.inf if result.loss is None else result.loss)

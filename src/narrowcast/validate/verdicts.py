@@ -5,20 +5,13 @@ from collections.abc import Iterable
 from decimal import ROUND_CEILING, Context
 
 from narrowcast.metrics.bounds import Estimate
-from narrowcast.report import Verdict
+from narrowcast.report import Verdict, rank
 
 FEWEST_TO_CONFIRM = 30
 DEFAULT_CONFIDENCE = 0.95
 ERROR_SHARES = (0.8, 0.1, 0.05, 0.05)
 """Each candidate that meets the held-out samples spends this share of the error rate, so that
 `confirmed` keeps its level however many it takes (Bonferroni)."""
-_WEAKEST_FIRST: tuple[Verdict, ...] = (
-    "rejected",
-    "unverified",
-    "inconclusive",
-    "likely",
-    "confirmed",
-)
 
 
 def level_for(attempt: int, confidence: float) -> float:
@@ -51,8 +44,4 @@ def samples_to_confirm(
 
 
 def weakest(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=_WEAKEST_FIRST.index, default="unverified")
-
-
-def rank(verdict: Verdict) -> int:
-    return _WEAKEST_FIRST.index(verdict)
+    return min(verdicts, key=rank, default="unverified")

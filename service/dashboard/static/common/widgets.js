@@ -14,10 +14,10 @@ export function badge(word) {
   return h(`span.badge.${tone}`, word);
 }
 
-/** Of a report, or of a job's result. */
 /** For a report, or for the result of a job. */
 export function verdictBadge({ accepted, verdict, limits = [], missed_limits = [] }) {
-  if (!accepted) return badge("no gain");
+  if (!verdict) return badge("no gain");
+  if (!accepted && verdict !== "rejected") return [badge(verdict), " ", badge("failed")];
   const isShort = missed_limits.length > 0 || limits.some((limit) => !limit.met);
   return [badge(verdict), isShort && [" ", badge("limit missed")]];
 }

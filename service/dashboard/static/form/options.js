@@ -80,7 +80,10 @@ const goalFields = (metrics) => ({
   }),
 });
 
-const furtherFields = (metrics) => ({
+const furtherFields = (metrics, jobs) => ({
+  from_job_id: menu("Start from", [[null, "No earlier job"], ...jobs], {
+    hint: "Keep that job's plan if it holds, and else search from it.",
+  }),
   output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
   confidence: number("Confidence", {
     min: 0.5,
@@ -139,11 +142,11 @@ const furtherFields = (metrics) => ({
   }),
 });
 
-/** `initial` is the body of an earlier job, or empty. */
-export function optionsForm(choices, initial) {
+/** `initial` is the body of an earlier job, or empty. `jobs` are pairs of an id and a name. */
+export function optionsForm(choices, jobs, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
   const goal = group(goalFields(metrics))({ ...DEFAULT_GOAL, ...initial });
-  const further = group(furtherFields(metrics))(initial);
+  const further = group(furtherFields(metrics, jobs))(initial);
   const { objective, tolerance, target, precisions: offered, metric } = goal.fields;
   // The default tolerance would bind a search for the least loss, which has none unless it is typed.
   let isTyped = initial.tolerance != null && initial.tolerance !== DEFAULT_GOAL.tolerance;

@@ -24,9 +24,9 @@ export class Picker {
   #add = this.#chooser("Add files", { multiple: true }, (files) => joined(this.#files, files));
   #remove = button("Remove", () => this.#clear(), { class: "quiet" });
 
-  constructor(collection, recent, pageSignal, onChange) {
+  constructor(collection, recent, pageSignal, onChange, kind = KINDS[collection]) {
     [this.#collection, this.#pageSignal, this.#onChange] = [collection, pageSignal, onChange];
-    const { noun, title, hint } = KINDS[collection];
+    const { noun, title, hint } = kind;
     const choices = [
       ["", `Stored ${collection}`],
       ...recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`]),

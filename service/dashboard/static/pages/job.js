@@ -38,7 +38,9 @@ export async function jobPage(page) {
 }
 
 function succeeded(job, report, errors, mayWrite) {
-  const rerun = mayWrite && hasInputs(job) ? new Rerun(job) : null;
+  const isCheck = Boolean(job.tuned_model_name);
+  const hasNewModel = report.accepted && !isCheck;
+  const rerun = mayWrite && hasInputs(job) && !isCheck ? new Rerun(job) : null;
   const download = (part, label, classes) =>
     h(
       "a",
@@ -49,20 +51,20 @@ function succeeded(job, report, errors, mayWrite) {
     "More",
     download("report.html", "Download report (HTML)"),
     download("report", "Download report (JSON)"),
-    download("plan", "Download plan"),
-    download("ops.csv", "Download ops (CSV)"),
-    !report.accepted && download("model", "Download the unchanged model"),
+    !isCheck && [
+      download("plan", "Download plan"),
+      download("ops.csv", "Download ops (CSV)"),
+      !report.accepted && download("model", "Download the unchanged model"),
+    ],
     h("hr.writes"),
-    report.accepted && editLink(job),
+    hasNewModel && editLink(job),
     removal(job, errors),
   );
   const top = jobHeading(
     job,
     h("a.button", { href: link("compare", { b: job.id }) }, "Compare"),
     more,
-    report.accepted
-      ? download("model", "Download model", "button primary")
-      : editLink(job, "button"),
+    hasNewModel ? download("model", "Download model", "button primary") : editLink(job, "button"),
   );
   return { top, body: reportView(report, rerun), bottom: rerun && rerunBar(rerun) };
 }
@@ -87,19 +89,23 @@ function stopped(job, trials, errors) {
 function jobHeading(job, ...actions) {
   const about = [
     `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"} · `,
-    `${job.spec.objective} on ${format.deployment(job.spec)}`,
+    job.tuned_model_name ? `check of ${job.tuned_model_name}` : job.spec.objective,
+    ` on ${format.deployment(job.spec)}`,
     job.finished_at && [" · ", ago(job.finished_at)],
-    job.retry_of && [
-      " · retry of ",
-      h("a", { href: link("jobs", job.retry_of) }, shortId(job.retry_of)),
-    ],
+    related("retry of", job.retry_of),
+    related("from", job.from_job_id),
   ];
   return heading(job.model_name, about, actions);
 }
 
-/** False once its model or its dataset has been deleted. */
+function related(relation, id) {
+  return id && [` · ${relation} `, h("a", { href: link("jobs", id) }, shortId(id))];
+}
+
+/** False once a model or the dataset of the job has been deleted. */
 function hasInputs(job) {
-  return Boolean(job.model_id && (job.dataset_id || !job.dataset_name));
+  const hasTuned = job.tuned_model_id || !job.tuned_model_name;
+  return Boolean(job.model_id && hasTuned && (job.dataset_id || !job.dataset_name));
 }
 
 /** The server names every download but the JSON report. */

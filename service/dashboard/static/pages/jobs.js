@@ -77,11 +77,11 @@ function jobsTable(jobs, ticked, tick) {
     { title: "Job", kind: "name", cell: (job) => h("div.ticked", checkbox(job), identity(job)) },
     { title: "Status", kind: "prose status", cell: status },
     { title: "Goal", kind: "lead", cell: goal },
-    { title: "Speed", kind: "figure", cell: ({ result }) => result?.accepted && speed(result) },
+    { title: "Speed", kind: "figure", cell: ({ result }) => result?.verdict && speed(result) },
     {
       title: "Size",
       kind: "figure",
-      cell: ({ result }) => result?.accepted && format.percent(result.size_ratio),
+      cell: ({ result }) => result?.verdict && format.percent(result.size_ratio),
     },
     { title: "Created", kind: "figure muted", cell: (job) => ago(job.created_at) },
   ];
@@ -105,10 +105,11 @@ function status(job) {
   return [badge(job.status), detail && h("small.clamped", detail)];
 }
 
-function goal({ spec }) {
+function goal({ spec, tuned_model_name }) {
   const { name, tolerance } = mainRequirement({ metrics: [], spec });
   const within = tolerance != null && `${name ?? "loss"} within ${format.number(tolerance)}`;
-  const aim = spec.exact_plan ? ["A given plan"] : [format.sentence(spec.objective), within];
+  const task = tuned_model_name ? `Check of ${tuned_model_name}` : format.sentence(spec.objective);
+  const aim = spec.exact_plan ? ["A given plan"] : [task, within];
   return [
     [...aim, ...format.limits(spec)].filter(Boolean).join(", "),
     h(

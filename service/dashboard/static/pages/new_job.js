@@ -1,37 +1,47 @@
 // Starts a job: a model, its data and the options, checked by the server as they change.
 
 import * as api from "../app/api.js";
-import { attempt, go, showError } from "../app/parts.js";
+import { attempt, go, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
-import { bullets, heading, notice } from "../common/widgets.js";
+import { bullets, disclosure, heading, notice } from "../common/widgets.js";
 import { optionsForm } from "../form/options.js";
 import { Picker } from "../form/picker.js";
 
 const TYPING_PAUSE_MS = 400;
+const TUNED = {
+  noun: "tuned model",
+  title: "Tuned model",
+  hint: "From any tool. It is judged against the model above, on all the samples.",
+};
 
 export async function newJobPage({ query, signal, show, mayWrite }) {
   if (!mayWrite)
     throw new api.ApiError(403, "This API key is read-only: sign in with a read-write key.");
-  const [choices, models, datasets, earlier] = await Promise.all([
+  const [choices, models, datasets, jobs, earlier] = await Promise.all([
     api.get(api.path("choices"), signal),
     api.recent("models", signal),
     api.recent("datasets", signal),
+    api.recent("jobs", signal, { status: "succeeded", limit: 50 }),
     query.has("from") && api.get(api.path("jobs", query.get("from")), signal),
   ]);
-  const initial = earlier
-    ? { ...earlier.spec, priority: earlier.priority, device: earlier.device }
-    : {};
-  const options = optionsForm(choices, initial);
+  const withPlans = jobs
+    .filter((job) => job.result.accepted && !job.tuned_model_name)
+    .map((job) => [job.id, `${job.model_name} (${shortId(job.id)})`]);
+  const options = optionsForm(choices, withPlans, { ...earlier, ...earlier.spec });
   const model = new Picker("models", models, signal, inputsChanged);
   const dataset = new Picker("datasets", datasets, signal, inputsChanged);
+  const tuned = new Picker("models", models, signal, inputsChanged, TUNED);
+  const checking = disclosure("Check a tuned model instead of searching", tuned.element);
+  checking.open = Boolean(earlier.tuned_model_name);
   const fit = h("div.fit", { role: "status" });
-  const isReady = () => model.stored && model.isSettled && dataset.isSettled;
+  const isReady = () => model.stored && [model, dataset, tuned].every((each) => each.isSettled);
   const request = () => ({
     ...options.read(),
     model_id: model.stored.id,
     dataset_id: dataset.stored?.id,
+    tuned_model_id: tuned.stored?.id,
   });
-  let checking = new AbortController();
+  let asking = new AbortController();
 
   function inputsChanged() {
     options.suit(dataset.stored?.info);
@@ -39,10 +49,10 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   }
 
   async function check() {
-    checking.abort();
-    const own = AbortSignal.any([(checking = new AbortController()).signal, signal]);
+    asking.abort();
+    const own = AbortSignal.any([(asking = new AbortController()).signal, signal]);
     start.disabled = !isReady();
-    if (!isReady()) return fill(fit, h("p.muted", whatIsMissing(model, dataset)));
+    if (!isReady()) return fill(fit, h("p.muted", whatIsMissing(model, dataset, tuned)));
     await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE_MS));
     if (own.aborted) return;
     const invalid = form.querySelector(":is(input, select):invalid");
@@ -58,7 +68,7 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   }
 
   const onsubmit = attempt(fit, async () => {
-    checking.abort();
+    asking.abort();
     go("jobs", (await api.queue(api.path("jobs"), request())).id);
   });
   const start = h("button.primary", "Start job");
@@ -66,6 +76,7 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
     "form.stack",
     { onsubmit },
     h("div.columns", model.element, dataset.element),
+    checking,
     h("div.stack", { oninput: check }, options.elements),
     h("div.card.launch", fit, start),
   );
@@ -79,11 +90,12 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   inputsChanged();
   model.choose(earlier ? earlier.model_id : query.get("model_id"));
   dataset.choose(earlier ? earlier.dataset_id : query.get("dataset_id"));
+  tuned.choose(earlier.tuned_model_id);
 }
 
-function whatIsMissing(model, dataset) {
-  if (model.isBusy || dataset.isBusy) return "Waiting for the upload.";
-  return model.stored ? "Replace or remove the data that was refused." : "Choose a model to begin.";
+function whatIsMissing(model, ...others) {
+  if ([model, ...others].some((each) => each.isBusy)) return "Waiting for the upload.";
+  return model.stored ? "Replace or remove the file that was refused." : "Choose a model to begin.";
 }
 
 function fitNotice({ metric, notes }, dataset) {

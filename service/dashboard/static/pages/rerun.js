@@ -47,7 +47,7 @@ export class Rerun extends EventTarget {
       if (precision) rules.push({ name, precisions: [precision] });
     }
     const request = { ...structuredClone(spec), model_id, dataset_id, priority, device, rules };
-    if (this.point) request.exact_plan = this.point.plan;
+    if (this.point) Object.assign(request, { exact_plan: this.point.plan, from_plan: undefined });
     return request;
   }
 

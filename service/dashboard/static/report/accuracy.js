@@ -8,7 +8,7 @@ import { badge, card, withBar } from "../common/widgets.js";
 const TOLERANCE_AT = 0.75;
 const LONGEST_SHORT_NAME = 24;
 
-export function accuracyCard({ metrics, buckets, holdout, confidence }) {
+export function accuracyCard({ metrics, buckets, holdout, confidence, checked_sha256 }) {
   const rows = metrics.flatMap((result, index) => [
     result,
     ...buckets
@@ -22,7 +22,7 @@ export function accuracyCard({ metrics, buckets, holdout, confidence }) {
     figure("fp32", (row) => format.number(row.fp32, 5)),
     figure("Tuned", (row) => format.number(row.tuned, 5)),
     figure("Loss", (row) => format.number(row.loss, 2)),
-    figure("At most", (row) => format.number(row.loss_upper, 2)),
+    figure("At most", (row) => (row.is_bounded ? format.number(row.loss_upper, 2) : "no bound")),
     figure("Tolerance", (row) => [
       format.number(row.tolerance),
       !row.absolute && h("small", "relative"),
@@ -30,11 +30,11 @@ export function accuracyCard({ metrics, buckets, holdout, confidence }) {
     { title: "Of the tolerance", cell: interval },
     { title: "Verdict", cell: verdict },
   ];
+  const samples = format.plural(holdout.held_out_samples, checked_sha256 ? "sample" : "held-out sample");
+  const plans = checked_sha256 ? "" : `${format.plural(holdout.candidates, "plan")} of this job, `;
   const about =
-    `On ${format.plural(holdout.held_out_samples, "held-out sample")}, with one-sided bounds at ` +
-    `${format.number(confidence * 100)}%. Tested on them so far: ` +
-    `${format.plural(holdout.candidates, "plan")} of this job, ` +
-    `${format.plural(holdout.jobs, "job")} in all.`;
+    `On ${samples}, with one-sided bounds at ${format.number(confidence * 100)}%. ` +
+    `Tested on them so far: ${plans}${format.plural(holdout.jobs, "job")} in all.`;
   return card({ title: "Accuracy", about }, table("Accuracy", columns, rows));
 }
 

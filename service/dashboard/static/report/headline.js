@@ -4,12 +4,14 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { bullets, notice, verdictBadge } from "../common/widgets.js";
 
+const UNBOUNDED = "too few samples to bound it";
+
 export function headline(report) {
   return h(
     "section.card.headline",
     { "aria-label": "Verdict" },
     h("p.verdict", verdictBadge(report), " ", report.summary),
-    report.accepted && h("dl.figures", speed(report), size(report), loss(report), coverage(report)),
+    report.verdict && h("dl.figures", speed(report), size(report), loss(report), coverage(report)),
     report.warnings.map((warning) => notice("warning", warning)),
     bullets(report.notes),
   );
@@ -37,16 +39,19 @@ function size({ size }) {
   return figure("Size", format.percent(size.ratio), change);
 }
 
-function loss({ verdict, metrics: [result] }) {
+function loss({ verdict, metrics, nearest_limit }) {
+  const result = metrics[nearest_limit];
   if (!result || verdict === "unverified") {
-    return figure("Loss", format.MISSING, "not measured on real data");
+    const why = verdict === "rejected" ? "the model is broken" : "not measured on real data";
+    return figure("Loss", format.MISSING, why);
   }
-  const bound = result.loss_upper == null ? "" : `at most ${format.number(result.loss_upper, 2)}, `;
-  const detail = `${bound}tolerance ${format.number(result.tolerance)}`;
+  const bound = result.is_bounded ? `at most ${format.number(result.loss_upper, 2)}` : UNBOUNDED;
+  const detail = `${bound}, tolerance ${format.number(result.tolerance)}`;
   return figure(`Loss in ${result.name}`, format.number(result.loss, 2), detail);
 }
 
-function coverage({ coverage, ops, plan }) {
+function coverage({ coverage, ops, plan, checked_sha256 }) {
+  if (checked_sha256) return null;
   const lowered = `${format.count(Object.keys(plan.recipes).length)} of ${format.plural(ops.length, "op")}`;
   return figure("Low-precision arithmetic", format.percent(coverage), `${lowered} lowered`);
 }

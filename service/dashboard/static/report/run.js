@@ -19,8 +19,12 @@ export function runDetails(report) {
 export function optionFacts(spec) {
   const given = Object.entries(spec)
     .filter(([, value]) => value !== false)
-    .map(([name, value]) => [name, format.option(value)]);
+    .map(([name, value]) => [name, value?.recipes ? planSize(value) : format.option(value)]);
   return facts(given.filter(([, text]) => text !== format.MISSING));
+}
+
+function planSize({ recipes }) {
+  return `${format.plural(Object.keys(recipes).length, "op")} lowered`;
 }
 
 function machineFacts(report) {
@@ -33,9 +37,10 @@ function machineFacts(report) {
     ["Platform", environment.platform],
     ["Versions", format.option(environment.versions)],
     ["Model SHA-256", h("code", model_sha256)],
+    ["Tuned SHA-256", report.checked_sha256 && h("code", report.checked_sha256)],
     ["Data SHA-256", data_sha256 && h("code", data_sha256)],
     ["Exact rewrites", format.option(rewrites)],
-    ["Probes", reused_cache ? "from the cache" : "measured by this job"],
+    ["Measurements", reused_cache ? "some from the cache" : "all made by this job"],
   ]);
 }
 

@@ -3,6 +3,7 @@
 import { h } from "../common/dom.js";
 import { card } from "../common/widgets.js";
 import { accuracyCard, changedSamplesCard } from "./accuracy.js";
+import { changesCard } from "./changes.js";
 import { frontierCard } from "./frontier.js";
 import { generationCard } from "./generation.js";
 import { headline } from "./headline.js";
@@ -15,6 +16,7 @@ export function reportView(report, rerun = null) {
   const about = "Plans that were built and measured whole, on the steering samples.";
   return [
     headline(report),
+    report.from_plan?.changes.length > 0 && changesCard(report.from_plan),
     report.generation && generationCard(report),
     report.frontier.length > 0 && frontierCard(report, rerun),
     report.ops.length > 0 && opsCard(report, rerun),

@@ -1,14 +1,17 @@
-"""Runs the job of `narrowcast tune`, here or on a server, and writes its results."""
+"""Runs the job of `narrowcast tune` or `check`, here or on a server, and writes its results."""
 
 import json
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from narrowcast import api
+from narrowcast.cli.options import resolve_home
 from narrowcast.cli.progress import Show, show_progress
+from narrowcast.cli.spec_file import build_spec, read_plan_file
 from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import list_written
 from narrowcast.errors import InputError, SpecError
@@ -18,7 +21,7 @@ from narrowcast.report import Report
 from narrowcast.spec import Spec
 from narrowcast.streams import stdout_to_stderr
 
-EXIT_NO_GAIN = 3
+EXIT_NOT_PASSED = 3
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,14 @@ class Remote:
     url: str | None
     device: str | None
     priority: int | None
+    from_job: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     model: str
+    tuned: str | None
+    """With this model, the job is a check."""
     data: Path | None
     attached: Attached
     spec: Spec
@@ -50,11 +56,36 @@ class _Done:
     job_id: str | None = None
 
 
-def run_tune(request: Request) -> int:
+def read_request(model: str, flags: Mapping[str, Any]) -> Request:
+    """`flags` are a command's parameters, in which a path is still text."""
+
+    def path(name: str) -> Path | None:
+        return None if flags.get(name) is None else Path(flags[name])
+
+    start = None if (file := path("from_plan")) is None else read_plan_file(file)[0]
+    return Request(
+        model=model,
+        tuned=flags.get("tuned"),
+        data=path("data"),
+        attached=Attached(flags["tokenizer"], flags["preprocessor"], flags["labels"]),
+        spec=build_spec(path("spec"), {**flags, "from_plan": start}),
+        spec_file=path("spec"),
+        out=path("out"),
+        reports=list(map(Path, flags["report"] or ())),
+        plan=path("plan"),
+        remote=Remote(flags["server"], flags["device"], flags["priority"], flags.get("from_job")),
+        home=resolve_home(path("home")),
+        as_json=flags["as_json"],
+    )
+
+
+def run_job(request: Request) -> int:
     """Returns the exit code."""
     _check_flags(request)
     with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch, stdout_to_stderr():
-        sources = gather_sources(request.model, request.data, Path(scratch), request.attached)
+        sources = gather_sources(
+            request.model, request.data, Path(scratch), request.attached, tuned=request.tuned
+        )
         destination = request.out or default_destination(request.model, sources)
         _check_destinations(request, sources, destination)
         with show_progress() as show:
@@ -67,11 +98,12 @@ def run_tune(request: Request) -> int:
         print(json.dumps(answer | {"report": done.report.model_dump(mode="json")}))
     else:
         print_summary(done.report)
-        print(f"Wrote {list_written(files, destination)}")
+        if files:
+            print(f"Wrote {list_written(files, destination)}")
     for limit in done.report.limits:
         if not limit.met:
             print(_as_flags(limit.message), file=sys.stderr)
-    return 0 if passed else EXIT_NO_GAIN
+    return 0 if passed else EXIT_NOT_PASSED
 
 
 def _as_flags(message: str) -> str:
@@ -82,6 +114,8 @@ def _check_flags(request: Request) -> None:
     remote = request.remote
     if remote.url is None and (remote.device, remote.priority) != (None, None):
         raise SpecError("--device and --priority choose among a server's workers: add --server")
+    if remote.url is None and remote.from_job is not None:
+        raise SpecError("--from-job names a server's job: add --server, or use --from-plan")
     if request.spec.min_speedup is not None and request.spec.emulate:
         raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
     if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
@@ -90,8 +124,10 @@ def _check_flags(request: Request) -> None:
 
 def _check_destinations(request: Request, sources: Sources, destination: Path) -> None:
     inputs = [*sources.originals, *filter(None, [request.spec_file])]
-    check_destination(destination, inputs, sources.folder)
-    taken = [destination, *(destination / name for name in sources.folder or ())]
+    taken = []
+    if sources.tuned is None:
+        check_destination(destination, inputs, sources.folder)
+        taken = [destination, *(destination / name for name in sources.folder or ())]
     for path in [*request.reports, *filter(None, [request.plan])]:
         check_destination(path, inputs)
         if path.resolve() in map(Path.resolve, taken):
@@ -100,13 +136,13 @@ def _check_destinations(request: Request, sources: Sources, destination: Path) -
 
 
 def _run_here(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
-    result = api.tune(
-        sources.model,
-        sources.data,
-        home=request.home,
-        on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
-        **request.spec.model_dump(exclude_unset=True),
-    )
+    options: dict[str, Any] = request.spec.model_dump(exclude_unset=True) | {
+        "home": request.home,
+        "on_progress": lambda progress: show(progress.stage, progress.fraction, progress.message),
+    }
+    if sources.tuned is not None and sources.data is not None:
+        return _Done(api.check(sources.model, sources.tuned, sources.data, **options), [])
+    result = api.tune(sources.model, sources.data, **options)
     return _Done(result.report, result.save(destination))
 
 
@@ -119,12 +155,21 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
     remote = request.remote
     with Client(remote.url or "") as client:
         model = client.upload_model(sources.model, on_progress=transfer("upload", "the model"))
-        dataset_id = None
+        dataset_id = tuned_id = None
         if sources.data is not None:
             sent = transfer("upload", "the data")
             dataset_id = client.upload_dataset(sources.data, on_progress=sent).id
+        if sources.tuned is not None:
+            sent = transfer("upload", "the tuned model")
+            tuned_id = client.upload_model(sources.tuned, on_progress=sent).id
         job = client.submit(
-            model.id, dataset_id, request.spec, priority=remote.priority or 0, device=remote.device
+            model.id,
+            dataset_id,
+            request.spec,
+            tuned_model_id=tuned_id,
+            from_job_id=remote.from_job,
+            priority=remote.priority or 0,
+            device=remote.device,
         )
         show("submit", 0, f"job {job.id}")
         try:
@@ -139,7 +184,8 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
                 file=sys.stderr,
             )
             raise
-        files = client.download(job.id, destination, on_progress=transfer("download", "the model"))
+        received = transfer("download", "the model")
+        files = [] if tuned_id else client.download(job.id, destination, on_progress=received)
         return _Done(client.report(job.id), files, job.id)
 
 

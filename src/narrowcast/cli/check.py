@@ -1,0 +1,29 @@
+"""`narrowcast check`: its own arguments. `job_run` does the work."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from narrowcast.cli.job_flags import option, with_job_flags
+
+
+@with_job_flags
+def check(
+    command: typer.Context,
+    original: Annotated[
+        str, typer.Argument(metavar="ORIGINAL", help="The model in fp32, as tune takes it.")
+    ],
+    tuned: Annotated[
+        str, typer.Argument(metavar="TUNED", help="The model to judge, from any tool.")
+    ],
+    data: Annotated[Path, option("PATH", "Samples: a file, folder or zip. All of them count.")],
+    require_device: Annotated[bool | None, typer.Option("--require-device", hidden=True)] = None,
+) -> None:
+    """Give the verdict, size and speed of a tuned model against its original, without a search.
+
+    Exits with 0 within the tolerance and the other limits, 2 for bad input, and 3 outside them.
+    """
+    from narrowcast.cli.job_run import read_request, run_job
+
+    raise typer.Exit(run_job(read_request(original, command.params)))

@@ -1,0 +1,36 @@
+"""Tell from their signatures whether one model can stand in for another."""
+
+from pathlib import PurePath
+
+from narrowcast.errors import ModelError
+from narrowcast.graph.signature import MemberInfo, ModelInfo
+from narrowcast.wording import quoted
+
+
+def pair_members(original: ModelInfo, tuned: ModelInfo) -> dict[str, str]:
+    """Return the tuned model's graph for each of the original's, or raise `ModelError`."""
+    pairs = {}
+    for member in original.members:
+        stem, only = PurePath(member.name).stem, len(original.members) == len(tuned.members) == 1
+        # Other tools add a suffix, as in `encoder_model_quantized.onnx`.
+        found = [each for each in tuned.members if each.name == member.name] or [
+            each for each in tuned.members if only or each.name.startswith(stem)
+        ]
+        if len(found) != 1:
+            raise ModelError(
+                f'the original has the graph "{member.name}" but the tuned model has '
+                f"{quoted(each.name for each in tuned.members)}: give both the same graphs"
+            )
+        _check_interface(member, found[0])
+        pairs[member.name] = found[0].name
+    return pairs
+
+
+def _check_interface(original: MemberInfo, tuned: MemberInfo) -> None:
+    for side in ("inputs", "outputs"):
+        wanted, found = ([v.name for v in getattr(each, side)] for each in (original, tuned))
+        if {*wanted} - {*found} or (side == "inputs" and {*found} - {*wanted}):
+            raise ModelError(
+                f"the original has the {side} {quoted(wanted)} but the tuned model has "
+                f"{quoted(found)}: give two versions of one model, with the same names"
+            )

@@ -1,0 +1,68 @@
+"""Judge a given model against its original, on all samples, without a search."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from narrowcast.errors import ModelError
+from narrowcast.graph.counterpart import as_counterpart
+from narrowcast.graph.load import load_models
+from narrowcast.measure.benchmark import benchmark
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.runner import ModelFiles
+from narrowcast.pipeline.intake import take_in
+from narrowcast.pipeline.job import Job
+from narrowcast.report import Report, Size
+from narrowcast.results.findings import Findings
+from narrowcast.results.generation import describe_generation
+from narrowcast.results.reporting import build_report
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.spec import Spec
+from narrowcast.validate.baseline import review_baseline
+from narrowcast.validate.holdout import HeldOutTest, count_use
+
+
+def run_check(job: Job) -> Report:
+    """Judge `job.tuned`. Options that only steer a search are ignored."""
+    assert job.tuned is not None
+    spec = job.spec.for_check(has_data=job.data is not None)
+    intake = take_in(replace(job, spec=spec))
+    harness, findings = intake.harness, Findings(intake.notes, is_check=True)
+    loaded = load_models(job.tuned, job.work_dir)
+    origin = replace(intake.provenance, checked_sha256=loaded.sha256)
+    original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
+    paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
+    tuned = ModelFiles(paths, loaded.size_bytes)
+    del intake, loaded  # they hold both models' weights
+
+    harness.workload.run_original = harness.reference(original).run_graph
+    with np.errstate(all="ignore"), harness.clock.scheduled({"confirm": 0.06}, end=0.95):
+        _examine(harness, spec, original, tuned, findings)
+    findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
+    harness.store.journals.save()
+    harness.clock.advance(1, "done")
+    return build_report(findings, origin, harness, None, Size.of(original.size, tuned.size))
+
+
+def _examine(
+    harness: Harness, spec: Spec, original: ModelFiles, tuned: ModelFiles, findings: Findings
+) -> None:
+    harness.clock.enter("confirm", "checking the samples")
+    try:
+        runner = harness.deployed(tuned).load()
+    except RUNTIME_FAULTS as error:
+        fault = explain_fault(error)
+        raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
+    test = HeldOutTest(harness, original, spec.confidence, error_shares=[1.0])
+    findings.warnings, findings.baselines = review_baseline(harness.requirements, test.scorer)
+    findings.evidence, findings.held_out_plans = test.judge(runner), 1
+    # No trial speaks for this model, so a loss over the tolerance is never excused.
+    verdict = findings.evidence.verdict
+    findings.accepted = test.accepts(verdict) and verdict != "inconclusive"
+    if findings.evidence.fault is not None:
+        return
+    if harness.runtime.is_timed:
+        harness.clock.advance(1, "timing both models")
+        findings.timing = benchmark(harness, original, tuned, spec.min_speedup)
+    findings.providers = runner.placements() if harness.runtime.gpu else {}
+    findings.generation = describe_generation(harness, original, runner, findings.timing)

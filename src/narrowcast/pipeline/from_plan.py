@@ -1,0 +1,72 @@
+"""Give an earlier plan a verdict on this model. That takes no probe and no trial."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from narrowcast.measure.calibration import calibrate
+from narrowcast.measure.latency import LatencyTable
+from narrowcast.measure.placement import KernelCheck
+from narrowcast.measure.shapes import trace_shapes
+from narrowcast.measure.trials import TrialRunner
+from narrowcast.pipeline.exact_state import guard_state
+from narrowcast.pipeline.finalists import Finals
+from narrowcast.pipeline.prepare import Prepared
+from narrowcast.recipes.static import roundings_of
+from narrowcast.results.findings import Findings
+from narrowcast.results.summary import describe_loss
+from narrowcast.search.limits import Footprint
+from narrowcast.search.loop import Finalist
+from narrowcast.search.options import check_pins, list_choices, usable_recipes
+from narrowcast.search.plans import fit_plan
+from narrowcast.search.program import Sensitivities, build_problem
+from narrowcast.search.solver import Solver
+from narrowcast.spec import Plan
+from narrowcast.validate.baseline import review_baseline
+from narrowcast.wording import quoted
+
+
+def why_plan_fails(
+    plan: Plan, prepared: Prepared, finals: Finals, findings: Findings
+) -> str | None:
+    """Calibrate a plan and judge it. If it holds, it is the job's result and this returns None."""
+    harness, context, spec = prepared.harness, prepared.context, prepared.provenance.spec
+    if plan.is_empty:
+        return "it changes nothing"
+    harness.clock.enter("observe", "calibrating the given plan")
+    named, traces = {*plan.recipes.values()}, trace_shapes(harness, context.network)
+    recipes = [each for each in usable_recipes(spec) if {each.name, each.precision} & named]
+    calibration = calibrate(harness, context, recipes, traces)
+    context = replace(context, calibration=prepared.resources.enter_context(calibration))
+
+    latencies = LatencyTable(harness, context, traces, estimated=True)
+    unmeasured = harness.workload.unmeasured(harness.split)
+    rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
+    why_no_kernel = KernelCheck(harness, context, traces).why_missing
+    ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
+    warnings += check_pins(ops, context)
+    if misfits := fit_plan(ops, plan)[1]:
+        return f"it does not fit this model or these options at {quoted(misfits)}"
+
+    choices = [choice for each in ops if (choice := each.choice_of(each.planned))]
+    for each in ops:
+        each.choices = [choice for choice in each.choices if choice.recipe is each.planned]
+    unknown = np.zeros(1)
+    roundings = [rounding for choice in choices for rounding in roundings_of(choice.offer, context)]
+    errors = Sensitivities(dict.fromkeys(choices, unknown), dict.fromkeys(roundings, unknown))
+    solver = Solver(build_problem(context, ops, latencies, errors, prepared.original.size))
+
+    harness.clock.enter("confirm", "checking the given plan")
+    trials = TrialRunner(harness, context, spec, prepared.original, finals.test.scorer, ())
+    finalist = Finalist(solver.only({*choices}), trials.size(choices))
+    if not finals.is_a_gain(finalist, trials):
+        return f"it is not measurably {finals.goal.comparative} here"
+    if finals.limits.shortfall(Footprint(finalist.size, finalist.speedup)):
+        return "it misses a limit"
+    if not finals.confirm(finalist, trials):
+        return findings.evidence.fault or describe_loss(findings.evidence)
+    findings.ops, findings.solver = ops, solver
+    if not harness.split.dataset.generated:
+        findings.warnings, findings.baselines = review_baseline(harness.requirements, trials.scorer)
+    findings.warnings += warnings
+    return None

@@ -1,0 +1,102 @@
+"""Load a job's model and split its samples, as the first steps of every command."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowcast.data.buckets import make_buckets
+from narrowcast.data.open import fingerprint, read_source
+from narrowcast.data.split import split_samples
+from narrowcast.graph.inspect import describe_models
+from narrowcast.graph.load import ModelSet, load_models
+from narrowcast.graph.save import save_mapped
+from narrowcast.measure.clock import Clock
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.runner import ModelFiles
+from narrowcast.measure.store import Journals, Store
+from narrowcast.metrics.requirements import Requirement, resolve_requirements
+from narrowcast.pipeline.job import Job
+from narrowcast.results.reporting import Provenance
+from narrowcast.runtime.machine import describe_environment
+from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
+from narrowcast.runtime.sessions import choose_runtime
+from narrowcast.spec import Spec
+from narrowcast.workloads import choose_workload
+from narrowcast.workloads.base import Usage
+
+SAMPLING_OPTIONS = {
+    "batch_size",
+    "seed",
+    "holdout",
+    "preprocessing",
+    "context",
+    "new_tokens",
+    "state",
+}
+"""These options decide which runs a job makes of its data."""
+_FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
+"""A bucket needs this many samples: if the user named it, or else by its kind of metric."""
+
+
+@dataclass(frozen=True)
+class Intake:
+    harness: Harness
+    loaded: ModelSet
+    provenance: Provenance
+    notes: list[str]
+
+
+def take_in(job: Job) -> Intake:
+    spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
+    clock.enter("normalise", "reading the model and the data")
+    runtime = choose_runtime(spec, job.device_index)
+    loaded = load_models(job.model, job.work_dir)
+    source = None if job.data is None else read_source(job.data, job.work_dir)
+    summary = None if source is None else source.info
+    workload = choose_workload(Usage(describe_models(loaded), spec, summary))
+    dataset = workload.open(source)
+    workload.check(dataset)
+    requirements, notes = resolve_requirements(
+        spec, workload.interface, has_labels=dataset.has_labels, custom=job.custom_metric
+    )
+
+    clock.enter("split", f"splitting {len(dataset)} samples")
+    buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
+    split = split_samples(dataset, buckets, spec)
+    if job.tuned is not None:  # TEMP
+        from dataclasses import replace
+
+        split = replace(
+            split,
+            groups=[
+                replace(g, steering=g.steering + g.held_out, held_out=g.steering + g.held_out)
+                for g in split.groups
+            ],
+        )
+    hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
+    environment, options = describe_environment(runtime.gpu), {"target", *SAMPLING_OPTIONS}
+    facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
+    store = Store(Journals(job.cache, job.work_dir)).within(*facts)
+    return Intake(
+        Harness(runtime, workload, split, requirements, clock, store, job.work_dir),
+        loaded,
+        Provenance(spec, environment, *hashes),
+        [*loaded.notes, *workload.notes, *dataset.notes, *notes],
+    )
+
+
+def for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:
+    """Return files that run as the user's do. A large one is copied, to take less memory."""
+    paths = dict(loaded.paths)
+    for number, (name, path) in enumerate(loaded.paths.items()):
+        if not loaded.data[name] and path.stat().st_size > LARGE_MODEL_BYTES:
+            release_memory()
+            paths[name] = save_mapped(path, folder / f"original{number}.onnx")
+    return ModelFiles(paths, loaded.size_bytes)
+
+
+def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:
+    if isinstance(spec.buckets, dict):
+        return _FEWEST_NAMED
+    noisy = any(r.metric.counts_labels or r.metric.needs_labels for r in requirements)
+    return _FEWEST_COUNTED if noisy else _FEWEST_SMOOTH
