@@ -13,7 +13,10 @@ from narrowcast.service.errors import StorageUnavailableError
 class S3Chunks:
     def __init__(self, url: str) -> None:
         try:
-            self._store = S3Store.from_url(url, retry_config={"max_retries": 3})
+            # Not every store has DeleteObjects, and all delete one object at a time.
+            self._store = S3Store.from_url(
+                url, disable_bulk_delete=True, retry_config={"max_retries": 3}
+            )
         except (BaseError, ValueError) as error:
             raise InputError(
                 f"NARROWCAST_BLOB_URL must look like s3://bucket/prefix: {_first_line(error)}"

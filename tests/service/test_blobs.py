@@ -10,6 +10,8 @@ from threading import Barrier
 import httpx
 import pytest
 import sqlalchemy as sa
+from moto.s3.exceptions import MethodNotAllowed
+from moto.s3.responses import S3Response
 from moto.server import ThreadedMotoServer
 
 from narrowcast.errors import InputError
@@ -190,6 +192,18 @@ def test_a_process_without_the_s3_setting_says_what_it_lacks(shelf):
     with pytest.raises(StorageUnavailableError, match="NARROWCAST_BLOB_URL"):
         shelf.read()
     shelf.blobs.close()
+
+
+@pytest.mark.parametrize("shelf", ["s3"], indirect=True)
+def test_a_store_without_bulk_deletion_frees_its_files(shelf, monkeypatch):
+    def refuse(*_, **__):
+        raise MethodNotAllowed
+
+    monkeypatch.setattr(S3Response, "_bucket_response_delete_keys", refuse)
+    shelf.put()
+    shelf.forget()
+    shelf.blobs.release([shelf.file.sha256])
+    assert (shelf.site.count(BlobRow), shelf.stored_bytes()) == (0, 0)
 
 
 def test_a_job_runs_with_its_files_in_s3(open_site, bucket):
