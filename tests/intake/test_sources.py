@@ -5,9 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import httpx
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub import errors
 from PIL import Image
 
 from narrowcast.data.inspect import inspect_dataset
@@ -145,3 +147,37 @@ class TestHub:
     def test_a_wrong_address_is_bad_input(self, gather, address, message):
         with pytest.raises(InputError, match=message):
             gather(address, None)
+
+    @pytest.mark.parametrize(
+        ("written", "revision"),
+        [
+            ("refs/pr/3", "refs/pr/3"),
+            ("refs/convert/onnx", "refs/convert/onnx"),
+            ("refs%2Fpr%2F3", "refs/pr/3"),
+            ("ann%2Fv1.0+fix", "ann/v1.0+fix"),
+        ],
+    )
+    def test_a_revision_may_hold_slashes(self, tmp_path, gather, written, revision):
+        shutil.copytree(tmp_path / "hub/ann/tiny/v2", tmp_path / "hub/ann/tiny" / revision)
+        sources = gather(f"hf://ann/tiny@{written}/onnx/model.onnx", None)
+        assert sources.model == tmp_path / "cache/onnx/model.onnx"
+
+    @pytest.mark.parametrize(
+        ("kind", "message"),
+        [
+            (errors.GatedRepoError, "gated: ask for access at https://huggingface.co/ann/tiny"),
+            (errors.RevisionNotFoundError, 'no revision "v3"'),
+            (errors.HfHubHTTPError, "Try again tomorrow"),
+        ],
+    )
+    def test_a_refusal_keeps_its_cause_and_remedy(self, gather, monkeypatch, kind, message):
+        def refuse(*_, **__):
+            response = httpx.Response(403, request=httpx.Request("GET", "https://hub.invalid"))
+            text = f"403 Client Error. (Request ID: {'0' * 300})"
+            raise kind(text, response=response, server_message="Try again tomorrow")
+
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
+        for address in ("hf://ann/tiny@v3", "hf://ann/tiny@v3/model.onnx"):
+            with pytest.raises(InputError, match=message):
+                gather(address, None)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from narrowcast.errors import InputError
 from narrowcast.files.archive import inside, is_clutter
@@ -15,7 +16,9 @@ from narrowcast.inputs.packing import link_or_copy
 from narrowcast.wording import excerpt
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?")
+_REVISION = r"refs/pr/\d+|refs/convert/[\w.-]+|[^/\s]+"
+"""As in the Hub's own library, a slash in any other revision is written `%2F`."""
+_ADDRESS = re.compile(rf"hf://([\w.-]+/[\w.-]+)(?:@({_REVISION}))?(?:/(.*))?")
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,13 @@ def _parse(address: str) -> _Address:
             f"{address} is not an address on the Hub: write hf://OWNER/REPO[/FOLDER] or "
             "hf://OWNER/REPO/FILE, such as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
-    return _Address(match[1], match[2], file)
+    return _Address(match[1], match[2] and unquote(match[2]), file)
 
 
 def _list_files(address: _Address) -> list[Name]:
     import huggingface_hub
 
-    with _explained(f"list the files of {address.repo}"):
+    with _explained(f"list the files of {address.repo}", address):
         listed = huggingface_hub.list_repo_files(address.repo, revision=address.revision)
     return [name for name in map(inside, listed) if name and not is_clutter(name)]
 
@@ -100,16 +103,30 @@ def _download(address: _Address) -> Path:
     import huggingface_hub
 
     repo, file = address.repo, str(address.file)
-    with _explained(f"download {file} from {repo}"):
+    with _explained(f"download {file} from {repo}", address):
         return Path(str(huggingface_hub.hf_hub_download(repo, file, revision=address.revision)))
 
 
 @contextlib.contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _explained(action: str, address: _Address) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
     try:
         yield
-    except Exception as error:  # the library's errors have no common root
+    except GatedRepoError:
         raise InputError(
-            f"cannot {action} ({excerpt(str(error), 100)}): check the name and the network, and "
+            f"cannot {action}, which is gated: ask for access at https://huggingface.co/"
+            f"{address.repo}, and set HF_TOKEN to a token of the account that has it"
+        ) from None
+    except RevisionNotFoundError:
+        raise InputError(
+            f'cannot {action}, which has no revision "{address.revision}": give a branch, a tag, '
+            "a commit or refs/pr/NUMBER, and write a slash in a branch's name as %2F"
+        ) from None
+    except Exception as error:  # the library's errors have no common root
+        # The library's own text starts with a request's id and address, and ends with the cause.
+        cause = getattr(error, "server_message", None) or str(error)
+        raise InputError(
+            f"cannot {action} ({excerpt(cause, 300)}): check the name and the network, and "
             "set HF_TOKEN for a private repository"
         ) from None
