@@ -160,6 +160,77 @@ def test_a_preprocessor_config_is_followed(tmp_path, read, config, shape):
     assert first(read(folder, ANY_SIZE, resize="3x2")).shape == (3, 3, 2)
 
 
+def processor(kind, **settings):
+    return {"image_processor_type": f"{kind}ImageProcessor", **settings}
+
+
+SQUARE, HALF = {"height": 28, "width": 28}, {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+DEPTH = processor("DPT", size=SQUARE, keep_aspect_ratio=True, ensure_multiple_of=7)
+PADDED = processor("Sam", size={"longest_edge": 28}, do_pad=True, pad_size=SQUARE, **HALF)
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        (DEPTH, (28, 49)),
+        (DEPTH | {"keep_aspect_ratio": False, "ensure_multiple_of": 8}, (32, 32)),
+        (processor("DPT", size=SQUARE, do_pad=True, size_divisor=8), (32, 32)),
+        (processor("DPT", size=SQUARE, do_pad=False, size_divisor=8), (28, 28)),
+        (processor("GLPN", size_divisor=16), (16, 48)),
+        (processor("Mask2Former", size={"shortest_edge": 20}, size_divisor=16), (32, 48)),
+        (processor("Swin2SR", do_pad=True, pad_size=10), (40, 60)),
+        (processor("Detr", size={"max_height": 20, "max_width": 20}, do_pad=True), (12, 20)),
+        (PADDED, (28, 28)),
+    ],
+)
+def test_sizes_are_those_of_transformers(tmp_path, read, config, shape):
+    folder = twice(tmp_path, plain(RED, (50, 30)), **{"preprocessor_config.json": config})
+    dataset = read(folder, ANY_SIZE)
+    assert (first(dataset).shape[1:], len(dataset.notes)) == (shape, 1)
+    assert first(read(folder, ANY_SIZE, resize="3x2")).shape == (3, 3, 2)
+
+
+def test_padding_is_zero_after_normalising_and_is_masked(tmp_path, read):
+    folder = twice(tmp_path, plain(RED, (56, 28)), **{"preprocessor_config.json": PADDED})
+    mask = value("pixel_mask", [1, 4, 4], "int64")
+    dataset = read(folder, signature(value("pixels", [1, 3, 28, 28]), mask))
+    assert first(dataset)[:, [13, 14], 0].tolist() == [[1, 0], [-1, 0], [-1, 0]]
+    assert first(dataset, "pixel_mask")[:, 0].tolist() == [1, 1, 0, 0]
+
+
+def test_efficientnet_divides_by_its_deviation_twice(tmp_path, read):
+    config = processor("EfficientNet", include_top=True, rescale_offset=True, **HALF)
+    folder = twice(tmp_path, plain(RED), **{"preprocessor_config.json": config})
+    assert first(read(folder, MODEL))[:, 0, 0].tolist() == [-2, -6, -6]
+
+
+@pytest.mark.parametrize(
+    ("config", "model", "named"),
+    [
+        (DEPTH | {"size": 4}, MODEL, '"keep_aspect_ratio", "ensure_multiple_of" may'),
+        (processor("Owlv2", do_pad=True), ANY_SIZE, '"do_pad", "Owlv2ImageProcessor" may'),
+        ({"size_divisor": 2, "do_thumbnail": False}, ANY_SIZE, ', "size_divisor" may'),
+        ({"resample": 4, "do_sharpen": True}, ANY_SIZE, '"resample", "do_sharpen" may'),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_named(tmp_path, read, config, model, named):
+    folder = twice(tmp_path, plain(RED), **{"preprocessor_config.json": config})
+    assert named in read(folder, model).notes[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (DEPTH | {"ensure_multiple_of": -7}, "-7 is not a whole number"),
+        (PADDED | {"pad_size": 28}, "not understood"),
+        (PADDED | {"size": {"longest_edge": 30}}, "over the pad_size of 28x28"),
+    ],
+)
+def test_a_faulty_rule_for_sizes_is_refused(tmp_path, read, config, message):
+    with pytest.raises(DataError, match=message):
+        read(twice(tmp_path, plain(RED), **{"preprocessor_config.json": config}), ANY_SIZE)
+
+
 def test_the_input_decides_layout_channels_and_type(tmp_path, read):
     folder = twice(tmp_path, plain(RED))
     last = first(read(folder, signature(value("pixels", [1, 4, 4, 3], "uint8"))))

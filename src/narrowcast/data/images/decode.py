@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from narrowcast.data.files import File
-from narrowcast.data.images.plan import ImagePlan, Size
+from narrowcast.data.images.plan import ImagePlan
+from narrowcast.data.images.sizing import Size
 from narrowcast.errors import DataError, LimitError
 from narrowcast.files import sniff
 
@@ -27,12 +28,12 @@ def check_image(file: File) -> None:
 
 
 def decode_image(file: File, plan: ImagePlan) -> NDArray[Any]:
-    """[height, width, channels] bytes, upright and at their final size."""
+    """[height, width, channels] bytes, upright and at their final size but for padding."""
     with _opened(file) as stored:
         image = _flatten(ImageOps.exif_transpose(stored)).convert(
             "L" if plan.channels == 1 else "RGB"
         )
-    height, width = _resized((image.height, image.width), plan)
+    height, width = plan.sizing.rounded(_resized((image.height, image.width), plan))
     _check_pixels(height * width, f"{file.name}, once resized,")
     method = Image.Resampling[(plan.options.interpolation or "bilinear").upper()]
     image = image.resize((width, height), method)
@@ -41,6 +42,13 @@ def decode_image(file: File, plan: ImagePlan) -> NDArray[Any]:
         canvas = Image.new(image.mode, plan.size[::-1], fill)
         canvas.paste(image, (-((width - canvas.width) // 2), -((height - canvas.height) // 2)))
         image = canvas
+    padded = plan.sizing.padded((image.height, image.width))
+    _check_pixels(padded[0] * padded[1], f"{file.name}, once padded,")
+    if image.height > padded[0] or image.width > padded[1]:
+        raise DataError(
+            f"{file.name} is {image.height}x{image.width} once resized, which is over the "
+            f"pad_size of {padded[0]}x{padded[1]}: correct that setting, or give --resize"
+        )
     return np.asarray(image).reshape(image.height, image.width, plan.channels)
 
 
@@ -83,7 +91,7 @@ def _scaled(size: Size, ratio: float) -> Size:
     return max(round(size[0] * ratio), 1), max(round(size[1] * ratio), 1)
 
 
-def _resized(own: Size, plan: ImagePlan) -> Size:
+def _resized(own: Size, plan: ImagePlan) -> tuple[float, float]:
     options = plan.options
     if plan.size is not None and (
         options.letterbox or (options.resize, options.crop) == (None, None)
@@ -91,7 +99,7 @@ def _resized(own: Size, plan: ImagePlan) -> Size:
         ratios = [final / side for final, side in zip(plan.size, own, strict=True)]
         return _scaled(own, min(ratios) if options.letterbox else max(ratios))
     if options.resize is not None and not isinstance(options.resize, int):
-        return options.resize
+        return plan.sizing.fitted(own, options.resize)
     # Rounding down, in whole numbers, is what torchvision and transformers do.
     wanted, side = options.resize or min(own), min(own)
     if options.max_side is not None and max(own) * wanted > options.max_side * side:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowcast.data.images.settings import ImageSettings
+from narrowcast.data.images.sizing import Size, Sizing
+from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.wording import quoted, shape_text
-
-Size = tuple[int, int]
-"""Height and width."""
 
 PIXEL_MASK = "pixel_mask"
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -26,8 +26,9 @@ class ImagePlan:
     channels: int
     channels_last: bool
     size: Size | None
-    """None where each image keeps its own proportions."""
+    """Before any padding. None where each image keeps its own proportions."""
     options: Preprocessing
+    sizing: Sizing
     notes: list[str]
 
     @property
@@ -35,11 +36,17 @@ class ImagePlan:
         return np.dtype(np.float32 if self.input.is_float else np.uint8)
 
     def shape(self, size: Size) -> tuple[int, ...]:
+        size = self.sizing.padded(size)
         return (*size, self.channels) if self.channels_last else (self.channels, *size)
 
-    def mask_shape(self, size: Size) -> tuple[int, ...]:
+    def pixel_mask(self, size: Size) -> NDArray[np.bool_]:
+        """Return where the image is not padding, at the size that the mask's input declares."""
         declared = ((self.mask and self.mask.shape) or [None] * 3)[-2:]
-        return tuple(d if isinstance(d, int) else n for d, n in zip(declared, size, strict=True))
+        rows, columns = (
+            np.linspace(0, padded, dim if isinstance(dim, int) else padded, endpoint=False) < side
+            for dim, padded, side in zip(declared, self.sizing.padded(size), size, strict=True)
+        )
+        return np.outer(rows, columns)
 
     def tensor(self, pixels: NDArray[Any]) -> NDArray[Any]:
         """From [height, width, channels] bytes to one sample of the input."""
@@ -53,10 +60,11 @@ class ImagePlan:
             values *= np.float32(options.scale or 1 / 255)
             values -= np.array(options.mean or 0, np.float32).reshape(by_channel)
             values /= np.array(options.std or 1, np.float32).reshape(by_channel)
-        return values
+        return self.sizing.pad(values, self.channels_last)
 
 
-def plan_images(member: MemberInfo, options: Preprocessing) -> ImagePlan:
+def plan_images(member: MemberInfo, given: Preprocessing, settings: ImageSettings) -> ImagePlan:
+    """The given options win over the settings."""
     value, mask = _image_input(member)
     dims = (value.shape or [None] * 3)[-3:]
     channels_last = dims[0] not in (1, 3) and dims[2] in (1, 3)
@@ -67,10 +75,22 @@ def plan_images(member: MemberInfo, options: Preprocessing) -> ImagePlan:
             "so image files cannot feed it: give arrays instead"
         )
     channels = channels if isinstance(channels, int) else 3
-    size = _final_size(value, sides, options)
+    options = given.over(settings.options)
+    sizing, unfollowed = settings.sizing, settings.unfollowed
+    if given.resize is not None or given.letterbox:
+        sizing = Sizing()
+    elif _fed_size(options, sizing) is None and any(isinstance(side, int) for side in sides):
+        sizing, unfollowed = Sizing(), (*sizing.settings, *unfollowed)  # the input's size decides
+    size = _final_size(value, sides, options, sizing)
     options, colour_note = _colours(member, value, options, channels, channels_last)
-    notes = [f"Images are {_geometry_text(options, size)}, and {colour_note}."]
-    return ImagePlan(value, mask, channels, channels_last, size, options, notes)
+    geometry = _geometry_text(options, size if options.crop or sizing == Sizing() else None)
+    notes = [f"Images are {geometry}{sizing.text()}, and {colour_note}."]
+    if unfollowed:
+        notes.append(
+            f"Of {PREPROCESSOR}, {quoted(unfollowed)} may change the pixels in ways that are not "
+            "followed: if so, give the arrays that the processor makes instead."
+        )
+    return ImagePlan(value, mask, channels, channels_last, size, options, sizing, notes)
 
 
 def _as_size(sides: int | Size) -> Size:
@@ -95,25 +115,38 @@ def _image_input(member: MemberInfo) -> tuple[ValueInfo, ValueInfo | None]:
     return value, mask
 
 
+def _asked_size(options: Preprocessing, sizing: Sizing) -> Size | None:
+    """Return the size before padding, if it is the same for every image."""
+    if options.crop is not None:
+        return _as_size(options.crop)
+    only_shorter_side = isinstance(options.resize, int) and not options.letterbox
+    if options.resize is None or only_shorter_side or sizing.keeps_ratio:
+        return None
+    return sizing.rounded(_as_size(options.resize))
+
+
+def _fed_size(options: Preprocessing, sizing: Sizing) -> Size | None:
+    if (size := _asked_size(options, sizing)) is not None:
+        return sizing.padded(size)
+    return None if isinstance(sizing.pad_size, int) else sizing.pad_size
+
+
 def _final_size(
-    value: ValueInfo, sides: list[int | str | None], options: Preprocessing
+    value: ValueInfo, sides: list[int | str | None], options: Preprocessing, sizing: Sizing
 ) -> Size | None:
-    asked = options.crop or options.resize
-    if isinstance(asked, int) and options.crop is None and not options.letterbox:
-        asked = None  # only the shorter side is set
-    size = None if asked is None else _as_size(asked)
+    size, fed = _asked_size(options, sizing), _fed_size(options, sizing)
     height, width = sides
-    if isinstance(height, int) and isinstance(width, int):
-        size = size or (height, width)
-    if size is None and (options.letterbox or isinstance(height, int) or isinstance(width, int)):
+    if fed is None and isinstance(height, int) and isinstance(width, int):
+        fed = size = height, width
+    if fed is None and (options.letterbox or isinstance(height, int) or isinstance(width, int)):
         raise DataError(
             f'input "{value.name}" is {shape_text(value.shape)}, which leaves the images\' size '
             "open: give it with --resize HEIGHTxWIDTH"
         )
-    if size and any(isinstance(d, int) and d != n for d, n in zip(sides, size, strict=True)):
+    if fed and any(isinstance(d, int) and d != n for d, n in zip(sides, fed, strict=True)):
         raise DataError(
             f'input "{value.name}" wants {shape_text(value.shape)} but the preprocessing makes '
-            f"images of {size[0]}x{size[1]}: correct --resize or --crop"
+            f"images of {fed[0]}x{fed[1]}: correct --resize or --crop"
         )
     return size
 
