@@ -3,46 +3,15 @@
 import csv
 import functools
 import os
-from contextlib import suppress
 from importlib import resources
-from typing import Any
 
+from narrowcast.errors import DeviceError
 from narrowcast.streams import stdout_to_stderr
 from narrowcast.targets.base import COMMON_FUSIONS, Device, DeviceKind, Target
+from narrowcast.targets.nvml import NVIDIA, VISIBLE, NvidiaGpu, list_gpus
 
 PROVIDER = "CUDAExecutionProvider"
-_NVIDIA = 0x10DE
-
-
-def list_gpus() -> list[Device]:
-    """Return the GPUs that NVML finds, numbered as CUDA numbers them in this process."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
-        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except pynvml.NVMLError:  # there is no driver
-        return []
-
-    def describe(index: int, handle: Any) -> Device:
-        memory = 0
-        with suppress(pynvml.NVMLError):  # a GPU that shares the host's memory reports none
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-        name = pynvml.nvmlDeviceGetName(handle)
-        return Device(index, name, memory, {"device_id": str(index)}, _NVIDIA)
-
-    visible = visible_gpus(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return [describe(index, handles[position]) for index, position in enumerate(visible)]
-
-
-def visible_gpus(uuids: list[str], setting: str | None) -> list[int]:
-    """Return the GPU indexes that CUDA_VISIBLE_DEVICES selects, by number or UUID prefix."""
-    if setting is None:
-        return list(range(len(uuids)))
-    wanted = filter(None, map(str.strip, setting.split(",")))
-    return [n for w in wanted for n, uuid in enumerate(uuids) if w == str(n) or uuid.startswith(w)]
+_TURING = (7, 5)
 
 
 def kernel_types(op_type: str, version: int, variable: str) -> frozenset[str]:
@@ -67,14 +36,22 @@ def _kernel_table() -> dict[str, list[dict[str, str]]]:
     return table
 
 
-def _load_libraries(device: Device) -> None:
+def _activate(device: Device) -> None:
     """Find CUDA and cuDNN in the wheels that the `cuda` extra installs."""
     import onnxruntime
 
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML numbers the GPUs so
-    if PROVIDER in onnxruntime.get_available_providers():
-        with stdout_to_stderr():
-            onnxruntime.preload_dlls()
+    if PROVIDER not in onnxruntime.get_available_providers():
+        return
+    release = int(onnxruntime.cuda_version.partition(".")[0] or 0)
+    if release >= 13 and isinstance(device, NvidiaGpu) and device.capability < _TURING:
+        raise DeviceError(
+            f"{device.name} has compute capability {'.'.join(map(str, device.capability))}, but "
+            f"ONNX Runtime is built for CUDA {release}, which needs 7.5 (Turing) or later: "
+            'use a newer GPU, or the target "webgpu"'
+        )
+    with stdout_to_stderr():
+        onnxruntime.preload_dlls()
 
 
 CUDA = Target(
@@ -84,8 +61,8 @@ CUDA = Target(
         name="cuda",
         discover=list_gpus,
         if_absent="the NVIDIA driver lists no GPU",
-        activate=_load_libraries,
-        hides=lambda gpu: gpu.vendor_id == _NVIDIA and "CUDA_VISIBLE_DEVICES" in os.environ,
+        activate=_activate,
+        hides=lambda gpu: gpu.vendor_id == NVIDIA and VISIBLE in os.environ,
         output_memory="cuda",
     ),
     providers={PROVIDER: {}},
@@ -94,5 +71,5 @@ CUDA = Target(
     recipes=("fp16", "bf16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
     fusions=COMMON_FUSIONS,
     kernel_types=kernel_types,
-    remedy="install Narrowcast's `cuda` extra, which brings CUDA and cuDNN, and a driver as new",
+    remedy="install Narrowcast's `cuda` extra, which brings CUDA 13, and a driver from 580 on",
 )
