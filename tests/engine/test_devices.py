@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
+import pynvml
 import pytest
 
 import narrowcast
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.runtime.diagnosis import diagnose
-from narrowcast.targets import DEVICE_KINDS, vulkan, webgpu
+from narrowcast.runtime.sessions import choose_runtime
+from narrowcast.targets import DEVICE_KINDS, nvml, vulkan, webgpu
 from narrowcast.targets.base import Device
 from narrowcast.workers import hardware
 from tests.engine import checks, models
@@ -25,7 +27,7 @@ LLVMPIPE = vulkan.Adapter(0x10005, 0, vulkan.SOFTWARE, "llvmpipe")
 
 @pytest.fixture
 def machine(monkeypatch):
-    def card(bus, adapter):
+    def slot(bus, adapter):
         ids = {"vendor_id": adapter.vendor_id, "device_id": adapter.device_id}
         metadata, kind = {"pci_bus_id": f"0000:0{bus}:00.0"}, ort.OrtHardwareDeviceType.GPU
         return SimpleNamespace(device=SimpleNamespace(**ids, metadata=metadata, type=kind))
@@ -33,7 +35,7 @@ def machine(monkeypatch):
     def build(cards, drivers, allow_software="0"):
         monkeypatch.setattr(sys, "platform", "linux")
         monkeypatch.setattr(os, "environ", {webgpu.ALLOW_SOFTWARE: allow_software})
-        listed = [card(*each) for each in enumerate(cards)][::-1]
+        listed = [slot(*each) for each in enumerate(cards)][::-1]
         monkeypatch.setattr(webgpu, "_plugin_devices", lambda: listed)
         monkeypatch.setattr(vulkan, "list_adapters", lambda: drivers)
         return webgpu.list_adapters()
@@ -91,8 +93,103 @@ def test_a_plugin_that_does_not_load_stops_neither_serve_nor_doctor(monkeypatch)
     monkeypatch.setattr(plugin, "get_library_path", lambda: "/missing.so")
     monkeypatch.setattr(ort, "get_ep_devices", list)
     monkeypatch.setattr(webgpu, "_plugin_devices", webgpu._plugin_devices.__wrapped__)
-    assert not [address for address in hardware.gpus_to_serve() if "webgpu" in address]
+    assert "webgpu:0" in hardware.gpus_to_serve(), "its worker must tell jobs the reason"
     assert [each.state for each in diagnose() if each.target == "webgpu"] == ["broken"]
+
+
+def card(uuid, name, memory=None, capability=(8, 0), slots=None):
+    return SimpleNamespace(uuid=uuid, name=name, memory=memory, capability=capability, slots=slots)
+
+
+L4, GB10 = card("GPU-aaaa", "NVIDIA L4", 24), card("GPU-bbbb", "NVIDIA GB10")
+SLICES = [None, card("MIG-cccc", "A100 MIG 1g.5gb", 5), card("MIG-dddd", "A100 MIG 3g.20gb", 20)]
+A100 = card("GPU-eeee", "A100", 40, slots=SLICES)
+LOST = None
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    def answer(value, code=pynvml.NVML_ERROR_NOT_SUPPORTED):
+        if value is None:
+            raise pynvml.NVMLError(code)
+        return value
+
+    def install(cards, visible=None, fault=None):
+        functions = {
+            "Init": lambda: fault and answer(None, fault),
+            "DeviceGetCount": lambda: len(cards),
+            "DeviceGetHandleByIndex": lambda n: answer(cards[n], pynvml.NVML_ERROR_GPU_IS_LOST),
+            "DeviceGetUUID": lambda handle: handle.uuid,
+            "DeviceGetName": lambda handle: handle.name,
+            "DeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=answer(handle.memory)),
+            "DeviceGetCudaComputeCapability": lambda handle: handle.capability,
+            "DeviceGetMaxMigDeviceCount": lambda handle: len(answer(handle.slots)),
+            "DeviceGetMigDeviceHandleByIndex": lambda handle, n: answer(handle.slots[n]),
+        }
+        for name, function in functions.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", function)
+        monkeypatch.setattr(os, "environ", {} if visible is None else {nvml.VISIBLE: visible})
+        monkeypatch.setattr(nvml, "_PCI_DEVICES", tmp_path / "pci")
+        for number in range(len(cards)):
+            (tmp_path / f"pci/{number}").mkdir(parents=True)
+            (tmp_path / f"pci/{number}/vendor").write_text("0x10de\n")
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "expected"),
+    [
+        ([L4, GB10], None, [("NVIDIA L4", 24), ("NVIDIA GB10", 0)]),
+        ([L4, GB10], "GPU-bb, 0", [("NVIDIA GB10", 0), ("NVIDIA L4", 24)]),
+        ([L4, GB10], "1,-1,0", [("NVIDIA GB10", 0)]),
+        ([L4, GB10], "", []),
+        ([L4, GB10], "-1", []),
+        ([LOST, L4], "1", [("NVIDIA L4", 24)]),
+        ([L4, A100], "MIG-dddd", [("A100 MIG 3g.20gb", 20)]),
+        ([L4, A100], None, [("A100 MIG 1g.5gb", 5)]),
+        ([L4, A100], "0", [("NVIDIA L4", 24)]),
+    ],
+)
+def test_nvml_lists_the_gpus_that_cuda_sees(driver, cards, visible, expected):
+    driver(cards, visible)
+    gpus = nvml.list_gpus()
+    assert [(gpu.name, gpu.memory_bytes) for gpu in gpus] == expected
+    assert [gpu.options for gpu in gpus] == [{"device_id": str(n)} for n in range(len(gpus))]
+
+
+@pytest.mark.parametrize(
+    ("cards", "fault"),
+    [([L4], pynvml.NVML_ERROR_LIBRARY_NOT_FOUND), ([], pynvml.NVML_ERROR_DRIVER_NOT_LOADED)],
+)
+def test_a_machine_without_a_driver_or_a_card_has_no_gpu(driver, cards, fault):
+    driver(cards, fault=fault)
+    assert choose_runtime(narrowcast.Spec(target="cuda"), 0).emulated
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "fault", "message"),
+    [
+        ([L4], None, pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "version mismatch"),
+        ([L4], None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "Driver Not Loaded"),
+        ([LOST], None, None, "GPU is lost"),
+        ([A100], "MIG-ffff", None, 'names "MIG-ffff"'),
+        ([L4], "1", None, "no such device among its 1 GPUs"),
+    ],
+)
+def test_a_failed_discovery_is_not_taken_for_no_gpu(driver, cards, visible, fault, message):
+    driver(cards, visible, fault)
+    with pytest.raises(narrowcast.DeviceError, match=message):
+        choose_runtime(narrowcast.Spec(target="cuda"), 0)
+    assert choose_runtime(narrowcast.Spec(target="cuda", emulate=True), 0).emulated
+    assert "cuda:0" in hardware.gpus_to_serve()
+
+
+@pytest.mark.skipif(not ort.cuda_version.startswith("13"), reason="needs a build for CUDA 13")
+def test_a_gpu_that_cuda_13_drops_is_named(driver):
+    driver([card("GPU-ffff", "Tesla V100", 16, (7, 0))])
+    with pytest.raises(narrowcast.DeviceError, match=r"V100 has compute capability 7.0.* 7.5"):
+        choose_runtime(narrowcast.Spec(target="cuda"), 0)
 
 
 def test_a_real_lack_of_memory_is_not_blamed_on_the_data(tmp_path):

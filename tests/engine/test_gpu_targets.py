@@ -1,15 +1,14 @@
 """NVIDIA's targets. Tests marked `gpu` take the real path; the others emulate."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
-import pynvml
+import onnxruntime as ort
 import pytest
 
 import narrowcast
 from narrowcast.measure.op_timers import WallClock
 from narrowcast.measure.runner import write_drafts
+from narrowcast.recipes import static
 from narrowcast.recipes.lowering import lower_models
 from narrowcast.runtime.diagnosis import check_gpu, diagnose
 from narrowcast.search.program import OWN
@@ -119,6 +118,48 @@ def test_activations_survive_the_cpu_optimizer_in_a_tensorrt_model(case, recipe,
     assert 0 < checks.distance(model, tuned, data) < 0.15
 
 
+def dead_channel(n, op_type):
+    """As batch normalisation leaves a pruned channel: no weights to speak of, and a bias."""
+    is_dense = op_type in ("Gemm", "MatMul")
+    weight, bias = n.normal(WIDTH, WIDTH, scale=0.02), np.eye(WIDTH)[0]
+    weight[0], weight[:, 0] = 1e-9, 1e-9
+    shape = (WIDTH, WIDTH) if is_dense else (WIDTH, WIDTH, 1, 1)
+    given = n.rows() if is_dense else n.image(WIDTH), n.const(weight.reshape(shape)), n.const(bias)
+    if op_type == "MatMul":
+        h = n.op("Add", n.op("MatMul", *given[:2]), given[2])
+    else:
+        h = n.op(op_type, *given)
+    n.op("MatMul" if is_dense else "Conv", h, n.const(np.eye(WIDTH).reshape(shape)), out="y")
+    n.output("y", ["batch", WIDTH] if is_dense else ["batch", WIDTH, 8, 8])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "recipe"),
+    [
+        *((op_type, "int8-static") for op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")),
+        ("Conv", "fp8-static"),
+    ],
+)
+def test_a_tensorrt_bias_fits_the_int32_that_loading_makes_of_it(
+    op_type, recipe, tmp_path, monkeypatch
+):
+    def dead_outputs():
+        """As emulated, and after the rewrites that come before any provider."""
+        with open_bench(model, data, target="tensorrt") as bench:
+            tuned = bench.write(bench.uniform(recipe))
+            emulated = bench.harness.runtime.for_accuracy(tuned).run(feed)["y"]
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        (loaded,) = ort.InferenceSession(tuned, options, ["CPUExecutionProvider"]).run(None, feed)
+        return [emulated[0, 0].mean(), loaded[0, 0].mean()]
+
+    model, data = build_case(lambda n: dead_channel(n, op_type), tmp_path, samples=8)
+    feed = next(checks.feeds(data))
+    assert dead_outputs() == pytest.approx([1, 1], abs=0.07)
+    monkeypatch.setattr(static, "_WIDEST_BIAS", 1e30)
+    assert dead_outputs() == pytest.approx([0, 0], abs=0.07), "emulation must show an overflow"
+
+
 def test_the_wall_clock_times_each_shape_of_heavy_op_once(tmp_path, monkeypatch):
     timed = []
     monkeypatch.setattr(WallClock, "_time", lambda _, op, *rest: timed.append(op.name) or 1.0)
@@ -127,28 +168,6 @@ def test_the_wall_clock_times_each_shape_of_heavy_op_once(tmp_path, monkeypatch)
         seconds = {c.op.name: timer.seconds(c.op, c, trace)[OWN] for c in bench.uniform("fp16")}
     assert timed == ["MatMul0"]
     assert [name for name in seconds if seconds[name] > 0.5] == ["MatMul0", "MatMul3", "MatMul6"]
-
-
-def test_nvml_lists_the_gpus_that_cuda_sees(monkeypatch):
-    def memory(handle):
-        if handle:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(total=24 * 2**30)
-
-    driver = {
-        "nvmlInit": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": int,
-        "nvmlDeviceGetUUID": ["GPU-aaaa", "GPU-bbbb"].__getitem__,
-        "nvmlDeviceGetName": ["NVIDIA L4", "NVIDIA GB10"].__getitem__,
-        "nvmlDeviceGetMemoryInfo": memory,
-    }
-    for name, function in driver.items():
-        monkeypatch.setattr(pynvml, name, function)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb,0")
-    assert cuda.list_gpus() == [Device(0, "NVIDIA GB10"), Device(1, "NVIDIA L4", 24 * 2**30)]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert cuda.list_gpus() == []
 
 
 @needs_no_gpu
@@ -164,7 +183,7 @@ def test_without_a_gpu_a_job_emulates_unless_that_is_forbidden(tmp_path):
 def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
     listed = [Device(0, "a GPU without its libraries")]
     monkeypatch.setitem(vars(cuda.CUDA.device_kind), "discover", lambda: listed)
-    with pytest.raises(narrowcast.DeviceError, match="narrowcast doctor"):
+    with pytest.raises(narrowcast.DeviceError, match="install Narrowcast's `cuda` extra"):
         checks.tune(*build_case(models.three_layers, tmp_path), target="cuda")
     assert [finding.state for finding in diagnose()][:3] == ["ready", "broken", "broken"]
 

@@ -12,7 +12,7 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.walk import is_op
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import isolate, signature
-from narrowcast.measure.runner import write_drafts
+from narrowcast.measure.runner import ModelFiles, Runner, write_drafts
 from narrowcast.measure.scoring import drifts_of
 from narrowcast.measure.shapes import Trace
 from narrowcast.recipes.context import Context
@@ -31,11 +31,28 @@ class PlacementTask(NamedTuple):
     keep_fp32_weights: bool
 
 
+def rehearse_benchmark(harness: Harness, original: ModelFiles) -> None:
+    """Run the user's own files as the benchmark will, so that no search ends without a baseline."""
+    if not harness.runtime.is_timed:
+        return
+    runner = Runner(original, harness.workload, harness.runtime.for_timing)
+    batches = map(harness.split.typical_batch, harness.split.groups)
+    # The reference goes first, so that an engine is built for these shapes too.
+    reference = harness.reference(original)
+    phases = [phase for batch in batches for phase in reference.phases(batch)]
+    try:
+        for each in (reference, runner):
+            for graph, feed, _ in phases:
+                each.run_graph(graph, feed)
+    except RUNTIME_FAULTS as error:
+        raise DeviceError(f"{_failure(harness)}: {explain_fault(error)}") from None
+
+
 def place_original(harness: Harness, network: Network) -> dict[str, str]:
     """Check that the original runs on the GPU, so no recipe is blamed, and return placements."""
     drafts = write_drafts(network.models, network)
     runner, reference = harness.deployed(drafts), harness.reference(drafts)
-    failure = f"the {harness.runtime.target.title} provider cannot run the original model"
+    failure = _failure(harness)
     for batch in map(harness.split.typical_batch, harness.split.groups):
         try:
             outputs = runner.probe(batch)
@@ -47,6 +64,10 @@ def place_original(harness: Harness, network: Network) -> dict[str, str]:
     if set((providers := runner.placements()).values()) == {CPU_PROVIDER}:
         raise DeviceError(f"{failure}: every op fell to the CPU, so tune for the CPU instead")
     return providers
+
+
+def _failure(harness: Harness) -> str:
+    return f"the {harness.runtime.target.title} provider cannot run the original model"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Insert Q/DQ pairs whose ranges are fixed by calibration.
 
 On the CPU, neighbouring ops pass integers to each other, so only a region's borders convert.
-TensorRT wants signed values and float biases, and it finds the regions by itself.
+TensorRT wants signed values and float biases, and it finds the regions by itself. ONNX Runtime
+turns such a bias into int32 as it loads the model, so on every target a bias must fit that type.
 """
 
 from functools import partial
@@ -13,7 +14,15 @@ import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.types import tensor_type
-from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of, other_input
+from narrowcast.graph.walk import (
+    input_at,
+    inputs_of,
+    int_attribute,
+    is_op,
+    name_of,
+    other_input,
+    sole_reader,
+)
 from narrowcast.graph.weights import Array, constant_of, read
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe, Rounding
 from narrowcast.recipes.context import Context, Tensors
@@ -163,13 +172,14 @@ class Static(Recipe):
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
+            least = _least_scale(weight, self._form, context)
             if self._form == "fp8":
                 matrix = weight.matrix()
-                scales = np.maximum(np.abs(matrix).max(1, keepdims=True) / FP8_MAX, 1e-20)
+                scales = np.maximum(np.abs(matrix).max(1) / FP8_MAX, least).clip(1e-20)[:, None]
                 narrow = (matrix / scales).clip(-FP8_MAX, FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
                 shift = np.zeros_like(scales)
             else:
-                least, calibrator = _least_scale(weight, context), context.calibrator(weight)
+                calibrator = context.calibrator(weight)
                 rounded = context.round(weight, context.int8_grid, calibrator, least_scale=least)
                 narrow, scales, shift = rounded.integers, rounded.scales, rounded.shift
             stored = weight.stored(narrow)
@@ -251,14 +261,36 @@ def _axis_as_read(op: Op, weight: Weight, context: Context) -> int:
     return weight.output_axis if direct else 1 - weight.output_axis
 
 
-def _least_scale(weight: Weight, context: Context) -> Array:
+def _least_scale(weight: Weight, form: Form, context: Context) -> Array:
     """Return each filter's smallest scale at which its quantized bias still fits int32."""
     least = np.zeros(weight.shape[0] * weight.shape[2])
-    for product in context.users(weight) if context.target.int8.integer_regions else []:
-        if product.bias is not None and product.source in context.calibration.distributions:
-            step = levels_of(product.source, "int8", context).scale
-            least = np.maximum(least, 2 * np.abs(product.bias) / np.float64(step * _WIDEST_BIAS))
+    for op in _users(context)[weight.key]:
+        source, bias = name_of(op.node.inputs[0]), _bias(op)
+        if bias.size == least.size and source in context.calibration.distributions:
+            step = levels_of(source, form, context).scale
+            least = np.maximum(least, 2 * np.abs(bias.ravel()) / np.float64(step * _WIDEST_BIAS))
     return np.asarray(least.reshape(weight.groups, -1), np.float32)
+
+
+def _users(context: Context) -> dict[str, list[Op]]:
+    def collect() -> dict[str, list[Op]]:
+        users: dict[str, list[Op]] = {}
+        for op in context.ops:
+            if weight := _weight(op):
+                users.setdefault(weight.key, []).append(op)
+        return users
+
+    return context.memo.get("static users", collect)
+
+
+def _bias(op: Op) -> Array:
+    """Return the op's bias, or nothing. ONNX Runtime makes one of an Add that follows a MatMul."""
+    if op.product is not None and op.product.bias is not None:
+        return op.product.bias
+    result = op.node.outputs[0]
+    add = sole_reader(result, "Add") if is_op(op.node, "MatMul") else None
+    tensor = constant_of(input_at(op.node, 2) if add is None else other_input(add, result))
+    return np.empty(0) if tensor is None else read(tensor)
 
 
 def _data_inputs(node: ir.Node) -> list[ir.Value]:

@@ -24,7 +24,6 @@ check (float[1, 8, 8, 8] x, float[8, 8, 1, 1] w) => (float[1, 8, 8, 8] y) {
     y = MatMul(h, x)
 }
 """
-_FAULTS: tuple[type[Exception], ...] = (DeviceError, *RUNTIME_FAULTS)
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,10 @@ def check_gpu(target: Target, gpu: Device) -> Finding:
     device = f"{target.device_kind.address(gpu.index)} {gpu.name}"
     try:
         _run_small_model(target, gpu)
-    except _FAULTS as error:
-        return Finding(target.name, device, "broken", f"{target.remedy} ({explain_fault(error)})")
+    except DeviceError as error:
+        return Finding(target.name, device, "broken", str(error))
+    except RUNTIME_FAULTS as error:
+        return Finding(target.name, device, "broken", f"{explain_fault(error)}: {target.remedy}")
     caveat = ", so accuracy is real, but latency is not measured" if gpu.is_software else ""
     return Finding(target.name, device, "ready", f"a test model ran on it{caveat}")
 
@@ -74,13 +75,12 @@ def _check_cpu(target: Target, cpu: Device) -> Finding:
 
 
 def _run_small_model(target: Target, gpu: Device) -> None:
-    target.device_kind.activate(gpu)
     feed = {"x": np.ones((1, 8, 8, 8), np.float32), "w": np.ones((8, 8, 1, 1), np.float32)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "check.onnx")
         onnx.save(onnx.parser.parse_model(_MODEL), path)
-        session = Runtime(target, gpu).for_accuracy(path)
+        session = Runtime(target, gpu).activate().for_accuracy(path)
     if CPU_PROVIDER in session.placements().values():
-        raise DeviceError("ONNX Runtime placed the test model's nodes on the CPU")
+        raise RuntimeError("ONNX Runtime placed the test model's nodes on the CPU")
     if not np.allclose(session.run(feed)["y"], 64):
-        raise DeviceError("the test model's result is wrong")
+        raise RuntimeError("the test model's result is wrong")

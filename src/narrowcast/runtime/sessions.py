@@ -4,10 +4,11 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -15,11 +16,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from narrowcast.batch import Feed
 from narrowcast.errors import DeviceError
+from narrowcast.runtime.engines import Engines, covers
 from narrowcast.runtime.machine import core_count
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
-from narrowcast.targets.base import CPU_PROVIDER, Device, Providers, Target
+from narrowcast.targets.base import CPU_PROVIDER, Device, Providers, ShapeProfile, Target
 
 RUNTIME_FAULTS: tuple[type[Exception], ...] = (
     *(e for e in vars(native).values() if isinstance(e, type) and issubclass(e, Exception)),
@@ -41,18 +43,22 @@ if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the caller may have loaded
 
 
 class Session:
-    def __init__(self, inner: ort.InferenceSession, output_place: tuple[str, int] | None) -> None:
+    def __init__(
+        self,
+        inner: ort.InferenceSession,
+        output_place: tuple[str, int] | None,
+        engines: Engines | None = None,
+    ) -> None:
         """`output_place` is where a timed run on a GPU leaves its outputs, and None on the CPU."""
-        self.inner, self._output_place = inner, output_place
+        self.inner, self._output_place, self._engines = inner, output_place, engines
         self.outputs: list[str] = [value.name for value in inner.get_outputs()]
         self._turn: AbstractContextManager[object] = _GPU_TURN if output_place else nullcontext()
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
-        names = list(outputs or self.outputs)
-        with self._turn, _memory_faults():
-            return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
+        self._prepare(feed)
+        return self._run(feed, list(outputs or self.outputs))
 
     def bind(self, feed: Feed) -> Callable[[], object]:
         """Prepare one run for timing. For a GPU, the inputs are copied to the device ahead."""
@@ -60,7 +66,9 @@ class Session:
         tensors = all(value.type.startswith("tensor") for value in self.inner.get_outputs())
         if (place := self._output_place) is None or not plain or not tensors:
             return lambda: self.run(feed)
-        binding = self.inner.io_binding()
+        self._prepare(feed)
+        inner = self.inner
+        binding = inner.io_binding()
         with _memory_faults():
             for name, value in feed.items():
                 binding.bind_cpu_input(name, value)
@@ -71,7 +79,7 @@ class Session:
             for name in self.outputs:
                 binding.bind_output(name, *place)
             with _memory_faults():
-                self.inner.run_with_iobinding(binding, self._quiet)
+                inner.run_with_iobinding(binding, self._quiet)
 
         return run
 
@@ -82,6 +90,55 @@ class Session:
             for part in self.inner.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         }
+
+    def _prepare(self, feed: Feed) -> None:
+        if self._engines is not None:
+            self._engines.observe(feed)
+
+    def _run(self, feed: Feed, names: list[str]) -> dict[str, Any]:
+        with self._turn, _memory_faults():
+            return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
+
+
+class EngineSession(Session):
+    """This session has its engine built once, for all the shapes that its graph is known to get."""
+
+    _engines: Engines
+
+    def __init__(
+        self,
+        open_for: Callable[[ShapeProfile], ort.InferenceSession | None],
+        output_place: tuple[str, int] | None,
+        engines: Engines,
+    ) -> None:
+        """Without a profile, the provider builds nothing for free axes until the first run."""
+        super().__init__(open_for({}), output_place, engines)
+        self._open_for, self._fitting = open_for, threading.Lock()
+        self._profile: ShapeProfile | None = None
+        inputs = self.inner.get_inputs()
+        self._free = {v.name for v in inputs if not all(isinstance(n, int) for n in v.shape)}
+
+    def _prepare(self, feed: Feed) -> None:
+        if not self._free:
+            return
+        super()._prepare(feed)
+        with self._fitting:
+            if self._profile is not None and covers(self._profile, feed):
+                return
+            profile = self._engines.profile(feed, self._free)
+            # The provider refuses a profile if it runs only parts of the graph, since it then
+            # wants the shapes of the tensors between them too.
+            with suppress(*RUNTIME_FAULTS):
+                if (inner := self._open_for(profile)) is not None:
+                    self.inner, self._profile = inner, profile
+                    return
+            if self._profile is not None:
+                self.inner = self._open_for({})
+            self._profile = {}
+            # It then widens its engines as shapes come, so it is shown the extremes first.
+            for extreme in self._engines.extremes(feed):
+                with suppress(*RUNTIME_FAULTS):  # it may be for another model of the set
+                    self._run(extreme, self.outputs)
 
 
 @dataclass(frozen=True)
@@ -101,23 +158,37 @@ class Runtime:
         """Return whether times that are measured here say anything about the target."""
         return not self.emulated and not (self.gpu and self.gpu.is_software)
 
+    @cached_property
+    def engines(self) -> Engines | None:
+        """Return what the sessions of a provider that builds engines share."""
+        return Engines() if self.gpu and self.target.engine_options else None
+
+    def activate(self) -> Self:
+        """Load what this process needs before its first session."""
+        if self.gpu is not None:
+            self.target.device_kind.activate(self.gpu)
+            self.target.load_libraries()
+        return self
+
     def for_reference(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written."""
         options = self._task_options(profile)
         if profile is not None:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        return self._open(path, options, self.target.reference_providers)
+        providers = self.target.reference_providers
+        inner = self._open(path, options, providers)
+        return Session(inner, self._output_place(providers), self.engines)
 
     def for_accuracy(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open with the deployment's arithmetic, to run several batches side by side."""
-        return self._open(path, self._task_options(profile), self.target.providers)
+        return self._deploy(path, lambda: self._task_options(profile))
 
     def for_timing(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open as deployed. With `profile`, work that ops could share stays in its own nodes."""
-        options = self._options(self.deployed_threads, profile)
+        options = partial(self._options, self.deployed_threads, profile)
         unfused = [] if profile is None else ["DynamicQuantizeMatMulFusion"]
-        return self._open(path, options, self.target.providers, disabled_optimizers=unfused)
+        return self._deploy(path, options, disabled_optimizers=unfused)
 
     def _task_options(self, profile: Path | None) -> ort.SessionOptions:
         options = self._options(CORES_PER_TASK, profile)
@@ -136,10 +207,34 @@ class Runtime:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         return options
 
+    def _deploy(
+        self, path: Path, options: Callable[[], ort.SessionOptions], **further: Any
+    ) -> Session:
+        providers, engines = self.target.providers, self.engines
+        place, engine_options = self._output_place(providers), self.target.engine_options
+        if engines is None or engine_options is None:
+            return Session(self._open(path, options(), providers, **further), place)
+
+        def open_for(profile: ShapeProfile) -> ort.InferenceSession | None:
+            added = engine_options(profile, engines.folder_for(path), engines.folder)
+            if added is None:
+                return None
+            first = next(iter(providers))
+            chain = {**providers, first: {**providers[first], **added}}
+            return self._open(path, options(), chain, **further)
+
+        return EngineSession(open_for, place, engines)
+
+    def _output_place(self, providers: Providers) -> tuple[str, int] | None:
+        if self.gpu is None or not providers:
+            return None
+        memory = self.target.device_kind.output_memory
+        return memory, 0 if memory == "cpu" else self.gpu.index
+
     def _open(
         self, path: Path, options: ort.SessionOptions, providers: Providers, **further: Any
-    ) -> Session:
-        gpu, memory = self.gpu if providers else None, self.target.device_kind.output_memory
+    ) -> ort.InferenceSession:
+        gpu = self.gpu if providers else None
         chain = [(name, {**own, **gpu.options}) for name, own in providers.items()] if gpu else []
         wanted = chain[0][0] if chain else CPU_PROVIDER
         if gpu and gpu.plugin_device is not None:
@@ -151,9 +246,9 @@ class Runtime:
         if wanted not in inner.get_providers():
             raise DeviceError(
                 f"ONNX Runtime could not start {wanted} and fell back to "
-                f"{inner.get_providers()[0]}: run `narrowcast doctor` to see what is missing"
+                f"{inner.get_providers()[0]}: {self.target.remedy}"
             )
-        return Session(inner, (memory, 0 if memory == "cpu" else gpu.index) if gpu else None)
+        return inner
 
 
 def choose_runtime(spec: Spec, device_index: int) -> Runtime:
@@ -164,8 +259,7 @@ def choose_runtime(spec: Spec, device_index: int) -> Runtime:
     kind = target.device_kind
     gpus = kind.discover()
     if device_index < len(gpus):
-        kind.activate(gpus[device_index])
-        return Runtime(target, gpus[device_index], threads)
+        return Runtime(target, gpus[device_index], threads).activate()
     if spec.require_device:
         lack = f"this machine has only {len(gpus)}" if gpus else kind.if_absent
         raise DeviceError(
