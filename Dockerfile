@@ -1,5 +1,5 @@
-# docker build --target cpu .    or with the target cuda or webgpu
-# CUDA and cuDNN come as wheels, so the host needs only NVIDIA's driver and container toolkit.
+# docker build --target cpu .    or with the target cuda, tensorrt or webgpu
+# NVIDIA's libraries come as wheels, so the host needs only its driver and container toolkit.
 
 FROM python:3.11-slim AS wheel
 COPY . /source
@@ -17,6 +17,12 @@ FROM base AS cuda
 RUN --mount=from=wheel,source=/dist,target=/dist \
     pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3,cuda]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER narrowcast
+
+FROM cuda AS tensorrt
+USER root
+RUN --mount=from=wheel,source=/dist,target=/dist \
+    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[tensorrt]"
 USER narrowcast
 
 FROM base AS webgpu

@@ -37,7 +37,7 @@ services:
   gpu-worker:
     <<: *narrowcast
     profiles: [gpu]
-    build: { context: ., target: cuda }
+    build: { context: ., target: tensorrt }  # or cuda, which is smaller and runs no TensorRT
     command: [worker, --device, "cuda:0"]
     deploy:
       resources:

@@ -1,7 +1,6 @@
 """Finds and describes the devices that workers serve."""
 
 import hashlib
-import logging
 import multiprocessing
 import re
 import socket
@@ -15,8 +14,6 @@ from narrowcast.service.storage.tables import WorkerRow
 from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
 from narrowcast.targets.base import Device, DeviceKind, Target
 
-logger = logging.getLogger(__name__)
-
 
 def parse_device(address: str) -> str:
     """Check a `--device`, and give a GPU without a number the first."""
@@ -29,8 +26,9 @@ def parse_device(address: str) -> str:
 
 
 def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRow:
-    """A GPU worker starts without targets, since `probe_targets` must prove them first."""
-    host, device = socket.gethostname(), _find_device(address)
+    """A GPU worker starts without targets, since `find_faults` must test them first."""
+    listed = _listed(kind_of(address), int(address.partition(":")[2] or 0))
+    host, device = socket.gethostname(), _find_device(address, listed)
     return WorkerRow(
         # With the host's name, so that machines cloned from one disk image differ.
         id=hashlib.sha256(f"{host} {token}".encode()).hexdigest()[:24],
@@ -39,7 +37,8 @@ def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRo
         hardware=device.name,
         memory_bytes=device.memory_bytes,
         labels=sorted(set(labels)),
-        targets=[target.name for target in _targets_on(address) if not target.needs_gpu],
+        targets=[target.name for target in targets_on(address) if not target.needs_gpu],
+        faults={},
         version=version("narrowcast"),
     )
 
@@ -50,7 +49,7 @@ def gpus_to_serve() -> list[str]:
     kinds = [kind for kind in DEVICE_KINDS.values() if kind.is_gpu]
     for number, kind in enumerate(kinds):
         earlier = dict(served)
-        for gpu in _hardware_of(kind):
+        for gpu in (each for each in _listed(kind) if not each.is_software):
             same_maker = [address for address in earlier if earlier[address] == gpu.vendor_id]
             is_hidden = any(other.hides(gpu) for other in kinds[:number])
             if not is_hidden and not any(map(_works, same_maker)):
@@ -58,48 +57,46 @@ def gpus_to_serve() -> list[str]:
     return list(served)
 
 
-def probe_targets(address: str) -> list[str]:
-    """The targets that run on a GPU. Raises `DeviceError` if none does."""
+def find_faults(address: str) -> dict[str, str]:
+    """Test each target on a GPU, and return the reasons of those that do not run."""
     # In another process, since a driver may crash it, and keeps device memory until it ends.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_working_targets, address).result()
+            return pool.submit(_test_targets, address).result()
+        except DeviceError as error:
+            fault = str(error)
         except BrokenProcessPool:
-            raise DeviceError(f"testing {address} crashed: run `narrowcast doctor`") from None
+            fault = f"testing {address} crashed: run `narrowcast doctor`"
+    return {target.name: fault for target in targets_on(address)}
 
 
-def _hardware_of(kind: DeviceKind) -> list[Device]:
-    try:
-        return [gpu for gpu in kind.discover() if not gpu.is_software]
-    except DeviceError as error:  # the other workers can still serve
-        logger.error("%s", error)
-        return []
-
-
-def _works(address: str) -> bool:
-    try:
-        return bool(probe_targets(address))
-    except DeviceError:
-        return False
-
-
-def _working_targets(address: str) -> list[str]:
-    from narrowcast.runtime.diagnosis import check_gpu
-
-    gpu = _find_device(address)
-    findings = [check_gpu(target, gpu) for target in _targets_on(address)]
-    if not (ready := [finding.target for finding in findings if finding.state == "ready"]):
-        raise DeviceError(f"{findings[0].device} is not usable: {findings[0].detail}")
-    return ready
-
-
-def _targets_on(address: str) -> list[Target]:
+def targets_on(address: str) -> list[Target]:
     return [target for target in TARGETS.values() if target.device_kind is kind_of(address)]
 
 
-def _find_device(address: str) -> Device:
+def _works(address: str) -> bool:
+    return len(find_faults(address)) < len(targets_on(address))
+
+
+def _test_targets(address: str) -> dict[str, str]:
+    from narrowcast.runtime.diagnosis import check_gpu
+
+    gpu = _find_device(address, kind_of(address).discover())
+    findings = [check_gpu(target, gpu) for target in targets_on(address)]
+    return {finding.target: finding.detail for finding in findings if finding.state != "ready"}
+
+
+def _listed(kind: DeviceKind, index: int = 0) -> list[Device]:
+    """A driver that fails may well have a GPU. Its worker registers, to tell jobs the reason."""
+    try:
+        return kind.discover()
+    except DeviceError:
+        return [Device(index, "an unknown GPU")]
+
+
+def _find_device(address: str, listed: list[Device]) -> Device:
     kind = kind_of(address)
-    devices = {kind.address(device.index): device for device in kind.discover()}
+    devices = {kind.address(device.index): device for device in listed}
     if address not in devices:
         found = f"this machine has {', '.join(devices)}" if devices else kind.if_absent
         raise DeviceError(f"there is no {address}, as {found}: run `narrowcast doctor`")

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import sqlalchemy as sa
-
 from narrowcast.errors import DeviceError, ServerError
 from narrowcast.service.backend import Backend, open_backend
 from narrowcast.service.errors import StorageUnavailableError
@@ -16,12 +14,13 @@ from narrowcast.service.jobs import lifecycle
 from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.settings import Settings
 from narrowcast.service.slots import occupy_slot
+from narrowcast.service.storage.database import take_turn
 from narrowcast.service.storage.schema import migrate
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.service.workers import registry
 from narrowcast.targets import kind_of
 from narrowcast.workers.attempt import Attempt
-from narrowcast.workers.hardware import describe_worker, parse_device, probe_targets
+from narrowcast.workers.hardware import describe_worker, find_faults, parse_device, targets_on
 from narrowcast.workers.upkeep import Upkeep
 
 START_PATIENCE_SECONDS = 60
@@ -63,13 +62,20 @@ def _probe_gpu(backend: Backend, row: WorkerRow) -> None:
     with backend.database.write() as session:
         if session.get(WorkerRow, row.id) is None:
             registry.check_in(session, row, gone=True)
-    try:
-        row.targets = probe_targets(row.device)
-    except DeviceError:
-        with backend.database.write() as session:
-            if not session.get_one(WorkerRow, row.id).targets:  # it has never worked
-                session.execute(sa.delete(WorkerRow).filter_by(id=row.id))
-        raise
+    row.faults = find_faults(row.device)
+    row.targets = [each.name for each in targets_on(row.device) if each.name not in row.faults]
+    with backend.database.write() as session:
+        take_turn(session, "submission")  # or a job could slip in between the fault and its check
+        stored = session.get(WorkerRow, row.id)
+        if stored is not None:
+            # A worker that has worked before may do so again, and its jobs wait for that.
+            stored.faults, stored.targets = row.faults, row.targets or stored.targets
+        registry.fail_hopeless_jobs(session, backend.settings)
+    if not row.targets:
+        fault = next(iter(row.faults.values()))
+        raise DeviceError(f"{row.device} ({row.hardware}) is not usable: {fault}")
+    for target, fault in row.faults.items():
+        logger.warning("cannot run %s: %s", target, fault, extra={"worker_id": row.id})
 
 
 class Worker:

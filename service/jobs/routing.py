@@ -39,9 +39,8 @@ class Fleet:
         return worker.gone or self.time - worker.last_seen_at > self.grace
 
     def may_run(self, worker: WorkerRow, job: JobRow) -> bool:
-        if job.device is not None and not _is_device(worker, job.device):
-            return False
-        return (CPU.name if self._is_emulated(job) else job.target) in worker.targets
+        target = CPU.name if self._is_emulated(job) else job.target
+        return _is_device(worker, job.device) and target in worker.targets
 
     def pools_for(self, job: JobRow) -> set[str]:
         """Pools that are away pick up their queued jobs when they return."""
@@ -49,13 +48,20 @@ class Fleet:
         return {pool_of(worker) for worker in present}
 
     def check_device(self, job: JobRow) -> None:
-        """A mistyped `device` would wait for ever."""
+        """A job that no worker can run, or with a mistyped `device`, would wait for ever."""
+        if refusal := self.refusal(job):
+            raise SpecError(refusal)
         if job.device is not None and not self._candidates(job):
             known = sorted({name for w in self.workers for name in (w.hardware, *w.labels)})
             raise SpecError(
                 f'no registered worker for target "{job.target}" matches device "{job.device}": '
                 f"the workers' hardware and labels are {json.dumps(known, ensure_ascii=False)}"
             )
+
+    def refusal(self, job: JobRow) -> str | None:
+        """Say why a job must not wait. With `require_device` it may, for a worker yet to come."""
+        fault = None if job.spec["require_device"] else self._why_none_can(job)
+        return fault and f'no worker can run target "{job.target}", {fault}'
 
     def message_for(self, job: JobRow) -> str:
         if job.status == "queued":
@@ -80,12 +86,29 @@ class Fleet:
         if needs_gpu:
             command = f"narrowcast worker --device {kind.address(0)}"
             remedy = f"start `{command}`, or submit the job with `emulate`"
+        if fault := self._why_none_can(job):
+            return f"waiting for a {wanted}, but none can run it, {fault}"
         if not candidates:
             return f"waiting for a {wanted}, but none is registered: {remedy}"
         last = max(candidates, key=lambda worker: worker.last_seen_at)
         return (
             f"waiting for a {wanted}, but {last.hardware} on {last.host} has been away since "
-            f"{last.last_seen_at:%Y-%m-%d %H:%M:%S} UTC: {remedy}"
+            f"{last.last_seen_at:%Y-%m-%d %H:%M:%S} UTC: {last.faults.get(job.target, remedy)}"
+        )
+
+    def _why_none_can(self, job: JobRow) -> str | None:
+        """Give the reason if each worker with the job's kind of GPU has failed its test."""
+        kind = TARGETS[job.target].device_kind
+        of_kind = [worker for worker in self.workers if kind_of(worker.device) is kind]
+        tried = [worker for worker in of_kind if _is_device(worker, job.device)]
+        is_testing = any(not worker.targets and not worker.faults for worker in tried)
+        if not tried or is_testing or self._is_emulated(job) or self._candidates(job):
+            return None
+        last = max(tried, key=lambda worker: worker.last_seen_at)
+        fault = last.faults.get(job.target, "run `narrowcast doctor` there")
+        return (
+            f"since its test failed on {last.device} of {last.host} ({fault}): restart that "
+            "worker once it is repaired, or submit the job with `emulate`"
         )
 
     def _candidates(self, job: JobRow) -> list[WorkerRow]:
@@ -98,9 +121,9 @@ class Fleet:
         return job.spec["emulate"] or all(kind_of(w.device) is not kind for w in self.workers)
 
 
-def _is_device(worker: WorkerRow, device: str) -> bool:
+def _is_device(worker: WorkerRow, device: str | None) -> bool:
     """Whole words only, or `A10` would also mean an A100."""
-    if device.casefold() in map(str.casefold, worker.labels):
+    if device is None or device.casefold() in map(str.casefold, worker.labels):
         return True
     words = _words(device)
     return bool(words) and f" {words} " in f" {_words(worker.hardware)} "

@@ -40,6 +40,15 @@ def check_in(session: Session, worker: WorkerRow, *, gone: bool = False) -> None
     session.merge(worker)
 
 
+def fail_hopeless_jobs(session: Session, settings: Settings) -> None:
+    """End the queued jobs that would now be refused, such as those that came during a test."""
+    fleet = load_fleet(session, settings)
+    queued = sa.select(JobRow).filter_by(status="queued").order_by(JobRow.id).with_for_update()
+    for job in session.scalars(queued).all():
+        if refusal := fleet.refusal(job):
+            lifecycle.fail(session, job, "device", refusal)
+
+
 def release_jobs(session: Session, settings: Settings, worker_id: str, reason: str) -> None:
     held = sa.select(JobRow).filter_by(status="running", worker_id=worker_id).with_for_update()
     for job in session.scalars(held).all():

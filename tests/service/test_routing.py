@@ -66,6 +66,26 @@ def test_a_gpu_job_waits_for_its_worker_until_that_is_deleted(local_site, offers
     assert offers(fleet, **ON_GPU)[0] == {"cpu"}
 
 
+def test_a_job_that_no_worker_can_run_says_why(local_site, offers):
+    fault = "libnvinfer.so.10 is missing"
+    fleet = [local_site.register_worker("a10", faults={"tensorrt": fault}, **A10)]
+    assert fault in problem(local_site.post_job(target="tensorrt"), 422)
+    assert fault in offers(fleet, target="tensorrt", require_device=True)[1]
+    assert local_site.post_job(target="tensorrt", emulate=True).status_code == 202
+    assert local_site.get("/v1/workers/a10")["faults"] == {"tensorrt": fault}
+
+    fleet.append(local_site.register_worker("a100", **A100))
+    assert offers(fleet, target="tensorrt")[0] == {"a100"}
+    assert fault in problem(local_site.post_job(target="tensorrt", device="edge"), 422)
+
+
+def test_a_worker_that_is_being_tested_or_once_worked_is_waited_for(local_site, offers):
+    fleet = [local_site.register_worker("new", gone=True, **A10 | {"targets": []})]
+    assert offers(fleet, **ON_GPU)[0] == set()
+    local_site.register_worker("new", gone=True, faults={"cuda": "GPU is lost"}, **A10)
+    assert offers(fleet, **ON_GPU)[1].endswith("UTC: GPU is lost")
+
+
 def test_the_worker_that_gets_a_gpu_job_settles_whether_it_is_emulated(local_site):
     on_cpu = spec_for(local_site.register_worker("cpu"), Spec(target="cuda"))
     on_gpu = spec_for(local_site.register_worker("gpu", **A10), Spec(target="cuda"))

@@ -151,24 +151,47 @@ def test_a_worker_for_a_missing_gpu_says_so_and_does_not_register(local_site):
     assert local_site.get("/v1/workers")["items"] == []
 
 
+BROKEN_NVML = """
+NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND = 9, 12
+class NVMLError(Exception):
+    value = 18
+def nvmlInit():
+    raise NVMLError("Driver/library version mismatch")
+"""
 IMAGINARY_NVML = """
 from types import SimpleNamespace
 NVMLError = OSError
 nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *_: 1
+nvmlDeviceGetMaxMigDeviceCount = lambda handle: 0
+nvmlDeviceGetCudaComputeCapability = lambda handle: (8, 0)
 nvmlDeviceGetUUID = lambda handle: "GPU-imaginary"
 nvmlDeviceGetName = lambda handle: "NVIDIA Imaginary"
 nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=2**30)
 """
 
 
-def test_a_gpu_that_runs_nothing_does_not_hold_up_gpu_jobs(local_site, tmp_path):
-    (tmp_path / "pynvml.py").write_text(IMAGINARY_NVML)
+@pytest.mark.parametrize(
+    ("driver", "reason"),
+    [(BROKEN_NVML, "version mismatch"), (IMAGINARY_NVML, "`cuda` extra")],
+    ids=["discovery", "libraries"],
+)
+def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver, reason):
+    (tmp_path / "pynvml.py").write_text(driver)
     variables = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
+    early, patient = (local_site.submit(target="cuda", require_device=b) for b in (False, True))
     home = local_site.settings.home
     result = run_command("worker", "--device", "cuda:0", "--home", home, variables=variables)
     assert result.returncode == 1
-    assert "NVIDIA Imaginary is not usable" in result.stderr
-    assert local_site.get("/v1/workers")["items"] == []
+    assert reason in result.stderr.partition("is not usable")[2]
+
+    assert local_site.job(early)["error_code"] == "device"
+    assert reason in local_site.job(early)["error"]
+    assert reason in local_site.job(patient)["message"]
+    assert reason in problem(local_site.post_job(target="cuda"), 422)
+    [listed] = local_site.get("/v1/workers")["items"]
+    assert (listed["status"], listed["targets"]) == ("away", [])
+    local_site.http.delete(f"/v1/workers/{listed['id']}")
+    assert local_site.post_job(target="cuda").status_code == 202
 
 
 @pytest.mark.gpu("cuda")
