@@ -1,4 +1,4 @@
-"""Jobs that check a model or start from another job, and cache entries about a dataset alone."""
+"""Add checks, jobs that start from a job, cache entries about data alone, and workers' faults."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -17,3 +17,4 @@ def upgrade() -> None:
         jobs.create_index("ix_jobs_tuned_model_id", ["tuned_model_id"])
     with op.batch_alter_table("cache_entries") as entries:
         entries.alter_column("model_id", existing_type=sa.Text(), nullable=True)
+    op.add_column("workers", sa.Column("faults", sa.JSON(), nullable=False, server_default="{}"))

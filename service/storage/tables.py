@@ -193,6 +193,8 @@ class WorkerRow(ListedRow):
     memory_bytes: Mapped[int]
     labels: Mapped[list[str]]
     targets: Mapped[list[TargetName]]
+    faults: Mapped[dict[str, Any]] = mapped_column(default=dict, server_default="{}")
+    """By target, why the test model did not run when the worker last started."""
     version: Mapped[str]
     gone: Mapped[bool]
     """It stopped, or was found dead, and its job has been taken from it."""

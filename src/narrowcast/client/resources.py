@@ -144,6 +144,7 @@ class WorkerState(_Resource):
     memory_bytes: int
     labels: list[str]
     targets: list[TargetName] = Field(description="What it runs for real")
+    faults: dict[str, str] = Field({}, description="By target, why its test model did not run")
     job_id: str | None
     version: str
     started_at: datetime

@@ -62,3 +62,4 @@ class DatasetInfo(_Record):
     defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")
     notes: list[str] = Field([], description="Choices made while reading")
     audio: AudioInfo | None = None
+    image_settings: dict[str, Any] = Field({}, description="From `preprocessor_config.json`")

@@ -9,6 +9,7 @@ from narrowcast.graph.counterpart import as_counterpart
 from narrowcast.graph.load import load_models
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
+from narrowcast.measure.placement import rehearse_benchmark
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.pipeline.intake import take_in
 from narrowcast.pipeline.job import Job
@@ -55,6 +56,8 @@ def _examine(
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
     test = HeldOutTest(harness, original, spec.confidence, error_shares=[1.0])
     findings.warnings, findings.baselines = review_baseline(harness.requirements, test.scorer)
+    if harness.runtime.gpu is not None:
+        rehearse_benchmark(harness, original)
     findings.evidence, findings.held_out_plans = test.judge(runner), 1
     # No trial speaks for this model, so a loss over the tolerance is never excused.
     verdict = findings.evidence.verdict

@@ -10,7 +10,7 @@ from narrowcast.measure.calibration import calibrate, calibration_samples
 from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
 from narrowcast.measure.latency import LatencyTable
-from narrowcast.measure.placement import KernelCheck, place_original
+from narrowcast.measure.placement import KernelCheck, place_original, rehearse_benchmark
 from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
@@ -82,6 +82,7 @@ def _set_up_search(
         findings.obstacle = obstacle
         return None
     if harness.runtime.gpu is not None:
+        rehearse_benchmark(harness, prepared.original)
         findings.providers = place_original(harness, context.network)
     traces = trace_shapes(harness, context.network)
     calibration = calibrate(harness, context, usable_recipes(spec), traces)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -16,6 +17,16 @@ COMMON_FUSIONS = (
 )
 Providers = Mapping[str, Mapping[str, str]]
 """These are ONNX Runtime's execution providers in order of preference, each with its options."""
+
+
+class ShapeRange(NamedTuple):
+    least: tuple[int, ...]
+    typical: tuple[int, ...]
+    most: tuple[int, ...]
+
+
+ShapeProfile = Mapping[str, ShapeRange]
+"""A profile holds the shapes that an engine is built for, for each input with a free axis."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,11 @@ class Target:
     timing: Literal["profiler", "wall clock"] = "wall clock"
     compiles_graph: bool = False
     """The provider builds an engine per session, so light ops are not checked one at a time."""
+    engine_options: Callable[[ShapeProfile, Path, Path], Mapping[str, str] | None] | None = None
+    """This gives the first provider's options for a profile, a folder for this engine and a folder
+    that all engines share, or None if the provider cannot be told of that profile."""
+    load_libraries: Callable[[], None] = lambda: None
+    """This loads what the provider needs beyond its kind of device, or raises `DeviceError`."""
     kernel_types: Callable[[str, int, str], frozenset[str]] | None = None
     """This maps an op type, its schema's version and a type variable to the types with a kernel.
     An op of another domain is named `DOMAIN.TYPE`. Without this table, only the device itself can

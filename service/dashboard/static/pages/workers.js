@@ -42,7 +42,7 @@ export async function workersPage({ signal, show }) {
       cell: (worker) => [worker.hardware, h("small", worker.device)],
     },
     { title: "Status", cell: status },
-    { title: "Targets", cell: (worker) => worker.targets.join(", ") },
+    { title: "Targets", cell: targets },
     { title: "Labels", cell: (worker) => worker.labels.join(", ") },
     { title: "Memory", kind: "figure", cell: (worker) => format.bytes(worker.memory_bytes || null) },
     { title: "Last seen", kind: "figure muted", cell: (worker) => ago(worker.last_seen_at) },
@@ -50,6 +50,11 @@ export async function workersPage({ signal, show }) {
   ];
   show("Workers", heading("Workers"), h("section.card", listing.element));
   await listing.keepFresh(3000);
+}
+
+function targets({ targets, faults }) {
+  const reasons = Object.entries(faults).map(([name, why]) => h("small", `Not ${name}: ${why}`));
+  return [targets.join(", "), reasons];
 }
 
 function status({ status, job_id: id }) {

@@ -17,7 +17,7 @@ from narrowcast.data.files import IMAGE_SUFFIXES, Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.images.labelling import read_image_labels, without_masks
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
-from narrowcast.data.images.settings import read_image_settings
+from narrowcast.data.images.settings import ImageSettings, read_image_settings
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import (
@@ -32,7 +32,7 @@ from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
 from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.preprocessing import Preprocessing
+from narrowcast.preprocessing import Preprocessing, short_settings
 from narrowcast.spec import Spec
 from narrowcast.wording import quoted
 
@@ -59,8 +59,10 @@ class Images(Format):
         columns = [] if table is None else table.columns
         classes, attachments = read_class_names(files)
         defaults = as_defaults({"classes": classes}, CLASS_LIST)
+        settings = {}
         if (file := files.named(PREPROCESSOR)) is not None:
-            defaults = defaults.over(read_image_settings(read_object(file)))
+            settings = short_settings(read_object(file))
+            defaults = defaults.over(read_image_settings(settings).options)
             attachments.append(PREPROCESSOR)
         notes = [] if table is None else list(table.notes)
         if masks := len(found) - len(self._images):
@@ -75,6 +77,7 @@ class Images(Format):
             has_header=True,
             attachments=attachments,
             defaults=defaults,
+            image_settings=settings,
             notes=notes,
         )
 
@@ -99,7 +102,8 @@ class Images(Format):
             plan.input.name: MadeRows(shape, plan.dtype, lambda row: plan.tensor(pixels[row]))
         }
         if plan.mask is not None:
-            arrays[PIXEL_MASK] = np.broadcast_to(True, (len(pixels), *plan.mask_shape(plan.size)))
+            mask = plan.pixel_mask(plan.size)
+            arrays[PIXEL_MASK] = np.broadcast_to(mask, (len(pixels), *mask.shape))
         if encoded is not None:
             arrays[LABEL_KEY] = encoded
         file = self._files.name
@@ -116,9 +120,9 @@ class Images(Format):
 
 def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, Labels, list[str]]:
     options, member = choose_options(spec.preprocessing, info, model.config), model.members[0]
-    if model.config.preprocessor and PREPROCESSOR not in info.attachments:
-        options = options.over(read_image_settings(model.config.preprocessor))
-    plan = plan_images(member, options)
+    config = info.image_settings if PREPROCESSOR in info.attachments else model.config.preprocessor
+    settings = read_image_settings(config) if config else ImageSettings(info.defaults)
+    plan = plan_images(member, spec.preprocessing, settings)
     column = _label_column(info.columns, options)
     labels = plan_labels(column, options.classes, member)
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
@@ -141,8 +145,8 @@ def _index_feeds(
 
     def others(row: int) -> dict[str, NDArray[Any]]:
         height, width, _ = pixels.shape(row)
-        mask = {PIXEL_MASK: np.broadcast_to(True, plan.mask_shape((height, width)))}
-        return (mask if plan.mask else {}) | ({} if labels is None else {LABEL_KEY: labels[[row]]})
+        mask = {PIXEL_MASK: plan.pixel_mask((height, width))} if plan.mask else {}
+        return mask | ({} if labels is None else {LABEL_KEY: labels[[row]]})
 
     def load(row: int) -> dict[str, NDArray[Any]]:
         return {plan.input.name: plan.tensor(pixels[row])} | others(row)
