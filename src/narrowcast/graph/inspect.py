@@ -12,6 +12,7 @@ from narrowcast.graph.config import read_config
 from narrowcast.graph.ir_gaps import MAP_DOMAIN
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
+from narrowcast.graph.walk import is_random
 
 _KEEP_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
@@ -37,6 +38,7 @@ def describe_models(models: ModelSet) -> ModelInfo:
 def _describe_member(name: str, model: ir.Model) -> MemberInfo:
     graph = model.graph
     bodies = [node for function in model.functions.values() for node in function.all_nodes()]
+    nodes = [*graph.all_nodes(), *bodies]
     weights = [value.const_value for each in model.graphs() for value in each.initializers.values()]
     overridable = graph.inputs if model.ir_version >= 4 else []
     return MemberInfo(
@@ -45,8 +47,9 @@ def _describe_member(name: str, model: ir.Model) -> MemberInfo:
         defaults=[_describe_value(v) for v in overridable if v.name in graph.initializers],
         outputs=[_describe_value(value) for value in graph.outputs],
         opset=graph.opset_imports.get("", graph.opset_imports.get("ai.onnx")),
-        op_counts=dict(Counter(n.op_type for n in [*graph.all_nodes(), *bodies]).most_common()),
+        op_counts=dict(Counter(node.op_type for node in nodes).most_common()),
         parameters=sum(weight.size for weight in weights if weight is not None),
+        is_random=any(map(is_random, nodes)),
     )
 
 

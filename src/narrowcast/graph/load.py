@@ -73,6 +73,11 @@ def load_models(
     return _load_files(sources, work_dir, limits)
 
 
+def load_graph(path: Path) -> ir.Model:
+    """Load one file that `load_models` has accepted, or that Narrowcast wrote."""
+    return _deserialize(_parse(path, path.name), path.parent, path.name, DEFAULT_LIMITS)
+
+
 def external_data_locations(path: Path) -> list[str]:
     """Return the files that hold a model's weights, or none if the model is unreadable."""
     try:
@@ -93,9 +98,7 @@ def _load_files(sources: Mapping[Path, str], work_dir: Path, limits: Limits) -> 
         data = check_tensors(proto, source, shown, limits)
         files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
         paths[name], locations[name] = _without_links(source, data, work_dir), list(data)
-        hide_map_types(proto)
-        densify_initializers(proto, shown, limits)
-        models[name] = _deserialize(proto, paths[name].parent, shown)
+        models[name] = _deserialize(proto, paths[name].parent, shown, limits)
     alone = len(files) == 1
     return ModelSet(
         models=models,
@@ -195,7 +198,9 @@ def _without_links(model: Path, data: dict[str, Path], work_dir: Path) -> Path:
     return folder / model.name
 
 
-def _deserialize(proto: onnx.ModelProto, folder: Path, name: str) -> ir.Model:
+def _deserialize(proto: onnx.ModelProto, folder: Path, name: str, limits: Limits) -> ir.Model:
+    hide_map_types(proto)
+    densify_initializers(proto, name, limits)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, TypeError, NotImplementedError) as error:

@@ -50,12 +50,7 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
     model.graph.inputs.clear()
     model.graph.inputs.extend(fed)
     passes.TopologicalSortPass()(model)
-    if "ai.onnx" in model.opset_imports:  # the default domain's other spelling
-        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
-    for function in model.functions.values():  # valid only where the schemas agree
-        shared = function.opset_imports.keys() & model.opset_imports.keys()
-        function.opset_imports.update({domain: model.opset_imports[domain] for domain in shared})
-    inlined = passes.InlinePass()(model).modified
+    inlined = inline_functions(model)
     settle(model, weights)
     if inlined:  # each call of a function got a copy of its constants
         passes.DeduplicateHashedInitializersPass()(model)
@@ -71,6 +66,16 @@ def normalise(model: ir.Model, weights: WeightFile, *, overridden: Collection[st
     infer_types(model)
     for value, shape in zip(model.graph.outputs, declared, strict=True):
         value.shape = shape  # folding pins the axes of a constant output
+
+
+def inline_functions(model: ir.Model) -> bool:
+    """Replace each call of a local function with its body. Return whether there was any."""
+    if "ai.onnx" in model.opset_imports:  # the default domain's other spelling
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for function in model.functions.values():  # valid only where the schemas agree
+        shared = function.opset_imports.keys() & model.opset_imports.keys()
+        function.opset_imports.update({domain: model.opset_imports[domain] for domain in shared})
+    return passes.InlinePass()(model).modified
 
 
 def settle(model: ir.Model, weights: WeightFile) -> None:

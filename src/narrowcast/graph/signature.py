@@ -9,6 +9,8 @@ from pydantic.json_schema import SkipJsonSchema
 from narrowcast.batch import LOGITS, TEXT
 
 Dim = int | str | None
+NOISE = "narrowcast.noise"
+"""While a random graph is measured, this input selects its noise. Added nodes are named so too."""
 
 
 class _Record(BaseModel):
@@ -48,6 +50,8 @@ class MemberInfo(_Record):
     parameters: int = Field(0, description="Elements in all initializers")
     is_causal: SkipJsonSchema[bool] = Field(False, exclude=True)
     """A workload sets this where the logits are known to predict each next token."""
+    is_random: SkipJsonSchema[bool] = Field(False, exclude=True)
+    """Some op draws random numbers. This is known during a job, and never stored or sent."""
 
     @property
     def writes_text(self) -> bool:

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
+_RANDOM = (
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Multinomial"),
+)
 
 
 def name_of(named: ir.Value | ir.Node | None) -> str:
@@ -54,8 +58,17 @@ def other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    graphs = (each for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
-    return [each.as_graph() for each in graphs]
+    """Return the node's subgraphs, in an order that does not depend on how the file lists them."""
+    attributes = (node.attributes[name] for name in sorted(node.attributes))
+    return [each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH]
+
+
+def is_random(node: ir.Node) -> bool:
+    """Return whether the node may draw random numbers, as Dropout does in training mode."""
+    if is_op(node, "Dropout") and (training := input_at(node, 2)) is not None:
+        mode = None if training.is_graph_input() else ir.convenience.get_const_tensor(training)
+        return mode is None or bool(mode.numpy().any())
+    return is_op(node, *_RANDOM)
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:

@@ -174,7 +174,7 @@ class _Collector:
                     runs.setdefault(key, []).append(rows)
             return self._runner.as_declared(graph, outputs)
 
-        self._harness.workload.probe(batch, run_graph)
+        self._runner.probe(batch, run_graph)
         return len(batch.samples), seen, {k: _join(own, quota(k), rng) for k, own in runs.items()}
 
     def _distributions(self, tensors: Outputs, seed: list[int]) -> dict[str, Distribution]:

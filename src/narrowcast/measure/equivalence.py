@@ -72,7 +72,7 @@ class Equivalence:
             is_early = sum(run.graph == graph for run in runs) < _RUNS_PER_GRAPH
             return (record if is_early else runner.run_draft)(graph, feed)
 
-        self._workload.probe(self._batch, record_first)
+        runner.probe(self._batch, record_first)
         for graph, feed, *_ in [run for run in runs if any(n.endswith(MASK) for n in run.feed)]:
             with suppress(*RUNTIME_FAULTS):  # not every original takes such a batch
                 record(graph, _padded(feed, self._workload.model.member(graph)), is_padded=True)

@@ -64,7 +64,7 @@ class ProbeModel:
             runs.append(self._runner.run_draft(graph, feed, None, self._silence(graph)))
             return self._runner.as_declared(graph, runs[-1])
 
-        self._fp32 = self._harness.workload.probe(batch, run_graph)
+        self._fp32 = self._runner.probe(batch, run_graph)
 
     def drifts(self, batch: Batch, names: Sequence[str]) -> Array:
         """Return each requirement's drift when these sites are disturbed together."""
@@ -119,7 +119,7 @@ class ProbeModel:
                 on_exits(taps, outputs, silent)
             return self._runner.as_declared(graph, outputs)
 
-        return self._harness.workload.probe(batch, run_graph)
+        return self._runner.probe(batch, run_graph)
 
     def _silence(self, graph: str) -> dict[str, Array]:
         taps = self._taps[graph]

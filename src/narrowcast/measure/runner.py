@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import onnx_ir as ir
 
 from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.graph.network import Network
+from narrowcast.graph.noise import save_repeatable
 from narrowcast.graph.save import save_draft
+from narrowcast.graph.signature import NOISE
 from narrowcast.recipes.context import Memo
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
 from narrowcast.runtime.sessions import Session
-from narrowcast.workloads.base import Phase, Workload
+from narrowcast.workloads.base import Phase, RunGraph, Workload
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,22 @@ class ModelFiles:
 
 
 class Runner:
-    """Run a workload on one set of files, opening each graph's session when first needed."""
+    """Run a workload on one set of files, opening each graph's session when first needed.
+
+    A graph with random ops is opened as a copy whose noise each feed selects, so that any two
+    versions of a model draw the same. With `stays_random`, it is opened as it is.
+    """
 
     def __init__(
-        self, files: ModelFiles, workload: Workload, opener: Callable[[Path], Session]
+        self,
+        files: ModelFiles,
+        workload: Workload,
+        opener: Callable[[Path], Session],
+        *,
+        stays_random: bool = False,
     ) -> None:
         self._files, self._workload, self._opener = files, workload, opener
+        self._repeatable = set() if stays_random else workload.random_graphs
         self._sessions = Memo()
 
     def session(self, graph: str) -> Session:
@@ -45,13 +58,15 @@ class Runner:
         return self
 
     def run(self, batch: Batch) -> Outputs:
-        return self._workload.run(batch, self.run_graph)
+        return self._workload.run(batch, self._workload.with_noise(batch, self.run_graph))
 
     def lead(self, batch: Batch) -> Outputs:
-        return self._workload.lead(batch, self.run_graph)
+        return self._workload.lead(batch, self._workload.with_noise(batch, self.run_graph))
 
-    def probe(self, batch: Batch) -> Outputs:
-        return self._workload.probe(batch, self.run_graph)
+    def probe(self, batch: Batch, run_graph: RunGraph | None = None) -> Outputs:
+        """A caller that observes or disturbs the runs gives its own way to make them."""
+        noisy = self._workload.with_noise(batch, run_graph or self.run_graph)
+        return self._workload.probe(batch, noisy)
 
     def phases(self, batch: Batch) -> list[Phase]:
         return self._workload.phases(batch, self.run_graph)
@@ -67,7 +82,10 @@ class Runner:
         return self.session(graph).run(self.draft_feed(graph, feed) | dict(further or {}), outputs)
 
     def draft_feed(self, graph: str, feed: Feed) -> dict[str, Any]:
-        return {self._prefix(graph) + name: value for name, value in feed.items()}
+        own = {self._prefix(graph) + name: value for name, value in feed.items() if name != NOISE}
+        if graph in self._repeatable:
+            own[NOISE] = np.array(feed.get(NOISE, 0), np.int64)
+        return own
 
     def as_declared(self, graph: str, outputs: Outputs) -> Outputs:
         return {name.removeprefix(self._prefix(graph)): value for name, value in outputs.items()}
@@ -79,6 +97,7 @@ class Runner:
             f"{graph}:{node.removeprefix(f'{graph}:')}" if is_set else node: provider
             for graph in self._files.paths
             for node, provider in self.session(graph).placements().items()
+            if not node.startswith(NOISE)
         }
 
     def run_graph(self, graph: str, feed: Feed) -> Outputs:
@@ -87,7 +106,11 @@ class Runner:
     def _open(self, graph: str) -> Session:
         tidy = release_memory if self._files.size > LARGE_MODEL_BYTES else lambda: None
         tidy()
-        session = self._opener(self._files.paths[graph])
+        if graph in self._repeatable:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                session = self._opener(save_repeatable(self._files.paths[graph], Path(folder)))
+        else:
+            session = self._opener(self._files.paths[graph])
         tidy()
         return session
 

@@ -4,10 +4,13 @@ It opens no session itself. Calibration, probes, trials and timing each hand it 
 run a graph, and so see every run that it makes.
 """
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from narrowcast.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
@@ -16,7 +19,7 @@ from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.open import open_dataset
 from narrowcast.data.split import Split
 from narrowcast.data.summary import DatasetInfo
-from narrowcast.graph.signature import ModelInfo
+from narrowcast.graph.signature import NOISE, ModelInfo
 from narrowcast.metrics.requirements import needs_labels
 from narrowcast.spec import Spec
 
@@ -75,7 +78,13 @@ class Workload(ABC):
         self.links: dict[str, str] = {}
         """This maps each input that an output is fed to, to that output."""
         self.notes: list[str] = []
+        self.random_graphs = {member.name for member in usage.model.members if member.is_random}
         self._usage = usage
+        if self.random_graphs:
+            self.notes.append(
+                "The model has random ops. Each sample got its own noise, the same in fp32 and in "
+                "the tuned model, only while they were compared: the model itself is still random."
+            )
 
     @staticmethod
     @abstractmethod
@@ -95,6 +104,22 @@ class Workload(ABC):
 
     def check(self, dataset: Dataset) -> None:  # noqa: B027
         """Raise `InputError` if these samples cannot be run. This is called before any run."""
+
+    def with_noise(self, batch: Batch, run_graph: RunGraph, step: int = 0) -> RunGraph:
+        """Add to each feed of a random graph the number that selects the noise of that run.
+
+        It does not depend on the fed values, which a model's own state changes. Shapes tell a
+        decoder's runs apart. A workload whose runs have equal shapes calls this for each `step`.
+        """
+
+        def run(graph: str, feed: Feed) -> Outputs:
+            if graph in self.random_graphs and NOISE not in feed:
+                shapes = sorted(v.shape for v in feed.values() if isinstance(v, np.ndarray))
+                facts = self._usage.spec.seed, int(batch.samples[0]), graph, shapes, step
+                feed = {**feed, NOISE: zlib.crc32(repr(facts).encode()) // 4}  # within int32
+            return run_graph(graph, feed)
+
+        return run
 
     @abstractmethod
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:

@@ -190,7 +190,8 @@ class Streaming(SingleSteps):
         """Return the scored outputs of each step, and the state after the last."""
         member, scored = self.interface.member(batch.member), list[Outputs]()
         for step in steps:
-            outputs = run_graph(member.name, {**self._inputs(batch, step), **state})
+            run_step = self.with_noise(batch, run_graph, step)
+            outputs = run_step(member.name, {**self._inputs(batch, step), **state})
             state = {value.name: outputs[name] for name, value in self._pairs[member.name].items()}
             scored.append({value.name: outputs[value.name] for value in member.outputs})
         return scored, state
