@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from narrowcast.graph.walk import SHAPE_READERS, inputs_of, is_op
+from narrowcast.graph.walk import SHAPE_READERS, bodies_of, inputs_of, is_op
 
 
 class Flow:
@@ -15,10 +15,7 @@ class Flow:
         self._sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._readers: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         for node in graph.all_nodes():
-            graphs = (
-                each for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH
-            )
-            bodies = [attribute.as_graph() for attribute in graphs]
+            bodies = bodies_of(node)
             if is_op(node, "If"):
                 for place, output in enumerate(node.outputs):
                     self.link([*inputs_of(node), *(body.outputs[place] for body in bodies)], output)
@@ -31,6 +28,9 @@ class Flow:
         for source in sources:
             self._sources[value].append(source)
             self._readers[source].append(value)
+
+    def sources(self, value: ir.Value) -> list[ir.Value]:
+        return self._sources.get(value, [])
 
     def leading_to(self, value: ir.Value) -> list[ir.Node]:
         return _producers(_reach(value, self._sources))

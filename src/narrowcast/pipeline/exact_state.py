@@ -1,6 +1,6 @@
 """Keep in fp32 the ops whose errors could build up in the state, unseen by any sample."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -15,25 +15,34 @@ from narrowcast.workloads.base import Unmeasured
 def guard_state(
     unmeasured: Unmeasured, network: Network, rules: Mapping[str, Restriction]
 ) -> tuple[dict[str, Restriction], list[str]]:
-    """Return the rules with those that the state needs, and warnings. A user's pin still wins."""
+    """Return the rules with those that the state needs, and warnings."""
+    risk = "The error may grow beyond the reported loss as a stream goes on."
+    guarded, warnings = keep_in_fp32(_exact_nodes(unmeasured, network), network, rules, risk)
+    return guarded, [*filter(None, [unmeasured.warning]), *warnings]
+
+
+def keep_in_fp32(
+    causes: Iterable[tuple[ir.Node, str]],
+    network: Network,
+    rules: Mapping[str, Restriction],
+    risk: str,
+) -> tuple[dict[str, Restriction], list[str]]:
+    """Add a rule for each node. A user's pin still wins, with a warning that ends in `risk`.
+
+    A node's reason completes its cause with "keeps it in fp32".
+    """
     guarded, pinned = dict(rules), set()
-    for node, cause in _exact_nodes(unmeasured, network):
+    for node, cause in causes:
         rule = rules.get(name_of(node))
         if rule is None or "fp32" in rule.precisions:
             guarded[name_of(node)] = Restriction(frozenset({"fp32"}), cause, by_name=False)
         else:
             pinned.add(network.original_name(node))
-    warnings = [unmeasured.warning] if unmeasured.warning else []
-    if pinned:
-        warnings.append(
-            f"Rules lower {quoted(sorted(pinned))} nonetheless. The error may grow beyond the "
-            "reported loss as a stream goes on."
-        )
+    warnings = [f"Rules lower {quoted(sorted(pinned))} nonetheless. {risk}"] if pinned else []
     return guarded, warnings
 
 
 def _exact_nodes(unmeasured: Unmeasured, network: Network) -> Iterator[tuple[ir.Node, str]]:
-    """Yield each node with its cause, which a reason completes with "keeps it in fp32"."""
     for member in dict.fromkeys(each.graph for each in unmeasured.exact):
         graph = network.models[member].graph
         inputs = {network.original_name(value): value for value in graph.inputs}
