@@ -15,6 +15,8 @@ def scoring_for(name):
     if name == "perplexity":
         ids = np.random.default_rng(0).integers(0, 6, (300, 10))
         return Scoring(name, FP32.reshape(300, 10, 6), ids=ids, batch_size=100)
+    if name == "log_mel":
+        return Scoring(name, normal(0, 8, 16_000))
     labels = FP32 + 1 if name in ("mae", "rmse", "spearman") else LABELS
     return Scoring(name, FP32, labels, batch_size=1000)
 

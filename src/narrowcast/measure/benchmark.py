@@ -57,7 +57,8 @@ def _summarise(ms: Array) -> Timing:
 
 def _bind_phases(harness: Harness, files: ModelFiles) -> list[list[tuple[float, Run]]]:
     """Return the weighted runs of each phase, over all groups of samples."""
-    runner, by_group = Runner(files, harness.workload, harness.runtime.for_timing), []
+    runner = Runner(files, harness.workload, harness.runtime.for_timing, stays_random=True)
+    by_group = []
     for group in harness.split.groups:
         own = []
         for graph, feed, repeats in runner.phases(harness.split.typical_batch(group)):

@@ -10,6 +10,7 @@ from narrowcast.metrics.base import Metric
 from narrowcast.metrics.cosine import Cosine
 from narrowcast.metrics.error_rate import ErrorRate, characters, words
 from narrowcast.metrics.kl import KlDivergence
+from narrowcast.metrics.log_mel import LogMelDistance
 from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.overlap import F1, MeanIou
 from narrowcast.metrics.perplexity import Perplexity
@@ -25,6 +26,7 @@ METRICS: dict[str, Metric] = {
         RelativeL2(),
         AllClose(),
         KlDivergence(),
+        LogMelDistance(),
         Agreement(),
         Accuracy(),
         Accuracy(k=5),

@@ -5,6 +5,7 @@ import re
 from narrowcast.batch import TOKENS
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.detections import looks_like_detector
+from narrowcast.metrics.log_mel import looks_like_wave
 
 _SMALLEST_VOCABULARY = 1000
 _CLASS_NAMES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)
@@ -22,6 +23,8 @@ def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> 
         return "perplexity", f"{about} looks like a language model's logits"
     if looks_like_detector(model):
         return "map", "the outputs look like a detector's boxes and scores"
+    if looks_like_wave(model, output):
+        return "log_mel", f"{about} looks like a waveform"
     if _EMBEDDING_NAMES.search(output.name):
         return "cosine", f"{about} looks like an embedding"
     if has_labels and _may_classify(output):

@@ -6,18 +6,17 @@ import numpy as np
 
 from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.latency import LatencyTable
-from narrowcast.measure.placement import KernelCheck
 from narrowcast.measure.shapes import trace_shapes
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.pipeline.exact_state import guard_state
 from narrowcast.pipeline.finalists import Finals
+from narrowcast.pipeline.listing import list_guarded_choices
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.recipes.static import roundings_of
 from narrowcast.results.findings import Findings
 from narrowcast.results.summary import describe_loss
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Finalist
-from narrowcast.search.options import check_pins, list_choices, usable_recipes
+from narrowcast.search.options import usable_recipes
 from narrowcast.search.plans import fit_plan
 from narrowcast.search.program import Sensitivities, build_problem
 from narrowcast.search.solver import Solver
@@ -40,11 +39,7 @@ def why_plan_fails(
     context = replace(context, calibration=prepared.resources.enter_context(calibration))
 
     latencies = LatencyTable(harness, context, traces, estimated=True)
-    unmeasured = harness.workload.unmeasured(harness.split)
-    rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
-    why_no_kernel = KernelCheck(harness, context, traces).why_missing
-    ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
-    warnings += check_pins(ops, context)
+    ops, warnings = list_guarded_choices(prepared, context, traces, latencies, finals.test.scorer)
     if misfits := fit_plan(ops, plan)[1]:
         return f"it does not fit this model or these options at {quoted(misfits)}"
 

@@ -10,15 +10,15 @@ from narrowcast.measure.calibration import calibrate, calibration_samples
 from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.first_budget import first_budgets
 from narrowcast.measure.latency import LatencyTable
-from narrowcast.measure.placement import KernelCheck, place_original, rehearse_benchmark
+from narrowcast.measure.placement import place_original, rehearse_benchmark
 from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.pipeline.exact_state import guard_state
 from narrowcast.pipeline.finalists import Finals
 from narrowcast.pipeline.from_plan import why_plan_fails
 from narrowcast.pipeline.job import Job, Outcome
+from narrowcast.pipeline.listing import list_guarded_choices
 from narrowcast.pipeline.prepare import Prepared, prepare
 from narrowcast.report import Size
 from narrowcast.results.deliver import deliver_original
@@ -26,7 +26,7 @@ from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
 from narrowcast.search.budget import Constraints
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
-from narrowcast.search.options import check_pins, list_choices, usable_recipes, wanted_resources
+from narrowcast.search.options import usable_recipes, wanted_resources
 from narrowcast.search.plans import fit_plan, mark_planned, read_plan
 from narrowcast.search.program import build_problem
 from narrowcast.search.pruning import prune
@@ -90,11 +90,8 @@ def _set_up_search(
 
     clock.enter("list", "listing each op's recipes")
     latencies = LatencyTable(harness, context, traces)
-    why_no_kernel = KernelCheck(harness, context, traces).why_missing
-    unmeasured = harness.workload.unmeasured(split)
-    rules, warnings = guard_state(unmeasured, context.network, prepared.rules)
-    findings.ops = ops = list_choices(context, spec, rules, latencies.runs, why_no_kernel)
-    findings.warnings += [*warnings, *check_pins(ops, context)]
+    ops, warnings = list_guarded_choices(prepared, context, traces, latencies, scorer)
+    findings.ops, findings.warnings = ops, [*findings.warnings, *warnings]
     constraints = Constraints.of(harness.requirements, len(split.buckets))
     aim = Aim(finals.goal, constraints, finals.limits, spec.max_trials or DEFAULT_TRIALS)
     if spec.exact_plan is not None:

@@ -1,7 +1,6 @@
 """Compute the features that a `preprocessor_config.json` describes, as Hugging Face does."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.errors import DataError
+from narrowcast.mel import mel_power
 from narrowcast.spec import describe_faults
 
 _Count = Annotated[int, Field(ge=1, le=2**14)]
-_LINEAR_UP_TO_HZ, _HZ_PER_MEL, _LOG_STEP = 1000.0, 200 / 3, np.log(6.4) / 27
-"""These define the mel scale of Slaney's Auditory Toolbox."""
+_HIGHEST_HZ = 8000  # at any sampling rate
 _QUIETEST, _DECADES = 1e-10, 8.0
 
 
@@ -74,23 +73,11 @@ class LogMel(_Features):
         frames = np.lib.stride_tricks.sliding_window_view(centred, self.n_fft)
         frames = frames[:: self.hop_length][: self.steps(samples)]
         sounding = frames.any(1)  # most of the window is usually padding
-        spectra = np.fft.rfft(frames[sounding] * np.hanning(self.n_fft + 1)[:-1])
+        heard = mel_power(frames[sounding], self.feature_size, self.sampling_rate, _HIGHEST_HZ)
         power = np.zeros((self.feature_size, len(frames)), np.float32)
-        power[:, sounding] = self._filters @ np.square(np.abs(spectra)).T
+        power[:, sounding] = heard.T
         levels = np.log10(np.maximum(power, _QUIETEST))
         return np.asarray((np.maximum(levels, levels.max() - _DECADES) + 4) / 4)
-
-    @cached_property
-    def _filters(self) -> NDArray[Any]:
-        """Return [bands, frequencies]: triangles of equal area, evenly spaced in mels."""
-        knee = _LINEAR_UP_TO_HZ / _HZ_PER_MEL
-        highest = knee + np.log(8000 / _LINEAR_UP_TO_HZ) / _LOG_STEP  # at any sampling rate
-        mels = np.linspace(0, highest, self.feature_size + 2)
-        above = _LINEAR_UP_TO_HZ * np.exp(_LOG_STEP * (mels - knee))
-        edges = np.where(mels < knee, mels * _HZ_PER_MEL, above)
-        hertz = np.fft.rfftfreq(self.n_fft, 1 / self.sampling_rate)
-        corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
-        return np.stack([np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
 
 
 Features = Wave | LogMel
