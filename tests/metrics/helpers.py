@@ -8,20 +8,25 @@ from narrowcast.spec import Spec
 from tests.data.helpers import signature, tokens, value
 
 
-def requirement_for(name, outputs, *, labelled=False, output=None, producer=None):
+def requirement_for(
+    name, outputs, *, labelled=False, output=None, producer=None, group_column=None
+):
     declared = [
         value(key, ["batch", *array.shape[1:]], array.dtype.name, producer=producer)
         for key, array in outputs.items()
     ]
     model = signature(*tokens("input_ids"), outputs=declared)
     (requirement,), _ = resolve_requirements(
-        Spec(metric=name, output=output), model, has_labels=labelled
+        Spec(metric=name, output=output), model, has_labels=labelled, group_column=group_column
     )
     return requirement
 
 
 class Scoring:
-    def __init__(self, name, fp32, labels=None, *, batch_size=7, ids=None, real=None, **options):
+    def __init__(
+        self, name, fp32, labels=None, *, batch_size=7, ids=None, real=None, groups=None, **options
+    ):
+        options["group_column"] = None if groups is None else "query_id"
         self.fp32 = self._named(fp32)
         self.requirement = requirement_for(name, self.fp32, labelled=labels is not None, **options)
         self.metric = self.requirement.metric
@@ -29,10 +34,14 @@ class Scoring:
         self.batches = []
         for start in range(0, count, batch_size):
             rows = list(range(count))[start : start + batch_size]
-            own_labels, own_ids, own_real = (
-                None if a is None else a[rows] for a in (labels, ids, real)
+            own_labels, own_ids, own_real, own_groups = (
+                None if a is None else a[rows] for a in (labels, ids, real, groups)
             )
-            self.batches.append(Batch({"input_ids": own_ids}, tuple(rows), own_labels, own_real))
+            self.batches.append(
+                Batch(
+                    {"input_ids": own_ids}, tuple(rows), own_labels, own_real, group_ids=own_groups
+                )
+            )
 
     def pairs(self, tuned):
         for batch in self.batches:

@@ -3,6 +3,7 @@ import pytest
 
 from narrowcast.batch import Batch
 from narrowcast.errors import DataError, SpecError
+from narrowcast.metrics.base import MismatchError
 from tests.metrics.helpers import Scoring, normal, requirement_for
 
 IMAGES, OBJECTS, CLASSES = 40, 4, 3
@@ -87,7 +88,8 @@ def test_the_order_and_number_of_boxes_may_differ_from_fp32s():
 
     assert [score([3, 1, 0, 2]), score([3, 1]), score([])] == pytest.approx([1, 51 / 101, 0])
     assert requirement.metric.drift(pair(outputs([3, 1, 0, 2]))) == 0
-    assert pair(fp32 | {"scores": SCORES[0] * np.nan}) is None
+    with pytest.raises(MismatchError, match='output "scores" has a NaN'):
+        pair(fp32 | {"scores": SCORES[0] * np.nan})
 
 
 def test_drift_is_quadratic_and_adds_up():

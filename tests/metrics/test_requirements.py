@@ -3,10 +3,10 @@ import pytest
 
 from narrowcast.batch import Batch
 from narrowcast.errors import SpecError
-from narrowcast.metrics.base import Pair
+from narrowcast.metrics.base import MismatchError, Pair
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import resolve_requirements
-from narrowcast.metrics.warnings import mixed_scale_warning, preprocessing_warning
+from narrowcast.metrics.warnings import preprocessing_warning
 from narrowcast.spec import parse_spec
 from tests.data.helpers import signature, tokens, value
 from tests.metrics.helpers import Scoring, normal, requirement_for
@@ -74,14 +74,26 @@ class TestPairing:
         requirement = requirement_for("relative_l2", {"y": Y})
         return requirement.pairs({"y": tuned}, {"y": fp32}, batch or Batch({}, (0,)))["y"]
 
-    @pytest.mark.parametrize("tuned", [[1, np.nan], [np.inf, 2], [1, 2, 3]])
-    def test_a_new_nan_infinity_or_shape_fails(self, tuned):
-        assert self.pair(np.array(tuned, float), np.array([1.0, 2.0])) is None
+    @pytest.mark.parametrize(
+        ("tuned", "fp32", "fault"),
+        [
+            (np.array([1, np.nan]), np.array([1.0, 2]), "a NaN where fp32 has 2 (1 of 2 values)"),
+            (np.full(2, -np.inf), np.array([1.0, 2]), "-infinity where fp32 has 1 (2 of 2 values)"),
+            (np.ones(1), np.array([np.inf]), "1 where fp32 has infinity (1 of 1 values)"),
+            (Y[:3], Y[:2], "the shape [3, 6] where fp32 has the shape [2, 6]"),
+            ([Y], [Y, Y], "a sequence of 1 where fp32 has a sequence of 2"),
+            ([Y, Y[0]], [Y, Y], "in item 1 the shape [6] where fp32 has the shape [20, 6]"),
+            ({"a": 1.0}, {"b": 1.0}, 'other keys than fp32, which differ in "a", "b"'),
+        ],
+    )
+    def test_a_new_nan_infinity_or_shape_is_named(self, tuned, fp32, fault):
+        with pytest.raises(MismatchError) as raised:
+            self.pair(tuned, fp32)
+        assert str(raised.value) == f'output "y" has {fault}'
 
     def test_fp32s_own_infinities_must_match_and_are_left_out(self):
         fp32 = np.array([1, -np.inf, np.nan])
         assert self.pair(np.array([2, -np.inf, np.nan]), fp32).tuned.tolist() == [[2, 0, 0]]
-        assert self.pair(np.array([1, -65504, np.nan]), fp32) is None
 
     def test_sequences_of_maps_become_arrays(self):
         maps = [{"b": 0.75, "a": 0.25}, {"a": 1.0, "b": 0.0}]
@@ -92,23 +104,12 @@ class TestPairing:
 
 
 class TestWarnings:
-    @staticmethod
-    def about_scales(values, **options):
-        scoring = Scoring("relative_l2", values, **options)
-        return mixed_scale_warning(scoring.requirement, ({"y": p} for p in scoring.pairs(values)))
-
-    def test_mixed_scales_name_the_slice_that_is_not_seen(self):
-        mixed = Y * np.array([600, 600, 600, 600, 1, 1], np.float32)
-        assert 'Add a requirement on the output "y[..., 4:]"' in self.about_scales(mixed)
-        assert self.about_scales(mixed, output="y[..., 4:]") is None
-        assert self.about_scales(Y) is None
-
     @pytest.mark.parametrize("name", ["accuracy", "f1", "auc"])
     def test_a_score_near_chance_points_at_the_preprocessing(self, name):
         def warning(labels):
             scoring = Scoring(name, Y, labels)
             return preprocessing_warning(
-                scoring.requirement, scoring.score(Y), next(scoring.pairs(Y))
+                scoring.requirement, scoring.terms(Y), next(scoring.pairs(Y))
             )
 
         assert "Check the preprocessing" in warning(Y.argmin(1))
@@ -117,7 +118,7 @@ class TestWarnings:
     def test_a_score_that_is_undefined_says_why(self):
         scoring = Scoring("auc", Y, np.zeros(len(Y), int))
         warning = preprocessing_warning(
-            scoring.requirement, scoring.score(Y), next(scoring.pairs(Y))
+            scoring.requirement, scoring.terms(Y), next(scoring.pairs(Y))
         )
         assert "only one class" in warning
 

@@ -66,14 +66,16 @@ class Binding:
         return len(self.ignored), len(self.notes), -sum(isinstance(dim, int) for dim in dims)
 
 
-def bind_best(model: ModelInfo, layout: Layout, *, stacked: bool) -> list[Binding]:
+def bind_best(
+    model: ModelInfo, layout: Layout, *, stacked: bool, group_column: str | None = None
+) -> list[Binding]:
     """The members that the arrays fit best, or the one that their folder names."""
     folders = PurePosixPath(layout.file).parts[:-1]
     named = [m for m in model.members if {m.name, PurePosixPath(m.name).stem} & set(folders)]
     bindings, faults = [], []
     for member in named or model.members:
         try:
-            bindings.append(bind(member, layout.arrays, stacked=stacked))
+            bindings.append(bind(member, layout.arrays, group_column, stacked=stacked))
         except DataError as fault:
             faults.append(f"for {member.name}, {fault}" if len(model.members) > 1 else str(fault))
     if not bindings:
@@ -82,7 +84,9 @@ def bind_best(model: ModelInfo, layout: Layout, *, stacked: bool) -> list[Bindin
     return [binding for binding in bindings if binding.awkwardness == best]
 
 
-def bind(member: MemberInfo, arrays: Mapping[str, ArrayInfo], *, stacked: bool) -> Binding:
+def bind(
+    member: MemberInfo, arrays: Mapping[str, ArrayInfo], group_column: str | None, *, stacked: bool
+) -> Binding:
     """`stacked` arrays hold samples along axis 0; the others are one complete feed."""
     overridden = [value for value in member.defaults if value.name in arrays]
     keys = assign_keys(member, arrays) | {value.name: (value.name,) for value in overridden}
@@ -97,7 +101,7 @@ def bind(member: MemberInfo, arrays: Mapping[str, ArrayInfo], *, stacked: bool) 
         elif not value.optional:
             raise _missing(value, member, arrays, used)
     label = find_label([key for key in arrays if key not in used])
-    ignored = tuple(key for key in arrays if key not in used and key != label)
+    ignored = tuple(key for key in arrays if key not in {*used, label, group_column})
     if implied:
         notes.append(implied_note(implied))
     if ignored:

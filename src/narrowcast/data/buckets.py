@@ -21,13 +21,18 @@ class Bucket:
 def make_buckets(
     dataset: Dataset, wanted: Literal["auto", "none"] | Mapping[str, int], *, fewest: int
 ) -> list[Bucket]:
-    """Buckets from short to long, each with at least `fewest` samples unless it is the only one."""
-    groups: dict[tuple[int, str], list[int]] = {}
-    for index in range(len(dataset)):
-        groups.setdefault(_place(dataset, index, wanted), []).append(index)
-    buckets = [Bucket(name, tuple(samples)) for (_, name), samples in sorted(groups.items())]
+    """Return buckets from short to long, each of at least `fewest` unless it is the only one.
+
+    Samples with the same group id count as one, and all go where the longest of them belongs.
+    """
+    ids = range(len(dataset)) if dataset.grouping is None else dataset.grouping.ids.tolist()
+    longest = {ids[index]: index for index in sorted(range(len(dataset)), key=dataset.length)}
+    places: dict[tuple[int, str], list[int]] = {}
+    for index, own in enumerate(ids):
+        places.setdefault(_place(dataset, longest[own], wanted), []).append(index)
+    buckets = [Bucket(name, tuple(samples)) for (_, name), samples in sorted(places.items())]
     while len(buckets) > 1:
-        sizes = [len(bucket.samples) for bucket in buckets]
+        sizes = [len({ids[index] for index in bucket.samples}) for bucket in buckets]
         small = sizes.index(min(sizes))
         if sizes[small] >= fewest:
             break

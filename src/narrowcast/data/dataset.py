@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from narrowcast.batch import Batch
+from narrowcast.data.grouping import Grouping
 
 
 class Dataset(Protocol):
@@ -15,6 +16,10 @@ class Dataset(Protocol):
 
     @property
     def has_labels(self) -> bool: ...
+
+    @property
+    def grouping(self) -> Grouping | None:
+        """Which samples belong together. Without it, each stands alone."""
 
     @property
     def notes(self) -> Sequence[str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from narrowcast.batch import Batch
 from narrowcast.data.batching import member_name, unfed_notes
 from narrowcast.data.binding import Binding, bind_best, find_label, free_extents
+from narrowcast.data.grouping import read_grouping
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
@@ -54,8 +55,13 @@ class FeedIndex:
 class FeedFit:
     """How feeds of these layouts go to a model. Raises `DataError` if one cannot."""
 
-    def __init__(self, model: ModelInfo, layouts: Sequence[Layout]) -> None:
-        self.bindings = {each.file: bind_best(model, each, stacked=False) for each in layouts}
+    def __init__(
+        self, model: ModelInfo, layouts: Sequence[Layout], group_column: str | None = None
+    ) -> None:
+        self.bindings = {
+            each.file: bind_best(model, each, stacked=False, group_column=group_column)
+            for each in layouts
+        }
         labelled = {fits[0].label is not None: file for file, fits in self.bindings.items()}
         if len(labelled) > 1:
             raise DataError(
@@ -73,12 +79,21 @@ class FeedDataset:
     generated = False
 
     def __init__(
-        self, index: FeedIndex, model: ModelInfo, *, notes: Sequence[str] | None = None
+        self,
+        index: FeedIndex,
+        model: ModelInfo,
+        *,
+        notes: Sequence[str] | None = None,
+        group_column: str | None = None,
     ) -> None:
-        fit = FeedFit(model, index.layouts)
+        fit = FeedFit(model, index.layouts, group_column)
         self._feeds, self._model, self._fit = index.feeds, model, fit
         self.has_labels, self.notes = fit.has_labels, fit.notes if notes is None else notes
         self._lengths = _lengths((each, fit.bindings[each.file][0]) for each in index.layouts)
+        self.grouping = None
+        if group_column is not None:
+            keys = (feed.load().get(group_column, "") for feed in index.feeds)
+            self.grouping = read_grouping(group_column, keys, self.name)
 
     def __len__(self) -> int:
         return len(self._feeds)

@@ -38,6 +38,7 @@ def check_generable(model: ModelInfo) -> None:
 class GeneratedDataset:
     generated = True
     has_labels = False
+    grouping = None
     notes = (NOTE,)
 
     def __init__(self, model: ModelInfo, spec: Spec) -> None:

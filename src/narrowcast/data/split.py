@@ -1,7 +1,7 @@
 """Splits samples into a part that steers the search and a part that only the verdict sees."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,29 +31,49 @@ class Split:
     seed: int
 
     def batches(self, samples: Sequence[int], size: int | None = None) -> Iterator[Batch]:
-        return self.dataset.batches(samples, size or self.batch_size)
+        batches = self.dataset.batches(samples, size or self.batch_size)
+        if (grouping := self.dataset.grouping) is None:
+            return batches
+        return (replace(batch, group_ids=grouping.ids[list(batch.samples)]) for batch in batches)
+
+    def by_group_id(self, samples: Sequence[int]) -> Sequence[int]:
+        """Put samples with the same group id next to each other, as a deployment batches them."""
+        grouping = self.dataset.grouping
+        return samples if grouping is None else sorted(samples, key=lambda at: grouping.ids[at])
 
     def typical_batch(self, group: SampleGroup) -> Batch:
-        """Steering samples of middling length, repeated if they do not fill a batch."""
-        by_length = sorted(group.steering, key=self.dataset.length)
+        """Return samples of middling length, repeated to fill a batch. They steer, if any do."""
+        by_length = sorted(group.steering or group.held_out, key=self.dataset.length)
         start = max((len(by_length) - self.batch_size) // 2, 0)
         chosen = [by_length[(start + n) % len(by_length)] for n in range(self.batch_size)]
         batches = list(self.batches(chosen))
         return batches[len(batches) // 2]
 
 
-def split_samples(dataset: Dataset, buckets: Sequence[Bucket], spec: Spec) -> Split:
-    """Every group keeps a steering sample, and at least one sample is held out in all."""
+def split_samples(
+    dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, *, hold_out_all: bool = False
+) -> Split:
+    """Hold out the job's share of each bucket, or everything if no search is to be steered."""
     rng = np.random.default_rng(spec.seed)
+
+    def first_share(shuffled: Sequence[int]) -> set[int]:
+        count = min(max(round(spec.holdout * len(shuffled)), 1), len(shuffled) - 1)
+        return set(shuffled if hold_out_all else shuffled[:count])
+
     groups = []
     for number, bucket in enumerate(buckets):
         by_member: dict[str | None, list[int]] = {}
         for index in bucket.samples:
             by_member.setdefault(dataset.member(index), []).append(index)
-        for samples in by_member.values():
-            order = tuple(int(index) for index in rng.permutation(samples))
-            held = min(max(round(spec.holdout * len(order)), 1), len(order) - 1)
-            groups.append(
-                SampleGroup(number, order[held:], order[:held], len(order) / len(dataset))
-            )
+        orders = [rng.permutation(samples).tolist() for samples in by_member.values()]
+        if dataset.grouping is None:
+            held = {index for order in orders for index in first_share(order)}
+        else:
+            ids = dataset.grouping.ids
+            held_ids = first_share(rng.permutation(np.unique(ids[list(bucket.samples)])).tolist())
+            held = {index for index in bucket.samples if ids[index] in held_ids}
+        for order in orders:
+            steering = tuple(index for index in order if index not in held)
+            held_out = tuple(index for index in order if index in held)
+            groups.append(SampleGroup(number, steering, held_out, len(order) / len(dataset)))
     return Split(dataset, buckets, groups, spec.batch_size, spec.seed)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from narrowcast.batch import Batch
 from narrowcast.data.batching import chunks, fixed_batch_size, member_name, unfed_notes
 from narrowcast.data.binding import LABEL_NAMES, Binding, Source, bind_best, free_extents
+from narrowcast.data.grouping import read_grouping
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.summary import Layout
 from narrowcast.errors import DataError
@@ -45,12 +46,12 @@ class MadeRows:
 class StackedFit:
     """How stacked arrays feed a model. Raises `DataError` if they cannot."""
 
-    def __init__(self, model: ModelInfo, layout: Layout) -> None:
-        self.binding: Binding = bind_best(model, layout, stacked=True)[0]
+    def __init__(self, model: ModelInfo, layout: Layout, group_column: str | None = None) -> None:
+        self.binding: Binding = bind_best(model, layout, stacked=True, group_column=group_column)[0]
         self.unfed_notes = unfed_notes(model, [self.binding.member.name])
         self.notes = [*self.binding.notes, *self.unfed_notes]
         self.varying = [s for s in self.binding.sources if layout.arrays[s.keys[0]].shape]
-        self.samples = self._count(layout)
+        self.samples = self._count(layout, group_column)
         self.one_at_a_time = any(source.whole_rows for source in self.varying)
         batched = [source.input for source in self.varying if not source.whole_rows]
         self.fixed_size = fixed_batch_size(batched)
@@ -60,9 +61,9 @@ class StackedFit:
                 f'"{batched[0].name}": give a folder of .npz files, each one complete feed'
             )
 
-    def _count(self, layout: Layout) -> int:
+    def _count(self, layout: Layout, group_column: str | None) -> int:
         keys = [key for source in self.varying for key in source.keys]
-        keys += [self.binding.label] if self.binding.label else []
+        keys += filter(None, (self.binding.label, group_column))
         counts = {key: (layout.arrays[key].shape or (1,))[0] for key in keys}
         if len(set(counts.values())) > 1:
             listed = ", ".join(f'"{key}" has {count}' for key, count in counts.items())
@@ -86,14 +87,19 @@ class StackedDataset:
         file: str,
         notes: Sequence[str] | None = None,
         name: Callable[[int], str] = "row {}".format,
+        group_column: str | None = None,
     ) -> None:
         described = {key: describe_array(rows.dtype, rows.shape) for key, rows in arrays.items()}
-        self._fit = StackedFit(model, Layout(file=file, arrays=described))
+        self._fit = StackedFit(model, Layout(file=file, arrays=described), group_column)
         self._arrays, self._name = arrays, name
         self._member = member_name(model, self._fit.binding.member)
         self.has_labels = self._fit.binding.label is not None
         self.notes = self._fit.notes if notes is None else notes
         self._length = max(map(self._free_extent, self._fit.varying), default=1)
+        self.grouping = None
+        if group_column is not None:
+            keys = (arrays[group_column][[row]] for row in range(len(self)))
+            self.grouping = read_grouping(group_column, keys, name)
 
     def __len__(self) -> int:
         return self._fit.samples

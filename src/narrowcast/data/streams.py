@@ -81,6 +81,7 @@ class StreamDataset:
     """A sample is a stream. Its feed holds the first state, and each other input by step."""
 
     generated = False
+    grouping = None
 
     def __init__(self, index: FeedIndex, model: ModelInfo, state: Collection[str]) -> None:
         self._feeds, self._model, self._state = index.feeds, model, state

@@ -6,6 +6,8 @@ run of the model, and no knowledge of the metric.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -14,7 +16,7 @@ from narrowcast.batch import Batch, Outputs
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import expected_loss
 from narrowcast.measure.scoring import SampleScores, Scorer
-from narrowcast.metrics.base import Array
+from narrowcast.metrics.base import Array, MismatchError
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.search.budget import LEAST_BUDGET
 
@@ -66,13 +68,17 @@ def _shake(
     metric, parts = requirement.metric, dict[str, list[SampleScores]]()
     for (batch, outputs, noise), sign in product(examples, (1, -1)):
         shaken = {**outputs, **{name: outputs[name] + sign * size * noise[name] for name in noise}}
-        for name, pair in requirement.pairs(shaken, outputs, batch).items():
-            if pair is not None:
-                column = SampleScores(
-                    np.array(batch.samples), metric.terms(pair), metric.drift(pair)
-                )
-                parts.setdefault(name, []).append(column)
+        own = batch if sign > 0 else _as_other_samples(batch)
+        with suppress(MismatchError):
+            for name, pair in requirement.pairs(shaken, outputs, own).items():
+                parts.setdefault(name, []).append(SampleScores.of(metric, pair))
     return {name: SampleScores.join(columns) for name, columns in parts.items()}
+
+
+def _as_other_samples(batch: Batch) -> Batch:
+    """Renumber a batch, so that a candidate is not ranked against its own copy."""
+    ids = None if batch.group_ids is None else ~batch.group_ids
+    return replace(batch, samples=tuple(~sample for sample in batch.samples), group_ids=ids)
 
 
 def _search(requirement: Requirement, examples: Sequence[Example], samples: float) -> float:

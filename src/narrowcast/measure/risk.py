@@ -9,7 +9,7 @@ from narrowcast.data.buckets import Bucket
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import SampleScores, Scores
 from narrowcast.metrics.base import TINY
-from narrowcast.metrics.bounds import estimate
+from narrowcast.metrics.bounds import estimate, number_groups
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.search.evaluator import Assessment
 from narrowcast.spec import Spec
@@ -30,7 +30,8 @@ def stand_in(
     if losses is None:
         return None
     unit = 1 if requirement.absolute else max(abs(requirement.metric.score(fp32.terms)), TINY)
-    return float(losses.mean()) / unit, float(losses.std()) / math.sqrt(len(losses)) / unit
+    by_group = np.bincount(number_groups(tuned.group_ids), losses - losses.mean())
+    return float(losses.mean()) / unit, float(np.linalg.norm(by_group)) / len(losses) / unit
 
 
 def expected_loss(
@@ -38,7 +39,7 @@ def expected_loss(
 ) -> tuple[float, float]:
     if (smooth := stand_in(requirement, tuned, fp32)) is not None:
         return smooth
-    measured = estimate(requirement, tuned.terms, fp32.terms)
+    measured = estimate(requirement, tuned.terms, fp32.terms, tuned.group_ids)
     return measured.loss, measured.error
 
 
@@ -79,7 +80,7 @@ def _risk(
     calibrated: Collection[int],
 ) -> tuple[float, float]:
     measured, smooth = (
-        estimate(requirement, tuned.terms, fp32.terms),
+        estimate(requirement, tuned.terms, fp32.terms, tuned.group_ids),
         stand_in(requirement, tuned, fp32),
     )
     overfit = _overfit(tuned, calibrated) ** requirement.metric.drift_power
@@ -92,7 +93,7 @@ def _risk(
         risk = max(unseen(loss) + _Z * error, measured.lower(_LEVEL))
     else:
         margin = (
-            measured.plain_upper(_LEVEL) - measured.loss if measured.samples > 1 else measured.loss
+            measured.plain_upper(_LEVEL) - measured.loss if measured.groups > 1 else measured.loss
         )
         risk = unseen(measured.loss) + margin
         if smooth is not None:

@@ -4,7 +4,7 @@ import math
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from narrowcast.batch import Batch, Outputs
 from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, Runner
-from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.base import Array, Metric, MismatchError, Pair
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.threads import parallel_map
@@ -29,13 +29,27 @@ class SampleScores:
     samples: Array
     terms: Array
     drifts: Array
+    group_ids: Array
+    """Samples that stand alone each have an id of their own."""
+
+    @classmethod
+    def of(cls, metric: Metric, pair: Pair, *, is_fp32: bool = False) -> "SampleScores":
+        samples, ids = np.array(pair.batch.samples), pair.batch.group_ids
+        drifts = np.zeros(len(samples)) if is_fp32 else metric.drift(pair)
+        return cls(samples, metric.terms(pair), drifts, samples if ids is None else ids)
 
     @classmethod
     def join(cls, parts: Sequence["SampleScores"]) -> "SampleScores":
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def rows(self, chosen: Array) -> "SampleScores":
-        return SampleScores(self.samples[chosen], self.terms[chosen], self.drifts[chosen])
+        return SampleScores(*(column[chosen] for column in vars(self).values()))
+
+    def resized(self, count: int) -> "SampleScores":
+        """Return the first `count` rows. If there are fewer, they are repeated as new groups."""
+        rounds, chosen = np.divmod(np.arange(count), len(self.samples))
+        ids = self.group_ids[chosen] + rounds * (self.group_ids.max() + 1)
+        return replace(self.rows(chosen), group_ids=ids)
 
 
 Scores = dict[tuple[int, str], SampleScores]
@@ -56,10 +70,12 @@ def drifts_of(
     """Return each requirement's mean drift on its worst output."""
     result = np.zeros(len(requirements))
     for index, requirement in enumerate(requirements):
-        for pair in requirement.pairs(tuned, fp32, batch).values():
-            drift = math.inf if pair is None else float(requirement.metric.drift(pair).mean())
-            result[index] = max(result[index], math.inf if math.isnan(drift) else drift)
-    return result
+        try:
+            pairs = requirement.pairs(tuned, fp32, batch).values()
+            result[index] = np.max([0, *(requirement.metric.drift(pair).mean() for pair in pairs)])
+        except MismatchError:
+            result[index] = math.inf
+    return np.where(np.isnan(result), math.inf, result)
 
 
 class Scorer:
@@ -72,7 +88,8 @@ class Scorer:
         groups: Sequence[Sequence[int]],
         on_progress: OnProgress = lambda done: None,
     ) -> None:
-        self._harness, self._groups = harness, [group for group in groups if group]
+        self._harness = harness
+        self._groups = [harness.split.by_group_id(group) for group in groups if group]
         self._folder = Path(tempfile.mkdtemp(prefix="outputs-", dir=harness.work_dir))
         self._kept_bytes, self.samples = 0, sum(map(len, groups))
         try:
@@ -95,7 +112,13 @@ class Scorer:
                 tuned = runner.run(batch)
             except RUNTIME_FAULTS as error:
                 raise BrokenOutputError(f"it fails: {explain_fault(error)}", batch) from None
-            return self._score_batch(tuned, self._recall(number, batch), batch, on_pair)
+            try:
+                return self._score_batch(tuned, self._recall(number, batch), batch, on_pair)
+            except MismatchError as error:
+                sample = self._harness.split.dataset.name(batch.samples[0])
+                raise BrokenOutputError(
+                    f"{error}, in the batch that starts with {sample}", batch
+                ) from None
 
         return self._collect(compare, on_progress)
 
@@ -144,14 +167,11 @@ class Scorer:
     def _score_batch(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, on_pair: Callable[[Pair], None]
     ) -> Scores:
-        scores, samples = {}, np.array(batch.samples)
+        scores = {}
         for index, requirement in enumerate(self._harness.requirements):
             for output, pair in requirement.pairs(tuned, fp32, batch).items():
-                if pair is None:
-                    fault = "has a NaN, an infinity or a shape that fp32's has not"
-                    raise BrokenOutputError(f'output "{output}" {fault}', batch)
-                metric = requirement.metric
-                drifts = np.zeros(len(samples)) if tuned is fp32 else metric.drift(pair)
-                scores[index, output] = SampleScores(samples, metric.terms(pair), drifts)
+                scores[index, output] = SampleScores.of(
+                    requirement.metric, pair, is_fp32=tuned is fp32
+                )
                 on_pair(pair)
         return scores

@@ -67,7 +67,7 @@ class TrialRunner:
         except BrokenOutputError as error:
             breakage = Breakage(str(error), error.batch.samples)
         except RUNTIME_FAULTS as error:
-            samples = [group.steering[0] for group in self.harness.split.groups]
+            samples = [each for group in self.harness.split.groups for each in group.steering[:1]]
             breakage = Breakage(f"it does not load: {explain_fault(error)}", samples)
         else:
             losses, risks, drifts = np.array(arrays)

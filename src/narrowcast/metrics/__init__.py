@@ -9,6 +9,7 @@ from narrowcast.metrics.allclose import AllClose
 from narrowcast.metrics.base import Metric
 from narrowcast.metrics.cosine import Cosine
 from narrowcast.metrics.error_rate import ErrorRate, characters, words
+from narrowcast.metrics.installed import installed_names, load_installed, may_be_installed
 from narrowcast.metrics.kl import KlDivergence
 from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.overlap import F1, MeanIou
@@ -16,6 +17,7 @@ from narrowcast.metrics.perplexity import Perplexity
 from narrowcast.metrics.ranks import Auc, Spearman
 from narrowcast.metrics.regression import MeanError
 from narrowcast.metrics.relative_l2 import RelativeL2
+from narrowcast.metrics.retrieval import MEASURES, Ranking
 from narrowcast.wording import did_you_mean
 
 METRICS: dict[str, Metric] = {
@@ -33,6 +35,7 @@ METRICS: dict[str, Metric] = {
         MeanError("mae", power=1),
         MeanError("rmse", power=2),
         Spearman(),
+        *map(Ranking, MEASURES),
         Perplexity(),
         ErrorRate("wer", words),
         ErrorRate("cer", characters),
@@ -44,13 +47,17 @@ METRICS: dict[str, Metric] = {
 
 
 def get_metric(name: str) -> Metric:
-    """In any case. Besides `top5` there is `topK` for any K."""
+    """Find a metric by name: one of `METRICS` in any case, `topK`, `ndcg@K` or an installed one."""
     plain = name.strip().casefold().replace("-", "_")
     if plain in METRICS:
         return METRICS[plain]
     if match := re.fullmatch(r"top_?([1-9][0-9]{0,5})", plain):
         return Accuracy(k=int(match[1]))
+    if match := re.fullmatch(f"({'|'.join(MEASURES)})@([1-9][0-9]{{0,5}})", plain):
+        return Ranking(match[1], int(match[2]))
+    if may_be_installed(name.strip()):
+        return load_installed(name.strip())
+    known = [*METRICS, *installed_names()]
     raise SpecError(
-        f'there is no metric "{name}"{did_you_mean(name, METRICS)}: '
-        f"choose from {', '.join(METRICS)}"
+        f'there is no metric "{name}"{did_you_mean(name, known)}: choose from {", ".join(known)}'
     )

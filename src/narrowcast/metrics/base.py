@@ -15,6 +15,10 @@ Array = NDArray[Any]
 TINY = 1e-30
 
 
+class MismatchError(Exception):
+    """A candidate's output has a NaN, an infinity or a shape that fp32's does not."""
+
+
 @dataclass(frozen=True)
 class Pair:
     """One output of a candidate and of fp32, for one batch.
@@ -90,7 +94,7 @@ class Metric(ABC):
 
     def own_pairs(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
-    ) -> dict[str, Pair | None] | None:
+    ) -> dict[str, Pair] | None:
         """For a metric that reads several outputs together: see `Requirement.pairs`."""
         return None
 

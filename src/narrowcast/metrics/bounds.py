@@ -1,4 +1,4 @@
-"""Paired one-sided bounds on a loss. The unit of chance is always the whole sample."""
+"""Paired one-sided bounds on a loss. The unit of chance is a whole sample, or a group of them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -41,6 +41,8 @@ class Estimate:
     tuned: float
     loss: float
     samples: int
+    groups: int
+    """This many were drawn independently. It equals `samples` if each stands alone."""
     unit: float
     """The change of the score that is a loss of 1."""
     error: float = 0.0
@@ -61,7 +63,7 @@ class Estimate:
             return counted if self.flips.tries <= self.samples else max(bound, counted)
         if self.jumps:
             # A share of samples too small to have been drawn may each be wholly wrong.
-            unseen = 1 - (1 - level) ** (1 / (self.samples * scale))
+            unseen = 1 - (1 - level) ** (1 / (self.groups * scale))
             return float(max(bound, self.loss + unseen / self.unit))
         return bound
 
@@ -87,7 +89,7 @@ class Estimate:
 
     def _margin(self, level: float, skew: float, scale: float) -> float:
         """Student's t with Johnson's correction (1978), used only where it widens the bound."""
-        blocks = min(self.samples, _MOST_BLOCKS) * scale
+        blocks = min(self.groups, _MOST_BLOCKS) * scale
         if blocks < 2:
             return math.inf
         t = float(special.stdtrit(blocks - 1, level))
@@ -95,8 +97,12 @@ class Estimate:
         return t * self.error / math.sqrt(scale)
 
 
-def estimate(requirement: Requirement, terms: Array, fp32_terms: Array) -> Estimate:
+def estimate(
+    requirement: Requirement, terms: Array, fp32_terms: Array, group_ids: Array | None = None
+) -> Estimate:
     metric, samples = requirement.metric, len(terms)
+    numbers = np.arange(samples) if group_ids is None else number_groups(group_ids)
+    groups = int(numbers.max(initial=-1)) + 1
     sign = 1 if metric.higher_is_better else -1
 
     def unit_of(fp32: float) -> float:
@@ -109,18 +115,25 @@ def estimate(requirement: Requirement, terms: Array, fp32_terms: Array) -> Estim
     fp32, tuned = metric.score(fp32_terms), metric.score(terms)
     # Rounding makes 2 in 200 exactly 0.01, and adding zero takes the sign off -0.
     loss = round(sign * (fp32 - tuned) / unit_of(fp32), 15) + 0.0
-    result = Estimate(fp32, tuned, loss, samples, unit_of(fp32), jumps=metric.counts_labels)
+    result = Estimate(fp32, tuned, loss, samples, groups, unit_of(fp32), jumps=metric.counts_labels)
     if not math.isfinite(loss):
         return replace(result, loss=math.inf)
-    if metric.is_proportion and (tries := float(terms[:, 1].sum())):
+    # The flips of one group come together, so they cannot be counted as separate draws.
+    if metric.is_proportion and groups == samples and (tries := float(terms[:, 1].sum())):
         change = fp32_terms[:, 0] - terms[:, 0]
         flips = Flips(float(change.clip(min=0).sum()), float(-change.clip(max=0).sum()), tries)
         result = replace(result, flips=flips)
         if tries <= samples:
             return replace(result, error=float(change.std()) / math.sqrt(tries) / result.unit)
-    blocks = min(samples, _MOST_BLOCKS) if samples > 1 else 0
-    partial = np.array([loss_without(np.arange(block, samples, blocks)) for block in range(blocks)])
+    blocks = min(groups, _MOST_BLOCKS) if groups > 1 else 0
+    partial = np.array([loss_without(numbers % blocks == block) for block in range(blocks)])
     return _with_spread(result, blocks * loss - (blocks - 1) * partial[np.isfinite(partial)])
+
+
+def number_groups(group_ids: Array) -> Array:
+    """Return the ids renumbered from 0, in the order in which they first occur."""
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(own, len(numbers)) for own in group_ids.tolist()], int)
 
 
 def _with_spread(result: Estimate, pseudo_values: Array) -> Estimate:

@@ -10,10 +10,13 @@ _SMALLEST_VOCABULARY = 1000
 _CLASS_NAMES = re.compile(r"logit|prob|class|label|softmax", re.IGNORECASE)
 _SCORE_NAMES = re.compile(r"logit|score|similarity", re.IGNORECASE)
 _MASK_NAMES = re.compile(r"logit|seg|class", re.IGNORECASE)
-_EMBEDDING_NAMES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
+EMBEDDING_NAMES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
+_QUERY_NAMES = re.compile(r"query|question|^qid$", re.IGNORECASE)
 
 
-def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> tuple[str, str]:
+def choose_metric(
+    model: MemberInfo, output: ValueInfo, *, has_labels: bool, group_column: str | None = None
+) -> tuple[str, str]:
     """A metric's name, and the reason for it."""
     about = f'"{output.name}"'
     if model.writes_text:
@@ -22,8 +25,10 @@ def choose_metric(model: MemberInfo, output: ValueInfo, *, has_labels: bool) -> 
         return "perplexity", f"{about} looks like a language model's logits"
     if looks_like_detector(model):
         return "map", "the outputs look like a detector's boxes and scores"
-    if _EMBEDDING_NAMES.search(output.name):
+    if EMBEDDING_NAMES.search(output.name):
         return "cosine", f"{about} looks like an embedding"
+    if _QUERY_NAMES.search(group_column or "") and _is_one_number(output):
+        return "ndcg", f"the data is grouped by query and {about} is one score to rank by"
     if has_labels and _may_classify(output):
         return "accuracy", f"the data has labels and {about} looks like class scores"
     if has_labels and _is_one_number(output):

@@ -28,6 +28,8 @@ class Decisions:
     """Logits [samples, rows, classes], or [samples, rows] where the model outputs the class."""
     counted: Array
     """[samples, rows]"""
+    threshold: float | None = None
+    """If the model gives one score for two classes, it chooses the second from this value up."""
 
     @property
     def has_scores(self) -> bool:
@@ -66,18 +68,20 @@ def read_decisions(pair: Pair, *, labelled: bool = False) -> Decisions:
 
     tuned, fp32 = by_rows(pair.tuned), by_rows(pair.fp32)
     squashed = pair.declared is not None and pair.declared.producer in _SQUASHING_OPS
+    threshold = None
     if fp32.shape[-1] == 1:
+        threshold = 0.5 if squashed else 0.0
         tuned, fp32 = (
             np.concatenate([1 - score if squashed else np.zeros_like(score), score], axis=-1)
             for score in (tuned, fp32)
         )
-    if squashed or _are_probabilities(fp32):
+    if squashed or (threshold is None and are_probabilities(fp32)):
         tuned, fp32 = (np.log(np.maximum(p, 0) + _SMALLEST_PROBABILITY) for p in (tuned, fp32))
     if valid is None:
-        return Decisions(tuned, fp32, np.ones(fp32.shape[:2], bool))
+        return Decisions(tuned, fp32, np.ones(fp32.shape[:2], bool), threshold)
     valid = by_rows(valid)
     tuned, fp32 = (np.where(valid, logits, RULED_OUT) for logits in (tuned, fp32))
-    return Decisions(tuned, fp32, np.asarray(valid.any(-1)))
+    return Decisions(tuned, fp32, np.asarray(valid.any(-1)), threshold)
 
 
 def read_labelled(pair: Pair, *, ignored: int = IGNORED_LABEL) -> tuple[Decisions, Array]:
@@ -137,7 +141,7 @@ def _class_axis(shape: tuple[int, ...], labels: Array | None, samples: int) -> i
     return -1
 
 
-def _are_probabilities(scores: Array) -> bool:
+def are_probabilities(scores: Array) -> bool:
     if scores.size == 0 or scores[0, 0].min() < 0 or scores.min() < 0:
         return False
     totals = scores.sum(-1)

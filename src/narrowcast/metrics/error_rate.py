@@ -71,10 +71,10 @@ class ErrorRate(Metric):
 
     def own_pairs(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
-    ) -> dict[str, Pair | None]:
+    ) -> dict[str, Pair]:
         batch, logits = with_real_steps(batch, fp32), Selection(LOGITS, LOGITS)
         pair = make_pair(tuned[LOGITS], fp32[LOGITS], batch, logits, None)
-        if pair is None or TEXT not in fp32:
+        if TEXT not in fp32:
             return {TEXT: pair}
         # Noise that was added to fp32's logits comes with fp32's very own text.
         wrote = tuned is fp32 or tuned[TEXT] is not fp32[TEXT]

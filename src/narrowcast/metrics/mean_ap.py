@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.batch import Batch
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.metrics.base import Array, Metric, Pair, uneven_terms
+from narrowcast.metrics.base import Array, Metric, MismatchError, Pair, uneven_terms
 from narrowcast.metrics.boxes import MOST_DETECTIONS, overlaps
 from narrowcast.metrics.detections import LAYOUTS, find_heads, read_detections
 from narrowcast.wording import shape_text
@@ -53,7 +53,7 @@ class MeanAveragePrecision(Metric):
 
     def own_pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch, output: str | None
-    ) -> dict[str, Pair | None]:
+    ) -> dict[str, Pair]:
         """Detections span several outputs and vary in number, so they are paired here.
 
         The pair holds [samples, images, detections, 6], filled up with rows of zeros.
@@ -62,8 +62,10 @@ class MeanAveragePrecision(Metric):
             return {}
         heads = find_heads(fp32, output)
         name = ", ".join(heads.names)
-        if any(np.isfinite(fp32[n]).all() and not np.isfinite(tuned[n]).all() for n in heads.names):
-            return {name: None}
+        for head in heads.names:
+            if np.isfinite(fp32[head]).all() and not np.isfinite(tuned[head]).all():
+                fault = "a NaN" if np.isnan(tuned[head]).any() else "infinity"
+                raise MismatchError(f'output "{head}" has {fault} where fp32 has none')
         samples, rows = len(batch.samples), len(batch.samples) + batch.filler_rows
         arrays = []
         for outputs in (tuned, fp32):

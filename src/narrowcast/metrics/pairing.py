@@ -8,17 +8,18 @@ import numpy as np
 
 from narrowcast.batch import LOGITS, Batch, Outputs
 from narrowcast.graph.signature import ValueInfo
-from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.base import Array, MismatchError, Pair
 from narrowcast.metrics.classes import string_codes
 from narrowcast.metrics.selection import Selection
+from narrowcast.wording import quoted, shape_text
 
 
 def make_pair(
     tuned: Any, fp32: Any, batch: Batch, selection: Selection, declared: ValueInfo | None
-) -> Pair | None:
-    """None if the candidate has a NaN, an infinity or a shape that fp32 does not."""
-    if _structure(tuned) != _structure(fp32):
-        return None
+) -> Pair:
+    """Raise `MismatchError` for a NaN, an infinity or a shape that fp32 does not have."""
+    if difference := _differing_structure(tuned, fp32):
+        raise MismatchError(f'output "{selection.name}" has {difference}')
     expected = _by_sample(selection.take(_as_array(fp32)), batch, declared)
     actual = expected
     if tuned is not fp32:
@@ -28,8 +29,12 @@ def make_pair(
         finite = np.isfinite(expected)
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         sound = np.where(finite, np.isfinite(actual), same)
-        if not (sound if valid is None else sound | ~valid).all():
-            return None
+        if (broken := ~sound if valid is None else ~sound & valid).any():
+            first = np.argmax(broken)
+            raise MismatchError(
+                f'output "{selection.text}" has {_name(actual.flat[first])} where fp32 has '
+                f"{_name(expected.flat[first])} ({broken.sum():,} of {broken.size:,} values)"
+            )
         valid = finite if valid is None else finite & valid
     if valid is not None:
         actual, expected = np.where(valid, actual, 0), np.where(valid, expected, 0)
@@ -41,12 +46,28 @@ def with_real_steps(batch: Batch, fp32: Outputs) -> Batch:
     return replace(batch, real_tokens=fp32[LOGITS].any(-1))
 
 
-def _structure(value: Any) -> object:
-    if isinstance(value, Mapping):
-        return sorted(value)
-    if isinstance(value, list | tuple):
-        return [_structure(item) for item in value]
-    return None if value is None else np.shape(value)
+def _differing_structure(tuned: Any, fp32: Any) -> str | None:
+    """Say how the two values differ in their shapes, lengths or keys, if they do."""
+    if (own := _structure(tuned)) != (original := _structure(fp32)):
+        return f"{own} where fp32 has {original}"
+    if isinstance(fp32, Mapping) and (keys := sorted(tuned.keys() ^ fp32.keys())):
+        return f"other keys than fp32, which differ in {quoted(keys)}"
+    if isinstance(fp32, list | tuple):
+        found = map(_differing_structure, tuned, fp32)
+        return next((f"in item {at} {each}" for at, each in enumerate(found) if each), None)
+    return None
+
+
+def _structure(value: Any) -> str:
+    if isinstance(value, Mapping | list | tuple):
+        return f"a {'map' if isinstance(value, Mapping) else 'sequence'} of {len(value)}"
+    return "no value" if value is None else f"the shape {shape_text(np.shape(value))}"
+
+
+def _name(number: float) -> str:
+    if np.isnan(number):
+        return "a NaN"
+    return f"{number:.4g}" if np.isfinite(number) else f"{'-' * int(number < 0)}infinity"
 
 
 def _as_array(value: Any) -> Array:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from narrowcast.batch import TEXT, Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
@@ -12,10 +14,14 @@ from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.choice import choose_metric
 from narrowcast.metrics.classes import IGNORED_LABEL
+from narrowcast.metrics.installed import AbsentMetric
 from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.ranks import Auc
+from narrowcast.metrics.retrieval import Ranking, check_scores
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import TOLERANCE, MetricSpec, Spec
+
+_ANY_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class Requirement:
 
     def pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch
-    ) -> dict[str, Pair | None]:
-        """A pair for each output or slice that is read, or None where the candidate fails outright.
+    ) -> dict[str, Pair]:
+        """Return a pair for each output or slice that is read, or raise `MismatchError`.
 
         In a set of models, a member without the named output gives nothing. A long stream
         gives a second pair for its late steps, where drift is not averaged away.
@@ -55,7 +61,7 @@ class Requirement:
 
     def _pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch
-    ) -> dict[str, Pair | None]:
+    ) -> dict[str, Pair]:
         if (own := self.metric.own_pairs(tuned, fp32, batch, self.output)) is not None:
             return own
         declared: dict[str, ValueInfo] = {}
@@ -78,14 +84,21 @@ class Requirement:
 
 
 def resolve_requirements(
-    spec: Spec, model: ModelInfo, *, has_labels: bool, custom: Metric | None = None
+    spec: Spec,
+    model: ModelInfo,
+    *,
+    has_labels: bool,
+    group_column: str | None = None,
+    custom: Metric | None = None,
 ) -> tuple[list[Requirement], list[str]]:
     """The requirements of a job, the main one first, and notes on what was chosen for the user."""
-    requirements, notes = [], []
+    requirements, notes = [], _group_notes(spec, group_column)
     main = custom or (None if spec.metric is None else get_metric(spec.metric))
     if main is None and not _lists_all_metrics(spec):
         member, output = _read_outputs(model, spec.output)[0]
-        name, reason = choose_metric(member, output, has_labels=has_labels)
+        name, reason = choose_metric(
+            member, output, has_labels=has_labels, group_column=group_column
+        )
         main = get_metric(name)
         notes.append(f"The metric is {name}, because {reason}.")
     wanted: list[tuple[Metric, Spec | MetricSpec]] = [] if main is None else [(main, spec)]
@@ -95,6 +108,10 @@ def resolve_requirements(
             metric = unlabelled
             notes.append(f"The data has no labels, so {metric.name} compares with fp32's output.")
         _check(metric, model, options.output, has_labels)
+        if isinstance(metric, Ranking):
+            _check_ranking(model, options.output, is_grouped=group_column is not None)
+        if isinstance(metric, AbsentMetric):
+            notes.append(f"The server does not have {metric.name}, so the worker will check it.")
         absolute = options.absolute or metric.always_absolute
         is_given = options.tolerance is not None
         tolerance = TOLERANCE if options.tolerance is None else options.tolerance
@@ -109,6 +126,20 @@ def needs_labels(spec: Spec) -> bool:
     """Whether the job names a metric that cannot do without labels."""
     names = filter(None, (spec.metric, *(each.name for each in spec.metrics)))
     return any(m.needs_labels and m.against_fp32() is None for m in map(get_metric, names))
+
+
+def _group_notes(spec: Spec, column: str | None) -> list[str]:
+    if column is not None:
+        return [
+            f'Samples with the same "{column}" are a group: it stays on one side of the split, '
+            "and the bounds are over groups."
+        ]
+    if spec.group_column is not None and spec.group_column.casefold() != "none":
+        raise DataError(
+            f'this data cannot be grouped by "{spec.group_column}": give a table, arrays, feeds or '
+            "JSON Lines, or leave out --group-column"
+        )
+    return []
 
 
 def _lists_all_metrics(spec: Spec) -> bool:
@@ -132,6 +163,21 @@ def _check(metric: Metric, model: ModelInfo, output: str | None, has_labels: boo
             f'metric "{metric.name}" needs labels but the data has none: add a "label" array or '
             "column, or choose a metric that compares with fp32, such as agreement or cosine"
         )
+
+
+def _check_ranking(model: ModelInfo, output: str | None, *, is_grouped: bool) -> None:
+    """Refuse what the signature already shows to be unrankable. Other shapes are checked as run."""
+    selection = Selection("", "") if output is None else parse_selection(output, _outputs(model))
+    for _, value in _read_outputs(model, output):
+        sizes = [dim for dim in (value.shape or ())[1:] if isinstance(dim, int)]
+        if value.kind == "tensor" and len(sizes) + 1 == len(value.shape or ()):
+            shape = selection.take(np.broadcast_to(0, (_ANY_ROWS, *sizes))).shape
+            check_scores(shape, is_grouped=is_grouped)
+            if not is_grouped and math.prod(shape[1:]) == 1:
+                raise DataError(
+                    f'output "{value.name}" is one score for each row, and nothing says which rows '
+                    "answer the same query: name that column or array with --group-column"
+                )
 
 
 def _read_outputs(model: ModelInfo, text: str | None) -> list[tuple[MemberInfo, ValueInfo]]:

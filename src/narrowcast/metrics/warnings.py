@@ -1,68 +1,78 @@
 """Signs that a metric does not measure what the user thinks it does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from narrowcast.errors import DataError, SpecError
+from narrowcast.metrics.agreement import Agreement
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.classes import read_decisions
 from narrowcast.metrics.mean_ap import MeanAveragePrecision
 from narrowcast.metrics.requirements import Requirement
+from narrowcast.metrics.retrieval import Ranking
+from narrowcast.metrics.scales import SmallPart, find_small_parts
+from narrowcast.metrics.selection import parse_selection
+from narrowcast.wording import MOST_LISTED, quoted
 
-SCALE_GAP = 30.0
-"""At this ratio a tolerance of 0.02 lets the small values be more than half wrong."""
 CLEAR_OF_CHANCE = 0.2
 """The share of the way from guessing to a perfect score that any working model covers."""
-_FEWEST_ROWS = 2
 _SCALE_BLIND = {"cosine", "relative_l2", "mae", "rmse"}
+_LARGEST_SCORE = 100
+"""A detector's scores are at most percentages. What is larger counts pixels."""
 
 
-def mixed_scale_warning(
-    requirement: Requirement, pairs: Iterable[Mapping[str, Pair | None]]
-) -> str | None:
-    """Warn if an output joins large and small values, such as box corners and scores."""
-    if requirement.metric.name not in _SCALE_BLIND:
-        return None
-    outputs: dict[str, list[Array]] = {}
-    for batch in pairs:
-        for name, pair in batch.items():
-            if pair is not None and pair.fp32.dtype.kind == "f" and pair.fp32.size:
-                outputs.setdefault(name, []).append(pair.as_run(pair.fp32))
-    for name, arrays in outputs.items():
-        for axis, prefix in ((-1, "..., "), (1, ":, ")):
-            if found := _small_block(arrays, axis):
-                block, ratio = found
-                return (
-                    f'Output "{name}" mixes scales: the values in [{prefix}{block}] are about '
-                    f"{ratio:.0f} times smaller than the rest, so {requirement.metric.name} hardly "
-                    f'sees them. Add a requirement on the output "{name}[{prefix}{block}]".'
-                )
-    return None
+def blind_spots(
+    requirement: Requirement, output: str, pairs: Sequence[Pair], everything: Sequence[Requirement]
+) -> Iterator[str]:
+    """Say what the metric does not see of one output, judging by fp32's pairs in a few batches."""
+    metric = requirement.metric
+    if not (pairs := [pair for pair in pairs if pair.fp32.dtype.kind == "f" and pair.fp32.size]):
+        return
+    if isinstance(metric, Agreement) and (limit := read_decisions(pairs[0]).threshold) is not None:
+        seen = f"which side of {limit:g} it is on" if limit else "its sign"
+        yield (
+            f'Output "{output}" is a single score, so agreement scores only {seen}. If you rank '
+            "by it, choose ndcg, mrr or recall with --group-column, or spearman."
+        )
+    if isinstance(metric, MeanAveragePrecision):
+        largest = max(pair.fp32[..., 4].max() for pair in pairs)
+        if largest > _LARGEST_SCORE:
+            yield (
+                f'Output "{output}" mixes scales: {metric.name} reads values up to {largest:.0f} '
+                "as class scores, but they look like pixels, as key points are. Choose "
+                "relative_l2, and add a requirement on each part that its warning names."
+            )
+    for part in find_small_parts(pairs) if metric.name in _SCALE_BLIND else ():
+        if not _is_guarded(part, output, everything):
+            slices, remedy = part.slices(), "a slice that holds only those"
+            if output != requirement.output or "[" not in output:
+                remedy = quoted(output + each for each in slices)
+            yield (
+                f'Output "{output}" mixes scales: the values in {", ".join(slices[:MOST_LISTED])} '
+                f"are about {part.ratio:.0f} times smaller than others, so {metric.name} hardly "
+                f"sees them. Add a requirement on {remedy}: allclose bounds each value's error."
+            )
 
 
-def _small_block(arrays: list[Array], axis: int) -> tuple[str, float] | None:
-    """A run at one end of `axis` whose values are all far below all the others."""
-    if any(array.ndim < 2 for array in arrays) or len({a.shape[axis] for a in arrays}) > 1:
-        return None
-    rows = [np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis]) for array in arrays]
-    count = sum(map(len, rows))
-    if count < _FEWEST_ROWS:
-        return None
-    scales = np.sqrt(sum(np.square(part, dtype=np.float64).sum(0) for part in rows) / count)
-    width = len(scales)
-    for ordered, flipped in ((scales, False), (scales[::-1], True)):
-        least_before = np.minimum.accumulate(ordered)[:-1]
-        most_after = np.maximum.accumulate(ordered[::-1])[::-1][1:]
-        gaps = np.divide(least_before, most_after, out=np.zeros(width - 1), where=most_after > 0)
-        if gaps.size and gaps.max() >= SCALE_GAP:
-            split = int(gaps.argmax()) + 1
-            return f":{width - split}" if flipped else f"{split}:", float(gaps.max())
-    return None
+def _is_guarded(part: SmallPart, output: str, requirements: Sequence[Requirement]) -> bool:
+    """Return whether other requirements read all of the part, each on a slice within it."""
+    channels = np.broadcast_to(np.indices(part.shape, sparse=True)[part.axis], part.shape)
+    unread = set(part.channels)
+    for each in requirements:
+        if each.metric.name == "allclose" and each.output in (None, output):
+            return True
+        if each.output is not None and each.output.startswith(f"{output}["):
+            with suppress(SpecError):  # a slice of the batch axis need not fit this batch
+                read = set(np.unique(parse_selection(each.output, [output]).take(channels)))
+                unread -= read if read <= set(part.channels) else set()
+    return not unread
 
 
-def preprocessing_warning(requirement: Requirement, fp32_score: float, example: Pair) -> str | None:
+def preprocessing_warning(requirement: Requirement, fp32_terms: Array, example: Pair) -> str | None:
     """Warn if the original model does little better than guessing on this data."""
-    name = requirement.metric.name
+    name, fp32_score = requirement.metric.name, requirement.metric.score(fp32_terms)
     if np.isnan(fp32_score):
         lacking = "only one class" if name == "auc" else "no object to detect"
         return f"These samples hold {lacking}, so {name} cannot judge any plan: give other data."
@@ -76,6 +86,20 @@ def preprocessing_warning(requirement: Requirement, fp32_score: float, example: 
             return None
         finding = "and writing nothing scores 1"
         advice = "the references, their language, and the preprocessing"
+    elif isinstance(requirement.metric, Ranking):
+        worst, shuffled, best = requirement.metric.score_range(fp32_terms)
+        if worst == best:
+            raise DataError(
+                f"every order of the candidates has the same {name} ({best:.3g}) on this data, so "
+                "it cannot judge any plan: check --group-column, give each query candidates of "
+                f"different relevance, or choose a cutoff below {requirement.metric.k}"
+            )
+        # Among a whole catalogue's items, even a good model scores little.
+        is_catalogue = example.batch.group_ids is None
+        if is_catalogue or fp32_score >= shuffled + CLEAR_OF_CHANCE * (best - shuffled):
+            return None
+        finding = f"and a random order scores {shuffled:.3g}"
+        advice = "the tokenizer, that the query comes first, and that a higher label is better"
     else:
         chance = _chance_score(requirement, example)
         if chance is None or fp32_score >= chance + CLEAR_OF_CHANCE * (1 - chance):

@@ -4,25 +4,39 @@ from collections.abc import Sequence
 from itertools import islice
 
 from narrowcast.measure.scoring import Scorer
+from narrowcast.metrics.base import Pair
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.metrics.warnings import mixed_scale_warning, preprocessing_warning
+from narrowcast.metrics.warnings import blind_spots, preprocessing_warning
 
-_EXAMPLES = 4
+_MOST_BATCHES, _MOST_VALUES = 32, 10**7
 
 
 def review_baseline(
     requirements: Sequence[Requirement], scorer: Scorer
 ) -> tuple[list[str], list[str]]:
     """Return warnings, and those of fp32's scores that mean something by themselves."""
-    warnings, scores = [], []
+    warnings: list[str | None] = []
+    scores = []
     for index, requirement in enumerate(requirements):
-        examples, metric = islice(scorer.examples(), _EXAMPLES), requirement.metric
-        pairs = [requirement.pairs(outputs, outputs, batch) for batch, outputs in examples]
-        warnings.append(mixed_scale_warning(requirement, pairs))
-        for output, pair in list(pairs[0].items())[:1]:
-            if pair is not None:
-                score = metric.score(scorer.fp32[index, output].terms)
-                warnings.append(preprocessing_warning(requirement, score, pair))
-                if metric.needs_labels or metric.name == "perplexity":
-                    scores.append(f"{metric.name} {score:.4g}")
+        examples, metric = _examples(requirement, scorer), requirement.metric
+        for output, pairs in examples.items():
+            warnings += blind_spots(requirement, output, pairs, requirements)
+        for output, pairs in islice(examples.items(), 1):
+            terms = scorer.fp32[index, output].terms
+            warnings.append(preprocessing_warning(requirement, terms, pairs[0]))
+            if metric.needs_labels or metric.name == "perplexity":
+                scores.append(f"{metric.name} {metric.score(terms):.4g}")
     return list(filter(None, warnings)), scores
+
+
+def _examples(requirement: Requirement, scorer: Scorer) -> dict[str, list[Pair]]:
+    """Return, for each output that the requirement reads, fp32's pairs in the first batches."""
+    examples: dict[str, list[Pair]] = {}
+    values = 0
+    for batch, outputs in islice(scorer.examples(), _MOST_BATCHES):
+        for output, pair in requirement.pairs(outputs, outputs, batch).items():
+            examples.setdefault(output, []).append(pair)
+            values += pair.fp32.size
+        if values > _MOST_VALUES:
+            break
+    return examples

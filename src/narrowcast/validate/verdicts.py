@@ -27,7 +27,7 @@ def level_for(attempt: int, confidence: float) -> float:
 
 def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None) -> Verdict:
     """Return one requirement's verdict. `smooth_loss` is the metric's smooth estimate, if any."""
-    if estimate.samples >= FEWEST_TO_CONFIRM and estimate.upper(level) <= tolerance:
+    if estimate.groups >= FEWEST_TO_CONFIRM and estimate.upper(level) <= tolerance:
         return "confirmed"
     if estimate.loss <= tolerance:
         return "likely"
@@ -37,7 +37,7 @@ def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float
 
 def borne_out(estimate: Estimate, level: float) -> float:
     """Return the least tolerance of two digits that the samples confirm, or else make likely."""
-    bound = estimate.upper(level) if estimate.samples >= FEWEST_TO_CONFIRM else math.inf
+    bound = estimate.upper(level) if estimate.groups >= FEWEST_TO_CONFIRM else math.inf
     least = max(bound if math.isfinite(bound) else estimate.loss, 0)
     return float(Context(2, ROUND_CEILING).create_decimal(least)) if math.isfinite(least) else 0
 
@@ -47,7 +47,8 @@ def samples_to_confirm(
 ) -> int | None:
     presumed = estimate.loss if smooth_loss is None or not estimate.jumps else smooth_loss
     needed = estimate.samples_to_confirm(tolerance, level, max(presumed, 0))
-    return None if needed is None else max(needed, FEWEST_TO_CONFIRM, estimate.samples + 1)
+    fewest = math.ceil(FEWEST_TO_CONFIRM * estimate.samples / estimate.groups)
+    return None if needed is None else max(needed, fewest, estimate.samples + 1)
 
 
 def weakest(verdicts: Iterable[Verdict]) -> Verdict:

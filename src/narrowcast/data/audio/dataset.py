@@ -21,6 +21,7 @@ class AudioDataset:
     member_name: str | None
     notes: Sequence[str]
     generated = False
+    grouping = None
 
     @property
     def has_labels(self) -> bool:

@@ -5,6 +5,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedIndex
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.grouping import find_group_column
 from narrowcast.data.numpy_files import describe_arrays, map_npy, map_npz
 from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import DatasetInfo, Layout
@@ -41,11 +42,13 @@ class Arrays(Format):
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
-        fit = StackedFit(model, info.layouts[0])
-        return Fit(fit.samples, fit.binding.label is not None, fit.notes)
+        group = find_group_column(info, spec)
+        fit = StackedFit(model, info.layouts[0], group)
+        return Fit(fit.samples, fit.binding.label is not None, fit.notes, group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
-        return StackedDataset(self._arrays, model, file=self.info.layouts[0].file)
+        file, group = self.info.layouts[0].file, find_group_column(self.info, spec)
+        return StackedDataset(self._arrays, model, file=file, group_column=group)
 
     def feeds(self) -> FeedIndex:
         index = FeedIndex()

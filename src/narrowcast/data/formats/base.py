@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedFit, FeedIndex
 from narrowcast.data.files import Files
+from narrowcast.data.grouping import find_group_column
 from narrowcast.data.labels import Labels
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.data.text.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ class Fit:
     notes: Sequence[str] = ()
     label_obstacle: str | None = None
     """See `Labels.obstacle`."""
+    group_column: str | None = None
 
     @classmethod
     def labelled(cls, samples: int, labels: Labels, notes: Sequence[str]) -> Self:
@@ -74,11 +76,12 @@ class FeedFormat(Format):
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
-        fit = FeedFit(model, info.layouts)
-        return Fit(info.samples, fit.has_labels, fit.notes)
+        group = find_group_column(info, spec)
+        fit = FeedFit(model, info.layouts, group)
+        return Fit(info.samples, fit.has_labels, fit.notes, group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
-        return FeedDataset(self._index, model)
+        return FeedDataset(self._index, model, group_column=find_group_column(self.info, spec))
 
     def feeds(self) -> FeedIndex:
         return self._index

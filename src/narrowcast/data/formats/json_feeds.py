@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.binding import find_label
 from narrowcast.data.dataset import Dataset
-from narrowcast.data.feeds import MOST_LAYOUTS, FeedDataset, FeedFit, FeedIndex
+from narrowcast.data.feeds import MOST_LAYOUTS, FeedDataset, FeedIndex
 from narrowcast.data.files import Files
-from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.formats.arrays import Arrays
+from narrowcast.data.formats.base import FeedFormat, Fit, Format
+from narrowcast.data.grouping import find_group_column
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import TOKENIZER
-from narrowcast.data.stacked import MadeRows, StackedDataset, StackedFit
+from narrowcast.data.stacked import MadeRows, StackedDataset
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.data.tables.json_records import holds_arrays, read_records
 from narrowcast.data.tables.lines import TextFile
@@ -68,14 +70,10 @@ class JsonFeeds(Format):
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
-        if len(info.layouts) > 1:
-            feeds = FeedFit(model, info.layouts)
-            return Fit(info.samples, feeds.has_labels, feeds.notes)
-        fit = StackedFit(model, info.layouts[0])
-        return Fit(fit.samples, fit.binding.label is not None, fit.notes)
+        return (FeedFormat if len(info.layouts) > 1 else Arrays).fit(info, model, spec)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
-        places, width = [], len(self._keys)
+        places, width, group = [], len(self._keys), find_group_column(self.info, spec)
 
         def stored() -> Iterator[NDArray[Any]]:
             for place, arrays in self._read():
@@ -97,12 +95,14 @@ class JsonFeeds(Format):
                 )
                 for at, key in enumerate(self._keys)
             }
-            return StackedDataset(rows, model, file=self._text.name, name=places.__getitem__)
+            return StackedDataset(
+                rows, model, file=self._text.name, name=places.__getitem__, group_column=group
+            )
         index = FeedIndex()
         for row, place in enumerate(places):
             shapes = [records.shape(row * width + at) for at in range(width)]
             index.add(self._layout(shapes, place), partial(load, row))
-        return FeedDataset(index, model)
+        return FeedDataset(index, model, group_column=group)
 
     def _common_keys(self) -> list[str]:
         """The keys of arrays and labels, which every record needs, and others that all have."""

@@ -1,10 +1,13 @@
 """CSV, flat JSON Lines or plain text: numbers for the inputs, or text for a tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.grouping import find_group_column
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.settings import (
     TOKENIZER,
@@ -16,7 +19,13 @@ from narrowcast.data.settings import (
 from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import ArrayInfo, DatasetInfo, Layout
 from narrowcast.data.tables.features import Feature, plan_features, read_feature
-from narrowcast.data.tables.roles import named_label, text_roles
+from narrowcast.data.tables.roles import (
+    NO_COLUMN,
+    find_column,
+    is_known_name,
+    named_label,
+    text_roles,
+)
 from narrowcast.data.tables.sources import read_table, table_files
 from narrowcast.data.text.dataset import TextDataset, plan_text
 from narrowcast.data.text.inputs import find_ids
@@ -54,17 +63,21 @@ class Tabular(Format):
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
-        is_text = _is_text(info, model)
-        plan = (plan_text if is_text else _plan_numbers)(info, model, spec.preprocessing)
-        return Fit.labelled(info.samples, plan.labels, [*info.notes, *plan.notes])
+        group = find_group_column(info, spec)
+        info, options = _set_aside(group, info, model, spec.preprocessing)
+        plan = (plan_text if _is_text(info, model) else _plan_numbers)(info, model, options)
+        fit = Fit.labelled(info.samples, plan.labels, [*info.notes, *plan.notes])
+        return replace(fit, group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         table, scratch = self._table, self._files.scratch()
-        if _is_text(self.info, model):
+        group = find_group_column(self.info, spec)
+        info, options = _set_aside(group, self.info, model, spec.preprocessing)
+        if _is_text(info, model):
             tokenizer = choose_tokenizer(self.tokenizer, model.config)
-            text = plan_text(self.info, model, spec.preprocessing, tokenizer.max_length)
-            return TextDataset(table, text, tokenizer, scratch)
-        plan = _plan_numbers(self.info, model, spec.preprocessing)
+            text = plan_text(info, model, options, tokenizer.max_length)
+            return TextDataset(table, text, tokenizer, scratch, group)
+        plan = _plan_numbers(info, model, options)
         arrays = {
             feature.input.name: read_feature(table, feature, scratch / str(number))
             for number, feature in enumerate(plan.features)
@@ -72,9 +85,13 @@ class Tabular(Format):
         if (label := plan.labels.column) is not None:
             cells = (row[table.positions[label.name]] for _, row in table.rows())
             arrays[LABEL_KEY] = plan.labels.encode(cells, table.number)
+        if group is not None and group not in arrays:
+            arrays[group] = np.array([row[table.positions[group]] for _, row in table.rows()])
         places = [place for place, _ in table.rows()]
         notes = [*table.notes, *plan.notes]
-        return StackedDataset(arrays, model, file=table.name, notes=notes, name=places.__getitem__)
+        return StackedDataset(
+            arrays, model, file=table.name, notes=notes, name=places.__getitem__, group_column=group
+        )
 
     def _has_labels(self) -> bool:
         columns, options = self._table.columns, Preprocessing()
@@ -93,6 +110,26 @@ class _NumbersPlan:
     features: list[Feature]
     labels: Labels
     notes: list[str]
+
+
+def _set_aside(
+    group: str | None, info: DatasetInfo, model: ModelInfo, options: Preprocessing
+) -> tuple[DatasetInfo, Preprocessing]:
+    """Hide a column of group ids, which would be taken for a feature, a text or the labels.
+
+    It stays if the options name it, or if its name gives it another role, as `query` does.
+    """
+    inputs = {value.name.casefold() for member in model.members for value in member.inputs}
+    if group is None or is_known_name(group) or group.casefold() in inputs:
+        return info, options
+    # A column's number would shift, so the options get names instead.
+    named = tuple(find_column(info.columns, each).name for each in options.columns or ())
+    label = options.label_column
+    if label is not None and label.casefold() != NO_COLUMN:
+        label = find_column(info.columns, label).name
+    kept = [each for each in info.columns if each.name != group or group in (*named, label)]
+    options = options.model_copy(update={"columns": named or None, "label_column": label})
+    return info.model_copy(update={"columns": kept}), options
 
 
 def _is_text(info: DatasetInfo, model: ModelInfo) -> bool:

@@ -18,6 +18,7 @@ _LABELS = (
     "classid",
     "category",
     "sentiment",
+    "relevance",
     "y",
 )
 _TEXTS = ("text", "sentence", "review", "content", "document", "comment", "prompt", "question")
@@ -32,8 +33,7 @@ _PAIRS = (
     ("question", "context"),
     ("question", "sentence"),
     ("question", "passage"),
-    ("query", "passage"),
-    ("query", "document"),
+    *(("query", name) for name in ("passage", "document", "doc", "candidate", "text")),
 )
 _SOURCES = ("source", "src", "sourcetext", "input", "inputtext", "article", "dialogue", *_TEXTS)
 _REFERENCES = (

@@ -13,6 +13,7 @@ from narrowcast.batch import Batch
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
+from narrowcast.data.grouping import read_grouping
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.settings import TOKENIZER, choose_options, has_tokenizer
 from narrowcast.data.summary import ColumnInfo, DatasetInfo
@@ -92,16 +93,30 @@ def _as_typed(text: str) -> str:
 class TextDataset:
     generated = False
 
-    def __init__(self, table: Table, plan: TextPlan, tokenizer: Tokenizer, scratch: Path) -> None:
+    def __init__(
+        self,
+        table: Table,
+        plan: TextPlan,
+        tokenizer: Tokenizer,
+        scratch: Path,
+        group_column: str | None,
+    ) -> None:
         self._plan, self._pad_id = plan, tokenizer.pad_id
         self._names: list[str] = []
-        label_cells: list[str] = []
-        texts = self._read(table, label_cells)
+        label = None if plan.labels.column is None else plan.labels.column.name
+        cells: dict[str, list[str]] = {name: [] for name in (label, group_column) if name}
+        texts = self._read(table, cells)
         encoded = self._within_vocabulary(tokenizer.encode(texts, plan.max_length))
         self._tokens = ArrayFile(encoded, scratch / "tokens")
         self._kept = [row for row in range(len(self._tokens)) if self._tokens.shape(row)[1]]
         self.has_labels = plan.labels.column is not None and bool(self._kept)
-        self._labels = plan.labels.encode(label_cells, table.number) if self.has_labels else None
+        self._labels = (
+            plan.labels.encode(cells[label], table.number) if label and self._kept else None
+        )
+        self.grouping = None
+        if group_column is not None:
+            keys = (cells[group_column][row] for row in self._kept)
+            self.grouping = read_grouping(group_column, keys, self.name)
         self.notes = [*table.notes, *plan.notes, *self._counted_notes(table)]
 
     def __len__(self) -> int:
@@ -142,15 +157,15 @@ class TextDataset:
         limits = (inputs.fixed_length or length for inputs in self._plan.members)
         return next(at for at, limit in enumerate(limits) if length <= limit)
 
-    def _read(self, table: Table, label_cells: list[str]) -> Iterator[str | tuple[str, ...]]:
-        label = self._plan.labels.column
+    def _read(self, table: Table, others: dict[str, list[str]]) -> Iterator[str | tuple[str, ...]]:
+        """Yield each row's texts, and add its cells in the `others` columns to their lists."""
         positions = [table.positions[column.name] for column in self._plan.columns]
         for place, cells in table.rows():
             texts = tuple(_as_typed(cells[at]) for at in positions)
             if all(texts):
                 self._names.append(f"{place}: {excerpt(' | '.join(texts))}")
-                if label is not None:
-                    label_cells.append(cells[table.positions[label.name]])
+                for name, kept in others.items():
+                    kept.append(cells[table.positions[name]])
                 yield texts if len(texts) > 1 else texts[0]
 
     def _within_vocabulary(self, encoded: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
