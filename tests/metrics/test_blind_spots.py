@@ -12,7 +12,7 @@ def warnings(values, name="relative_l2", *, also=(), **options):
     scoring = Scoring(name, values, **options)
     others = [requirement_for("relative_l2", scoring.fp32, output=each) for each in also]
     output, pairs = options.get("output", "y"), list(scoring.pairs(values))
-    return list(blind_spots(scoring.requirement, output, pairs, [scoring.requirement, *others]))
+    return blind_spots(scoring.requirement, output, pairs, [scoring.requirement, *others])
 
 
 def scaled(shape, index, factor):
@@ -79,7 +79,9 @@ def test_agreement_on_a_single_score_says_what_it_sees():
     assert "scores only its sign" in warnings(logits[:, :1], "agreement")[0]
     assert "scores only its sign" in warnings(logits, "agreement", output="y[:, 2]")[0]
     chances = special.expit(logits[:, :1])
-    assert "which side of 0.5" in warnings(chances, "agreement", producer="Sigmoid")[0]
+    assert warnings(chances, "agreement", producer="Sigmoid") == []
+    (ranked,) = warnings(chances, "agreement", producer="Sigmoid", groups=np.arange(20) // 4)
+    assert "which side of 0.5" in ranked
     assert warnings(logits, "agreement") == []
 
 

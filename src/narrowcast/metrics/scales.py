@@ -13,6 +13,7 @@ SCALE_GAP = 30.0
 """At this ratio a tolerance of 0.02 lets the small values be more than half wrong."""
 _LEAST_SHARE = 0.1
 """Scattered channels below this share of an axis are outliers or dead, and no part of their own."""
+_LONGEST_STEP = 16
 _FEWEST_VALUES = 4
 """A channel's scale is judged from at least this many."""
 
@@ -27,12 +28,12 @@ class SmallPart:
     ratio: float
 
     def slices(self) -> list[str]:
-        """Return a few slices in NumPy's notation that together select the channels."""
+        """Return slices in NumPy's notation that together select the channels."""
         is_last = self.axis == len(self.shape) - 1 > 0
         prefix, left, slices = "..., " if is_last else ":, " * self.axis, set(self.channels), []
-        while left:
-            first, width = min(left), self.shape[self.axis]
-            run = max((_run(first, step, left) for step in range(1, min(width, 16))), key=len)
+        width = self.shape[self.axis]
+        for first in (channel for channel in self.channels if channel in left):
+            run = max((_run(first, step, left) for step in range(1, _LONGEST_STEP + 1)), key=len)
             left -= set(run)
             stop = "" if run.stop >= width else run[-1] + 1
             slices.append(f"[{prefix}{first or ''}:{stop}{f':{run.step}' * (run.step > 1)}]")

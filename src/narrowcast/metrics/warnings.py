@@ -1,6 +1,6 @@
 """Signs that a metric does not measure what the user thinks it does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -25,35 +25,54 @@ _LARGEST_SCORE = 100
 
 def blind_spots(
     requirement: Requirement, output: str, pairs: Sequence[Pair], everything: Sequence[Requirement]
-) -> Iterator[str]:
+) -> list[str]:
     """Say what the metric does not see of one output, judging by fp32's pairs in a few batches."""
     metric = requirement.metric
     if not (pairs := [pair for pair in pairs if pair.fp32.dtype.kind == "f" and pair.fp32.size]):
-        return
-    if isinstance(metric, Agreement) and (limit := read_decisions(pairs[0]).threshold) is not None:
-        seen = f"which side of {limit:g} it is on" if limit else "its sign"
-        yield (
-            f'Output "{output}" is a single score, so agreement scores only {seen}. If you rank '
-            "by it, choose ndcg, mrr or recall with --group-column, or spearman."
-        )
+        return []
+    if isinstance(metric, Agreement):
+        return _single_score(output, pairs[0])
     if isinstance(metric, MeanAveragePrecision):
-        largest = max(pair.fp32[..., 4].max() for pair in pairs)
-        if largest > _LARGEST_SCORE:
-            yield (
-                f'Output "{output}" mixes scales: {metric.name} reads values up to {largest:.0f} '
-                "as class scores, but they look like pixels, as key points are. Choose "
-                "relative_l2, and add a requirement on each part that its warning names."
-            )
-    for part in find_small_parts(pairs) if metric.name in _SCALE_BLIND else ():
-        if not _is_guarded(part, output, everything):
-            slices, remedy = part.slices(), "a slice that holds only those"
-            if output != requirement.output or "[" not in output:
-                remedy = quoted(output + each for each in slices)
-            yield (
-                f'Output "{output}" mixes scales: the values in {", ".join(slices[:MOST_LISTED])} '
-                f"are about {part.ratio:.0f} times smaller than others, so {metric.name} hardly "
-                f"sees them. Add a requirement on {remedy}: allclose bounds each value's error."
-            )
+        return _pixels_as_scores(metric.name, output, pairs)
+    parts = find_small_parts(pairs) if metric.name in _SCALE_BLIND else ()
+    unseen = (part for part in parts if not _is_guarded(part, output, everything))
+    return [_mixed_scales(requirement, output, part) for part in unseen]
+
+
+def _single_score(output: str, example: Pair) -> list[str]:
+    threshold = read_decisions(example).threshold
+    # A lone probability is a classifier's, unless the data holds queries.
+    if threshold is None or (threshold and example.batch.group_ids is None):
+        return []
+    seen = f"which side of {threshold:g} it is on" if threshold else "its sign"
+    return [
+        f'Output "{output}" is a single score, so agreement scores only {seen}. If you rank '
+        "by it, choose ndcg, mrr or recall with --group-column, or spearman."
+    ]
+
+
+def _pixels_as_scores(metric: str, output: str, pairs: Sequence[Pair]) -> list[str]:
+    if (largest := max(pair.fp32[..., 4].max() for pair in pairs)) <= _LARGEST_SCORE:
+        return []
+    return [
+        f'Output "{output}" mixes scales: {metric} reads values up to {largest:.0f} as class '
+        "scores, but they look like pixels, as key points are. Choose relative_l2, and add a "
+        "requirement on each part that its warning names."
+    ]
+
+
+def _mixed_scales(requirement: Requirement, output: str, part: SmallPart) -> str:
+    metric, slices = requirement.metric.name, part.slices()
+    places, remedy = ", ".join(slices[:MOST_LISTED]), quoted(output + each for each in slices)
+    if len(slices) > MOST_LISTED:
+        places, remedy = f"{places} and more", "the whole output"
+    elif output == requirement.output and "[" in output:
+        remedy = "a slice that holds only those"
+    return (
+        f'Output "{output}" mixes scales: the values in {places} are about {part.ratio:.0f} times '
+        f"smaller than others, so {metric} hardly sees them. Beside --metric {metric}, add a "
+        f"requirement on {remedy}: allclose bounds each value's error."
+    )
 
 
 def _is_guarded(part: SmallPart, output: str, requirements: Sequence[Requirement]) -> bool:

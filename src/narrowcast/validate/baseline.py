@@ -1,6 +1,8 @@
 """Look at fp32's own scores for signs that the data or the metric does not suit the model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 from itertools import islice
 
 from narrowcast.measure.scoring import Scorer
@@ -34,7 +36,8 @@ def _examples(requirement: Requirement, scorer: Scorer) -> dict[str, list[Pair]]
     examples: dict[str, list[Pair]] = {}
     values = 0
     for batch, outputs in islice(scorer.examples(), _MOST_BATCHES):
-        for output, pair in requirement.pairs(outputs, outputs, batch).items():
+        whole = replace(batch, late_share=Fraction(0))
+        for output, pair in requirement.pairs(outputs, outputs, whole).items():
             examples.setdefault(output, []).append(pair)
             values += pair.fp32.size
         if values > _MOST_VALUES:

@@ -33,7 +33,7 @@ _PAIRS = (
     ("question", "context"),
     ("question", "sentence"),
     ("question", "passage"),
-    *(("query", name) for name in ("passage", "document", "doc", "candidate", "text")),
+    *(("query", name) for name in ("passage", "document", "doc", "candidate", "answer", *_TEXTS)),
 )
 _SOURCES = ("source", "src", "sourcetext", "input", "inputtext", "article", "dialogue", *_TEXTS)
 _REFERENCES = (
