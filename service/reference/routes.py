@@ -1,9 +1,13 @@
 """The lists that a job's options are chosen from."""
 
+from contextlib import suppress
+
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from narrowcast.metrics import METRICS
+from narrowcast.errors import SpecError
+from narrowcast.metrics import METRICS, get_metric
+from narrowcast.metrics.installed import installed_names
 from narrowcast.spec import TargetName
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
@@ -25,7 +29,10 @@ class Choices(BaseModel):
 @router.get("/choices")
 def get_choices() -> Choices:
     """The metrics, and the precisions of each target."""
-    metrics = [MetricChoice.model_validate(m, from_attributes=True) for m in METRICS.values()]
+    metrics = []
+    for name in dict.fromkeys([*METRICS, *installed_names()]):
+        with suppress(SpecError):  # a job that names a broken metric is told why
+            metrics.append(MetricChoice.model_validate(get_metric(name), from_attributes=True))
     precisions = {name: list(target.precisions) for name, target in TARGETS.items()}
     return Choices(metrics=metrics, precisions=precisions)
 

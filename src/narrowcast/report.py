@@ -56,6 +56,7 @@ class MetricResult(_Record):
     loss_lower: float | None = Field(description="One-sided bound at the report's confidence")
     loss_upper: float | None = Field(description="One-sided bound at the report's confidence")
     samples: int
+    groups: int | None = Field(None, description="With a group column, the bounds are over these")
     verdict: Verdict
     samples_to_confirm: int | None = Field(
         None, description="Held-out samples that would settle a verdict short of confirmed"

@@ -111,6 +111,13 @@ class Spec(_Frozen):
     batch_size: int = Field(1, ge=1, le=65536, description="Of the deployment")
     threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
     # Released clients refuse options that they do not know, so later ones are left out if unused.
+    group_column: str | None = Field(
+        None,
+        min_length=1,
+        coerce_numbers_to_str=True,
+        exclude_if=lambda column: column is None,
+        description="The column or array that says which samples belong together, or `none`",
+    )
     context: int | None = Field(
         None,
         ge=1,

@@ -85,6 +85,9 @@ def _shared(
         str | None, option("A,B,...", "Tables: the text or feature columns, by name or number.")
     ] = None,
     label_column: Annotated[str | None, option("NAME", "Tables: the labels, or `none`.")] = None,
+    group_column: Annotated[
+        str | None, option("NAME", "Tables, arrays: each sample's query or other group, or `none`.")
+    ] = None,
     labels: Annotated[
         Path | None,
         option("FILE", "Images, audio: a table of names and labels. Arrays: a .npy file."),

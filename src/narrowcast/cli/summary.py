@@ -78,7 +78,9 @@ def _details(report: Report) -> Iterator[str]:
         yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
     if report.environment.gpu is not None:
         yield f"GPU: {report.environment.gpu}."
-    samples = f"{report.holdout.held_out_samples}, with bounds at {report.confidence * 100:g}%"
+    groups = "".join(f" in {each.groups} groups" for each in report.metrics[:1] if each.groups)
+    level = f"with bounds at {report.confidence * 100:g}%"
+    samples = f"{report.holdout.held_out_samples}{groups}, {level}"
     if report.checked_sha256 is not None:
         yield f"Samples: {samples}."
     else:

@@ -28,7 +28,9 @@ def check_job(
         pair_members(model, tuned)
     workload = choose_workload(Usage(model, spec, dataset))
     fit = workload.fit()
-    requirements, notes = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)
+    requirements, notes = resolve_requirements(
+        spec, workload.interface, has_labels=fit.has_labels, group_column=fit.group_column
+    )
     return Admission(
         metric=requirements[0].metric.name, notes=[*workload.notes, *fit.notes, *notes]
     )

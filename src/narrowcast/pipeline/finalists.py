@@ -2,6 +2,7 @@
 
 from narrowcast.goals import GOALS
 from narrowcast.goals.base import LEAST_GAIN
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.kernels import find_departures
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.pipeline.job import Job
@@ -35,10 +36,10 @@ class Finals:
                 return
             candidate = search.safer_than(candidate)
 
-    def is_a_gain(self, finalist: Finalist, trials: TrialRunner) -> bool:
+    def is_a_gain(self, finalist: Finalist, builder: Builder) -> bool:
         """Time a plan, and return whether it is worth more to the user than the original."""
-        choices, speedup, original = finalist.solution.choices, None, trials.original.size
-        finalist.timing = timing = trials.timing(choices)
+        choices, speedup, original = finalist.solution.choices, None, builder.original.size
+        finalist.timing = timing = builder.timing(choices)
         if timing is not None:  # a gain that could be noise counts as none
             speedup = timing.speedup if timing.least_speedup > 1 else min(timing.speedup, 1)
         limits = self.limits.apart_from(self.goal.minimises)
@@ -52,14 +53,14 @@ class Finals:
             computes_low=any(choice.recipe.computes_low for choice in choices),
         )
 
-    def confirm(self, finalist: Finalist, trials: TrialRunner) -> bool:
+    def confirm(self, finalist: Finalist, builder: Builder) -> bool:
         """Write a plan's model and judge it. If it is accepted, it is the job's result."""
         job, prepared, findings = self._job, self._prepared, self._findings
         harness, origin, choices = prepared.harness, prepared.provenance, finalist.solution.choices
         if not self.test.attempts:
             findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
         delivery = deliver(
-            trials.context,
+            builder.context,
             choices,
             job.work_dir,
             lower_io=job.spec.lower_io,
@@ -68,7 +69,7 @@ class Finals:
         )
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
-        runner = harness.deployed(trials.build(choices) if use_draft else delivery.files)
+        runner = harness.deployed(builder.build(choices) if use_draft else delivery.files)
         is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)
         findings.evidence = self.test.judge(runner, can_confirm=not is_emulated_half)
         findings.held_out_plans = self.test.attempts
@@ -82,7 +83,7 @@ class Finals:
         )
         del runner
         findings.departures = find_departures(
-            harness, trials.build(choices), trials.context.ops, choices
+            harness, builder.build(choices), builder.context.ops, choices
         )
         return True
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.latency import LatencyTable
 from narrowcast.measure.shapes import trace_shapes
-from narrowcast.measure.trials import TrialRunner
 from narrowcast.pipeline.finalists import Finals
 from narrowcast.pipeline.listing import list_guarded_choices
 from narrowcast.pipeline.prepare import Prepared
@@ -52,16 +52,18 @@ def why_plan_fails(
     solver = Solver(build_problem(context, ops, latencies, errors, prepared.original.size))
 
     harness.clock.enter("confirm", "checking the given plan")
-    trials = TrialRunner(harness, context, spec, prepared.original, finals.test.scorer, ())
-    finalist = Finalist(solver.only({*choices}), trials.size(choices))
-    if not finals.is_a_gain(finalist, trials):
+    builder = Builder(harness, context, spec, prepared.original)
+    finalist = Finalist(solver.only({*choices}), builder.size(choices))
+    if not finals.is_a_gain(finalist, builder):
         return f"it is not measurably {finals.goal.comparative} here"
     if finals.limits.shortfall(Footprint(finalist.size, finalist.speedup)):
         return "it misses a limit"
-    if not finals.confirm(finalist, trials):
+    if not finals.confirm(finalist, builder):
         return findings.evidence.fault or describe_loss(findings.evidence)
     findings.ops, findings.solver = ops, solver
     if not harness.split.dataset.generated:
-        findings.warnings, findings.baselines = review_baseline(harness.requirements, trials.scorer)
+        findings.warnings, findings.baselines = review_baseline(
+            harness.requirements, finals.test.scorer
+        )
     findings.warnings += warnings
     return None

@@ -28,6 +28,7 @@ SAMPLING_OPTIONS = {
     "batch_size",
     "seed",
     "holdout",
+    "group_column",
     "preprocessing",
     "context",
     "new_tokens",
@@ -57,22 +58,16 @@ def take_in(job: Job) -> Intake:
     dataset = workload.open(source)
     workload.check(dataset)
     requirements, notes = resolve_requirements(
-        spec, workload.interface, has_labels=dataset.has_labels, custom=job.custom_metric
+        spec,
+        workload.interface,
+        has_labels=dataset.has_labels,
+        group_column=None if dataset.grouping is None else dataset.grouping.column,
+        custom=job.custom_metric,
     )
 
     clock.enter("split", f"splitting {len(dataset)} samples")
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
-    split = split_samples(dataset, buckets, spec)
-    if job.tuned is not None:  # TEMP
-        from dataclasses import replace
-
-        split = replace(
-            split,
-            groups=[
-                replace(g, steering=g.steering + g.held_out, held_out=g.steering + g.held_out)
-                for g in split.groups
-            ],
-        )
+    split = split_samples(dataset, buckets, spec, hold_out_all=job.tuned is not None)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment, options = describe_environment(runtime.gpu), {"target", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()

@@ -119,7 +119,8 @@ class HeldOutTest:
         self, index: int, output: str, tuned: SampleScores, fp32: SampleScores, level: float
     ) -> MetricResult:
         requirement = self._harness.requirements[index]
-        measured, tolerance = estimate(requirement, tuned.terms, fp32.terms), requirement.tolerance
+        measured = estimate(requirement, tuned.terms, fp32.terms, tuned.group_ids)
+        tolerance = requirement.tolerance
         smooth = (stand_in(requirement, tuned, fp32) or (None,))[0]
         if not requirement.is_given or (not requirement.binds and measured.loss > tolerance):
             tolerance = verdicts.borne_out(measured, level)
@@ -141,6 +142,7 @@ class HeldOutTest:
             loss_lower=finite(measured.lower(level)),
             loss_upper=finite(measured.upper(level)),
             samples=measured.samples,
+            groups=measured.groups if self._harness.split.dataset.grouping else None,
             verdict=verdict,
             samples_to_confirm=(
                 verdicts.samples_to_confirm(measured, tolerance, level, smooth) if is_open else None
@@ -158,8 +160,8 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
     for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
         requirement = harness.requirements[index]
         held = sum(len(group.held_out) for group in harness.split.groups if group.bucket == bucket)
-        rows = scores.rows(np.arange(max(held, 1)) % len(scores.samples))
-        lossless = estimate(requirement, rows.terms, rows.terms)
+        rows = scores.resized(max(held, 1))
+        lossless = estimate(requirement, rows.terms, rows.terms, rows.group_ids)
         tolerance = requirement.tolerance if requirement.is_given else math.inf
         if verdicts.judge(lossless, tolerance, level, None) != "confirmed":
             needed = verdicts.samples_to_confirm(lossless, tolerance, level, None)

@@ -91,6 +91,10 @@ const furtherFields = (metrics, jobs) => ({
     hint: "Accept only what is confirmed at this level.",
   }),
   holdout: number("Held-out share", { min: 0, max: 1, placeholder: "0.25" }),
+  group_column: text("Group column", {
+    placeholder: "Usual names",
+    hint: "Each sample's query or other group, or none.",
+  }),
   buckets: text("Buckets", {
     placeholder: "auto",
     hint: "auto, none, or longest lengths: short=16, long=128",
