@@ -37,7 +37,7 @@ class LogMelDistance(Metric):
 
     def own_pairs(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
-    ) -> dict[str, Pair | None] | None:
+    ) -> dict[str, Pair] | None:
         """Pad the shorter of two waves with silence, so that a changed length has a price."""
         name = output or next(iter(fp32))
         if (waves := _same_length(tuned.get(name), fp32.get(name))) is None:
