@@ -34,3 +34,10 @@ def test_exit_codes(command, tmp_path):
     assert "--data" in command("check model.onnx other.onnx", 2)
     assert "input" in command(f"check model.onnx other.onnx {JOB} --report other.onnx", 2)
     assert "add --server" in command(f"tune model.onnx {JOB} --from-job abc", 2)
+
+
+def test_a_bound_that_says_nothing_is_put_in_words(command, tmp_path):
+    write_data(tmp_path / "few.npz", samples=4)
+    check = "check model.onnx model.onnx --home home --metric agreement --data"
+    assert "loss 0 (too few samples to bound it)" in command(f"{check} few.npz")
+    assert "loss 0 (at most 0.01" in command(f"{check} data.npz")

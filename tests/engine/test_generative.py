@@ -107,6 +107,12 @@ def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp
     steps_ms = 1000 * generation.new_tokens / generation.tuned.tokens_per_second
     assert generation.tuned.first_token_ms + steps_ms == pytest.approx(report.latency.tuned_ms)
     assert len(generation.texts) == 3
+    if layout == "merged":
+        checked = narrowcast.check(
+            folder, tuned, tmp_path / "texts.txt", metric="kl", tolerance=0.02
+        )
+        assert checked.passed and checked.size == report.size and checked.generation.texts
+        assert checked.metrics[0].loss == pytest.approx(report.metrics[0].loss, rel=0.7)
 
 
 @pytest.mark.gpu
