@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.network import Network
+from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.walk import name_of, opset_of
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
@@ -15,11 +16,20 @@ from narrowcast.targets.base import Target
 _SAME = 1e-6
 
 
-def can_raise(harness: Harness, network: Network, notes: list[str], graph: str, opset: int) -> bool:
+def can_raise(
+    harness: Harness,
+    network: Network,
+    runtime_version: str | None,
+    notes: list[str],
+    graph: str,
+    opset: int,
+) -> bool:
     """Return whether a graph works at `opset`. A faulty conversion adds its reason to `notes`."""
     if (raised := network.at_opset(graph, opset)) is None:
         return False
-    fault = _lost_node(harness.runtime.target, network.models[graph], raised)
+    target = harness.runtime.target
+    fault = why_too_new(features_of([raised]), target, runtime_version)
+    fault = fault or _lost_node(target, network.models[graph], raised)
     if fault := fault or _changed_outputs(harness, network, graph, raised):
         notes.append(f"Recipes that need opset {opset} were left out: {fault}.")
     return fault is None

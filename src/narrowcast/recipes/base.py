@@ -42,6 +42,8 @@ class Offer:
     inherits_layout: bool = False
     """The op costs next to nothing if its input's producer is lowered too."""
     opset: int = 0
+    widens: bool = False
+    """The job's oldest runtime lacks the recipe's kernel, so the op computes in fp32."""
 
     @property
     def forms(self) -> dict[str, Form]:

@@ -1,8 +1,10 @@
 """Store weights in few bits with a scale per block, and multiply without expanding them to fp32.
 
-The kernel takes 4 or 8 bits. Other widths are packed in the file, and run as 8.
+The kernel takes 4 or 8 bits. Other widths are packed in the file, and run as 8. For a
+runtime without the kernel, tables and packed weights are decoded by standard ops.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -10,9 +12,9 @@ import onnx_ir as ir
 
 from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.walk import name_of
+from narrowcast.graph.walk import inputs_of, name_of
 from narrowcast.graph.weights import Array
-from narrowcast.recipes import packing, smoothing
+from narrowcast.recipes import packing, plain_blocks, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.half import as_half, from_half
@@ -27,6 +29,7 @@ from narrowcast.recipes.vocabulary import frequent_count, frequent_tokens, is_vo
 
 _HALF = ir.DataType.FLOAT16
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy_level
+_TABLE_KERNEL = "GatherBlockQuantized with bits"
 
 
 class Blocks(Recipe):
@@ -78,13 +81,15 @@ class Blocks(Recipe):
             return f"the model cannot be raised to opset {opset}"
         if op.linear is None:
             return Offer(weights, opset=opset)
+        if (missing := self._lacks_kernel(context)) and not self._is_packed:
+            return missing  # widened, these would be no smaller than int8-weights
         if self._half:
             fault = range_fault(self.ranged(op, context), [], _HALF, context)
             reads: dict[str, Form] = {op.linear.source: "fp16"}
             return fault or Offer(weights, reads, {name_of(op.result): "fp16"})
         role = f"{smoothing.ROLE} {self._smooths_as.name}"
         prepares = {role: not smoothing.is_free(op, context)} if self._smooth else {}
-        return Offer(weights, prepares=prepares, opset=opset)
+        return Offer(weights, prepares=prepares, opset=opset, widens=bool(missing))
 
     def local_error(self, op: Op, context: Context) -> float | None:
         weight = self._weight(op, context)
@@ -114,7 +119,7 @@ class Blocks(Recipe):
         data, shape = planes[0], (*stored[0].shape.numpy(), self._block)
         if self._is_packed:
             count = self._bits.bit_count()
-            data = packing.unpack(editor, planes[:count], self._bits, shape, signed=False)
+            data = packing.unpack(editor, context, planes[:count], self._bits, shape, signed=False)
         if self._frequent:
             data = editor.derive(
                 data, "whole", partial(editor.add, "ScatterND", data, *planes[-2:])
@@ -145,7 +150,11 @@ class Blocks(Recipe):
         _, inputs, outputs = product.weight.shape
         sizes = {"K": inputs, "N": outputs, **self._layout}
         level = {"accuracy_level": _INT8_ARITHMETIC * context.target.int8.quantizes_block_inputs}
-        node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
+        if self._lacks_kernel(context):
+            matrix = plain_blocks.widen(editor, product.weight, self._block, *weights)
+            node = editor.add_node("MatMul", [source, matrix], {})
+        else:
+            node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
         result = node.outputs[0]
         result.type, made = ir.TensorType(dtype), [node]
         if product.gain != 1:
@@ -170,19 +179,35 @@ class Blocks(Recipe):
         data: ir.Value,
         steps: ir.Value,
     ) -> None:
-        def flatten() -> ir.Value:
-            return editor.add("Reshape", data, editor.ints(weight.shape[2], -1))
-
-        rows, indexes = editor.derive(data, "rows", flatten), editor.nodes[op.name].inputs[1]
-        layout = {**self._layout, "quantize_axis": 1}
-        node = editor.add_node(
-            "GatherBlockQuantized", [rows, indexes, steps], layout, domain=CONTRIB
-        )
-        result = node.outputs[0]
+        (_, indexes), bits = inputs_of(editor.nodes[op.name]), self._layout["bits"]
+        if context.lacks(_TABLE_KERNEL):
+            result = core = plain_blocks.look_up(editor, weight, data, steps, bits, indexes)
+        else:
+            result = core = self._look_up(editor, weight, data, steps, indexes)
         if self._smooth:
             inverse = editor.constant(1 / self._factor(op, weight, context))
             result = editor.add("Mul", result, inverse)
-        finish_product(op, editor, result, node.outputs[0])
+        finish_product(op, editor, result, core)
+
+    def _look_up(
+        self, editor: Editor, table: Weight, data: ir.Value, steps: ir.Value, indexes: ir.Value
+    ) -> ir.Value:
+        def operands() -> list[ir.Value]:
+            (_, width, count), bits = table.shape, self._layout["bits"]
+            # Older CUDA kernels take a missing zero point for 0 (ONNX Runtime's issue 31692).
+            middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
+            shape = editor.ints(count, math.ceil(width // self._block * bits / 8))
+            flat = editor.add("Reshape", data, editor.ints(count, -1))
+            return [flat, editor.add("Expand", middle, shape)]
+
+        rows, zeros = editor.derive(data, "rows", operands)
+        attributes = {**self._layout, "quantize_axis": 1}
+        inputs = [rows, indexes, steps, zeros]
+        node = editor.add_node("GatherBlockQuantized", inputs, attributes, domain=CONTRIB)
+        return node.outputs[0]
+
+    def _lacks_kernel(self, context: Context) -> str | None:
+        return context.lacks(f"MatMulNBits with bits={self._layout['bits']}")
 
     @property
     def _layout(self) -> dict[str, int]:
@@ -207,7 +232,7 @@ class Blocks(Recipe):
         self, context: Context, stats: InputStats, matrix: Array, factor: Array, share: float = 1
     ) -> float:
         error = share * expected_error(matrix, self._grid, stats.innovation, factor)
-        if context.target.int8.quantizes_block_inputs:
+        if context.target.int8.quantizes_block_inputs and not self._lacks_kernel(context):
             error += output_error(row_noise(stats, factor, self._block), matrix)
         return error
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import onnx_ir as ir
 
 from narrowcast.graph.network import Network
+from narrowcast.graph.requires import why_too_new
 from narrowcast.graph.walk import opset_of
 from narrowcast.graph.weights import Array
 from narrowcast.recipes.calibration import Calibration
@@ -45,6 +46,7 @@ class Context:
     calibration: Calibration = field(default_factory=Calibration)
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
+    runtime_version: str | None = None
     emulated: bool = False
     draft: bool = False
     """If this is True, weights are left blank, since the model is only to be timed."""
@@ -61,6 +63,10 @@ class Context:
 
     def reaches(self, op: Op, opset: int) -> bool:
         return opset <= self.opset(op) or self.can_raise(op.member, opset)
+
+    def lacks(self, *features: str) -> str | None:
+        """Return why the job's oldest runtime cannot run these features, or None if it can."""
+        return why_too_new(features, self.target, self.runtime_version)
 
     def stats(self, product: Product | None) -> InputStats | None:
         return None if product is None else self.calibration.input_stats(product.rows_key)

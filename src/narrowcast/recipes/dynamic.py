@@ -123,7 +123,7 @@ class Dynamic(Recipe):
         weight, *_ = planes = editor.shared_constants(self._key(product), stored)
         if self._bits:
             shape = product.weight.shape[1:]
-            weight = packing.unpack(editor, planes, self._bits, shape, signed=True)
+            weight = packing.unpack(editor, context, planes, self._bits, shape, signed=True)
         gain = np.float32(product.gain)
         bias = corrected_bias(product, shift)
         late_bias = None if bias is None else editor.constant(bias, "bias")

@@ -10,10 +10,12 @@ from narrowcast.graph.editor import Editor
 from narrowcast.graph.emulation import emulate_halves
 from narrowcast.graph.formulas import restore_formulas
 from narrowcast.graph.network import ir_version_for
+from narrowcast.graph.requires import follows_dequantize
 from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
 from narrowcast.recipes.smoothing import fold_smoothing
+from narrowcast.targets.releases import AFTER_DEQUANTIZE
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,15 @@ def lower_models(
             editor.finish()
             guard_layer_norms(editor)
         editor.finish()
+        if context.lacks(AFTER_DEQUANTIZE):
+            _shield_float_products(editor)
         restore_formulas(editor)
         models[member] = editor.finish()
     return models
+
+
+def _shield_float_products(editor: Editor) -> None:
+    """Hide a DequantizeLinear from the float product that reads it, behind a Sum of one input."""
+    for node in list(filter(follows_dequantize, editor.model.graph.all_nodes())):
+        editor.move_before(node)
+        node.replace_input_with(0, editor.add("Sum", node.inputs[0]))

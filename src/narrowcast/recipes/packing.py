@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
+from narrowcast.recipes.context import Context
 
 OPSET = 14
 """Add takes bytes from this opset on."""
@@ -32,7 +34,13 @@ def pack(integers: Array, bits: int) -> list[Array]:
 
 
 def unpack(
-    editor: Editor, planes: Sequence[ir.Value], bits: int, shape: Sequence[int], *, signed: bool
+    editor: Editor,
+    context: Context,
+    planes: Sequence[ir.Value],
+    bits: int,
+    shape: Sequence[int],
+    *,
+    signed: bool,
 ) -> ir.Value:
     """Return the integers as int8, or else as uint8 around 128."""
 
@@ -46,18 +54,24 @@ def unpack(
         on_top = shift(shift(plane, "RIGHT", places), "LEFT", 8 - width)
         return shift(on_top, "RIGHT", 8 - width - below)
 
+    def add(left: ir.Value, right: ir.Value, dtype: type[np.generic]) -> ir.Value:
+        if not context.lacks("Add-14 from uint8"):
+            return editor.add("Add", left, right)
+        # Sums in a wider type would take several times the memory while the model loads.
+        unit = editor.scalar(1), editor.scalar(0, dtype)
+        return editor.add("QLinearAdd", left, *unit, right, *unit, *unit, domain=CONTRIB)
+
     def make() -> ir.Value:
         total, *others = (
             field(p, *layout) for p, layout in zip(planes, _planes(bits), strict=True)
         )
         for other in others:
-            total = editor.add("Add", total, other)
+            total = add(total, other, np.uint8)
         if signed:
             total = editor.cast(total, ir.DataType.INT8)
-        offset = editor.scalar(
-            128 * (not signed) - 2 ** (bits - 1), np.int8 if signed else np.uint8
-        )
-        return editor.add("Reshape", editor.add("Add", total, offset), editor.ints(*shape))
+        dtype = np.int8 if signed else np.uint8
+        offset = editor.scalar(128 * (not signed) - 2 ** (bits - 1), dtype)
+        return editor.add("Reshape", add(total, offset, dtype), editor.ints(*shape))
 
     return editor.derive(planes[0], "unpacked", make)
 

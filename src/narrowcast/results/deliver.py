@@ -6,13 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from narrowcast.errors import SpecError
 from narrowcast.graph.casts import lower_interfaces
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.normalise import drop_unused
+from narrowcast.graph.requires import METADATA_KEY, features_of, required_runtime, why_too_new
 from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.report import Requires
+from narrowcast.targets.base import Target
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Delivery:
     """These are the models and their external data."""
     root: Path
     """This folder holds the result and nothing else. A model folder's other files are in it."""
+    requires: Requires
     lowered_io: list[str] = field(default_factory=list)
 
 
@@ -37,6 +42,10 @@ def deliver(
     root, paths = _lay_out(context.network.models, work_dir, folder)
     written, lowered, names = [], [], context.network.original_names
     models = lower_models(choices, context)
+    # The search offers nothing that is too new, but a plan may be written by hand.
+    if fault := why_too_new(features_of(models.values()), context.target, context.runtime_version):
+        raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
+    requires = required_runtime(*models.values(), target=context.target)
     if lower_io:
         graphs = [model.graph for model in models.values()]
         lowered = lower_interfaces(graphs, links, context.network.original_name)
@@ -44,13 +53,14 @@ def deliver(
         if lower_io:
             drop_unused(model)
         context.network.drop_inferred(model)
+        model.metadata_props[METADATA_KEY] = f"onnxruntime>={requires.onnxruntime}"
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
-    return _delivery(root, paths, written, lowered)
+    return _delivery(root, paths, written, requires, lowered)
 
 
 def deliver_original(
-    original: ModelFiles, work_dir: Path, folder: ModelFolder | None = None
+    original: ModelFiles, target: Target, work_dir: Path, folder: ModelFolder | None = None
 ) -> Delivery:
     root, paths = _lay_out(original.paths, work_dir, folder)
     written = []
@@ -60,7 +70,8 @@ def deliver_original(
             continue
         written.append(_copy(source, paths[name]))
         written += [_copy(source.parent / f, paths[name].parent / f) for f in folder.data[name]]
-    return _delivery(root, paths, list(dict.fromkeys(written)), [])
+    requires = required_runtime(*original.paths.values(), target=target)
+    return _delivery(root, paths, list(dict.fromkeys(written)), requires, [])
 
 
 def _lay_out(
@@ -83,7 +94,7 @@ def _copy(source: Path, path: Path) -> Path:
 
 
 def _delivery(
-    root: Path, paths: dict[str, Path], written: list[Path], lowered: list[str]
+    root: Path, paths: dict[str, Path], written: list[Path], requires: Requires, lowered: list[str]
 ) -> Delivery:
     size = sum(path.stat().st_size for path in written)
-    return Delivery(ModelFiles(paths, size), tuple(written), root, lowered)
+    return Delivery(ModelFiles(paths, size), tuple(written), root, requires, lowered)

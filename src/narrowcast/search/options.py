@@ -140,6 +140,7 @@ def _choices_for(
         return found
     for recipe in recipes:
         offer = recipe.offer(op, context)
+        offer = offer and (context.lacks(f"{recipe.precision} tensors") or offer)
         if isinstance(offer, str) and recipe.precision in allowed:
             found.reason = found.reason or offer
         if offer is None or isinstance(offer, str):

@@ -92,6 +92,9 @@ class Target:
     """This maps an op type, its schema's version and a type variable to the types with a kernel.
     An op of another domain is named `DOMAIN.TYPE`. Without this table, only the device itself can
     say that a kernel is missing."""
+    first_releases: Mapping[str, str] = field(default_factory=dict)
+    """The provider got these features right in these releases, later than the CPU's: see
+    `targets.releases`."""
     emulation_config: Mapping[str, str] = field(default_factory=dict)
     """These session settings make the CPU provider compute as this target does."""
     remedy: str = ""

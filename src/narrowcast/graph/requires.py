@@ -1,0 +1,122 @@
+"""Read from a model which ONNX Runtime it needs, whoever made it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from narrowcast.graph.contrib import CONTRIB
+from narrowcast.graph.ir_gaps import hide_map_types
+from narrowcast.graph.quantized import is_computed_once, precision_of
+from narrowcast.graph.types import infer_types, schema_of, tensor_type
+from narrowcast.graph.walk import input_at, is_op, made_by, sole_reader
+from narrowcast.report import Requires
+from narrowcast.targets.base import Target
+from narrowcast.targets.releases import AFTER_DEQUANTIZE, OLDEST, first_release, release_order
+
+METADATA_KEY = "narrowcast.requires"
+_NEWEST_NUMBER = 100
+_MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+
+
+def required_runtime(*models: Path | ir.Model, target: Target) -> Requires:
+    """Return the oldest release that runs all of these models correctly on the target."""
+    return _requirement(features_of(models), target)
+
+
+def why_too_new(features: Iterable[str], target: Target, allowed: str | None) -> str | None:
+    """Return why a job's `runtime_version` rules these features out, or None if it does not."""
+    if allowed is None:
+        return None
+    needed = _requirement(features, target)
+    if release_order(needed.onnxruntime) <= release_order(allowed):
+        return None
+    return (
+        f"it needs ONNX Runtime {needed.onnxruntime} for {' and '.join(needed.reasons)}, "
+        f"but runtime_version is {allowed}"
+    )
+
+
+def features_of(models: Iterable[Path | ir.Model]) -> Iterator[str]:
+    """Name all that the models ask of a runtime, in the words of `targets.releases`."""
+    for given in models:
+        model = _without_weights(given) if isinstance(given, Path) else given.clone()
+        infer_types(model)
+        yield from _model_features(model)
+
+
+def follows_dequantize(node: ir.Node) -> bool:
+    """Return whether a product is meant to compute in floats, on values that were quantized."""
+    if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return False
+    source, weight = input_at(node, 0), input_at(node, 1)
+    while mover := made_by(source, *_MOVERS):  # the runtime carries a Q/DQ pair past these
+        source = mover.inputs[0]
+    return (
+        made_by(source, "DequantizeLinear") is not None
+        and is_computed_once(weight)
+        and made_by(weight, "DequantizeLinear") is None
+        and sole_reader(node.outputs[0], "QuantizeLinear") is None
+    )
+
+
+def _requirement(features: Iterable[str], target: Target) -> Requires:
+    firsts = {feature: first_release(feature, target) for feature in set(features)}
+    release = max(firsts.values(), key=release_order, default=OLDEST)
+    reasons = [feature for feature, first in firsts.items() if first == release != OLDEST]
+    return Requires(onnxruntime=release, reasons=sorted(reasons))
+
+
+def _model_features(model: ir.Model) -> Iterator[str]:
+    # Each number brings the earlier ones, so that one beyond the table still meets its last row.
+    yield from (f"IR version {number}" for number in _up_to(model.ir_version))
+    for owner in (model, *model.functions.values()):
+        opsets = {_domain(name): number for name, number in owner.opset_imports.items()}
+        for domain, newest in opsets.items():
+            yield from (f"{domain} opset {number}".lstrip() for number in _up_to(newest))
+        for node in owner.graph.all_nodes():
+            yield from _node_features(node, opsets.get(_domain(node.domain), 0))
+
+
+def _node_features(node: ir.Node, opset: int) -> Iterator[str]:
+    if node.domain == CONTRIB:  # these ops grow without a new opset
+        op = node.op_type
+        for side, values in (("input", node.inputs), ("output", node.outputs)):
+            yield from (f"{op} with {side} {n}" for n, v in enumerate(values) if v and v.name)
+        for name, attribute in node.attributes.items():
+            yield f"{op} with {name}"
+            if attribute.type == ir.AttributeType.INT:
+                yield f"{op} with {name}={attribute.value}"
+    elif (schema := schema_of(node.op_type, _domain(node.domain), opset)) is not None:
+        op = f"{node.op_type}-{schema.since_version}"
+    else:
+        return
+    yield op
+    if follows_dequantize(node):
+        yield AFTER_DEQUANTIZE
+    for direction, values in (("from", node.inputs), ("to", node.outputs)):
+        if values and (dtype := tensor_type(values[0])) is not None:
+            yield f"{op} {direction} {dtype.name.lower()}"
+            yield f"{precision_of(dtype)} tensors"
+
+
+def _up_to(number: int) -> range:
+    return range(1, min(number, _NEWEST_NUMBER) + 1)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _without_weights(path: Path) -> ir.Model:
+    """Load a model with its large weights emptied, since inferring types would copy them."""
+    proto = onnx.load_model_from_string(path.read_bytes())
+    hide_map_types(proto)
+    for tensor in proto.graph.initializer:
+        if math.prod(tensor.dims) > 1024:
+            tensor.CopyFrom(
+                onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            )
+    return ir.from_proto(proto)
