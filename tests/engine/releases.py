@@ -86,13 +86,13 @@ def run_cases(installed, cases):
 
 
 def vocabulary(n):
-    """A tied table with an odd number of blocks, and a product whose last block is not full."""
+    """A tied table of one block or several, and a product whose last block is not full."""
     ids = n.input(
         "ids", I64, ["batch", "tokens"], lambda i: n.rng.integers(-64, 64, (1 + i % 2, 1 + i))
     )
-    table = n.weight(4096, 384, fan_in=384)
-    h = n.op("Tanh", n.dense(n.op("Mul", n.op("Gather", table, ids), n.const(8)), 384, 136))
-    scores = n.op("MatMul", n.dense(h, 136, 384), n.op("Transpose", table), out="y")
+    table = n.weight(4096, 128, fan_in=128)
+    h = n.op("Tanh", n.dense(n.op("Mul", n.op("Gather", table, ids), n.const(8)), 128, 136))
+    scores = n.op("MatMul", n.dense(h, 136, 128), n.op("Transpose", table), out="y")
     n.output(scores, ["batch", "tokens", 4096])
 
 

@@ -1,6 +1,8 @@
 """A model states the oldest ONNX Runtime that runs it, and a job keeps within the one asked for."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,7 +16,7 @@ from narrowcast.recipes.registry import recipes_for
 from narrowcast.spec import Plan, parse_spec
 from narrowcast.targets import TARGETS
 from narrowcast.targets.releases import OLDEST
-from tests.engine import checks, llamas, models, releases, test_fusion
+from tests.engine import checks, hard_graphs, llamas, models, releases, test_fusion
 from tests.engine.applying import open_bench
 from tests.engine.nets import build_case
 
@@ -30,7 +32,7 @@ def oldest():
 
 
 def converted(model, data, plan):
-    (work := model.with_name("work")).mkdir(exist_ok=True)
+    work = Path(tempfile.mkdtemp(dir=model.parent))
     job = Job(model=model, data=data, spec=narrowcast.Spec(metric="relative_l2"), work_dir=work)
     return convert(job, plan).root / model.name
 
@@ -56,6 +58,8 @@ def test_standard_ops_decode_what_the_kernels_do(recipe, oldest, tmp_path):
     kernels, plain = (case.folder / "model.onnx" for case in cases)
     checks.assert_valid_with_same_interface(model, plain)
     assert checks.distance(kernels, plain, data) < 0.02
+    at_run_time = [node.op_type for node in checks.optimized(plain)]
+    assert at_run_time.count("Cast") == 1  # only the rows that are looked up are decoded
     assert checks.size(plain) < checks.size(kernels) + 5000
     assert [case.stated for case in cases] == ["1.23", OLDEST]
     assert [bool(outputs.size) for outputs in releases.run_cases(oldest, cases)] == [False, True]
@@ -109,7 +113,7 @@ def test_a_plan_that_is_too_new_for_its_own_release_is_refused(tmp_path):
 
 def test_fusions_that_are_too_new_are_left_out(oldest, tmp_path):
     folder = llamas.exported_folder(tmp_path / "model", llamas.Style())
-    report, tuned = test_fusion.tune(folder, runtime_version=OLDEST, max_trials=1)
+    report, tuned = test_fusion.tune(folder, runtime_version=OLDEST, precisions="fp16")
     assert "folded shape arithmetic" in report.rewrites
     assert any('"fused attention" was left out, since it needs ONNX' in n for n in report.notes)
     feeds = [llamas.feed(checks.session(tuned), *step) for step in test_fusion.STEPS]
@@ -145,6 +149,12 @@ def test_what_any_file_needs_is_read_from_it(header, graph, needed, reason, olde
     (tmp_path / "feeds.json").write_text('[{"x": ["float32", [1, 2], [2]]}]')
     (outputs,) = releases.run_cases(oldest, [releases.Case("", tmp_path, needed, None, 0)])
     assert bool(outputs.size) == (needed == OLDEST)
+
+
+@pytest.mark.parametrize("build", hard_graphs.CASES)
+def test_any_kind_of_graph_can_be_read(build, tmp_path):
+    model, _ = build_case(build, tmp_path, samples=0)
+    assert required_runtime(model, target=TARGETS["cpu"]).onnxruntime == OLDEST
 
 
 def test_an_original_that_is_too_new_is_refused(tmp_path):

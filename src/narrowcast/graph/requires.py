@@ -7,8 +7,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.contrib import CONTRIB
-from narrowcast.graph.ir_gaps import hide_map_types
+from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.quantized import is_computed_once, precision_of
 from narrowcast.graph.types import infer_types, schema_of, tensor_type
 from narrowcast.graph.walk import input_at, is_op, made_by, sole_reader
@@ -72,11 +73,11 @@ def _requirement(features: Iterable[str], target: Target) -> Requires:
 def _model_features(model: ir.Model) -> Iterator[str]:
     # Each number brings the earlier ones, so that one beyond the table still meets its last row.
     yield from (f"IR version {number}" for number in _up_to(model.ir_version))
-    for owner in (model, *model.functions.values()):
-        opsets = {_domain(name): number for name, number in owner.opset_imports.items()}
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        opsets = {_domain(name): number for name, number in graph.opset_imports.items()}
         for domain, newest in opsets.items():
             yield from (f"{domain} opset {number}".lstrip() for number in _up_to(newest))
-        for node in owner.graph.all_nodes():
+        for node in graph.all_nodes():
             yield from _node_features(node, opsets.get(_domain(node.domain), 0))
 
 
@@ -114,6 +115,7 @@ def _without_weights(path: Path) -> ir.Model:
     """Load a model with its large weights emptied, since inferring types would copy them."""
     proto = onnx.load_model_from_string(path.read_bytes())
     hide_map_types(proto)
+    densify_initializers(proto, path.name, DEFAULT_LIMITS)
     for tensor in proto.graph.initializer:
         if math.prod(tensor.dims) > 1024:
             tensor.CopyFrom(

@@ -194,7 +194,7 @@ class Blocks(Recipe):
     ) -> ir.Value:
         def operands() -> list[ir.Value]:
             (_, width, count), bits = table.shape, self._layout["bits"]
-            # Older CUDA kernels take a missing zero point for 0 (ONNX Runtime's issue 31692).
+            # Older CUDA kernels take a missing zero point for 0 (onnxruntime#31692).
             middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
             shape = editor.ints(count, math.ceil(width // self._block * bits / 8))
             flat = editor.add("Reshape", data, editor.ints(count, -1))

@@ -6,11 +6,11 @@ in the width is a *plane* of its own: 6 bits are a plane of 4 and a plane of 2.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
 from narrowcast.recipes.context import Context
@@ -54,24 +54,17 @@ def unpack(
         on_top = shift(shift(plane, "RIGHT", places), "LEFT", 8 - width)
         return shift(on_top, "RIGHT", 8 - width - below)
 
-    def add(left: ir.Value, right: ir.Value, dtype: type[np.generic]) -> ir.Value:
-        if not context.lacks("Add-14 from uint8"):
-            return editor.add("Add", left, right)
-        # Sums in a wider type would take several times the memory while the model loads.
-        unit = editor.scalar(1), editor.scalar(0, dtype)
-        return editor.add("QLinearAdd", left, *unit, right, *unit, *unit, domain=CONTRIB)
-
     def make() -> ir.Value:
-        total, *others = (
-            field(p, *layout) for p, layout in zip(planes, _planes(bits), strict=True)
-        )
-        for other in others:
-            total = add(total, other, np.uint8)
-        if signed:
-            total = editor.cast(total, ir.DataType.INT8)
-        dtype = np.int8 if signed else np.uint8
-        offset = editor.scalar(128 * (not signed) - 2 ** (bits - 1), dtype)
-        return editor.add("Reshape", add(total, offset, dtype), editor.ints(*shape))
+        terms = [field(p, *layout) for p, layout in zip(planes, _planes(bits), strict=True)]
+        dtype = ir.DataType.INT8 if signed else ir.DataType.UINT8
+        # Wider sums take more memory while the model loads, so they are only for older releases.
+        sums = ir.DataType.INT32 if context.lacks("Add-14 from uint8") else dtype
+        if sums != ir.DataType.UINT8:
+            terms = [editor.cast(term, sums) for term in terms]
+        offset = editor.scalar(128 * (not signed) - 2 ** (bits - 1), sums.numpy().type)
+        total = reduce(partial(editor.add, "Add"), [*terms, offset])
+        total = total if sums == dtype else editor.cast(total, dtype)
+        return editor.add("Reshape", total, editor.ints(*shape))
 
     return editor.derive(planes[0], "unpacked", make)
 

@@ -24,7 +24,7 @@ def look_up(
 def widen(editor: Editor, weight: Weight, block: int, data: ir.Value, steps: ir.Value) -> ir.Value:
     """Return an 8-bit weight as fp32 [inputs, outputs]. The runtime folds this as it loads."""
     _, inputs, outputs = weight.shape
-    # Every step in fp32 is held until all are folded, so the bytes are transposed first.
+    # Folding takes memory for each step's result, so the bytes are transposed, not the floats.
     data, steps = (
         editor.add("Transpose", each, perm=(1, 2, 0))
         for each in (data, _per_byte(editor, steps, 8))

@@ -14,7 +14,7 @@ OLDEST = "1.17"
 """No earlier release was looked at, so a feature that no table lists counts from this one."""
 AFTER_DEQUANTIZE = "a float product after DequantizeLinear"
 _FOUND_BY_RUNNING = {
-    "MatMulNBits with bits=8": "1.22",
+    "MatMulNBits with bits=8": "1.23",  # 1.22 has it for x86, but not for WebAssembly
     "MultiHeadAttention with input 5": "1.22",  # a mask for all heads, in a batch of several rows
     AFTER_DEQUANTIZE: "1.22",  # 1.21 rounds its weight to int8 as it loads
 }

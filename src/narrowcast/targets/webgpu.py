@@ -98,7 +98,7 @@ WEBGPU = Target(
     recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
     fusions=COMMON_FUSIONS,
     int8=Int8Rules(gathers=False),
-    # From ONNX Runtime's pull requests 24546 and 26769, which broadcasts an attention's bias.
-    first_releases={"MatMulNBits with bits=8": "1.23", "MultiHeadAttention with input 5": "1.24"},
+    # ONNX Runtime's pull request 26769 lets all heads share a mask.
+    first_releases={"MultiHeadAttention with input 5": "1.24"},
     remedy="install a newer driver for it",
 )
