@@ -71,7 +71,18 @@ def test_an_int4_table_has_explicit_zero_points(tmp_path):
     (lookup,) = (node for node in checks.optimized(tuned) if node.op_type.startswith("Gather"))
     stored = {t.name: t for t in onnx.load(tuned.with_name("optimized.onnx")).graph.initializer}
     zeros = onnx.numpy_helper.to_array(stored[lookup.input[3]])
-    np.testing.assert_array_equal(zeros, np.full((512, 2), 0x88), strict=False)
+    np.testing.assert_array_equal(zeros, np.full((512, 2), 0x88))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["int4-blocks128", "int4-blocks32", "int8-blocks128"])
+def test_webgpu_reads_the_zero_points_of_any_number_of_blocks(recipe, tmp_path):
+    model, data = build_case(models.tied_language_model, tmp_path)
+    with open_bench(model, data, target="webgpu") as bench:
+        tuned = bench.write(bench.uniform(recipe)[:1])
+    assert "GatherBlockQuantized" in checks.op_types(tuned)
+    assert checks.distance(tuned, tuned, data, on_webgpu=True) < 1e-4
+    assert checks.distance(model, tuned, data) < 0.15
 
 
 @pytest.mark.parametrize(("asked", "needed"), [(None, "1.22"), ("1.21", OLDEST)])

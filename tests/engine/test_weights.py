@@ -133,7 +133,7 @@ def test_only_the_shapes_that_the_file_had_are_written(tmp_path):
     with open_bench(model, data) as bench:
         tuned = bench.write([])
     assert onnx.load(tuned).graph.value_info == onnx.load(model).graph.value_info
-    assert checks.size(tuned) <= checks.size(model)
+    assert checks.size(tuned) <= checks.size(model) + 50  # the entry that names its runtime
 
 
 def test_a_product_that_needs_its_fp64_keeps_it(tmp_path):

@@ -4,7 +4,6 @@ The kernel takes 4 or 8 bits. Other widths are packed in the file, and run as 8.
 runtime without the kernel, tables and packed weights are decoded by standard ops.
 """
 
-import math
 from functools import partial
 
 import numpy as np
@@ -192,19 +191,25 @@ class Blocks(Recipe):
     def _look_up(
         self, editor: Editor, table: Weight, data: ir.Value, steps: ir.Value, indexes: ir.Value
     ) -> ir.Value:
+        (_, width, count), bits = table.shape, self._layout["bits"]
+        # WebGPU refuses zero points that end in half a byte, so each block then counts as two.
+        block = self._block // 2 if width // self._block * bits % 8 else self._block
+
+        def halve_blocks() -> ir.Value:
+            twice = editor.constant(np.arange(width // block) // 2)
+            return editor.add("Gather", steps, twice, axis=1)
+
         def operands() -> list[ir.Value]:
-            (_, width, count), bits = table.shape, self._layout["bits"]
             # Older CUDA kernels take a missing zero point for 0 (onnxruntime#31692).
             middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
-            shape = editor.ints(count, math.ceil(width // self._block * bits / 8))
-            flat = editor.add("Reshape", data, editor.ints(count, -1))
-            return [flat, editor.add("Expand", middle, shape)]
+            zeros = editor.add("Expand", middle, editor.ints(count, width // block * bits // 8))
+            return [editor.add("Reshape", data, editor.ints(count, -1)), zeros]
 
         rows, zeros = editor.derive(data, "rows", operands)
-        attributes = {**self._layout, "quantize_axis": 1}
-        inputs = [rows, indexes, steps, zeros]
-        node = editor.add_node("GatherBlockQuantized", inputs, attributes, domain=CONTRIB)
-        return node.outputs[0]
+        scales = steps if block == self._block else editor.derive(steps, "halved", halve_blocks)
+        layout = {"bits": bits, "block_size": block, "quantize_axis": 1}
+        inputs = [rows, indexes, scales, zeros]
+        return editor.add_node("GatherBlockQuantized", inputs, layout, domain=CONTRIB).outputs[0]
 
     def _lacks_kernel(self, context: Context) -> str | None:
         return context.lacks(f"MatMulNBits with bits={self._layout['bits']}")
