@@ -6,12 +6,14 @@ in the width is a *plane* of its own: 6 bits are a plane of 4 and a plane of 2.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.weights import Array
+from narrowcast.recipes.context import Context
 
 OPSET = 14
 """Add takes bytes from this opset on."""
@@ -32,7 +34,13 @@ def pack(integers: Array, bits: int) -> list[Array]:
 
 
 def unpack(
-    editor: Editor, planes: Sequence[ir.Value], bits: int, shape: Sequence[int], *, signed: bool
+    editor: Editor,
+    context: Context,
+    planes: Sequence[ir.Value],
+    bits: int,
+    shape: Sequence[int],
+    *,
+    signed: bool,
 ) -> ir.Value:
     """Return the integers as int8, or else as uint8 around 128."""
 
@@ -47,17 +55,16 @@ def unpack(
         return shift(on_top, "RIGHT", 8 - width - below)
 
     def make() -> ir.Value:
-        total, *others = (
-            field(p, *layout) for p, layout in zip(planes, _planes(bits), strict=True)
-        )
-        for other in others:
-            total = editor.add("Add", total, other)
-        if signed:
-            total = editor.cast(total, ir.DataType.INT8)
-        offset = editor.scalar(
-            128 * (not signed) - 2 ** (bits - 1), np.int8 if signed else np.uint8
-        )
-        return editor.add("Reshape", editor.add("Add", total, offset), editor.ints(*shape))
+        terms = [field(p, *layout) for p, layout in zip(planes, _planes(bits), strict=True)]
+        dtype = ir.DataType.INT8 if signed else ir.DataType.UINT8
+        # Wider sums take more memory while the model loads, so they are only for older releases.
+        sums = ir.DataType.INT32 if context.lacks("Add-14 from uint8") else dtype
+        if sums != ir.DataType.UINT8:
+            terms = [editor.cast(term, sums) for term in terms]
+        offset = editor.scalar(128 * (not signed) - 2 ** (bits - 1), sums.numpy().type)
+        total = reduce(partial(editor.add, "Add"), [*terms, offset])
+        total = total if sums == dtype else editor.cast(total, dtype)
+        return editor.add("Reshape", total, editor.ints(*shape))
 
     return editor.derive(planes[0], "unpacked", make)
 

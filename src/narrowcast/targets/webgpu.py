@@ -98,5 +98,7 @@ WEBGPU = Target(
     recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
     fusions=COMMON_FUSIONS,
     int8=Int8Rules(gathers=False),
+    # ONNX Runtime's pull request 26769 lets all heads share a mask.
+    first_releases={"MultiHeadAttention with input 5": "1.24"},
     remedy="install a newer driver for it",
 )
