@@ -123,7 +123,8 @@ def _with_plan(session: Session, request: JobRequest) -> Spec:
     earlier = succeeded(session, request.from_job_id)
     if earlier.tuned_model_name is not None:
         raise SpecError(f"job {earlier.id} is a check, so it has no plan: name a job that tuned")
-    return parse_spec(dict(request.spec) | {"from_plan": report_of(session, earlier).applied_plan})
+    given = request.model_dump(include={*Spec.model_fields}, exclude_unset=True)
+    return parse_spec(given | {"from_plan": report_of(session, earlier).applied_plan})
 
 
 def _check_room(session: Session, limit: int) -> None:

@@ -103,9 +103,9 @@ class Latency(_Record):
 class LimitResult(_Record):
     """One of the user's limits, against the delivered model."""
 
-    name: Literal["max_size", "min_speedup", "tolerance"]
-    limit: float = Field(description="Bytes, a speed-up or a loss")
-    measured: float | None = Field(description="None for a speed-up that was not measured")
+    name: Literal["max_size", "min_speedup", "tolerance", "runtime_version"]
+    limit: float | str = Field(description="Bytes, a speed-up, a loss or a release")
+    measured: float | str | None = Field(description="None for a speed-up that was not measured")
     met: bool
     bound_by: Literal["tolerance", "max_size", "min_speedup", "recipes"] | None = Field(
         None, description="What keeps the search from a limit that it missed, if that is known"
@@ -144,6 +144,13 @@ class Size(_Record):
     @classmethod
     def of(cls, fp32_bytes: int, tuned_bytes: int) -> Self:
         return cls(fp32_bytes=fp32_bytes, tuned_bytes=tuned_bytes, ratio=tuned_bytes / fp32_bytes)
+
+
+class Requires(_Record):
+    """What a model needs of the runtime that loads it."""
+
+    onnxruntime: str = Field(description="The oldest release that runs it correctly, from 1.17 on")
+    reasons: list[str] = Field([], description="What in the model the release before that lacks")
 
 
 class OpResult(_Record):
@@ -252,6 +259,7 @@ class Report(_Record):
     latency: Latency
     generation: Generation | None = Field(None, description="Of an accepted text generator")
     size: Size
+    requires: Requires | None = Field(None, description="Of the delivered model, on the target")
     limits: list[LimitResult] = []
     coverage: float = Field(description="Share of the arithmetic done in low precision")
     ops: list[OpResult] = Field(description="In graph order")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -22,6 +23,7 @@ from narrowcast.goals import GOALS
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
+from narrowcast.targets.releases import OLDEST, release_order
 
 if TYPE_CHECKING:
     TargetName = str
@@ -31,7 +33,7 @@ else:  # validation and the API's schema list whatever is registered
     Objective = Literal[*GOALS]
 NEW_TOKENS = 64
 TOLERANCE = 0.01
-PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io")
+PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io", "runtime_version")
 """A plan records these options of its job."""
 _SEARCH_OPTIONS = {
     *("objective", "precisions", "rules", "holdout", "timeout", "max_trials"),
@@ -39,7 +41,19 @@ _SEARCH_OPTIONS = {
 }
 _FEWEST_BYTES = 1000
 
+
+def _parse_release(value: object) -> str | None:
+    if value is None:
+        return None
+    text = f"{value:0<4}" if isinstance(value, float) else str(value)  # YAML reads 1.20 as 1.2
+    found = re.fullmatch(r"([1-9]\.[0-9]{1,3})(\.[0-9]+)?", text.strip())
+    if found is None or release_order(found[1]) < release_order(OLDEST):
+        raise ValueError(f"give a release of ONNX Runtime from {OLDEST} on, such as 1.20")
+    return found[1]
+
+
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Release = Annotated[str | None, BeforeValidator(_parse_release)]
 
 
 class _Frozen(BaseModel):
@@ -82,6 +96,7 @@ class Plan(BaseModel):
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     lower_io: bool = False
+    runtime_version: Release = Field(None, exclude_if=lambda release: release is None)
     rewrites: list[str] | None = Field(
         None, description="The exact rewrites to apply first. Null: those for the CPU's speed"
     )
@@ -145,6 +160,11 @@ class Spec(_Frozen):
     min_speedup: float | None = Field(
         None, gt=0, allow_inf_nan=False, exclude_if=lambda ratio: ratio is None
     )
+    runtime_version: Release = Field(
+        None,
+        exclude_if=lambda release: release is None,
+        description="The oldest ONNX Runtime that must run the result, such as `1.17`",
+    )
     exact_plan: Plan | None = Field(
         None,
         exclude_if=lambda plan: plan is None,
@@ -174,6 +194,15 @@ class Spec(_Frozen):
     def _follow_the_goal(cls, given: Any) -> Any:
         goal = GOALS.get(str(given.get("objective"))) if isinstance(given, dict) else None
         return {"tolerance": None} | given if goal and goal.needs_limits else given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_plan(cls, given: Any) -> Any:
+        """What a plan to start from was made for, such as an old runtime, holds unless given."""
+        plan = given.get("from_plan") if isinstance(given, dict) else None
+        made_for = dict(plan) if isinstance(plan, Plan | dict) else {}
+        inherited = {name: made_for[name] for name in PLAN_OPTIONS if name in made_for}
+        return inherited | given if inherited else given
 
     @field_validator("max_size", mode="before", json_schema_input_type=str | float | None)
     @classmethod

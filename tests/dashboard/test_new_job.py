@@ -201,6 +201,7 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
         max_trials=3,
         seed=7,
         full_range_int8=True,
+        runtime_version="1.20",
         rules=[{"op_type": "Gemm", "attributes": {"transB": 1}, "precisions": ["fp32", "bf16"]}],
         buckets={"short": 16, "long": 512},
         keep_fp32_weights=True,

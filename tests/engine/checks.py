@@ -87,7 +87,8 @@ def assert_valid_with_same_interface(source, tuned):
         weights = {tensor.name for tensor in model.graph.initializer}
         values = [*model.graph.input, *model.graph.output]
         declared = [(value.name, value.type) for value in values if value.name not in weights]
-        return declared, list(model.metadata_props), model.doc_string
+        metadata = [entry for entry in model.metadata_props if entry.key != "narrowcast.requires"]
+        return declared, metadata, model.doc_string
 
     onnx.checker.check_model(tuned, full_check=True)
     assert interface(tuned) == interface(source)

@@ -93,3 +93,10 @@ def test_held_out_samples_are_counted_by_data_and_seed(first, tmp_path):
         return narrowcast.tune(model, data, **OPTIONS | options).report.holdout.jobs
 
     assert [jobs(1), jobs(2), jobs(3, seed=1), jobs(4)] == [1, 2, 1, 3]
+
+
+def test_what_a_plan_was_made_for_holds_unless_it_is_given():
+    plan = {"target": "webgpu", "recipes": {}, "runtime_version": "1.24"}
+    spec = narrowcast.Spec(from_plan=plan)
+    assert (spec.target, spec.runtime_version) == ("webgpu", "1.24")
+    assert narrowcast.Spec(from_plan=plan, runtime_version="1.30").runtime_version == "1.30"

@@ -63,6 +63,7 @@ def test_a_repeated_job_measures_no_trial_again(case, tmp_path, monkeypatch):
         {"precisions": "fp16"},
         {"rules": [{"op_type": "MatMul", "precisions": ["fp32", "int4"]}]},
         {"full_range_int8": True},
+        {"runtime_version": "1.17"},
         {"metric": "cosine"},
         {"confidence": 0.5, "tolerance": 0.5},
         {"metric": lambda output, fp32: 1 - float(abs(output - fp32).mean())},

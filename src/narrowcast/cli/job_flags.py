@@ -71,6 +71,9 @@ def _shared(
         str | None, option("auto|none|NAME=LENGTH,...", "Groups by length. [default: auto]")
     ] = None,
     target: Annotated[str | None, option("|".join(TARGETS), "[default: cpu]")] = None,
+    runtime_version: Annotated[
+        str | None, option("X.Y", "The oldest ONNX Runtime that must run the result.")
+    ] = None,
     batch_size: Annotated[int | None, option("N", "Of the deployment. [default: 1]")] = None,
     threads: Annotated[int | None, option("N", "Of the deployment. [default: all cores]")] = None,
     context: ContextTokens = None,

@@ -107,7 +107,9 @@ def run_job(request: Request) -> int:
 
 
 def _as_flags(message: str) -> str:
-    return message.replace("min_speedup", "--min-speedup").replace("max_size", "--max-size")
+    for name in ("min_speedup", "max_size", "runtime_version"):
+        message = message.replace(name, f"--{name.replace('_', '-')}")
+    return message
 
 
 def _check_flags(request: Request) -> None:

@@ -76,6 +76,8 @@ def _details(report: Report) -> Iterator[str]:
     if counts:
         listed = ", ".join(f"{count} {precision}" for precision, count in counts)
         yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
+    if (requires := report.requires) is not None and requires.reasons:
+        yield f"ONNX Runtime {requires.onnxruntime} is needed for {'; '.join(requires.reasons)}."
     if report.environment.gpu is not None:
         yield f"GPU: {report.environment.gpu}."
     groups = "".join(f" in {each.groups} groups" for each in report.metrics[:1] if each.groups)

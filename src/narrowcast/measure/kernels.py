@@ -25,7 +25,7 @@ def find_departures(
     if harness.runtime.emulated or harness.runtime.target.compiles_graph:
         return {}
     kernels, departures = _kernels(harness, files), dict[str, Precision]()
-    planned = {choice.op: choice.recipe for choice in choices}
+    planned = {choice.op: choice.recipe for choice in choices if not choice.offer.widens}
     for op in ops:
         came_narrow = quantized_as(op.node) or any(map(formula_of, op.constants.values()))
         recipe = planned.get(op)

@@ -7,6 +7,7 @@ import numpy as np
 from narrowcast.errors import ModelError
 from narrowcast.graph.counterpart import as_counterpart
 from narrowcast.graph.load import load_models
+from narrowcast.graph.requires import required_runtime
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.placement import rehearse_benchmark
@@ -32,6 +33,7 @@ def run_check(job: Job) -> Report:
     loaded = load_models(job.tuned, job.work_dir)
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
+    findings.requires = required_runtime(*loaded.paths.values(), target=harness.runtime.target)
     paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
     tuned = ModelFiles(paths, loaded.size_bytes)
     del intake, loaded  # they hold both models' weights

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes import KEEP_WEIGHTS
 from narrowcast.graph.passes.fusion import ATTENTION, FOLDED, WIDENED, Fused, fuse
+from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.walk import is_op
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
@@ -15,7 +16,8 @@ from narrowcast.measure.runner import write_drafts
 from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.rules import why_not_fused
 from narrowcast.runtime.sessions import RUNTIME_FAULTS
-from narrowcast.spec import Rule
+from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS
 
 _PAYS = 0.002
 """A fusion must save this share of fp32's time."""
@@ -55,7 +57,7 @@ def time_fusions(
 def choose_fusions(
     network: Network,
     offered: Sequence[str],
-    rules: Sequence[Rule],
+    spec: Spec,
     equivalence: Equivalence,
     notes: list[str],
 ) -> Fused:
@@ -63,7 +65,9 @@ def choose_fusions(
 
     def attempt(names: Sequence[str]) -> Fused | str:
         fused = fuse(network, names)
-        fault = why_not_fused(rules, network, fused)
+        features = features_of(fused.models.values())
+        fault = why_too_new(features, TARGETS[spec.target], spec.runtime_version)
+        fault = fault or why_not_fused(spec.rules, network, fused)
         if fault is None and fused.counts:
             # An attention that came fused may leave anything in a padded row's cache.
             drafts, reads_mask = write_drafts(fused.models, network), ATTENTION in fused.counts

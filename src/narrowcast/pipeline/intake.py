@@ -69,7 +69,8 @@ def take_in(job: Job) -> Intake:
     buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
     split = split_samples(dataset, buckets, spec, hold_out_all=job.tuned is not None)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
-    environment, options = describe_environment(runtime.gpu), {"target", *SAMPLING_OPTIONS}
+    environment = describe_environment(runtime.gpu)
+    options = {"target", "runtime_version", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     return Intake(

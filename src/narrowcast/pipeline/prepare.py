@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from narrowcast.errors import SpecError
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import WIDENED, fuse
+from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.harness import Harness
@@ -57,6 +59,12 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     firsts = {dataset.member(index): index for index in reversed(range(len(dataset)))}
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network, original = Network(loaded.models, folder, overridden=fed), for_runs(loaded, folder)
+    features = features_of(network.models.values())
+    if fault := why_too_new(features, runtime.target, spec.runtime_version):
+        raise SpecError(
+            f"the original model is too new, since {fault}: ask for that release, "
+            "or export the model for the older one"
+        )
 
     # The plan of a job without a gain says nothing about which rewrites pay.
     earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
@@ -74,7 +82,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
             task = FusionTiming(passes, runtime.deployed_threads)
             fusions = harness.store.result(task, measure) if is_timed else ()
         check = Equivalence(runtime, workload, original, typical)
-        fused = choose_fusions(network, fusions, spec.rules, check, notes)
+        fused = choose_fusions(network, fusions, spec, check, notes)
         if WIDENED not in fused.counts:
             passes = without_harmful(passes, network, check, notes)
         del check  # its recorded runs keep their sessions' memory
@@ -87,9 +95,12 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         network=network,
         ops=list_ops(network, absorb=runtime.target.int8.integer_regions),
         target=runtime.target,
-        can_raise=functools.cache(functools.partial(can_raise, harness, network, notes)),
+        can_raise=functools.cache(
+            functools.partial(can_raise, harness, network, spec.runtime_version, notes)
+        ),
         full_range_int8=spec.full_range_int8,
         keep_fp32_weights=spec.keep_fp32_weights,
+        runtime_version=spec.runtime_version,
         emulated=runtime.emulated,
     )
     workload.run_original = harness.reference(original).run_graph

@@ -57,9 +57,9 @@ def run_tune(job: Job) -> Outcome:
 
         harness.clock.enter("confirm", "writing the report")
         delivery = findings.delivery or deliver_original(
-            prepared.given, job.work_dir, prepared.folder
+            prepared.given, harness.runtime.target, job.work_dir, prepared.folder
         )
-        size = Size.of(original.size, delivery.files.size)
+        size, findings.requires = Size.of(original.size, delivery.files.size), delivery.requires
         report = build_report(findings, prepared.provenance, harness, prepared.context, size)
         harness.clock.advance(1, "done")
         return Outcome(report, delivery.everything, delivery.root, prepared.folder is not None)

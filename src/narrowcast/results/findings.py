@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from narrowcast.report import Generation
+from narrowcast.report import Generation, Requires
 from narrowcast.results.deliver import Delivery
 from narrowcast.search.evaluator import Timing
 from narrowcast.search.loop import Finalist, PlanSearch
@@ -32,6 +32,7 @@ class Findings:
     delivery: Delivery | None = None
     evidence: Evidence = field(default_factory=lambda: Evidence("rejected"))
     """This is the verdict on the winner, or else on the last plan that was rejected."""
+    requires: Requires | None = None
     generation: Generation | None = None
     held_out_plans: int = 0
     held_out_jobs: int = 0

@@ -14,6 +14,7 @@ from narrowcast.results.frontier import forecast_from
 from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.solver import Cost, Demands
 from narrowcast.spec import Spec
+from narrowcast.targets.releases import release_order
 from narrowcast.wording import bytes_text, share_text
 
 
@@ -43,6 +44,13 @@ def review_limits(
             under = f"{share_text(1 - speedup / least)} below min_speedup {least:g}"
             miss = f"The speed-up of {speedup:.3f}× is {under}" if speedup < least else None
         yield result("min_speedup", least, speedup, miss)
+    if findings.is_check and findings.requires and (oldest := spec.runtime_version):
+        needed = findings.requires.onnxruntime
+        met = release_order(needed) <= release_order(oldest)
+        message = "" if met else f"It does not run in runtime_version {oldest}."
+        yield LimitResult(
+            name="runtime_version", limit=oldest, measured=needed, met=met, message=message
+        )
     results = findings.evidence.metrics if findings.winner else []
     for wanted, found in zip(requirements, results, strict=False):
         if wanted.is_given and not wanted.binds and (found.loss or 0) > wanted.tolerance:

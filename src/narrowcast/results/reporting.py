@@ -57,6 +57,8 @@ def build_report(
     plan = plan_of(() if winner is None else winner.solution.choices, rewrites)
     from_plan = spec.from_plan and compare_plans(spec.from_plan, plan, ops, findings.plan_fault)
     sentences = [summarise(findings, goal, runtime, size.ratio)]
+    if findings.has_model and findings.requires is not None:
+        sentences.append(f"It needs ONNX Runtime {findings.requires.onnxruntime} or later.")
     sentences += [limit.message for limit in limits if not limit.met]
     return Report(
         accepted=findings.accepted,
@@ -71,6 +73,7 @@ def build_report(
         latency=latency,
         generation=findings.generation,
         size=size,
+        requires=findings.requires,
         limits=limits,
         coverage=findings.coverage,
         ops=ops,

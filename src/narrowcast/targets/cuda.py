@@ -71,5 +71,7 @@ CUDA = Target(
     recipes=("fp16", "bf16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
     fusions=COMMON_FUSIONS,
     kernel_types=kernel_types,
+    # bf16 kernels came one by one, and the table of kernels shows only this release's.
+    first_releases={"bf16 tensors": "1.30"},
     remedy="install Narrowcast's `cuda` extra, which brings CUDA 13, and a driver from 580 on",
 )

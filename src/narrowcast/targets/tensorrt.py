@@ -51,6 +51,8 @@ TENSORRT = Target(
     precisions=("fp16", "bf16", "fp8", "int8"),
     recipes=("fp16", "bf16", "int8-static", "fp8-static", "fp16-weights"),
     compiles_graph=True,
+    # bf16 came with ONNX Runtime's pull request 24743, and fp8 with its move to TensorRT 10.
+    first_releases={"bf16 tensors": "1.23", "fp8 tensors": "1.18"},
     engine_options=engine_options,
     load_libraries=_load_libraries,
     # The CPU's integer kernels may saturate, which TensorRT's do not. The rewrites of Q/DQ that

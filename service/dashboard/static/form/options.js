@@ -66,6 +66,10 @@ const goalFields = (metrics) => ({
     ["tensorrt", "TensorRT", "Emulated if there is no CUDA worker."],
     ["webgpu", "WebGPU", "Emulated if there is no WebGPU worker."],
   ]),
+  runtime_version: text("Oldest ONNX Runtime", {
+    placeholder: "No limit",
+    hint: "That must run the result, from 1.17 on.",
+  }),
   batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
   threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),
   context: whole("Context", {

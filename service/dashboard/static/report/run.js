@@ -28,7 +28,7 @@ function planSize({ recipes }) {
 }
 
 function machineFacts(report) {
-  const { environment, model_sha256, data_sha256, rewrites, reused_cache } = report;
+  const { environment, model_sha256, data_sha256, rewrites, reused_cache, requires } = report;
   return facts([
     ["CPU", `${environment.cpu}, ${format.plural(environment.cores, "core")}`],
     ["Instructions", environment.instruction_sets.join(", ")],
@@ -36,6 +36,7 @@ function machineFacts(report) {
     ["Fell to the CPU", report.ops_on_cpu?.join(", ") || null],
     ["Platform", environment.platform],
     ["Versions", format.option(environment.versions)],
+    ["Oldest ONNX Runtime", requires && [requires.onnxruntime, ...requires.reasons].join("; ")],
     ["Model SHA-256", h("code", model_sha256)],
     ["Tuned SHA-256", report.checked_sha256 && h("code", report.checked_sha256)],
     ["Data SHA-256", data_sha256 && h("code", data_sha256)],
