@@ -162,7 +162,14 @@ def test_5000_ops_can_be_sorted_searched_and_reached(page, show):
 
 def test_a_report_without_a_plan(page, show):
     nothing = {name: [] for name in ("metrics", "trials", "frontier", "changed_samples", "ops")}
-    show(accepted=False, verdict=None, summary="Unchanged.", latency=Latency(), **nothing)
+    show(
+        accepted=False,
+        verdict=None,
+        summary="Unchanged.",
+        latency=Latency(),
+        warnings=[],
+        **nothing,
+    )
     expect(page.get_by_role("region")).to_have_text(["no gain Unchanged."])
     expect(page.locator("main")).not_to_contain_text(BROKEN_FIGURE)
 

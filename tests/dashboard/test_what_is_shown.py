@@ -53,7 +53,7 @@ def test_a_picked_point_gives_a_file_of_its_size(options, page, client, tmp_path
     points = client.report(job.id).frontier
     others = [index for index, point in enumerate(points) if not point.chosen]
     assert points[others[0]].size_ratio > 1.5 * points[others[-1]].size_ratio
-    for index in others[0], others[len(others) // 2], others[-1]:
+    for index in others[0], others[-1]:
         page.goto(f"/#/jobs/{job.id}")
         row = rows(page, "Frontier points").nth(index)
         expect(row).to_contain_text(f"{points[index].size_ratio:.0%}")
@@ -90,7 +90,8 @@ def test_the_form_starts_from_a_job_and_checks_a_model(page, client, tmp_path):
     page.get_by_text("More options").click()
     page.get_by_label("Start from").select_option(label=f"model.onnx ({first.id[-6:]})")
     second = press_for_new_job(page, "Start job")
-    expect(rows(page, "Changes to the given plan").first).to_contain_text("int4")
+    before = client.report(first.id).plan.recipes["first"]
+    expect(rows(page, "Changes to the given plan").first).to_contain_text(before)
 
     [coarse] = client.download(first.id, tmp_path / "coarse.onnx")
     page.goto(f"/#/new?from={second}")

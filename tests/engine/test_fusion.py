@@ -11,7 +11,7 @@ import narrowcast
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import attention, fuse
 from narrowcast.graph.save import save_final
-from narrowcast.measure import trials
+from narrowcast.measure import builder
 from narrowcast.measure.op_profiler import KernelTimes
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
@@ -119,8 +119,8 @@ def test_a_model_that_gains_from_fusion_alone_is_delivered(tmp_path, monkeypatch
     def twice_as_fast(*arguments):
         return benchmark(*arguments)._replace(speedup=2, least_speedup=2)
 
-    benchmark = trials.benchmark
-    monkeypatch.setattr(trials, "benchmark", twice_as_fast)
+    benchmark = builder.benchmark
+    monkeypatch.setattr(builder, "benchmark", twice_as_fast)
     folder = llamas.exported_folder(tmp_path / "model", Style())
     report, tuned = tune(
         folder, objective="latency", rules=[{"pattern": "*", "precisions": ["fp32"]}]

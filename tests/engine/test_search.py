@@ -50,7 +50,7 @@ def test_a_job_with_the_default_goal_delivers_a_faster_model(tmp_path):
 
 @pytest.mark.parametrize("timing", [Timing(1, 1.01, 1.005, 1.02), Timing(1, 1.5, 0.9, 2)])
 def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_path, monkeypatch):
-    monkeypatch.setattr("narrowcast.measure.trials.benchmark", lambda *_: timing)
+    monkeypatch.setattr("narrowcast.measure.builder.benchmark", lambda *_: timing)
     report = narrowcast.tune(*build_case(models.wide_layers, tmp_path), metric="cosine").report
     assert not report.accepted
     assert "measurably faster" in report.summary

@@ -3,6 +3,7 @@ import pytest
 
 from narrowcast.batch import Batch
 from narrowcast.errors import SpecError
+from narrowcast.metrics.base import MismatchError
 from narrowcast.metrics.choice import choose_metric
 from tests.data.helpers import signature, value
 from tests.metrics.helpers import Scoring, normal, requirement_for
@@ -36,8 +37,9 @@ def test_another_length_has_a_price_and_a_nan_fails():
     lengths = HISS[:1, :, :4000], HISS[:1, :, :7900], np.dstack([HISS[:1], HISS[1:2]])
     half, nearly, double = (requirement.metric.terms(pair(waves)).item() for waves in lengths)
     assert 0 < nearly < 0.2 * min(half, double)
-    assert pair(np.nan * lengths[0]) is None
-    assert pair(HISS[:2]) is None
+    for broken in np.nan * lengths[0], HISS[:2]:
+        with pytest.raises(MismatchError):
+            pair(broken)
 
 
 def test_an_output_with_its_channels_last_is_refused():

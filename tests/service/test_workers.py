@@ -101,8 +101,10 @@ def test_another_worker_takes_over_from_a_killed_one_and_resumes(open_site, data
     assert site.get(f"/v1/jobs/{job}/report")["reused_cache"]
     assert times_finished(site) == 2
 
-    assert site.count(CacheRow) > 0
+    assert site.count(CacheRow) > 1
     site.http.delete(f"/v1/models/{site.inputs['model_id']}")
+    assert site.count(CacheRow) == 1  # how often the held-out samples were used
+    site.http.delete(f"/v1/datasets/{site.inputs['dataset_id']}")
     assert site.count(CacheRow) == 0
 
 
