@@ -100,6 +100,6 @@ def test_the_form_starts_from_a_job_and_checks_a_model(page, client, tmp_path):
     expect(region(page, "Tuned model")).to_contain_text("coarse.onnx")
     press_for_new_job(page, "Start job")
     expect(region(page, "Verdict")).to_contain_text("rejected")
-    expect(region(page, "Verdict")).to_contain_text("Loss in cosine")
+    expect(region(page, "Verdict")).to_contain_text("Loss in relative_l2")
     expect(page.locator(".heading")).to_contain_text("check of coarse.onnx")
     expect(page.get_by_role("link", name="Download model")).to_have_count(0)
