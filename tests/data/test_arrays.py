@@ -112,6 +112,15 @@ def test_a_broken_file_says_what_it_is(tmp_path, damage, message):
         inspect_dataset(path)
 
 
+@pytest.mark.parametrize("names", [["all.npz"], ["1.npz", "2.npz"]])
+def test_a_file_beside_the_arrays_that_is_not_read_is_named(tmp_path, read, names):
+    for name in names:
+        np.savez(tmp_path / name, x=X)
+    (tmp_path / "labels.csv").write_text("1\n0\n")
+    model = signature(value("x", ["batch", *X.shape[1:]]))
+    assert 'Nothing was read from "labels.csv".' in read(tmp_path, model).notes
+
+
 def test_npy_files_as_the_input_as_named_inputs_and_as_samples(tmp_path, read):
     for name in ("named", "samples"):
         (tmp_path / name).mkdir()

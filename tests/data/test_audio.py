@@ -111,6 +111,11 @@ TRANSCRIBED = {
     "without a header or suffixes": {**TWO, "metadata.csv": "a|Café, no\nb|007"},
     "a table of another name": {**TWO, "dev.tsv": "path\tsentence\na.wav\tCafé, no\nb.wav\t007"},
     "names and texts": {**TWO, "1.trans.txt": "a Café, no\nb 007\n"},
+    "names with spaces": {**clips("a (1).wav", "b.wav"), "labels.txt": "a (1).wav Café, no\nb 007"},
+    "numbered clips and pandas' index": {
+        **clips("0.wav", "1.wav"),
+        "metadata.csv": ',audio,text\n0,1.wav,007\n1,0.wav,"Café, no"',
+    },
     "a table for each split": {
         **SPLITS,
         "test/metadata.csv": 'file_name,text\n1.wav,"Café, no"',
@@ -134,10 +139,11 @@ def test_a_telephone_recording_that_cannot_seek_is_read(tmp_path, read):
 
 
 def test_folders_are_classes_but_never_transcripts(tmp_path, read):
-    folder = write(tmp_path / "data", clips("no/1.wav", "yes/1.wav"))
+    folder = write(tmp_path / "data", clips("no/1.wav", "yes/1.wav", "z.wav"))
     config = {"config.json": {"id2label": {"0": "yes", "1": "no"}}}
     classifier = in_folder(signature(WAVE), tmp_path, config)
     assert whole_batch(read(folder, classifier)).labels.tolist() == [1, 0]
+    assert 'left out: "z.wav"' in " ".join(read(folder, classifier).notes)
     assert not read(folder, writer(WAVE)).has_labels
 
 

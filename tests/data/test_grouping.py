@@ -16,6 +16,7 @@ from tests.data.helpers import (
     GOOD,
     SEP,
     admit,
+    as_lists,
     signature,
     tokenizer_json,
     tokens,
@@ -74,6 +75,27 @@ def test_a_group_column_is_read_and_feeds_nothing(tmp_path, grouped, save, name,
 def test_none_turns_a_usual_name_off(tmp_path, grouped):
     as_arrays(tmp_path, "query_id")
     assert grouped(tmp_path, NUMBERS, group_column="none").grouping is None
+
+
+@pytest.mark.parametrize(
+    ("header", "width", "features", "labels", "is_grouped"),
+    [
+        ("qid,a,label", 2, [7, 1], [2, 4, 6], False),
+        ("query_id,a,y", 2, [7, 1], [2, 4, 6], False),
+        ("a,b,relevance", 3, [7, 1, 2], None, False),
+        ("qid,a,relevance", 3, [7, 1, 2], None, False),
+        ("a,relevance,y", 2, [7, 1], [2, 4, 6], False),
+        ("qid,a,relevance", 1, [1], [2, 4, 6], True),
+        ("qid,a,relevance", "width", [1], [2, 4, 6], True),
+    ],
+)
+def test_a_rankings_columns_are_features_if_the_width_needs_them(
+    tmp_path, grouped, header, width, features, labels, is_grouped
+):
+    write(tmp_path, {"data.csv": f"{header}\n7,1,2\n7,3,4\n8,5,6\n"})
+    dataset = grouped(tmp_path, signature(value("x", ["batch", width]), outputs=SCORE))
+    feed, found = as_lists(whole_batch(dataset))
+    assert (feed["x"][0], found, dataset.grouping is not None) == (features, labels, is_grouped)
 
 
 def test_columns_keep_their_numbers(tmp_path, grouped):

@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 
 from narrowcast.data.images import decode
 from narrowcast.errors import DataError, LimitError
-from tests.data.helpers import admit, signature, value, whole_batch, write, zipped
+from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write, zipped
 
 MODEL = signature(value("pixels", ["batch", 3, 4, 4]))
 ANY_SIZE = signature(value("pixels", ["batch", 3, "height", "width"]))
@@ -77,6 +77,8 @@ def test_what_folder_names_mean(tmp_path, read, folders, others, labels):
         {"labels.csv": "\ufeffMy labels\r\n\r\nClass;Image\r\n1;A.PNG\r\n0;b.png\r\n"},
         {"labels.csv": "C:\\photos\\img\\a.png,dog\nC:\\photos\\img\\b.png,cat\n"},
         {"labels.txt": "img/a.png 1\nimg/b.png 0\nimg/gone.png 1\n"},
+        {"labels.csv": ",file,breed\n0,b.png,0\n1,a.png,1\n"},
+        {"labels.txt": "a.png sheep dog\nb.png cat\n"},
         {"labels.json": {"a": 1, "b": 0}},
         {"metadata.jsonl": '{"file": "a.png", "label": 1}\n{"file": "b.png", "label": 0}'},
         {"val.tsv": "id\tbreed\na\t1\nb\t0\n"},
@@ -98,6 +100,84 @@ def test_labels_files(tmp_path, read, labels):
 def test_faulty_labels_files(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
         admit(twice(tmp_path, plain(RED), **{"labels.csv": content}), MODEL)
+
+
+NUMBERED = {f"{number}.png": plain(RED) for number in range(3)}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",file,label\n0,2.png,0\n1,0.png,1\n2,1.png,1\n",
+        ",id,label\n0,2,0\n1,0,1\n2,1,1\n",
+        "row,picture,label\n0,2.png,0\n1,0.png,1\n2,1.png,1\n",
+        "0,2.png,0\n1,0.png,1\n2,1.png,1\n",
+    ],
+)
+def test_row_numbers_are_not_the_names_of_numbered_images(tmp_path, read, content):
+    folder = write(tmp_path, {**NUMBERED, "labels.csv": content})
+    column = "label" if "label" in content else "3"
+    assert whole_batch(read(folder, MODEL, label_column=column)).labels.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("csv", "row,no,label\n0,2,0\n1,0,1\n2,1,1\n", '"row", "no" of labels.csv could each'),
+        ("csv", ",file,label\n0,2.png,0\n1,0.png,1\n2,9.png,1\n", 'no label for "1.png"'),
+        ("csv", ",file,label\n0,2.jpg,0\n1,0.jpg,1\n2,1.jpg,1\n", "no column of file names"),
+        ("json", '{"0": 1, "1": 0, "2": 0, "0": 0}', "0.png differently on entry 1 and entry 4"),
+    ],
+)
+def test_a_doubtful_join_is_refused(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        admit(write(tmp_path, {**NUMBERED, f"labels.{name}": content}), MODEL)
+
+
+def test_names_with_spaces_in_a_list_and_its_spare_rows(tmp_path, read):
+    files = dict.fromkeys(("a.png", "a (2).png", "Copy of a.png"), plain(RED))
+    listing = "a.png 0\na (2).png 1\ngone (3).png 0\nCopy of a.png 1\n"
+    dataset = read(write(tmp_path, {**files, "labels.txt": listing}), MODEL)
+    assert whole_batch(dataset).labels.tolist() == [1, 1, 0]
+    assert dataset.notes[-1].endswith("were left out: line 3.")
+
+
+@pytest.mark.parametrize(
+    ("others", "labels", "note"),
+    [
+        (["dog/3.jfif", "dog/4.jpe"], [0, 1, 1, 1], "the folders' names."),
+        (["cover.jpg"], [0, 1], 'outside the class folders were left out: "cover.jpg".'),
+        (["dog/more/3.jpg"], [0, 1, 1], 'class of the folder above: "dog/more/3.jpg".'),
+        (["dog/3.heic", "dog/4"], [0, 1], 'Nothing was read from "dog/3.heic", "dog/4".'),
+        (["a.jpg", "b.jpg"], None, 'at another depth: "a.jpg", "b.jpg".'),
+    ],
+)
+def test_each_file_among_class_folders_is_a_sample_or_named(tmp_path, read, others, labels, note):
+    files = dict.fromkeys(["cat/1.jpg", "dog/2.jpg", *others], encoded(plain(RED), "JPEG"))
+    dataset = read(write(tmp_path, files), MODEL)
+    assert as_lists(whole_batch(dataset))[1] == labels
+    assert any(each.endswith(note) for each in dataset.notes)
+
+
+def test_twelve_bits_in_a_16_bit_file_span_black_to_white(tmp_path, read):
+    files = {"a.png": plain(51 << 4, mode="I;16"), "b.png": plain(4095, mode="I;16")}
+    dataset = read(write(tmp_path, files), MODEL)
+    np.testing.assert_allclose(whole_batch(dataset).feed["pixels"].mean((1, 2, 3)), [0.2, 1], 1e-5)
+    assert dataset.notes[-1].endswith('4,095 is white in 16-bit images: "a.png", "b.png".')
+
+
+def test_further_frames_are_named(tmp_path, read):
+    pages = encoded(plain(RED), "TIFF", save_all=True, append_images=[plain(BLUE)])
+    dataset = read(twice(tmp_path, plain(RED), **{"c.tif": pages}), MODEL)
+    assert dataset.notes[-1].endswith('only the first was read: "c.tif".')
+
+
+def test_a_huge_photo_is_decoded_at_a_smaller_size(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(decode, "MOST_PIXELS", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    dataset = read(twice(tmp_path, encoded(plain(RED, (80, 40)), "JPEG")), ANY_SIZE)
+    assert first(dataset).shape == (3, 10, 20)
+    assert '1/4 of each side: "a.png"' in dataset.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -259,7 +339,7 @@ def test_masks_are_neither_samples_nor_a_class(tmp_path, read):
     files = {f"{folder}/{n}.png": plain(RED) for folder in ("photos", "masks") for n in range(2)}
     dataset = read(write(tmp_path, files), MODEL)
     assert (len(dataset), dataset.has_labels) == (2, False)
-    assert "Segmentation masks are not read, and 2 were left out." in dataset.notes
+    assert dataset.notes[-1].endswith('left out: "masks/0.png", "masks/1.png".')
 
 
 def test_images_are_decoded_once(tmp_path, read):

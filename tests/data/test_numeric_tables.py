@@ -43,6 +43,12 @@ SAME = {
     "pandas index": ","
     + "".join(f"{f'{n - 1},' * (n > 0)}{r}\n" for n, r in enumerate(CLEAN.split())),
     "totals": CLEAN + "Total,103203.375,2\n",
+    "unnamed totals": CLEAN + "155,103203.375,2\n",
+    "totals on top": f"{HEADER}\n155,103203.38,\n{BODY}",
+    "totals and averages": CLEAN + "Total,103203.375,2\nAverage,25800.8,0.5\n",
+    "subtotals": CLEAN.replace("27,", "Subtotal,5200.25,1\n27,"),
+    "numbered header": "0,1,label\n" + BODY,
+    "years as the header": "2023,2024,label\n" + BODY,
     "code fence": f"```csv\n{CLEAN}```\n",
     "joined exports": CLEAN.replace("27,", f"{HEADER}\n27,"),
     "a column of text": CLEAN.replace("\n", ",note\n", 1)
@@ -56,6 +62,12 @@ REFUSED = {
     "empty cell": (CLEAN.replace("-0.25", ""), 'line 3: column "income" is empty'),
     "bad label": (CLEAN.replace("5200.5,1", "5200.5,?"), r'line 2: column "label" holds "\?"'),
     "units": (f"{HEADER}\nyears,EUR,class\n{BODY}", 'line 2: column ".*" holds'),
+    "cells with units": ("a,width,label\n1,2 cm,0\n3,4 cm,1\n", 'text in "width".*units'),
+    "two stray quotes": (
+        'note,a,b\nx,1,2\n"about,3,4\ny,5,6\npipe 3",7,8\nz,9,0\n',
+        "line 3: a quote opens and swallows 2 more lines",
+    ),
+    "a quote that never closes": ('a,b,note\n1,2,x\n3,4,"y\n5,6,z\n7,8,w\n', "line 3: a quote"),
     "short row": (CLEAN.replace("45,", ""), "line 3 .* has 2 fields where most rows have 3"),
     "long row": (CLEAN.replace("98000", "98,000"), "line 4 .* has 4 fields"),
     "ambiguous comma": ("a;b\n1;1,234\n2;5,678\n", "decimals or thousands"),
@@ -83,6 +95,33 @@ def test_an_ordinary_variant_reads_as_the_clean_file(tmp_path, read, content):
 def test_a_faulty_table_is_refused_at_submission(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
         admit(table(tmp_path, content), MODEL)
+
+
+@pytest.mark.parametrize(
+    ("variant", "note"),
+    [
+        ("totals", "Rows of totals were left out of upload: line 6."),
+        ("totals on top", "Rows of totals were left out of upload: line 2."),
+        ("totals and averages", "Rows of totals were left out of upload: line 6, line 7."),
+        ("joined exports", "Repeats of the header were left out of upload: line 4."),
+        ("title", "The lines of upload above line 2 were left out."),
+    ],
+)
+def test_a_line_that_is_no_sample_is_named(tmp_path, read, variant, note):
+    assert note in read(table(tmp_path, SAME[variant]), MODEL).notes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a,b\n1,2\n3,4\n4,6\n",
+        "a,b\n1,-1\n1,1\n-1,1\n1,1\n",
+        "kind,a,b\nmean,1,2\nmax,3,4\nmean,5,7\n",
+        "0,1,y\n2,3,n\n4,5,y\n",
+    ],
+)
+def test_a_row_that_only_resembles_totals_or_a_header_is_kept(tmp_path, read, content):
+    assert len(read(table(tmp_path, content), MODEL)) == content.count("\n") - ("a,b" in content)
 
 
 def test_named_columns_set_the_order_and_a_fault_elsewhere_does_not_matter(tmp_path, read):
@@ -132,6 +171,15 @@ class TestClassNames:
         dataset = read(table(tmp_path, self.CONTENT), MODEL)
         assert whole_batch(dataset).labels.tolist() == [1, 0, 1]
         assert any("sorted order" in note for note in dataset.notes)
+
+    def test_one_in_another_case_is_the_same_class(self, tmp_path, read):
+        dataset = read(table(tmp_path, self.CONTENT + "7,8,Dog\n"), MODEL)
+        assert whole_batch(dataset).labels.tolist() == [1, 0, 1, 1]
+        assert any('one class: "Dog", "dog"' in note for note in dataset.notes)
+
+    def test_case_tells_classes_apart_if_the_model_has_room(self, tmp_path, read):
+        path = table(tmp_path, "a,b,class\n1,2,a\n3,4,A\n5,6,a\n")
+        assert whole_batch(read(path, MODEL)).labels.tolist() == [1, 0, 1]
 
     def test_a_given_order_wins(self, tmp_path, read):
         dataset = read(table(tmp_path, self.CONTENT), MODEL, classes="Dog,Cat")

@@ -96,10 +96,30 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path, read):
     assert batch.feed["input_ids"][0].tolist() == [CLS, UNK, GOOD, SEP]
 
 
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (CSV.replace("bad", ",1\nbad"), "Rows of a.csv without text were left out: line 3."),
+        (CSV.replace("bad", '"bad, a\nfilm"'), "several lines of a.csv into one row: line 3."),
+        ("Hello\ngood very good film\nbad bad bad film\na very bad film\n", "is line 1."),
+    ],
+)
+def test_lines_that_are_not_one_sample_each_are_named(tmp_path, read, content, note):
+    dataset = read(with_tokenizer(tmp_path, {"a.csv": content}), BERT)
+    assert len(dataset) == 3 and any(each.endswith(note) for each in dataset.notes)
+
+
+def test_stray_quotes_between_named_classes_are_refused(tmp_path):
+    content = 'text,label\n"good,pos\nbad,neg\nfilm",pos\na,neg\nvery,pos\nvery bad,neg\n'
+    with pytest.raises(DataError, match="line 2: a quote opens"):
+        admit(with_tokenizer(tmp_path, {"a.csv": content}), BERT)
+
+
 def test_folders_label_documents(tmp_path, read):
     files = {
         "pos/1.txt": "good",
         "neg/1.txt": "bad",
+        "about.txt": "no sample",
         "config.json": {"id2label": {"0": "POS", "1": "NEG"}},
     }
     assert whole_batch(read(with_tokenizer(tmp_path, files), BERT)).labels.tolist() == [1, 0]

@@ -33,6 +33,7 @@ class FeedIndex:
 
     def __init__(self) -> None:
         self.feeds: list[StoredFeed] = []
+        self.notes: list[str] = []
         self._layouts: dict[object, Layout] = {}
 
     def add(self, layout: Layout, load: Callable[[], dict[str, NDArray[Any]]]) -> None:
@@ -49,6 +50,7 @@ class FeedIndex:
             samples=len(self.feeds),
             has_labels=all(find_label(list(layout.arrays)) for layout in self.layouts),
             layouts=self.layouts[:MOST_LAYOUTS],
+            notes=self.notes,
         )
 
 
@@ -88,7 +90,8 @@ class FeedDataset:
     ) -> None:
         fit = FeedFit(model, index.layouts, group_column)
         self._feeds, self._model, self._fit = index.feeds, model, fit
-        self.has_labels, self.notes = fit.has_labels, fit.notes if notes is None else notes
+        self.has_labels = fit.has_labels
+        self.notes = [*index.notes, *fit.notes] if notes is None else notes
         self._lengths = _lengths((each, fit.bindings[each.file][0]) for each in index.layouts)
         self.grouping = None
         if group_column is not None:

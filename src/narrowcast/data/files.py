@@ -10,7 +10,10 @@ from narrowcast.files import sniff
 from narrowcast.files.archive import open_zip, unpack_zip, walk
 from narrowcast.files.limits import Limits
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".pjpeg", ".pjp", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".sph"),
     *(".m4a", ".aac", ".wma", ".amr"),  # these do not decode, which the user must hear of
@@ -101,6 +104,8 @@ def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:
     head = sniff.read_head(path, name, DataError)
     if head.startswith(b"\x93NUMPY"):
         return ".npy"
+    if head.startswith(b"PAR1") and not sniff.is_text(head):
+        return ".parquet"
     if sniff.is_zip(head):
         with open_zip(path, name, limits, DataError) as archive:
             members = archive.namelist()
@@ -119,7 +124,7 @@ def lone_suffix(path: Path, name: str, limits: Limits) -> str | None:
         return ".jsonl" if _JSON_START.match(start) else ".csv"
     raise DataError(
         f"{name} is not a dataset{f'; it looks like {kind}' if kind else ''}: "
-        "give a .npz, .npy, CSV or JSON Lines file, or a folder or zip of files"
+        "give a .npz, .npy, CSV, JSON Lines or Parquet file, or a folder or zip of files"
     )
 
 

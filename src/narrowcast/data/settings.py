@@ -1,5 +1,6 @@
 """Reads the files that travel with a model and say how its inputs are made."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +12,7 @@ from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.preprocessing import Preprocessing, class_names
 from narrowcast.spec import describe_faults
+from narrowcast.wording import quoted
 
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -20,6 +22,7 @@ _COMPANIONS = {
     *(TOKENIZER, PREPROCESSOR, MODEL_SETTINGS, CLASS_LIST),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("generation_config.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("dataset_info.json", "dataset_infos.json"),
 }
 _DOCUMENTS = {"readme", "license", "licence", "notice"}
 
@@ -27,6 +30,13 @@ _DOCUMENTS = {"readme", "license", "licence", "notice"}
 def is_companion(file: File) -> bool:
     """Whether a text file describes the samples rather than holds them."""
     return file.base_name.casefold() in _COMPANIONS or file.stem.casefold() in _DOCUMENTS
+
+
+def unread_notes(files: Files, used: Iterable[File]) -> list[str]:
+    """Name the files that a format has no use for, since they may be samples or labels."""
+    known = {*used, *files.ending(".md", ".onnx")}
+    unread = [file.name for file in files.all if file not in known and not is_companion(file)]
+    return [f"Nothing was read from {quoted(unread)}."] if unread else []
 
 
 def read_object(file: File) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class StreamDataset:
         self._count, self.has_labels, self.notes = (
             summary.samples,
             summary.has_labels,
-            summary.notes,
+            [*index.notes, *summary.notes],
         )
         self._longest = max(stream.steps for stream in self._fit.streams.values())
 

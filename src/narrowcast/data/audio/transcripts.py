@@ -2,30 +2,40 @@
 
 import posixpath
 from collections.abc import Sequence
+from functools import partial
 from pathlib import PurePosixPath
 
-from narrowcast.data.files import File, Files
+from narrowcast.data.files import AUDIO_SUFFIXES, File, Files
 from narrowcast.data.finder import Finder, plain_path
+from narrowcast.data.folders import sort_by_folder
+from narrowcast.data.listings import FILE_NAMES, find_file_column, split_name
+from narrowcast.data.settings import unread_notes
+from narrowcast.data.summary import ColumnInfo
 from narrowcast.data.tables.delimited import read_delimited
 from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.roles import FILE_NAMES, first_named, is_known_name
-from narrowcast.data.tables.sources import (
-    JSON_SUFFIXES,
-    folder_classes,
-    read_table_file,
-    table_files,
+from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
+from narrowcast.data.tables.roles import (
+    first_named,
+    free_texts,
+    is_known_name,
+    is_label_name,
+    named_label,
 )
+from narrowcast.data.tables.sources import table_files
 from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
+from narrowcast.preprocessing import Preprocessing
 from narrowcast.wording import quoted
 
 LISTING_NAMES = ("metadata", "labels", "transcripts", "transcriptions")
 _TEXT_SUFFIXES = (".txt", ".lab")
 _TEXT = "text"
+_TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalizedtext", "reference")
 
 
-def read_transcripts(files: Files, clips: Sequence[File]) -> tuple[Table | None, list[str]]:
-    """Return a table with a row for each clip in their order, and notes on what was read."""
+def read_transcripts(files: Files) -> tuple[list[File], Table | None, list[str]]:
+    """Return the clips that are samples, a table with a row for each, and notes."""
+    clips = files.ending(*AUDIO_SUFFIXES)
     finder, tables = _ClipFinder(clips), table_files(files)
     texts = [f for f in files.ending(*_TEXT_SUFFIXES) if f.stem.casefold() not in LISTING_NAMES]
     beside = {f: at for f in texts if (at := finder.find(f.stem, f)) is not None}
@@ -35,19 +45,31 @@ def read_transcripts(files: Files, clips: Sequence[File]) -> tuple[Table | None,
     listings = [file for file in named if first and file.stem.casefold() == first.stem.casefold()]
     if not listings and not beside:
         listings = [file for file in others if _lists_clips(file, finder)]
-    table, notes, read = None, list[str](), set(listings or beside)
+    table, notes, unread = None, list[str](), unread_notes(files, [*clips, *(listings or beside)])
     if listings:
         table, notes = _join_listings(listings, clips, finder)
     elif beside:
-        found = [(at, (file.name, [_read_text(file)])) for file, at in beside.items()]
+        found = [
+            (at, (file.name, [" ".join(TextFile.content(file).split())]))
+            for file, at in beside.items()
+        ]
         rows = _one_for_each(clips, found, "no .txt file of the same name lies beside")
-        table = Table(files.name, [_TEXT], rows.__iter__)
-    elif classes := folder_classes(clips):
-        rows = [(clip.name, [name]) for clip, name in zip(clips, classes, strict=True)]
-        table = Table(files.name, ["label"], rows.__iter__)
-    if unread := [file.name for file in tables if file not in read]:
-        notes.append(f"No transcript or label was read from {quoted(unread)}.")
-    return table, notes
+        table = Table(files.name, [_TEXT], rows)
+    else:
+        clips, classes, notes = sort_by_folder(clips)
+        if classes:
+            table = Table(files.name, ["label"], ((c.name, [classes[c]]) for c in clips))
+    return clips, table, notes + unread
+
+
+def transcript_column(columns: Sequence[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:
+    """The column that the options name, one with a usual name, or the only one of free text."""
+    if (named := named_label(columns, options, names=_TRANSCRIPTS)) or options.label_column:
+        return named
+    if len(columns) == 1 and columns[0].name.isdigit():  # beside the names, without a header
+        return columns[0]
+    texts = [c for c in free_texts(columns) if not is_label_name(c.name)]
+    return texts[0] if len(texts) == 1 else None
 
 
 class _ClipFinder:
@@ -67,33 +89,30 @@ class _ClipFinder:
         return at if is_inside or meant not in self._folders else None
 
 
-def _read_text(file: File) -> str:
-    return " ".join(TextFile(file).read().split()) if file.path.stat().st_size else ""
-
-
 def _lists_clips(file: File, finder: _ClipFinder) -> bool:
     """Tell whether a table of any name has a clip's name among the first words of a line."""
-    if not file.path.stat().st_size:
+    if file.suffix == ".parquet" or not file.path.stat().st_size:
         return False
     spaced = str.maketrans(dict.fromkeys(',;|"', " "))
     lines = (line.translate(spaced).split()[:4] for line in TextFile(file).lines())
     return sum(any(finder.find(word, file) is not None for word in each) for each in lines) > 1
 
 
-def _read_listing(file: File, finder: _ClipFinder) -> Table:
+def _read_listing(file: File, finder: _ClipFinder, clips: Sequence[File]) -> Table:
     """A .txt file may hold a name, a space and the text on each line, as LibriSpeech's do."""
-    if file.suffix in JSON_SUFFIXES:
-        return read_table_file(file)
+    if file.suffix in RECORD_SUFFIXES:
+        return read_record_table([file])
+    text = TextFile(file)
     if file.suffix == ".txt":
-        lines = enumerate((line.split() for line in TextFile(file).lines()), 1)
-        rows = [(f"line {at}", [words[0], " ".join(words[1:])]) for at, words in lines if words]
+        pairs = (split_name(line, partial(finder.find, where=file), clips) for line in text.lines())
+        rows = [(f"line {at}", pair) for at, pair in enumerate(pairs, 1) if pair[0]]
         if rows and finder.find(rows[0][1][0], file) is not None:
-            return Table(file.name, [FILE_NAMES[0], _TEXT], rows.__iter__)
+            return Table(file.name, [FILE_NAMES[0], _TEXT], rows, text.notes)
 
     def is_clip(cell: str) -> bool:
         return not is_known_name(cell) and finder.find(cell, file) is not None
 
-    return read_delimited(file, spaced=True, is_key=is_clip)
+    return read_delimited(text, spaced=True, is_key=is_clip)
 
 
 def _join_listings(
@@ -103,7 +122,7 @@ def _join_listings(
     header: list[str] | None = None
     notes = []
     for file in listings:
-        table = _read_listing(file, finder)
+        table = _read_listing(file, finder, clips)
         key = _file_column(table, file, finder, clips)
         own = {name.casefold(): at for name, at in table.positions.items() if name != key}
         if header is None:
@@ -125,23 +144,19 @@ def _join_listings(
         notes += table.notes
     names = quoted(file.name for file in listings)
     rows = _one_for_each(clips, found, f"no row of {names} lists")
-    return Table("the clips' table", header, rows.__iter__) if header else None, notes
+    return Table("the clips' table", header, rows) if header else None, notes
 
 
 def _file_column(table: Table, file: File, finder: _ClipFinder, clips: Sequence[File]) -> str:
     """Return the column with a usual name for files, or else the one that names the most clips."""
     if (named := first_named(table.columns, FILE_NAMES)) is not None:
         return named.name
-    hits = {
-        name: len({finder.find(cells[at], file) for _, cells in table.rows()} - {None})
-        for name, at in table.positions.items()
-    }
-    if not any(hits.values()):
+    if (key := find_file_column(table, partial(finder.find, where=file))) is None:
         raise DataError(
             f'{file.name} has no column of file names, such as "{clips[0].base_name}"; it has '
-            f'{quoted(hits)}: add one named "file_name"'
+            f'{quoted(table.positions)}: add one named "file_name"'
         )
-    return max(hits, key=hits.__getitem__)
+    return key
 
 
 def _one_for_each(

@@ -35,6 +35,6 @@ def read_format(files: Files) -> Format:
     raise DataError(
         f"{files.name} holds no samples in a known format, "
         f"only {quoted(file.name for file in files.all)}: "
-        "give .npz or .npy files, images, audio clips, CSV, JSON Lines, text, "
+        "give .npz or .npy files, images, audio clips, CSV, JSON Lines, Parquet, text, "
         "or test_data_set_N folders"
     )

@@ -7,6 +7,7 @@ from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.grouping import find_group_column
 from narrowcast.data.numpy_files import describe_arrays, map_npy, map_npz
+from narrowcast.data.settings import unread_notes
 from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.graph.signature import ModelInfo
@@ -38,19 +39,23 @@ class Arrays(Format):
             samples=next((array.shape[0] for array in arrays.values() if array.shape), 1),
             has_labels=find_label(list(arrays)) is not None,
             layouts=[Layout(file=shown, arrays=arrays)],
+            notes=unread_notes(files, [*(archives or inputs), *labels]),
         )
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
         group = find_group_column(info, spec)
         fit = StackedFit(model, info.layouts[0], group)
-        return Fit(fit.samples, fit.binding.label is not None, fit.notes, group_column=group)
+        notes = [*info.notes, *fit.notes]
+        return Fit(fit.samples, fit.binding.label is not None, notes, group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         file, group = self.info.layouts[0].file, find_group_column(self.info, spec)
-        return StackedDataset(self._arrays, model, file=file, group_column=group)
+        notes = self.fit(self.info, model, spec).notes
+        return StackedDataset(self._arrays, model, file=file, notes=notes, group_column=group)
 
     def feeds(self) -> FeedIndex:
         index = FeedIndex()
+        index.notes = self.info.notes
         index.add(self.info.layouts[0], lambda: self._arrays)
         return index

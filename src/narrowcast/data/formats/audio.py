@@ -3,7 +3,7 @@
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.audio.dataset import AudioDataset
 from narrowcast.data.audio.plan import AudioPlan, plan_audio
-from narrowcast.data.audio.transcripts import LISTING_NAMES, read_transcripts
+from narrowcast.data.audio.transcripts import LISTING_NAMES, read_transcripts, transcript_column
 from narrowcast.data.batching import member_name, unfed_notes
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, Files
@@ -18,7 +18,7 @@ from narrowcast.data.settings import (
     read_object,
 )
 from narrowcast.data.summary import AudioInfo, DatasetInfo
-from narrowcast.data.tables.roles import named_label, transcript_column
+from narrowcast.data.tables.roles import named_label
 from narrowcast.data.tables.sources import table_files
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing, short_settings
@@ -40,9 +40,9 @@ class Audio(Format):
     def __init__(self, files: Files) -> None:
         from narrowcast.data.audio.decode import describe_clip
 
-        self._files, self._clips = files, files.ending(*AUDIO_SUFFIXES)
+        self._files = files
+        self._clips, self._table, notes = read_transcripts(files)
         described = [describe_clip(clip) for clip in self._clips]
-        self._table, notes = read_transcripts(files, self._clips)
         columns = [] if self._table is None else self._table.summary_columns()
         classes, attachments = read_class_names(files)
         file, options = files.named(PREPROCESSOR), Preprocessing()
@@ -75,8 +75,7 @@ class Audio(Format):
         waves = ArrayFile(decoded, self._files.scratch() / "waves")
         names, encoded = [clip.name for clip in self._clips], None
         if self._table is not None and labels.column is not None:
-            at = self._table.positions[labels.column.name]
-            cells = [row[at] for _, row in self._table.rows()]
+            cells = self._table.cells(labels.column.name)
             encoded = labels.encode(cells, self._table.number)
             if silent := [name for name, cell in zip(names, cells, strict=True) if not cell]:
                 notes.append(f"An empty transcript counts as silence: {quoted(silent)}.")

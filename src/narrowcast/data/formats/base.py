@@ -7,9 +7,10 @@ from typing import ClassVar, Self
 
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedFit, FeedIndex
-from narrowcast.data.files import Files
+from narrowcast.data.files import File, Files
 from narrowcast.data.grouping import find_group_column
 from narrowcast.data.labels import Labels
+from narrowcast.data.settings import unread_notes
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.graph.signature import ModelInfo
@@ -68,17 +69,18 @@ class FeedFormat(Format):
 
     def __init__(self, files: Files) -> None:
         self._index = FeedIndex()
-        self.list_feeds(files, self._index)
+        self._index.notes = unread_notes(files, self.list_feeds(files, self._index))
         self.info = self._index.summary(self.name)
 
     @abstractmethod
-    def list_feeds(self, files: Files, index: FeedIndex) -> None: ...
+    def list_feeds(self, files: Files, index: FeedIndex) -> list[File]:
+        """Add the feeds to the index, and return the files that belong to them."""
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
         group = find_group_column(info, spec)
         fit = FeedFit(model, info.layouts, group)
-        return Fit(info.samples, fit.has_labels, fit.notes, group_column=group)
+        return Fit(info.samples, fit.has_labels, [*info.notes, *fit.notes], group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         return FeedDataset(self._index, model, group_column=find_group_column(self.info, spec))

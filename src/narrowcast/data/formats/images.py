@@ -15,7 +15,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedIndex
 from narrowcast.data.files import IMAGE_SUFFIXES, Files
 from narrowcast.data.formats.base import Fit, Format
-from narrowcast.data.images.labelling import read_image_labels, without_masks
+from narrowcast.data.images.labelling import read_images
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.images.settings import ImageSettings, read_image_settings
 from narrowcast.data.labels import Labels, plan_labels
@@ -37,7 +37,6 @@ from narrowcast.spec import Spec
 from narrowcast.wording import quoted
 
 _DECODED_AT_ONCE = 32
-_UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".svg", ".dcm", ".jp2", ".jxl")
 
 
 class Images(Format):
@@ -49,13 +48,11 @@ class Images(Format):
         return len(files.ending(*IMAGE_SUFFIXES)) > 1
 
     def __init__(self, files: Files) -> None:
-        from narrowcast.data.images.decode import check_image
+        from narrowcast.data.images.decode import survey_images
 
-        found = files.ending(*IMAGE_SUFFIXES)
-        self._files, self._images = files, without_masks(found)
-        for image in self._images:
-            check_image(image)
-        table = self._table = read_image_labels(files, self._images)
+        self._images, table, notes = read_images(files)
+        self._files, self._table = files, table
+        self._bits, remarks = survey_images(self._images)
         columns = [] if table is None else table.columns
         classes, attachments = read_class_names(files)
         defaults = as_defaults({"classes": classes}, CLASS_LIST)
@@ -64,11 +61,6 @@ class Images(Format):
             settings = short_settings(read_object(file))
             defaults = defaults.over(read_image_settings(settings).options)
             attachments.append(PREPROCESSOR)
-        notes = [] if table is None else list(table.notes)
-        if masks := len(found) - len(self._images):
-            notes.append(f"Segmentation masks are not read, and {masks:,} were left out.")
-        if unread := [file.name for file in files.ending(*_UNREAD_SUFFIXES)]:
-            notes.append(f"Images in formats that are not read were left out: {quoted(unread)}.")
         self.info = DatasetInfo(
             format=self.name,
             samples=len(self._images),
@@ -78,7 +70,7 @@ class Images(Format):
             attachments=attachments,
             defaults=defaults,
             image_settings=settings,
-            notes=notes,
+            notes=[*notes, *remarks],
         )
 
     @staticmethod
@@ -91,10 +83,7 @@ class Images(Format):
         pixels = ArrayFile(self._decode(plan), self._files.scratch() / "pixels")
         names, encoded = [image.name for image in self._images], None
         if self._table is not None and labels.column is not None:
-            at = self._table.positions[labels.column.name]
-            encoded = labels.encode(
-                (cells[at] for _, cells in self._table.rows()), self._table.number
-            )
+            encoded = labels.encode(self._table.cells(labels.column.name), self._table.number)
         if plan.size is None:
             return FeedDataset(_index_feeds(pixels, plan, names, encoded), model, notes=notes)
         shape = len(pixels), *plan.shape(plan.size)
@@ -115,7 +104,7 @@ class Images(Format):
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             for start in range(0, len(self._images), _DECODED_AT_ONCE):
                 chunk = self._images[start : start + _DECODED_AT_ONCE]
-                yield from pool.map(partial(decode_image, plan=plan), chunk)
+                yield from pool.map(partial(decode_image, plan=plan, bits=self._bits), chunk)
 
 
 def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, Labels, list[str]]:

@@ -1,4 +1,4 @@
-"""JSON Lines whose records hold nested lists of numbers: one sample each."""
+"""JSON Lines or Parquet whose records hold nested lists of numbers: one sample each."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,13 +17,12 @@ from narrowcast.data.formats.arrays import Arrays
 from narrowcast.data.formats.base import FeedFormat, Fit, Format
 from narrowcast.data.grouping import find_group_column
 from narrowcast.data.numpy_files import describe_array
-from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.settings import TOKENIZER, unread_notes
 from narrowcast.data.stacked import MadeRows, StackedDataset
 from narrowcast.data.summary import DatasetInfo, Layout
-from narrowcast.data.tables.json_records import holds_arrays, read_records
-from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.numbers import parse_number
-from narrowcast.data.tables.sources import JSON_SUFFIXES, table_files
+from narrowcast.data.tables.numbers import looks_numeric, parse_number
+from narrowcast.data.tables.records import read_records
+from narrowcast.data.tables.sources import holds_records, table_files
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
@@ -40,16 +39,17 @@ class JsonFeeds(Format):
     @staticmethod
     def matches(files: Files) -> bool:
         found = table_files(files)
-        if len(found) != 1 or found[0].suffix not in JSON_SUFFIXES:
+        if not holds_records(found):
             return False
-        first = dict(islice(read_records(TextFile(found[0])), 1))
+        first = dict(islice(read_records(found), 1))
         values = {key: value for record in first.values() for key, value in record.items()}
         has_text = any(isinstance(value, str) for value in values.values())
         is_for_tokenizer = has_text and "input_ids" not in values and files.named(TOKENIZER)
-        return any(map(holds_arrays, values.values())) and not is_for_tokenizer
+        return any(map(_holds_arrays, values.values())) and not is_for_tokenizer
 
     def __init__(self, files: Files) -> None:
-        self._files, self._text = files, TextFile(table_files(files)[0])
+        self._files, self._shards = files, table_files(files)
+        self._name = self._shards[0].name
         self._dtypes: dict[str, np.dtype[Any]] = {}
         self._shapes: dict[tuple[Shape, ...], str] = {}
         self._keys = self._common_keys()
@@ -65,7 +65,11 @@ class JsonFeeds(Format):
             layouts = [self._layout(*each) for each in islice(self._shapes.items(), MOST_LAYOUTS)]
         has_labels = find_label(self._keys) is not None
         self.info = DatasetInfo(
-            format=self.name, samples=count, has_labels=has_labels, layouts=layouts
+            format=self.name,
+            samples=count,
+            has_labels=has_labels,
+            layouts=layouts,
+            notes=unread_notes(files, self._shards),
         )
 
     @staticmethod
@@ -95,10 +99,17 @@ class JsonFeeds(Format):
                 )
                 for at, key in enumerate(self._keys)
             }
+            notes = self.fit(self.info, model, spec).notes
             return StackedDataset(
-                rows, model, file=self._text.name, name=places.__getitem__, group_column=group
+                rows,
+                model,
+                file=self._name,
+                notes=notes,
+                name=places.__getitem__,
+                group_column=group,
             )
         index = FeedIndex()
+        index.notes = self.info.notes
         for row, place in enumerate(places):
             shapes = [records.shape(row * width + at) for at in range(width)]
             index.add(self._layout(shapes, place), partial(load, row))
@@ -108,22 +119,22 @@ class JsonFeeds(Format):
         """The keys of arrays and labels, which every record needs, and others that all have."""
         needed: dict[str, None] = {}
         common: set[str] | None = None
-        for _, record in read_records(self._text):
-            needed |= {k: None for k, v in record.items() if holds_arrays(v) or find_label([k])}
+        for _, record in read_records(self._shards):
+            needed |= {k: None for k, v in record.items() if _holds_arrays(v) or find_label([k])}
             plain = {k for k, v in record.items() if isinstance(v, str | int | float)}
             common = plain if common is None else common & plain
         return sorted({*needed, *(common or ())})
 
     def _read(self) -> Iterator[tuple[str, dict[str, NDArray[Any]]]]:
-        for place, record in read_records(self._text):
-            where = f"{self._text.name}, {place}"
+        for place, record in read_records(self._shards):
+            where = f"{self._name}, {place}"
             yield place, {key: _as_array(record.get(key), key, where) for key in self._keys}
 
     def _note_type(self, key: str, array: NDArray[Any], place: str) -> None:
         known = self._dtypes.setdefault(key, array.dtype)
         if (known.kind == "U") != (array.dtype.kind == "U"):
             raise DataError(
-                f'{self._text.name}, {place}: "{key}" is text in some records and numbers in '
+                f'{self._name}, {place}: "{key}" is text in some records and numbers in '
                 "others: write numbers without quotes"
             )
         self._dtypes[key] = np.promote_types(known, array.dtype)
@@ -131,9 +142,20 @@ class JsonFeeds(Format):
     def _layout(self, shapes: list[Shape] | tuple[Shape, ...], place: str | None) -> Layout:
         pairs = zip(self._keys, shapes, strict=True)
         return Layout(
-            file=self._text.name if place is None else f"{self._text.name}, {place}",
+            file=self._name if place is None else f"{self._name}, {place}",
             arrays={key: describe_array(self._dtypes[key], shape) for key, shape in pairs},
         )
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Whether a value is meant as a list of numbers, at any depth, going by its two ends."""
+    for end in (0, -1) if isinstance(value, list) else ():
+        leaf = value
+        while isinstance(leaf, list) and leaf:
+            leaf = leaf[end]
+        if isinstance(leaf, int | float) or (isinstance(leaf, str) and looks_numeric(leaf)):
+            return True
+    return False
 
 
 def _as_array(value: Any, key: str, where: str) -> NDArray[Any]:

@@ -26,10 +26,11 @@ class NpyFeeds(FeedFormat):
         stems = {re.sub("[0-9]+", "", file.stem) for file in found}
         return len(stems) == 1 and len(found) > (1 if stems == {""} else _MOST_NUMBERED_INPUTS)
 
-    def list_feeds(self, files: Files, index: FeedIndex) -> None:
+    def list_feeds(self, files: Files, index: FeedIndex) -> list[File]:
         for file in files.ending(".npy"):
             arrays = describe_arrays({"arr_0": map_npy(file)})
             index.add(Layout(file=file.name, arrays=arrays), partial(_load, file))
+        return files.ending(".npy")
 
 
 def _load(file: File) -> dict[str, NDArray[Any]]:

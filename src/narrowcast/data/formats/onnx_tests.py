@@ -27,7 +27,7 @@ class OnnxTests(FeedFormat):
     def matches(files: Files) -> bool:
         return any(_INPUT.fullmatch(file.base_name) for file in files.all)
 
-    def list_feeds(self, files: Files, index: FeedIndex) -> None:
+    def list_feeds(self, files: Files, index: FeedIndex) -> list[File]:
         folders: dict[str, dict[int, File]] = defaultdict(dict)
         for file in files.all:
             if match := _INPUT.fullmatch(file.base_name):
@@ -39,6 +39,7 @@ class OnnxTests(FeedFormat):
                 for key, array in _read(file, at).items()
             }
             index.add(Layout(file=folder, arrays=arrays), partial(_load, inputs))
+        return files.ending(".pb")
 
 
 def _load(inputs: Mapping[int, File]) -> dict[str, NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""CSV, flat JSON Lines or plain text: numbers for the inputs, or text for a tokenizer."""
+"""CSV, Parquet, flat JSON Lines or plain text: numbers for the inputs, or text for a tokenizer."""
 
 from dataclasses import dataclass, replace
 
@@ -15,6 +15,7 @@ from narrowcast.data.settings import (
     choose_options,
     has_tokenizer,
     read_class_names,
+    unread_notes,
 )
 from narrowcast.data.stacked import LABEL_KEY, StackedDataset, StackedFit
 from narrowcast.data.summary import ArrayInfo, DatasetInfo, Layout
@@ -46,6 +47,7 @@ class Tabular(Format):
 
     def __init__(self, files: Files) -> None:
         self._files, self._table = files, read_table(files)
+        self._table.notes += unread_notes(files, table_files(files))
         file = files.named(TOKENIZER) if len(files.all) > 1 else None
         self.tokenizer = None if file is None else Tokenizer(file)
         classes, attachments = read_class_names(files) if len(files.all) > 1 else (None, [])
@@ -63,16 +65,14 @@ class Tabular(Format):
 
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
-        group = find_group_column(info, spec)
-        info, options = _set_aside(group, info, model, spec.preprocessing)
+        group, info, options = _choose_group(info, model, spec)
         plan = (plan_text if _is_text(info, model) else _plan_numbers)(info, model, options)
         fit = Fit.labelled(info.samples, plan.labels, [*info.notes, *plan.notes])
         return replace(fit, group_column=group)
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         table, scratch = self._table, self._files.scratch()
-        group = find_group_column(self.info, spec)
-        info, options = _set_aside(group, self.info, model, spec.preprocessing)
+        group, info, options = _choose_group(self.info, model, spec)
         if _is_text(info, model):
             tokenizer = choose_tokenizer(self.tokenizer, model.config)
             text = plan_text(info, model, options, tokenizer.max_length)
@@ -83,11 +83,10 @@ class Tabular(Format):
             for number, feature in enumerate(plan.features)
         }
         if (label := plan.labels.column) is not None:
-            cells = (row[table.positions[label.name]] for _, row in table.rows())
-            arrays[LABEL_KEY] = plan.labels.encode(cells, table.number)
+            arrays[LABEL_KEY] = plan.labels.encode(table.cells(label.name), table.number)
         if group is not None and group not in arrays:
-            arrays[group] = np.array([row[table.positions[group]] for _, row in table.rows()])
-        places = [place for place, _ in table.rows()]
+            arrays[group] = np.array(table.cells(group))
+        places = table.places
         notes = [*table.notes, *plan.notes]
         return StackedDataset(
             arrays, model, file=table.name, notes=notes, name=places.__getitem__, group_column=group
@@ -110,6 +109,36 @@ class _NumbersPlan:
     features: list[Feature]
     labels: Labels
     notes: list[str]
+
+
+def _choose_group(
+    info: DatasetInfo, model: ModelInfo, spec: Spec
+) -> tuple[str | None, DatasetInfo, Preprocessing]:
+    """Return the column of groups, and the columns and options for all else.
+
+    `qid` and `relevance` are features like any other if the model's width needs them.
+    """
+    group, options = find_group_column(info, spec), spec.preprocessing
+    label, plain = named_label(info.columns, options), options
+    implied = {group} if spec.group_column is None else set()
+    if label is not None and label.name.casefold() == "relevance" and not options.label_column:
+        implied.add(label.name)
+        plain = options.model_copy(update={"label_column": NO_COLUMN})
+    needed = _needed_columns(info, model, plain)
+    if not options.columns and implied.intersection(needed):
+        return None if group in implied.intersection(needed) else group, info, plain
+    return group, *_set_aside(group, info, model, options)
+
+
+def _needed_columns(info: DatasetInfo, model: ModelInfo, options: Preprocessing) -> list[str]:
+    """Return the columns that exactly fill a model's one input of a fixed width, if they do."""
+    if _is_text(info, model):
+        return []
+    try:
+        first, *others = plan_features(info, model.members[0], options)[0]
+    except DataError:
+        return []
+    return [column.name for column in first.columns] if first.is_exact and not others else []
 
 
 def _set_aside(

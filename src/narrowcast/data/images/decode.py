@@ -1,36 +1,67 @@
 """Opens and resizes one image."""
 
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from narrowcast.data.files import File
 from narrowcast.data.images.plan import ImagePlan
 from narrowcast.data.images.sizing import Size
 from narrowcast.errors import DataError, LimitError
 from narrowcast.files import sniff
+from narrowcast.wording import quoted
 
 MOST_PIXELS = 80_000_000
+_MOST_PHOTO_PIXELS, _PHOTO_SCALE = 256_000_000, 4
+"""A JPEG file can be decoded at a fraction of its size, so a phone's largest photos fit."""
+_SHRUNK = "shrunk"
+_SENSOR_BITS = (8, 10, 12)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 """Whatever a file's name says, no other decoder sees it."""
 _LETTERBOX_GREY = 114
 
 
-def check_image(file: File) -> None:
-    """Read no more than the header."""
-    with warnings.catch_warnings(action="ignore"), _opened(file):
-        pass
+def survey_images(files: Sequence[File]) -> tuple[int, list[str]]:
+    """Check each header. Return how many bits the 16-bit images use, and notes."""
+    shrunk, paged, grey, coloured, peak = [], [], [], [], 0
+    for file in files:
+        with warnings.catch_warnings(action="ignore"), _opened(file) as image:
+            if image.info.get(_SHRUNK):
+                shrunk.append(file.name)
+            if getattr(image, "is_animated", False):
+                paged.append(file.name)
+            is_settled = peak >= 2 ** max(_SENSOR_BITS)
+            if image.mode.startswith("I"):
+                grey.append(file.name)
+                peak = peak if is_settled else max(peak, int(np.asarray(image).max()))
+            elif not is_settled and any(re.search(";16[BLN]", str(t.args)) for t in image.tile):
+                coloured.append(file.name)  # Pillow keeps only their upper bytes
+                peak = max(peak, int(np.asarray(image.convert("RGB")).max()) << 8)
+    bits = next((each for each in _SENSOR_BITS if peak < 2**each), 16)
+    if coloured and bits < 16:
+        raise DataError(
+            f"{coloured[0]} has 16-bit colours that use at most 12 bits, so it would be read as "
+            "nearly black: save the images with 8 bits, or give arrays"
+        )
+    remarks = {
+        f"Going by their brightest pixel, {2**bits - 1:,} is white in 16-bit images": grey,
+        f"Photos of over {MOST_PIXELS:,} pixels were read at 1/{_PHOTO_SCALE} of each side": shrunk,
+        "Of images with several frames, only the first was read": paged,
+    }
+    return bits, [f"{remark}: {quoted(names)}." for remark, names in remarks.items() if names]
 
 
-def decode_image(file: File, plan: ImagePlan) -> NDArray[Any]:
+def decode_image(file: File, plan: ImagePlan, bits: int) -> NDArray[Any]:
     """[height, width, channels] bytes, upright and at their final size but for padding."""
     with _opened(file) as stored:
-        image = _flatten(ImageOps.exif_transpose(stored)).convert(
+        image = _flatten(ImageOps.exif_transpose(stored), bits).convert(
             "L" if plan.channels == 1 else "RGB"
         )
     height, width = plan.sizing.rounded(_resized((image.height, image.width), plan))
@@ -53,10 +84,18 @@ def decode_image(file: File, plan: ImagePlan) -> NDArray[Any]:
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
+def _opened(file: File) -> Iterator[ImageFile.ImageFile]:
     head = sniff.read_head(file.path, file.name, DataError)
     try:
-        with Image.open(file.path, formats=_FORMATS) as image:
+        # `Image.open` would refuse a large photo before it could be asked for a smaller one.
+        is_photo = head.startswith(b"\xff\xd8\xff")
+        opener = (
+            JpegImagePlugin.JpegImageFile if is_photo else partial(Image.open, formats=_FORMATS)
+        )
+        with opener(file.path) as image:
+            if is_photo and MOST_PIXELS < image.width * image.height <= _MOST_PHOTO_PIXELS:
+                image.draft(None, (image.width // _PHOTO_SCALE, image.height // _PHOTO_SCALE))
+                image.info[_SHRUNK] = True
             _check_pixels(image.width * image.height, file.name)
             yield image
     except UnidentifiedImageError:
@@ -76,10 +115,10 @@ def _check_pixels(count: int, name: str) -> None:
         raise LimitError(f"{name} has {count:,} pixels, over {MOST_PIXELS:,}: shrink it")
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _flatten(image: Image.Image, bits: int) -> Image.Image:
     """Eight bits a channel, and white where the image is transparent."""
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> (bits - 8)).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("its pixels are floats of unknown range")
     if not image.has_transparency_data:

@@ -1,20 +1,26 @@
 """Finds each image's label: in a labels file, or in the name of its folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from narrowcast.data.files import File, Files
+from narrowcast.data.files import IMAGE_SUFFIXES, File, Files
 from narrowcast.data.finder import Finder
+from narrowcast.data.folders import sort_by_folder
+from narrowcast.data.listings import SpacedListing, find_file_column
+from narrowcast.data.settings import unread_notes
+from narrowcast.data.tables.delimited import read_delimited
 from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.sources import folder_classes, read_table_file, table_files
+from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
+from narrowcast.data.tables.roles import INDEX
+from narrowcast.data.tables.sources import table_files
 from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
-from narrowcast.wording import quoted
+from narrowcast.wording import listed, quoted
 
 _MASK_FOLDERS = {"masks", "labels", "annotations", "segmentations", "segmentationclass", "trimaps"}
 _LABEL_FILES = ("labels", "label", "metadata")
 
 
-def without_masks(images: Sequence[File]) -> list[File]:
+def _without_masks(images: Sequence[File]) -> list[File]:
     """A folder of segmentation masks, named after the images, holds no samples and is no class."""
     masks = {each for each in images if _MASK_FOLDERS & set(map(str.casefold, each.folders))}
     others = [each for each in images if each not in masks]
@@ -23,56 +29,73 @@ def without_masks(images: Sequence[File]) -> list[File]:
     return others if are_masks else list(images)
 
 
-def read_image_labels(files: Files, images: Sequence[File]) -> Table | None:
-    """A table with a row for each image, in their order."""
-    tables = table_files(files)
-    named = [file for file in tables if file.stem.casefold() in _LABEL_FILES]
-    if file := min(named, key=lambda file: len(file.folders), default=None):
-        return _join(_read(file), images)
-    stems = {image.stem for image in images}
-    if len(tables) == 1 and tables[0].stem not in stems and _mentions(tables[0], images):
-        return _join(_read(tables[0]), images)
-    if (classes := folder_classes(images)) is None:
-        return None
-    rows = [(image.name, [name]) for image, name in zip(images, classes, strict=True)]
-    return Table(files.name, ["label"], rows.__iter__, ["The labels are the folders' names."])
+def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
+    """Return the images that are samples, a table with a row for each, and notes."""
+    found = files.ending(*IMAGE_SUFFIXES)
+    images, table = _without_masks(found), None
+    masks = [each.name for each in sorted({*found} - {*images}, key=lambda each: each.name)]
+    if listing := _find_listing(files, images):
+        table = _join(listing, images)
+        notes = list(table.notes)
+    else:
+        images, classes, notes = sort_by_folder(images)
+        if classes:
+            table = Table(files.name, ["label"], ((i.name, [classes[i]]) for i in images))
+            notes.insert(0, "The labels are the folders' names.")
+    if masks:
+        notes.append(f"Segmentation masks are not read, and were left out: {quoted(masks)}.")
+    return images, table, notes + unread_notes(files, [*found, *filter(None, [listing])])
+
+
+def _find_listing(files: Files, images: Sequence[File]) -> File | None:
+    tables, stems = table_files(files), {image.stem for image in images}
+    if named := [file for file in tables if file.stem.casefold() in _LABEL_FILES]:
+        return min(named, key=lambda file: len(file.folders))
+    is_alone = len(tables) == 1 and tables[0].stem not in stems
+    return tables[0] if is_alone and _mentions(tables[0], images) else None
 
 
 def _mentions(file: File, images: Sequence[File]) -> bool:
     """Whether a table of any name lists images. Annotations in one JSON document do not count."""
-    if file.suffix == ".json" or not file.path.stat().st_size:
+    if file.suffix in (".json", ".parquet"):
         return False
-    text = TextFile(file).read()
+    text = TextFile.content(file)
     return any(image.stem in text for image in images[:20])
 
 
-def _read(file: File) -> Table:
-    text = TextFile(file)
-    if file.suffix == ".json" and isinstance(by_name := text.json(), dict):
-        rows = [(f'"{name}"', [name, str(label).strip()]) for name, label in by_name.items()]
-        return Table(file.name, ["file", "label"], rows.__iter__)
-    return read_table_file(file, spaced=True)
+def _read(file: File, finder: Finder, images: Sequence[File]) -> Table:
+    # Pairs, since a dictionary would keep only the last label of a name that comes twice.
+    if file.suffix == ".json" and isinstance(pairs := TextFile(file).json(tuple), tuple):
+        rows = ((f"entry {at}", [*map(_cell, pair)]) for at, pair in enumerate(pairs, 1))
+        return Table(file.name, ["file", "label"], rows)
+    if file.suffix in RECORD_SUFFIXES:
+        return read_record_table([file])
+    return read_delimited(SpacedListing(file, finder.find, images), spaced=True)
 
 
-def _join(table: Table, images: Sequence[File]) -> Table:
+def _cell(value: object) -> str:
+    return str(value).encode(errors="replace").decode().strip()
+
+
+def _join(file: File, images: Sequence[File]) -> Table:
     finder = Finder(images)
-    rows = list(table.rows())
-    hits = {
-        name: len({finder.find(cells[at]) for _, cells in rows} - {None})
-        for name, at in table.positions.items()
-    }
-    key = max(hits, key=lambda name: hits[name])
-    if not hits[key] or len(hits) < 2:
+    table = _read(file, finder, images)
+    key = find_file_column(table, finder.find)
+    others = [name for name in table.positions if name != key]
+    if key is None or not others:
         raise DataError(
             f'{table.name} has no column of file names, such as "{images[0].base_name}", beside '
-            f"one of labels; it has {quoted(hits)}: write a name and a label on each row. "
-            "A list of the classes' names belongs in classes.txt"
+            f"one of labels; it has {quoted(table.positions)}: write a name and a label on each "
+            "row. A list of the classes' names belongs in classes.txt"
         )
-    others = [name for name in hits if name != key]
-    by_image: dict[int | None, Row] = {}
-    for place, cells in rows:
+    others = [name for name in others if (name, table.positions[name]) != (INDEX, 0)] or others
+    by_image: dict[int, Row] = {}
+    spare = []
+    for place, cells in table.rows():
         index = finder.find(cells[table.positions[key]])
         row = place, [cells[table.positions[name]] for name in others]
+        if index is None or index in by_image:
+            spare.append(place)
         if index is not None and by_image.setdefault(index, row)[1] != row[1]:
             raise DataError(
                 f"{table.name} labels {images[index].name} differently on {by_image[index][0]} "
@@ -83,13 +106,9 @@ def _join(table: Table, images: Sequence[File]) -> Table:
             f"{table.name} has no label for {quoted(missing)}: label every image by a name that "
             "only it has, or remove it"
         )
-    notes = [*table.notes, f"The labels are from {table.name}."]
-    if spare := len(rows) - len(images):
+    notes = [*table.notes, f'The labels are from {table.name}, by the names in column "{key}".']
+    if spare:
         notes.append(
-            f"Rows of {table.name} without an image of their own were left out: {spare:,}."
+            f"Rows of {table.name} without an image of their own were left out: {listed(spare)}."
         )
-
-    def joined() -> Iterator[Row]:
-        return (by_image[index] for index in range(len(images)))
-
-    return Table(table.name, others, joined, notes)
+    return Table(table.name, others, (by_image[index] for index in range(len(images))), notes)

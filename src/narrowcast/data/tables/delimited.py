@@ -1,72 +1,83 @@
 """CSV, TSV and plain lines of text."""
 
 import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from narrowcast.data.files import File
-from narrowcast.data.tables.dialect import (
-    UNSPLIT,
-    Record,
-    find_dialect,
-    reads_as_prose,
-    usual_width,
-)
+import numpy as np
+
+from narrowcast.data.tables.dialect import UNSPLIT, Record, find_dialect, is_prose, usual_width
 from narrowcast.data.tables.header import find_start
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.numbers import looks_numeric
+from narrowcast.data.tables.roles import INDEX, is_known_name
 from narrowcast.data.tables.table import Row, Table
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt
+from narrowcast.wording import excerpt, listed
 
-_SAMPLED_RECORDS = 200
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_INDEX = "index"
+_SAMPLED_RECORDS, _SUMMED_COLUMNS = 200, 32
+_TOTAL = re.compile(r"(?P<anywhere>(sub[ -]?|grand )?totals?):?|(sum|average|avg|mean):?", re.I)
+_TOTALS = "Rows of totals were left out of {}: {}."
+_HEADERS = "Repeats of the header were left out of {}: {}."
+_JOINED = "Quotes join several lines of {} into one row: {}."
 
 
 def read_delimited(
-    file: File, *, spaced: bool = False, is_key: Callable[[str], bool] = lambda cell: False
+    text: TextFile, *, spaced: bool = False, is_key: Callable[[str], bool] = lambda cell: False
 ) -> Table:
     """With `spaced`, a .txt file is a table too, and spaces may separate its fields.
 
     A record with a cell that passes `is_key` is data, however much it looks like a header.
     """
-    text = TextFile(file)
-    prose = not spaced and (file.suffix == ".txt" or (file.is_lone and reads_as_prose(text)))
+    name, file = text.name, text.file
+    prose = not spaced and (file.suffix == ".txt" or (file.is_lone and is_prose(text)))
     dialect = find_dialect(text, prose=prose, spaced=spaced)
-    sample = list(islice(dialect.records(text.lines(), file.name), _SAMPLED_RECORDS))
+    sample = list(islice(dialect.records(text.lines(), name), _SAMPLED_RECORDS))
     if not sample:
-        raise DataError(f"{file.name} holds only blank lines: export it again")
-    width = usual_width(sample[len(sample) // 3 :])
-    is_plain = prose and dialect.separator == UNSPLIT
+        raise DataError(f"{name} holds only blank lines: export it again")
+    width, is_plain = usual_width(sample), prose and dialect.separator == UNSPLIT
     start, has_header = (0, False) if is_plain else find_start(sample, width)
     if keyed := [at for at in range(start + has_header) if any(map(is_key, sample[at].cells))]:
         start, has_header = keyed[0], False
-    notes = list(text.notes)
+    first, notes = sample[start], [*text.notes]
     if start:
-        notes.append(f"The lines of {file.name} above line {sample[start].line} were left out.")
-    header = _fit_header(sample[start].cells, width) if has_header else None
-
-    def records() -> Iterator[Record]:
-        return islice(dialect.records(text.lines(), file.name), start + has_header, None)
-
-    end = None
-    if width > 1 and (total := _total_row(records())) is not None:
-        end = total.line
-        notes.append(f"Line {end} of {file.name} holds totals, and was left out.")
+        notes.append(f"The lines of {name} above {first.place} were left out.")
+    is_doubtful = any(map(looks_numeric, first.cells)) or not any(map(is_known_name, first.cells))
+    if has_header and is_doubtful:
+        notes.append(f"The header of {name} is {first.place}.")
+    uses = Counter(cell for record in sample[start + has_header :] for cell in record.cells)
+    common = {cell for cell, count in uses.items() if cell and count > 1}
+    last = deque(dialect.records(text.lines(), name), maxlen=2)
+    noted: dict[str, list[str]] = defaultdict(list)
 
     def rows() -> Iterator[Row]:
-        for record in records():
-            # A header that comes again marks where two exports were joined.
-            if record.line != end and not (has_header and record.cells == sample[start].cells):
-                yield f"line {record.line}", _fit_row(record, width, file.name)
+        for record in islice(dialect.records(text.lines(), name), start + has_header, None):
+            if _is_total(record, record in last and record.cells[0] not in common):
+                noted[_TOTALS].append(record.place)
+            elif has_header and record.cells == first.cells:  # two exports were joined
+                noted[_HEADERS].append(record.place)
+            else:
+                if any("\n" in cell for cell in record.cells):
+                    _check_quotes(record, dialect.separator, common, name, _JOINED in noted)
+                    noted[_JOINED].append(record.place)
+                yield record.place, _fit_row(record, width, name)
 
-    return Table(file.name, header, rows, notes)
+    header = [*first.cells, *[""] * width][:width] if has_header else None
+    if header and header[0] in ("", "Unnamed: 0") and INDEX not in header:
+        header[0] = INDEX
+    table = Table(name, header, rows(), notes)
+    if not spaced and (total := _unnamed_total(table)):
+        table = Table(name, header, (row for row in table.rows() if row[0] != total), notes)
+        noted[_TOTALS].append(total)
+    table.notes += [note.format(name, listed(places)) for note, places in noted.items()]
+    return table
 
 
-def _fit_header(names: list[str], width: int) -> list[str]:
-    names = [*names, *[""] * width][:width]
-    return [_INDEX, *names[1:]] if names[0] in ("", "Unnamed: 0") and _INDEX not in names else names
+def _is_total(record: Record, is_footer: bool) -> bool:
+    title = _TOTAL.fullmatch(next(filter(None, record.cells)))
+    numbers = sum(map(looks_numeric, record.cells)) if title else 0
+    return numbers > 0 if is_footer else bool(title and title["anywhere"]) and numbers > 1
 
 
 def _fit_row(record: Record, width: int, name: str) -> list[str]:
@@ -76,14 +87,35 @@ def _fit_row(record: Record, width: int, name: str) -> list[str]:
         if len(cells) < width:
             remedy = "complete or remove the row, or close its quote"
         raise DataError(
-            f'{name}, line {record.line} ("{excerpt(cells[0], 30)}") has {len(cells)} fields '
+            f'{name}, {record.place} ("{excerpt(cells[0], 30)}") has {len(cells)} fields '
             f"where most rows have {width}: {remedy}"
         )
     return cells[:width]
 
 
-def _total_row(records: Iterator[Record]) -> Record | None:
-    last = max(records, key=lambda record: record.line, default=None)
-    if last is None or not any(map(looks_numeric, last.cells)):
-        return None
-    return last if _TOTAL.fullmatch(next(filter(None, last.cells))) else None
+def _check_quotes(record: Record, separator: str, common: set[str], name: str, usual: bool) -> None:
+    """Refuse a row whose lines are rows themselves: they have its numbers and classes in place."""
+    lines = [line.split(separator) for line in separator.join(record.cells).split("\n")]
+    own, *kinds = (
+        [looks_numeric(cell) or cell.strip() in common for cell in cells]
+        for cells in (record.cells, *lines)
+    )
+    alike = [each for each in kinds if len(each) == len(own) and each == list(map(max, each, own))]
+    chance = 2 if usual else 1  # among many texts of several lines, one may end a line in `1,200`
+    if len(alike) > max(chance, len(lines) / 2) and any(map(all, zip(*alike, strict=True))):
+        raise DataError(
+            f"{name}, {record.place}: a quote opens and swallows {len(lines) - 1} more lines, "
+            'which look like rows: remove it, or quote the cell and write each " in it as ""'
+        )
+
+
+def _unnamed_total(table: Table) -> str | None:
+    """Return the place of a last or first row that is the sum of the others in most columns."""
+    numbers = [table.numbers(c.name) for c in table.columns[:_SUMMED_COLUMNS] if c.numeric]
+    for at in (-1, 0):
+        pairs = [(each[at], np.delete(each, at)) for each in numbers if abs(each[at]) > 0]
+        sums = [(own, rest) for own, rest in pairs if np.isclose(own, np.nansum(rest), rtol=0.01)]
+        stands_out = any(not (2 * abs(rest) >= abs(own)).any() for own, rest in sums)
+        if stands_out and 2 * len(sums) >= len(pairs):
+            return table.places[at]
+    return None

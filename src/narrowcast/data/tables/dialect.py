@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -25,7 +25,7 @@ _TIGHT_SEPARATOR = re.compile(r"""\t|\||[,;](?!\s|["'”]\s|(?<=\d,)\d{3}\b)""")
 
 @dataclass(frozen=True)
 class Record:
-    line: int
+    place: str
     cells: list[str]
     after_blank: bool
 
@@ -42,7 +42,7 @@ class Dialect:
             cells = [field.strip() for field in fields]
             is_hint = line == 1 and cells[:1] in (["sep="], [f"sep={self.separator}"])
             if any(cells) and not is_hint:
-                yield Record(line, cells, after_blank)
+                yield Record(f"line {line}", cells, after_blank)
             after_blank = not any(cells)
 
     def _split(self, lines: Iterable[str], name: str) -> Iterator[tuple[int, list[str]]]:
@@ -77,7 +77,7 @@ def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialec
     return Dialect("\t", _quotes_are_sound(text, "\t")) if best.separator == "\t" else best
 
 
-def reads_as_prose(text: TextFile) -> bool:
+def is_prose(text: TextFile) -> bool:
     """Whether a file's lines are sentences, in which commas and semicolons are punctuation."""
     lines = [line for line in islice(text.lines(), _SAMPLED_LINES) if line.strip()]
     parts = [[part.strip(' "\n') for part in re.split("[,;\t|]", line)] for line in lines]
@@ -91,18 +91,16 @@ def reads_as_prose(text: TextFile) -> bool:
     return not is_header and 2 * rows < len(lines)
 
 
-def usual_width(records: Iterable[Record]) -> int:
-    widths = Counter(len(record.cells) for record in records)
+def usual_width(records: Sequence[Record]) -> int:
+    # A title and a few lines of details may outnumber the rows of a short table.
+    widths = Counter(len(record.cells) for record in records[len(records) // 3 :])
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def _even_rows(dialect: Dialect, sample: list[str], name: str, all_or_none: bool) -> int:
     """How many records split into the usual number of fields, if that is more than one."""
     records = list(dialect.records(sample, name))
-    if not records:
-        return 0
-    # A title and a few lines of details may outnumber the rows of a short table.
-    width = usual_width(records[len(records) // 3 :])
+    width = usual_width(records)
     even = sum(len(record.cells) == width for record in records)
     return 0 if width == 1 or (all_or_none and even < len(records)) else even
 

@@ -45,6 +45,10 @@ class Feature:
             )
         return tuple(dim if isinstance(dim, int) else count // fixed for dim in dims)
 
+    @property
+    def is_exact(self) -> bool:
+        return len(self.columns) == _fixed_width(_sample_dims(self.input))
+
     def check(self) -> None:
         for column in self.columns if self.dtype != "string" else ():
             if column.numeric and column.fault is not None:
@@ -67,6 +71,13 @@ def plan_features(
     if len(inputs) == 1 and (options.columns or not _fills(features[0])):
         columns, label = _columns_of_one_input(info, inputs[0], options)
         features = [Feature(inputs[0], columns)]
+        texts = [c.name for c in info.columns if not (c.numeric or c is label or is_serial(c))]
+        if texts and columns and not options.columns and not _fills(features[0]):
+            raise DataError(
+                f'input "{inputs[0].name}" is {shape_text(inputs[0].shape)}, but the table has '
+                f"{len(columns)} columns of numbers, and text in {quoted(texts)}: write numbers "
+                "without units or signs such as %, or name the right ones with --columns"
+            )
     else:
         taken = [column for feature in features for column in feature.columns]
         label = named_label(info.columns, options, taken=taken)
@@ -84,19 +95,14 @@ def plan_features(
 
 def read_feature(table: Table, feature: Feature, path: Path) -> NDArray[Any]:
     """[rows, ...], kept in the file `path` unless it is text."""
-    positions = [table.positions[column.name] for column in feature.columns]
-    rows = ([cells[at] for at in positions] for _, cells in table.rows())
-    shape = table.count, *feature.sample_shape
+    names, shape = [c.name for c in feature.columns], (table.count, *feature.sample_shape)
     if feature.dtype == "string":
-        return np.array(list(rows), object).reshape(shape)
-    values = np.memmap(path, feature.dtype, "w+", shape=(table.count, len(positions)))
-    try:
-        for at, cells in enumerate(rows):
-            values[at] = [table.number(cell) for cell in cells]
-    except OverflowError:
-        raise DataError(
-            f'{table.name} holds a number too large for input "{feature.input.name}": correct it'
-        ) from None
+        return np.array([table.cells(name) for name in names], object).T.reshape(shape)
+    values = np.memmap(path, feature.dtype, "w+", shape=(table.count, len(names)))
+    for at, numbers in enumerate(map(table.numbers, names)):
+        if feature.dtype == "int64" and abs(numbers).max() >= 2**63:
+            raise DataError(f'column "{names[at]}" holds a number too large for int64: correct it')
+        values[:, at] = numbers
     return values.reshape(shape)
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from narrowcast.data.tables.dialect import Record
 from narrowcast.data.tables.numbers import looks_numeric
-from narrowcast.data.tables.roles import is_known_name
+from narrowcast.data.tables.roles import is_known_name, is_label_name
 
 _SEARCHED_RECORDS = 20
 _NO_VALUE = re.compile(r"-?(nan|inf|infinity)|n/a|null|#[a-z/0]+[!?]?|[-?]", re.IGNORECASE)
@@ -28,11 +28,10 @@ def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
         return len(cells) == width and any(looks_numeric(cells[at]) for at in numeric)
 
     def is_header(cells: Sequence[str]) -> bool:
-        names = [cell for cell in cells if cell]
         if not is_full(cells) or len(cells) > width + 1:
             return False
-        if len(names) > 2 and names == [str(number) for number in range(len(names))]:
-            return True  # what pandas calls unnamed columns
+        if _names_by_number(cells, columns):
+            return True
         if numeric:
             return not any(
                 looks_numeric(cells[at]) or _NO_VALUE.fullmatch(cells[at]) for at in numeric
@@ -57,6 +56,16 @@ def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
 def _mostly_numbers(cells: Sequence[str]) -> bool:
     lower_half = cells[len(cells) // 2 :]
     return 2 * sum(map(looks_numeric, lower_half)) >= max(len(lower_half), 1)
+
+
+def _names_by_number(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    """Numbers name columns as pandas counts them, or as years do beside the labels' name."""
+    numbers = [cell for cell in cells if looks_numeric(cell)]
+    words = [(c, own) for c, own in zip(cells, columns, strict=False) if c and not looks_numeric(c)]
+    if not numbers or any(own.count(cell) > 1 for cell, own in words):
+        return False
+    is_counted = numbers == [str(at) for at in range(len(numbers))] and len(numbers) > 2
+    return is_counted or any(is_label_name(cell) for cell, _ in words)
 
 
 def _names_text_columns(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:

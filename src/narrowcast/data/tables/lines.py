@@ -1,77 +1,54 @@
 """Decodes text files, whichever program saved them."""
 
-import codecs
 import json
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from narrowcast.data.files import File
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_WESTERN = "cp1252"
-_BLOCK_BYTES = 2**20
-_CODE_FENCE = re.compile(r"```[a-z]*\s*")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_GARBLED = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]")
+"""Accented letters stand alone. Runs of them are another script, or UTF-8 that was mixed in."""
+_FENCED = re.compile(r"```[a-z]* *(\n.*?)(^ *``` *$|\Z)", re.DOTALL | re.MULTILINE)
 
 
 class TextFile:
     def __init__(self, file: File) -> None:
+        import chardet
+
         self.file, self.name = file, file.name
         head = sniff.read_head(file.path, file.name, DataError)
         if not sniff.is_text(head):
             kind = sniff.looks_like(head) or "binary data"
             raise DataError(f"{file.name} is not text but {kind}: save it as UTF-8 text")
-        marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-        self._encoding = marked or sniff.unmarked_utf16(head) or self._guess_encoding()
-        self.notes = []
-        if self._encoding == _WESTERN:
-            self.notes.append(f"{file.name} is not UTF-8, and was read as Windows-1252.")
+        stored = file.path.read_bytes()
+        found = chardet.detect(stored, max_bytes=len(stored), include_encodings=_ENCODINGS)
+        encoding = (found["encoding"] or "utf-8").lower()
+        is_western = not encoding.startswith(("utf", "ascii"))
+        try:
+            text = file.path.read_text(encoding)
+        except UnicodeError:
+            text = None
+        if text is None or (is_western and _GARBLED.search(stored)):
+            raise DataError(f"{file.name} is in an unknown or mixed encoding: save it as UTF-8")
+        # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
+        text = re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")
+        self.text = fenced[1] + text[fenced.end() :] if (fenced := _FENCED.match(text)) else text
+        self.notes = [f"{file.name} is not UTF-8, and was read as Windows-1252."] * is_western
 
     def lines(self) -> Iterator[str]:
-        """Each ends in one newline. A Markdown fence around the content reads as blank lines."""
-        try:
-            with self.file.path.open(encoding=self._encoding) as stream:
-                first = stream.readline().lstrip("\ufeff")
-                fenced = _CODE_FENCE.fullmatch(first)
-                yield "\n" if fenced else first
-                for line in stream:
-                    # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
-                    line = line.lstrip("\ufeff").removesuffix("\x1a")
-                    yield "\n" if fenced and line.strip() == "```" else line
-        except UnicodeError:
-            raise self._encoding_error() from None
+        return (line[0] for line in re.finditer(".*\n|.+", self.text))
 
-    def read(self) -> str:
-        return "".join(self.lines())
+    @classmethod
+    def content(cls, file: File) -> str:
+        """Return the whole text of a file, which may be empty, without the space around it."""
+        return cls(file).text.strip() if file.path.stat().st_size else ""
 
-    def json(self) -> Any:
+    def json(self, make_object: Callable[[Any], Any] | None = None) -> Any:
         try:
-            return json.loads(self.read())
+            return json.loads(self.text, object_pairs_hook=make_object)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{self.name} is not valid JSON ({error}): correct it") from None
-
-    def _guess_encoding(self) -> str:
-        """Accented letters stand alone; the letters of other scripts' code pages come in runs."""
-        decoder, is_utf8, has_runs = codecs.getincrementaldecoder("utf-8")(), True, False
-        with self.file.path.open("rb") as stream:
-            for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
-                has_runs = has_runs or bool(re.search(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]", block))
-                try:
-                    decoder.decode(block)
-                except UnicodeDecodeError:
-                    is_utf8 = False
-        if not is_utf8 and has_runs:
-            raise self._encoding_error()
-        return "utf-8" if is_utf8 else _WESTERN
-
-    def _encoding_error(self) -> DataError:
-        return DataError(f"{self.name} is in an unknown or mixed encoding: save it as UTF-8")

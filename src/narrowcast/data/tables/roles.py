@@ -9,17 +9,10 @@ from narrowcast.preprocessing import Preprocessing
 from narrowcast.wording import did_you_mean, quoted
 
 NO_COLUMN = "none"
+INDEX = "index"
 _LABELS = (
-    "label",
-    "labels",
-    "goldlabel",
-    "target",
-    "class",
-    "classid",
-    "category",
-    "sentiment",
-    "relevance",
-    "y",
+    *("label", "labels", "goldlabel", "target", "class", "classid", "category", "sentiment"),
+    *("y", "relevance"),
 )
 _TEXTS = ("text", "sentence", "review", "content", "document", "comment", "prompt", "question")
 _PAIRS = (
@@ -40,8 +33,6 @@ _REFERENCES = (
     *("target", "tgt", "targettext", "reference", "translation", "summary", "highlights"),
     *("output", "answer", "label", "labels"),
 )
-_TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalizedtext", "reference")
-FILE_NAMES = ("filename", "file", "path", "audiofilepath", "wavfilename")
 _SERIALS = ("id", "idx", "index", "rowid")
 _FILES = ("file", "filename", "image", "path")
 _KNOWN = {*_LABELS, *_TEXTS, *_SERIALS, *_FILES, *(name for pair in _PAIRS for name in pair)}
@@ -116,24 +107,14 @@ def reference_roles(
     others = [column for column in columns if column is not reference]
     if not given and (source := first_named(others, _SOURCES)) is not None:
         given = [source]
-    texts = _free_texts(others)
+    texts = free_texts(others)
     if reference is None and options.label_column is None and len(texts) == 2:
         given = given or texts[:1]  # such as `en` and `de`
         reference = next((column for column in texts if column not in given), None)
     return given or _text_columns(others, has_header), reference
 
 
-def transcript_column(columns: Sequence[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:
-    """The column that the options name, one with a usual name, or the only one of free text."""
-    if (named := named_label(columns, options, names=_TRANSCRIPTS)) or options.label_column:
-        return named
-    if len(columns) == 1 and columns[0].name.isdigit():  # beside the names, without a header
-        return columns[0]
-    texts = [c for c in _free_texts(columns) if not is_label_name(c.name)]
-    return texts[0] if len(texts) == 1 else None
-
-
-def _free_texts(columns: Sequence[ColumnInfo]) -> list[ColumnInfo]:
+def free_texts(columns: Sequence[ColumnInfo]) -> list[ColumnInfo]:
     return [c for c in columns if not (c.numeric or c.categorical or is_serial(c))]
 
 

@@ -1,19 +1,19 @@
 """Finds the table among a dataset's files."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 
 from narrowcast.data.files import File, Files
+from narrowcast.data.folders import sort_by_folder
 from narrowcast.data.settings import is_companion
 from narrowcast.data.tables.delimited import read_delimited
-from narrowcast.data.tables.json_records import read_json_table
 from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.table import Row, Table
+from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
+from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
 from narrowcast.wording import quoted
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
-_NOT_CLASSES = {"train", "training", "val", "valid", "validation", "dev", "test", "images", "data"}
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)
 
 
 def table_files(files: Files) -> list[File]:
@@ -21,36 +21,24 @@ def table_files(files: Files) -> list[File]:
     return found if len(files.all) == 1 else [file for file in found if not is_companion(file)]
 
 
-def read_table(files: Files) -> Table:
-    """One table, or many .txt files that are each one text."""
-    found = table_files(files)
+def holds_records(found: Sequence[File]) -> bool:
+    """Tell whether these are one file of records, or the numbered shards of one Parquet table."""
     if len(found) == 1:
-        return read_table_file(found[0])
+        return found[0].suffix in RECORD_SUFFIXES
+    names = {(file.folders, re.sub("[0-9].*", "", file.stem), file.suffix) for file in found}
+    return len(names) == 1 and found[0].suffix == ".parquet"
+
+
+def read_table(files: Files) -> Table:
+    """Read one table, or many .txt files that are each one text."""
+    found = table_files(files)
+    if holds_records(found):
+        return read_record_table(found)
+    if len(found) == 1:
+        return read_delimited(TextFile(found[0]))
     if any(file.suffix != ".txt" for file in found):
-        raise DataError(
-            f"{files.name} holds several tables ({quoted(file.name for file in found)}): "
-            "give one, or join them"
-        )
-    classes = folder_classes(found)
-
-    def rows() -> Iterator[Row]:
-        for at, file in enumerate(found):
-            text = TextFile(file).read().strip() if file.path.stat().st_size else ""
-            yield file.name, [text] if classes is None else [text, classes[at]]
-
-    return Table(files.name, ["text"] if classes is None else ["text", "label"], rows)
-
-
-def read_table_file(file: File, *, spaced: bool = False) -> Table:
-    if file.suffix in JSON_SUFFIXES:
-        return read_json_table(TextFile(file))
-    return read_delimited(file, spaced=spaced)
-
-
-def folder_classes(files: Sequence[File]) -> list[str] | None:
-    """The folder of each file, if the files are sorted into folders by class."""
-    if len({len(file.folders) for file in files}) > 1 or not files[0].folders:
-        return None
-    names = [file.folders[-1] for file in files]
-    distinct = {name.casefold() for name in names}
-    return names if len(distinct) > 1 and not distinct <= _NOT_CLASSES else None
+        names = quoted(file.name for file in found)
+        raise DataError(f"{files.name} holds several tables ({names}): give one, or join them")
+    texts, classes, notes = sort_by_folder(found)
+    rows = ((f.name, [TextFile.content(f), classes.get(f, "")][: 1 + bool(classes)]) for f in texts)
+    return Table(files.name, ["text", "label"] if classes else ["text"], rows, notes)

@@ -1,11 +1,16 @@
-"""Rows of text cells under named columns, read from their file on each pass."""
+"""Text cells under named columns, which Arrow stores, counts and turns into numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from narrowcast.data.summary import ColumnInfo
-from narrowcast.data.tables.numbers import Mark, find_decimal_mark, looks_numeric, parse_number
+from narrowcast.data.tables.numbers import find_decimal_mark, looks_numeric, parse_number
 from narrowcast.data.tables.roles import is_label_name
 from narrowcast.errors import DataError
 from narrowcast.wording import excerpt
@@ -13,37 +18,58 @@ from narrowcast.wording import excerpt
 Row = tuple[str, Sequence[str]]
 """Where it is, such as `line 7`, and its cells without surrounding space."""
 
-MOST_CLASSES = 25_000
-_MOST_NUMBERED_CLASSES = 1000
-_LONGEST_CLASS_NAME = 150
-_SAMPLED_CELLS = 50_000
+_MOST_CLASSES, _MOST_NUMBERED_CLASSES, _LONGEST_CLASS_NAME = 25_000, 1000, 150
+_CELLS_AT_ONCE = 50_000
 
 
 class Table:
-    """Checks every row once, and describes the columns. Those without any value are left out."""
+    """A table reads its rows once, and describes those of its columns that have values."""
 
     def __init__(
-        self,
-        name: str,
-        header: Sequence[str] | None,
-        rows: Callable[[], Iterator[Row]],
-        notes: Sequence[str] = (),
+        self, name: str, header: list[str] | None, rows: Iterable[Row], notes: Iterable[str] = ()
     ) -> None:
-        self.name, self.has_header, self.rows, self.notes = name, header is not None, rows, [*notes]
-        cells = (cell for _, row in rows() for cell in row)
-        self._mark: Mark = find_decimal_mark(islice(cells, _SAMPLED_CELLS))
-        tallies = self._tally(header)
-        if not self.count:
+        import pyarrow as pa
+
+        self.places: list[str] = []
+        cells, parts = self._flatten(rows), []
+        while part := list(islice(cells, _CELLS_AT_ONCE)):
+            parts.append(pa.array(part, pa.large_string()))
+        if not parts:
             raise DataError(f"{name} has no rows of data: add the samples below the header")
-        kept = {tally.name: at for at, tally in enumerate(tallies) if tally.numbers + tally.texts}
-        self.positions = kept
-        self.columns = [tallies[at].describe(name, self.count) for at in kept.values()]
-        if self.has_header:
-            empty = [tally.name for tally in tallies if tally.name not in kept]
-            self.notes += [f'Column "{n}" has no values.' for n in empty if not n.isdigit()]
+        self.name, self.has_header, self.notes = name, header is not None, [*notes]
+        self._cells, self.count = pa.concat_arrays(parts), len(self.places)
+        self._width = len(self._cells) // self.count
+        self._mark = find_decimal_mark(parts[0].to_pylist())
+        names = [each or str(at) for at, each in enumerate(header or [""] * self._width, 1)]
+        if twice := [each for each, uses in Counter(map(str.casefold, names)).items() if uses > 1]:
+            raise DataError(f'{name} has two columns named "{twice[0]}": rename one')
+        self.positions = {each: at for at, each in enumerate(names)}
+        self.columns = [column for column in map(self._describe, names) if column is not None]
+        self.positions = {column.name: self.positions[column.name] for column in self.columns}
+        empty = [each for each in names if each not in self.positions and not each.isdigit()]
+        self.notes += [f'Column "{each}" has no values.' for each in empty]
+
+    def rows(self) -> Iterator[Row]:
+        for at, place in enumerate(self.places):
+            yield place, self._cells.slice(at * self._width, self._width).to_pylist()
+
+    def cells(self, column: str) -> list[str]:
+        return list(self._column(column).to_pylist())
+
+    def numbers(self, column: str) -> NDArray[np.float64]:
+        """Return a column's numbers, with NaN for each cell that holds no finite one."""
+        cells = self._column(column)
+        with suppress(ValueError):  # Arrow reads only plain numbers, and not as spreadsheets do
+            if self._mark != ",":
+                plain = cells.cast("float64").to_numpy()
+                return np.where(np.isfinite(plain), plain, np.nan)
+        return np.array([self.number(cell.as_py()) for cell in cells])
+
+    def number(self, cell: str) -> float:
+        return np.nan if (number := parse_number(cell, self._mark)) is None else number
 
     def summary_columns(self) -> list[ColumnInfo]:
-        """The columns, without the distinct values of those that are plainly not classes."""
+        """Return the columns, without the distinct values of those that are plainly not classes."""
         return [
             each
             if each.categorical or is_label_name(each.name)
@@ -51,89 +77,43 @@ class Table:
             for each in self.columns
         ]
 
-    def number(self, cell: str) -> float:
-        """A cell of a numeric column that has no fault."""
-        number = parse_number(cell, self._mark)
-        if number is None:
-            raise DataError(f"{self.name} changed while it was being read: try again")
-        return number
+    def _flatten(self, rows: Iterable[Row]) -> Iterator[str]:
+        for place, cells in rows:
+            self.places.append(place)
+            yield from cells
 
-    def _tally(self, header: Sequence[str] | None) -> list["_Tally"]:
-        tallies: list[_Tally] = []
-        self.count = 0
-        for place, cells in self.rows():
-            if not tallies:
-                tallies = [_Tally(name) for name in _column_names(header, len(cells), self.name)]
-            self.count += 1
-            for tally, cell in zip(tallies, cells, strict=True):
-                tally.add(place, cell, parse_number(cell, self._mark))
-        return tallies
+    def _column(self, name: str) -> Any:
+        return self._cells.take(np.arange(self.positions[name], len(self._cells), self._width))
 
-
-def _column_names(header: Sequence[str] | None, width: int, table: str) -> list[str]:
-    names = [name or str(at) for at, name in enumerate(header or [""] * width, 1)]
-    seen = set()
-    for name in names:
-        if name.casefold() in seen:
-            raise DataError(f'{table} has two columns named "{name}": rename one')
-        seen.add(name.casefold())
-    return names
-
-
-@dataclass
-class _Tally:
-    name: str
-    numbers: int = 0
-    texts: int = 0
-    whole: bool = True
-    distinct: set[str | float] | None = field(default_factory=set)
-    first_empty: str | None = None
-    first_unparsed: tuple[str, str] | None = None
-
-    def add(self, place: str, cell: str, number: float | None) -> None:
-        if number is not None:
-            self.numbers += 1
-            self.whole = self.whole and number.is_integer()
-        elif not cell:
-            self.first_empty = self.first_empty or place
-            return
-        else:
-            self.first_unparsed = self.first_unparsed or (place, cell)
-            if looks_numeric(cell):
-                self.numbers += 1
-            else:
-                self.texts += 1
-        if self.distinct is not None:
-            self.distinct.add(cell if number is None else number)
-            most = MOST_CLASSES if self.texts else _MOST_NUMBERED_CLASSES
-            if len(self.distinct) > most or len(cell) > _LONGEST_CLASS_NAME:
-                self.distinct = None
-
-    def describe(self, table: str, rows: int) -> ColumnInfo:
-        numeric, distinct = self.numbers >= self.texts, self.distinct or set()
-        repeats = 0 < len(distinct) <= max(2, rows // 2) and len(distinct) < rows
-        names = [value for value in distinct if isinstance(value, str)]
-        are_names = not numeric and len(names) == len(distinct) > 0
+    def _describe(self, name: str) -> ColumnInfo | None:
+        numbers = self.numbers(name)
+        found, unparsed = numbers[~np.isnan(numbers)], np.flatnonzero(np.isnan(numbers))
+        others = self._column(name).take(unparsed).to_pylist()
+        texts = [cell for cell in others if cell and not looks_numeric(cell)]
+        if not (filled := self.count - others.count("")):
+            return None
+        numeric, whole = 2 * len(texts) <= filled, bool((found == np.rint(found)).all())
+        names = set(filter(None, others))
+        distinct = len(names) + len(np.unique(found))
+        are_few = distinct <= (_MOST_CLASSES if texts else _MOST_NUMBERED_CLASSES)
+        are_few = are_few and max(map(len, names), default=0) <= _LONGEST_CLASS_NAME
+        repeats = are_few and distinct <= max(2, self.count // 2) and distinct < self.count
+        faults = ((int(at), c) for at, c in zip(unparsed, others, strict=True) if numeric or not c)
         return ColumnInfo(
-            name=self.name,
+            name=name,
             numeric=numeric,
-            whole=numeric and self.whole,
-            categorical=repeats and (self.whole or not numeric),
-            values=sorted(names) if are_names else None,
-            fault=self._fault(table, numeric),
+            whole=numeric and whole,
+            categorical=repeats and (whole or not numeric),
+            values=sorted(names) if are_few and not numeric and not found.size else None,
+            fault=next((self._fault(name, *each) for each in faults), None),
         )
 
-    def _fault(self, table: str, numeric: bool) -> str | None:
-        if numeric and self.first_unparsed is not None:
-            place, cell = self.first_unparsed
-            found = f'{table}, {place}: column "{self.name}" holds "{excerpt(cell)}"'
-            if looks_numeric(cell):
-                return (
-                    f"{found}, where the comma or point could mark decimals or thousands: "
-                    "write numbers like 1234.5"
-                )
-            return f"{found}, which is not a finite number: correct the cell, or remove the row"
-        if self.first_empty is not None:
-            found = f'{table}, {self.first_empty}: column "{self.name}" is empty'
-            return f"{found}: fill in the cell, or remove the row"
-        return None
+    def _fault(self, column: str, row: int, cell: str) -> str:
+        found = f'{self.name}, {self.places[row]}: column "{column}"'
+        if not cell:
+            return f"{found} is empty: fill in the cell, or remove the row"
+        found += f' holds "{excerpt(cell)}"'
+        if looks_numeric(cell):
+            doubt = "where the comma or point could mark decimals or thousands"
+            return f"{found}, {doubt}: write numbers like 1234.5"
+        return f"{found}, which is not a finite number: correct the cell, or remove the row"
