@@ -10,6 +10,7 @@ from narrowcast.errors import DataError
 from narrowcast.files import sniff
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1f]")
 _GARBLED = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]")
 """Accented letters stand alone. Runs of them are another script, or UTF-8 that was mixed in."""
 _FENCED = re.compile(r"```[a-z]* *(\n.*?)(^ *``` *$|\Z)", re.DOTALL | re.MULTILINE)
@@ -24,7 +25,7 @@ class TextFile:
         if not sniff.is_text(head):
             kind = sniff.looks_like(head) or "binary data"
             raise DataError(f"{file.name} is not text but {kind}: save it as UTF-8 text")
-        stored = file.path.read_bytes()
+        stored = _CONTROLS.sub(b" ", file.path.read_bytes())  # they would pass for binary data
         found = chardet.detect(stored, max_bytes=len(stored), include_encodings=_ENCODINGS)
         encoding = (found["encoding"] or "utf-8").lower()
         is_western = not encoding.startswith(("utf", "ascii"))
