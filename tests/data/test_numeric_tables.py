@@ -21,6 +21,8 @@ SAME = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "windows-1252": CLEAN.replace("age", "âge").encode("cp1252"),
+    "windows-1252 with controls": CLEAN.replace("age", "âge\x01").encode("cp1252"),
+    "utf-32": CLEAN.replace("age", "age😀").encode("utf-32"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "blank rows": "\n" + CLEAN.replace("\n45", "\n\n  \n,,\n45") + "\n\n",

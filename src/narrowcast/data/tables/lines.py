@@ -10,7 +10,7 @@ from narrowcast.errors import DataError
 from narrowcast.files import sniff
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1f]")
+_CONTROLS = re.compile(rb"(?<!\0)[\x01-\x08\x0e-\x1f](?!\0)")  # beside a NUL, it may be UTF-32
 _GARBLED = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]")
 """Accented letters stand alone. Runs of them are another script, or UTF-8 that was mixed in."""
 _FENCED = re.compile(r"```[a-z]* *(\n.*?)(^ *``` *$|\Z)", re.DOTALL | re.MULTILINE)
