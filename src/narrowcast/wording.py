@@ -10,7 +10,10 @@ SOFTWARE = "software adapter, latency not measured"
 
 def quoted(names: Iterable[object]) -> str:
     """`"a", "b" and 3 more`."""
-    items = [f'"{name}"' for name in names]
+    return listed([f'"{name}"' for name in names])
+
+
+def listed(items: Sequence[str]) -> str:
     more = f" and {len(items) - MOST_LISTED} more" if len(items) > MOST_LISTED else ""
     return (", ".join(items[:MOST_LISTED]) or "nothing") + more
 

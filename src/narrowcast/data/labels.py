@@ -1,7 +1,9 @@
 """Turns a column of labels into what the metrics compare with the model's output."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,32 @@ class Labels:
 def plan_labels(
     column: ColumnInfo | None, classes: Sequence[str] | None, member: MemberInfo
 ) -> Labels:
+    """Match the column's classes with the model's, also where they are stored in another form."""
+    labels = _plan(column, classes, member)
+    if column is None or member.writes_text:
+        return labels
+    known = _indexes_by_name(classes or ())
+    if column.names and all(_plain(name) in known for name in column.names):
+        indexes = {str(at): known[_plain(name)] for at, name in enumerate(column.names)}
+        note = f"The labels were matched to the model's classes by name: {quoted(column.names)}."
+        return Labels(column, indexes, [note])
+    if column.names:
+        note = f"The model's classes are taken to be, in this order, {quoted(column.names)}."
+        return replace(labels, notes=[*labels.notes, note])
+    # `A` and `a` may be two classes, so they merge only if the model has no room for both.
+    names = column.values or []
+    uses = Counter(map(_plain, names))
+    if labels.obstacle and len(uses) < len(names):
+        merged = _plan(column.model_copy(update={"values": sorted(uses)}), classes, member)
+        if merged.indexes is not None:
+            alike = quoted(name for name in names if uses[_plain(name)] > 1)
+            note = f"Labels that differ only in case or form are one class: {alike}."
+            indexes = {name: merged.indexes[_plain(name)] for name in names}
+            return Labels(column, indexes, [*merged.notes, note])
+    return labels
+
+
+def _plan(column: ColumnInfo | None, classes: Sequence[str] | None, member: MemberInfo) -> Labels:
     """Numbers stand for themselves. Names are looked up in `classes`, or else sorted."""
     if column is None:
         return Labels()
@@ -92,4 +120,4 @@ def _class_count(member: MemberInfo) -> int | None:
 
 
 def _plain(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

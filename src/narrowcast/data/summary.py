@@ -31,6 +31,7 @@ class ColumnInfo(_Record):
     categorical: bool = Field(False, description="A few values, repeated")
     values: list[str] | None = Field(None, description="The distinct texts, if they are few")
     fault: str | None = Field(None, description="Why it cannot serve as numbers or as labels")
+    names: list[str] | None = Field(None, description="What its numbers stand for, from 0")
 
 
 class ClipInfo(_Record):

@@ -24,7 +24,7 @@ from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import excerpt, quoted
+from narrowcast.wording import excerpt, listed, quoted
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -181,8 +181,10 @@ class TextDataset:
 
     def _counted_notes(self, table: Table) -> Iterator[str]:
         everyone, limit = range(len(self)), self._plan.max_length
-        if empty := table.count - len(self):
-            yield f"Rows without text were left out: {empty:,} of {table.count:,}."
+        kept = {self.name(index).partition(": ")[0] for index in everyone}
+        if len(self) < table.count:
+            empty = listed([place for place in table.places if place not in kept])
+            yield f"Rows of {table.name} without text were left out: {empty}."
         if full := sum(self.length(index) == limit for index in everyone):
             yield f"Texts were cut at {limit} tokens, which {full:,} of {len(self):,} reach."
         fed = {self._plan.members[self._member_at(index)].member.name for index in everyone}
