@@ -1,6 +1,7 @@
 """One attempt at a job: fetch its files, run it in a process, store what comes of it."""
 
 import logging
+import math
 import shutil
 import threading
 import time
@@ -223,10 +224,14 @@ class Attempt:
         if self._stopping.is_set():
             return Requeued("its worker was stopped")
         if time.monotonic() > deadline:
+            # A check runs on all of its samples, whatever its timeout.
+            can_shorten = self._job.tuned_model_name is None
+            is_unlimited = (self._job.spec.get("timeout") or math.inf) >= settings.max_job_seconds
+            remedy = "a `timeout` below that" if can_shorten and is_unlimited else "fewer samples"
             return Failed(
                 code="time",
                 error=f"the job passed its time cap of {settings.max_job_seconds:g} seconds: "
-                "give it a `timeout`, or raise NARROWCAST_MAX_JOB_SECONDS",
+                f"give it {remedy}, or raise NARROWCAST_MAX_JOB_SECONDS",
             )
         cap = settings.max_job_memory_bytes
         if cap is not None and process.memory_bytes() > cap:

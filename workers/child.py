@@ -1,6 +1,5 @@
 """The process that runs one job. It sees files and its worker's pipes, but no database."""
 
-import errno
 import logging
 import os
 import queue
@@ -9,7 +8,8 @@ import sys
 import threading
 from pathlib import Path
 
-from narrowcast.errors import DeviceError, InputError
+from narrowcast.errors import DeviceError, InputError, ResourceError
+from narrowcast.exhaustion import explain_exhaustion
 from narrowcast.pipeline.job import Job
 from narrowcast.workers.messages import (
     CacheRequest,
@@ -74,6 +74,7 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+@explain_exhaustion()
 def _run(pipes: Pipes) -> Finished:
     # This takes seconds, during which the worker fetches the files.
     from narrowcast.pipeline.check import run_check
@@ -97,11 +98,11 @@ def _explain(error: Exception) -> Failed:
         return Failed(code="bad_input", error=text)
     if isinstance(error, DeviceError):
         return Failed(code="device", error=text)
+    if isinstance(error, ResourceError):
+        if error.resource == "storage":  # the worker chooses the folder, and not the job's user
+            text = "the worker's disk is full: free some space and retry"
+        return Failed(code=error.resource, error=text)
     logger.error("the search raised", exc_info=error)
-    if isinstance(error, MemoryError):
-        return Failed(code="memory", error="the worker's machine ran out of memory")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return Failed(code="storage", error="the worker's disk is full: free some space and retry")
     return Failed(
         code="internal", error=f"{type(error).__name__}: {text} (the job's log has the traceback)"
     )

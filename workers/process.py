@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from narrowcast.service.subprocesses import environment_without_secrets, module_command
+from narrowcast.service.subprocesses import (
+    environment_without_secrets,
+    module_command,
+    resident_bytes,
+)
 from narrowcast.workers.messages import EVENTS, Event
 
 # A job fills every core. The API and the heartbeat beside it must not queue behind that.
@@ -47,12 +49,7 @@ class JobProcess:
                 yield EVENTS.validate_json(line)
 
     def memory_bytes(self) -> int:
-        """Resident memory, less the mapped files that the system can drop."""
-        try:
-            memory = psutil.Process(self._process.pid).memory_info()
-        except psutil.Error:
-            return 0
-        return memory.rss - getattr(memory, "shared", 0)
+        return resident_bytes(self._process.pid)
 
     def kill(self) -> None:
         self._process.kill()

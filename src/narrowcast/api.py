@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.errors import InputError
+from narrowcast.exhaustion import explain_exhaustion
 from narrowcast.inputs.destinations import check_destination
 from narrowcast.inputs.saving import files_under, save_result
 from narrowcast.inputs.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
@@ -30,6 +31,7 @@ class Result:
         weakref.finalize(self, shutil.rmtree, kept, ignore_errors=True)
         self._root = Path(shutil.move(outcome.root, kept))
 
+    @explain_exhaustion()
     def save(self, path: StrPath) -> list[Path]:
         """Write the model, and return the files written.
 
@@ -130,7 +132,10 @@ def _job(
     elif metric is not None:
         options["metric"] = metric
     spec = parse_spec(options)
-    with tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch:
+    with (
+        explain_exhaustion(),
+        tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch,
+    ):
         sources = gather_sources(model, data, Path(scratch), attached, tuned=tuned)
         (work_dir := Path(scratch, "work")).mkdir()
         job = Job(

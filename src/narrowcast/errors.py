@@ -7,8 +7,11 @@ NarrowcastError
 │   ├── SpecError
 │   └── LimitError
 ├── DeviceError         the target's hardware is missing or did not run the model
+├── ResourceError       a disk is full, memory ran out, or a run did not end
 └── ServerError         a Narrowcast server failed, or could not be reached
 """
+
+from typing import Literal
 
 
 class NarrowcastError(Exception):
@@ -37,6 +40,17 @@ class LimitError(InputError):
 
 class DeviceError(NarrowcastError):
     """The target's device is missing, or ONNX Runtime fell back from it."""
+
+
+class ResourceError(NarrowcastError):
+    """The work needed more disk, memory or time than there was."""
+
+    def __init__(self, message: str, resource: Literal["storage", "memory", "time"]) -> None:
+        super().__init__(message, resource)  # both, so that the error can be pickled
+        self.resource = resource
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class ServerError(NarrowcastError):

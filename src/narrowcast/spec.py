@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -17,11 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from narrowcast.errors import SpecError
+from narrowcast.errors import LimitError, SpecError
 from narrowcast.goals import GOALS
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
+from narrowcast.wording import MOST_LISTED
 
 if TYPE_CHECKING:
     TargetName = str
@@ -30,11 +31,13 @@ else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
 NEW_TOKENS = 64
+_MOST_RULES, _MOST_RULE_CHARACTERS, _MOST_VALUES = 2_000, 500_000, 50_000
+_LONGEST_FAULT = 400
 TOLERANCE = 0.01
 PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io")
 """A plan records these options of its job."""
 _SEARCH_OPTIONS = {
-    *("objective", "precisions", "rules", "holdout", "timeout", "max_trials"),
+    *("objective", "precisions", "rules", "holdout", "max_trials"),
     *("exact_plan", "from_plan", "full_range_int8", "keep_fp32_weights", "lower_io"),
 }
 _FEWEST_BYTES = 1000
@@ -263,8 +266,35 @@ def _parse_size(text: str) -> int | float:
     raise ValueError("give a size such as 30MB, or a share of the original such as 0.25")
 
 
+def check_size(options: object) -> None:
+    """Refuse a new request that is too large to validate, or to list with its job.
+
+    `Spec` itself does not ask, since stored jobs and reports must keep opening.
+    """
+    rules = options.get("rules") if isinstance(options, Mapping) else None
+    if isinstance(rules, list | tuple) and len(rules) > _MOST_RULES:
+        raise LimitError(
+            f"there are {len(rules):,} rules, over the limit of {_MOST_RULES:,}: "
+            "select many ops at once with a pattern or an op_type"
+        )
+    values = [options]
+    for value in values:  # YAML's aliases can make a short file endless, so this counts as it goes
+        if isinstance(value, Mapping | list | tuple):
+            values += value.values() if isinstance(value, Mapping) else value
+        if len(values) > _MOST_VALUES:
+            raise LimitError(
+                f"the options hold more values than the limit of {_MOST_VALUES:,}: give fewer"
+            )
+    if len(str(rules)) > _MOST_RULE_CHARACTERS:
+        raise LimitError(
+            f"the rules are longer than the limit of {_MOST_RULE_CHARACTERS:,} characters: "
+            "select many ops at once with a pattern or an op_type"
+        )
+
+
 def parse_spec(options: Mapping[str, Any]) -> Spec:
-    """Validate options from a user, raising `SpecError` with every fault named."""
+    """Validate options from a user, raising `SpecError` with the faults named."""
+    check_size(options)
     try:
         return Spec.model_validate(options)
     except ValidationError as error:
@@ -282,4 +312,10 @@ def describe_faults(error: ValidationError) -> str:
         elif isinstance(fault["input"], str | int | float):
             what += f", but it is {fault['input']!r}"
         faults.append(f"{where}: {what}" if where else what)
-    return "; ".join(faults)
+    return join_faults(faults)
+
+
+def join_faults(faults: Sequence[str]) -> str:
+    """Put the first few faults on one line, each cut short, since it may quote its input."""
+    more = [f"and {len(faults) - MOST_LISTED:,} more"] if len(faults) > MOST_LISTED else []
+    return "; ".join([*(fault[:_LONGEST_FAULT] for fault in faults[:MOST_LISTED]), *more])

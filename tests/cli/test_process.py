@@ -1,4 +1,4 @@
-"""What the command's process lets out: on standard output, and to ONNX Runtime's makers."""
+"""What the command's process loads, and lets out on standard output or to ONNX Runtime's makers."""
 
 import json
 import subprocess
@@ -74,3 +74,18 @@ print(os.environ["ORT_DISABLE_TELEMETRY"], for_jobs()["ORT_DISABLE_TELEMETRY"], 
     # ONNX Runtime sends nothing under this variable, whatever the other one says.
     variables = {k: v for k, v in variables.items() if v} | {"ORT_RUNNING_UNIT_TESTS": "1"}
     assert run_python(code, variables=variables).stdout.strip() == expected
+
+
+@pytest.mark.parametrize("command", ["--help", "jobs list --server {}"])
+def test_a_light_command_loads_no_large_library(command, server_url):
+    code = """
+import atexit, sys
+atexit.register(lambda: print(*(name for name, module in sys.modules.items() if module)))
+from narrowcast.cli import main
+main()"""
+    loaded = run_python(code, *command.format(server_url).split()).stdout.splitlines()[-1].split()
+    heavy = {"numpy", "scipy", "onnx", "onnx_ir", "onnxruntime", "PIL", "huggingface_hub", "rich"}
+    heavy |= {"sqlalchemy", "fastapi", "dbos", "duckdb", "pyarrow", "pygments", "yaml"}
+    assert "typer" in loaded
+    assert heavy.isdisjoint(loaded)
+    assert ("httpx" in loaded) == ("pydantic" in loaded) == (command != "--help")

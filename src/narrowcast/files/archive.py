@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from narrowcast.errors import InputError
+from narrowcast.files.bounded_zip import BoundedZip
 from narrowcast.files.limits import Limits
 
 COPY_BYTES = 2**20
@@ -53,10 +54,10 @@ def open_zip(
 ) -> Iterator[zipfile.ZipFile]:
     """Open a zip whose declared contents are within `limits`; damage raises `error`.
 
-    The declared sizes can be trusted, because `zipfile` reads no further than they say.
+    The declared sizes can be trusted, because `BoundedZip` unpacks no more than they say.
     """
     try:
-        with zipfile.ZipFile(path) as archive:
+        with BoundedZip(path) as archive:
             members = archive.infolist()
             limits.check_members(len(members), name)
             limits.check_unpacked(sum(member.file_size for member in members), name)

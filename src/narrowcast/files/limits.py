@@ -15,6 +15,12 @@ class Limits:
     """Files in one archive."""
     graph_depth: int = 24
     """Levels of If, Loop and Scan bodies inside one another."""
+    graph_nodes: int = 250_000
+    """In one ONNX file, with those of bodies and functions."""
+    inlined_nodes: int = 50_000
+    """Those of functions, once for each call. Inlining takes time by their square."""
+    copied_bytes: int = 2**27
+    """Of functions, once for each call after the first."""
 
     def check_unpacked(self, size: int, name: str) -> None:
         if size > self.unpacked_bytes:
@@ -35,6 +41,21 @@ class Limits:
             raise LimitError(
                 f"{name} nests subgraphs more than {self.graph_depth} deep: "
                 "flatten the model, or raise the limit on graph nesting"
+            )
+
+    def check_nodes(self, count: int, name: str) -> None:
+        if count > self.graph_nodes:
+            raise LimitError(
+                f"{name} has more nodes than the limit of {self.graph_nodes:,}: "
+                "simplify the model, or tune it in parts"
+            )
+
+    def check_inlining(self, nodes: int, copied: int, name: str) -> None:
+        if nodes > self.inlined_nodes or copied > self.copied_bytes:
+            raise LimitError(
+                f"inlining the functions of {name} would add more than the limit of "
+                f"{self.inlined_nodes:,} nodes or {self.copied_bytes:,} bytes: "
+                "export the model without functions, or repeat them with a Loop"
             )
 
 

@@ -14,11 +14,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from narrowcast.errors import InputError, ModelError
+from narrowcast.exhaustion import is_out_of_memory
 from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.config import CONFIG, GENAI_CONFIG
+from narrowcast.graph.expansion import check_expansion
 from narrowcast.graph.folder import ModelFolder, list_folder, zipped_folder
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.selection import EXPORT, Name, by_base_name, is_graph, select_files
@@ -90,6 +92,7 @@ def _load_files(sources: Mapping[Path, str], work_dir: Path, limits: Limits) -> 
         if name in models:
             raise ModelError(f'the zip holds two models named "{name}": rename one')
         proto = _parse(source, shown)
+        check_expansion(proto, shown, limits)
         data = check_tensors(proto, source, shown, limits)
         files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
         paths[name], locations[name] = _without_links(source, data, work_dir), list(data)
@@ -163,7 +166,9 @@ def _parse(path: Path, name: str) -> onnx.ModelProto:
             try:
                 with memoryview(mapped) as view:
                     proto.ParseFromString(view)  # type: ignore[arg-type]
-            except DecodeError:
+            except DecodeError as error:
+                if is_out_of_memory(error):
+                    raise MemoryError from error
                 proto.Clear()
     if proto.HasField("graph"):
         return proto

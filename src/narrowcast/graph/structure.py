@@ -7,11 +7,15 @@ contrib ops in the default domain, all of which ONNX Runtime accepts.
 import onnx_ir as ir
 
 from narrowcast.errors import ModelError
+from narrowcast.graph.walk import inputs_of
+
+_ENDLESS = 10**9  # trips
 
 
 def check_structure(model: ir.Model, name: str) -> None:
     """Raise `ModelError` for a broken graph, and put the nodes of a sound one in order."""
     fault = _opset_fault(model) or _interface_fault(model.graph) or _wiring_fault(model.graph)
+    fault = fault or _loop_fault(model)
     if fault is None:
         try:
             model.graph.sort()
@@ -45,6 +49,37 @@ def _wiring_fault(graph: ir.Graph) -> str | None:
             if value is not None and not _has_source(value):
                 return f'a {node.op_type} node reads "{value.name}", which nothing defines'
     return None
+
+
+def _loop_fault(model: ir.Model) -> str | None:
+    """ONNX Runtime stops a run between nodes, so never in a body that it has folded to none."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for loop in (node for node in graph.all_nodes() if node.op_type == "Loop" and node.inputs):
+            bodies = [a.value for a in loop.attributes.values() if isinstance(a.value, ir.Graph)]
+            if not all(map(_computes, bodies)) and _is_unbounded(loop.inputs[0]):
+                return "it has a Loop that computes nothing and never ends"
+    return None
+
+
+def _computes(body: ir.Graph) -> bool:
+    """Return whether a node is random, or reads a value that the body's constants do not give."""
+    nodes = set(body.all_nodes())
+    given = (value for node in nodes for value in inputs_of(node) if value.producer() not in nodes)
+    is_random = any(node.op_type.startswith("Random") for node in nodes)
+    return is_random or any(_constant(value) is None for value in given)
+
+
+def _is_unbounded(trips: ir.Value | None) -> bool:
+    if trips is None or (count := _constant(trips)) is None:
+        return trips is None
+    return count.dtype == ir.DataType.INT64 and bool((count.numpy() > _ENDLESS).any())
+
+
+def _constant(value: ir.Value) -> ir.TensorProtocol | None:
+    try:
+        return ir.convenience.get_const_tensor(value)
+    except ValueError:  # a malformed Constant, which ONNX Runtime will name
+        return None
 
 
 def _has_source(value: ir.Value) -> bool:

@@ -1,5 +1,6 @@
 """Open models in ONNX Runtime, on the target's device or, to emulate it, on the CPU."""
 
+import logging
 import os
 import re
 import threading
@@ -16,9 +17,11 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from narrowcast.batch import Feed
 from narrowcast.errors import DeviceError
+from narrowcast.exhaustion import is_out_of_memory
 from narrowcast.runtime.engines import Engines, covers
 from narrowcast.runtime.machine import core_count
 from narrowcast.runtime.threads import CORES_PER_TASK
+from narrowcast.runtime.watchdog import FATAL_ONLY, watched
 from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import CPU_PROVIDER, Device, Providers, ShapeProfile, Target
@@ -28,15 +31,16 @@ RUNTIME_FAULTS: tuple[type[Exception], ...] = (
     RuntimeError,
 )
 """ONNX Runtime raises these for a model that it cannot load or run."""
-_FATAL_ONLY = 4  # failures arrive as exceptions, so its log would only repeat them
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|out.?of.?(device.|host.)?memory|ALLOC(ATION)?_FAILED|bad_alloc"
-    r"|is smaller than requested bytes"
+    r"|is smaller than requested bytes|pthread_create failed"
     r"|\[Invalid Buffer",  # WebGPU only logs a failed allocation, and raises when it is used
     re.IGNORECASE,
 )
 _GPU_TURN = threading.Lock()
 """One thread uses the GPU at a time, so that its memory holds only one batch."""
+
+logger = logging.getLogger("narrowcast")
 
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the caller may have loaded ONNX Runtime first
     ort.disable_telemetry_events()
@@ -53,8 +57,6 @@ class Session:
         self.inner, self._output_place, self._engines = inner, output_place, engines
         self.outputs: list[str] = [value.name for value in inner.get_outputs()]
         self._turn: AbstractContextManager[object] = _GPU_TURN if output_place else nullcontext()
-        self._quiet = ort.RunOptions()
-        self._quiet.log_severity_level = _FATAL_ONLY
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         self._prepare(feed)
@@ -79,7 +81,7 @@ class Session:
             for name in self.outputs:
                 binding.bind_output(name, *place)
             with _memory_faults():
-                inner.run_with_iobinding(binding, self._quiet)
+                watched(partial(inner.run_with_iobinding, binding))
 
         return run
 
@@ -97,7 +99,8 @@ class Session:
 
     def _run(self, feed: Feed, names: list[str]) -> dict[str, Any]:
         with self._turn, _memory_faults():
-            return dict(zip(names, self.inner.run(names, dict(feed), self._quiet), strict=True))
+            values = watched(partial(self.inner.run, names, dict(feed)))
+        return dict(zip(names, values, strict=True))
 
 
 class EngineSession(Session):
@@ -197,7 +200,7 @@ class Runtime:
 
     def _options(self, threads: int, profile: Path | None) -> ort.SessionOptions:
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+        options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
         # An idle session's spinning threads would slow down the one that runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -275,12 +278,12 @@ def _memory_faults() -> Iterator[None]:
     try:
         yield
     except RUNTIME_FAULTS as error:
-        if _OUT_OF_MEMORY.search(str(error)) is None:
+        if _OUT_OF_MEMORY.search(str(error)) is None and not is_out_of_memory(error):
             raise
+        logger.info("ONNX Runtime: %s", explain_fault(error))
         raise DeviceError(
-            "the device ran out of memory: lower the batch size, or free the device of other work "
-            f"({explain_fault(error)})"
-        ) from None
+            "the device ran out of memory: lower the batch size, or free the device of other work"
+        ) from error
 
 
 def explain_fault(error: Exception) -> str:

@@ -23,7 +23,10 @@ def parallel_map(
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
-                pending.append(pool.submit(copy_context().run, work, item))
+                try:
+                    pending.append(pool.submit(copy_context().run, work, item))
+                except RuntimeError as error:  # callers would take it for a fault of the model
+                    raise MemoryError("a thread could not start") from error
                 if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
