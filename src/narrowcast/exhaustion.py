@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from narrowcast.errors import DeviceError, NarrowcastError, ResourceError
 
 _FULL_DISK = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|Not enough free space")  # from NumPy
+# NumPy and `tempfile` give no such number.
+_NO_SPACE = re.compile(r"requested and \d+ written|Not enough free space|No usable temporary dir")
 _NO_MEMORY = re.compile(
     r"Cannot allocate memory|can't start new thread|failed to map segment|Arena alloc failed"
 )
@@ -41,7 +42,7 @@ def explain_exhaustion() -> Iterator[None]:
 
 def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and (
-        error.errno in _FULL_DISK or _SHORT_WRITE.match(str(error)) is not None
+        error.errno in _FULL_DISK or _NO_SPACE.search(str(error)) is not None
     )
 
 

@@ -60,8 +60,10 @@ def fail(folder, arguments, code, before=""):
     return done.stderr.splitlines()[-1]
 
 
-def test_the_timeout_stops_an_endless_original(files):
-    assert "check that each Loop ends" in fail(files, "tune endless.onnx --timeout 1", 1)
+def test_the_timeout_stops_an_endless_original(files, impatient, command, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(files))
+    assert "each Loop ends" in command("tune endless.onnx --data data.npz --timeout 0.1", 1)
+    assert list(files.glob("narrowcast*")) == []
 
 
 @pytest.mark.parametrize(
@@ -107,13 +109,14 @@ def test_a_slow_model_is_not_taken_for_an_endless_one(monkeypatch):
 
 
 def test_a_full_disk_is_one_line(files):
-    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
-    assert fail(files, "tune model.onnx", 1, limit).startswith("error: a disk is full")
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (140_000, 140_000))"
+    line = fail(files, "tune model.onnx --objective size", 1, limit)  # it fills in calibration
+    assert line.startswith("error: a disk is full")
 
 
-def test_a_failed_allocation_is_one_line(files):
-    greedy = "import numpy, onnx_ir; onnx_ir.serde.deserialize_model = lambda _: numpy.ones(2**28)"
-    assert fail(files, "tune model.onnx", 1, greedy).startswith("error: the machine ran out of")
+def test_a_failed_allocation_is_one_line(files, command, monkeypatch):
+    monkeypatch.setattr("onnx_ir.serde.deserialize_model", lambda _: np.empty(2**58, np.uint8))
+    assert "error: the machine ran out of memory" in command("tune model.onnx", 1)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +124,7 @@ def test_a_failed_allocation_is_one_line(files):
     [
         (OSError(errno.EDQUOT, "Disk quota exceeded"), "storage"),
         (OSError("4096 requested and 1000 written"), "storage"),
+        (OSError(errno.ENOENT, "No usable temporary directory found in ['/tmp']"), "storage"),
         (OSError(errno.ENOMEM, "Cannot allocate memory"), "memory"),
         (MemoryError(), "memory"),
     ],
