@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from narrowcast.client.resources import Problem
 from narrowcast.errors import InputError, LimitError, NarrowcastError
 from narrowcast.service.errors import HttpError
+from narrowcast.spec import join_faults
 
 MEDIA_TYPE = "application/problem+json"
 _SCHEMA = {"content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
@@ -56,7 +57,7 @@ async def _answer(request: Request, error: Exception) -> Response:
         case InputError():
             return problem(422, str(error))
         case RequestValidationError():
-            return problem(422, "; ".join(map(_describe, error.errors())))
+            return problem(422, join_faults(list(map(_describe, error.errors()))))
         case HTTPException(status_code=404 | 405):
             detail = f"there is no route {request.method} {request.url.path}: see /openapi.json"
             return problem(error.status_code, detail, error.headers)

@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     max_graph_depth: int = Field(DEFAULT_LIMITS.graph_depth, gt=0)
     max_queued_jobs: int = Field(1000, gt=0)
     max_inspection_seconds: float = Field(600, gt=0)
+    max_inspection_memory_bytes: ByteSize = Field(ByteSize(768 * 2**20), gt=0)
 
     max_job_seconds: float = Field(24 * 3600, gt=0)
     max_job_memory_bytes: ByteSize | None = Field(None, gt=0)

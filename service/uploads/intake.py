@@ -1,10 +1,7 @@
 """Takes an upload from the wire to the database. A file that fails on the way leaves nothing."""
 
-import errno
 import logging
-import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -21,12 +18,7 @@ from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import now, storage_faults
 from narrowcast.service.storage.queries import noun
 from narrowcast.service.storage.tables import UploadRow
-from narrowcast.service.subprocesses import (
-    describe_exit,
-    environment_without_secrets,
-    module_command,
-)
-from narrowcast.service.uploads.inspector import Answer, Question
+from narrowcast.service.uploads.inspector import Question, ask_inspector
 from narrowcast.service.uploads.multipart import disk_name, receive_file
 
 Stored = TypeVar("Stored", bound=UploadRow)
@@ -91,37 +83,11 @@ class Intake:
                 limits=settings.limits,
                 answer_path=Path(folder, "answer.json"),
             )
-            _run_inspector(question, settings.max_inspection_seconds)
-            answer = Answer.model_validate_json(question.answer_path.read_bytes())
+            memory = settings.max_inspection_memory_bytes
+            answer = ask_inspector(question, settings.max_inspection_seconds, memory)
         if answer.info is None:
             raise (LimitError if answer.over_limit else InputError)(answer.refusal)
         return answer.info
-
-
-def _run_inspector(question: Question, timeout: float) -> None:
-    try:
-        subprocess.run(
-            module_command("narrowcast.service.uploads.inspector"),
-            input=question.model_dump_json().encode(),
-            capture_output=True,
-            env=environment_without_secrets() | {"TMPDIR": str(question.answer_path.parent)},
-            timeout=timeout,
-            check=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise LimitError(
-            f"reading {question.name} took over {timeout:g} seconds: send a smaller file, "
-            "or raise NARROWCAST_MAX_INSPECTION_SECONDS"
-        ) from None
-    except subprocess.CalledProcessError as error:
-        output = error.stderr.decode(errors="replace")
-        logger.error("the reader of %s crashed: %s", question.name, output[-4000:])
-        if os.strerror(errno.ENOSPC) in output:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
-        raise InputError(
-            f"{question.name} made its reader crash with {describe_exit(error.returncode)}: "
-            "the file is probably damaged, so export it again"
-        ) from None
 
 
 async def _intake(request: Request) -> Intake:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         LimitError,
         ModelError,
         NarrowcastError,
+        ResourceError,
         ServerError,
         SpecError,
     )
@@ -36,6 +37,7 @@ __all__ = [
     "ModelError",
     "NarrowcastError",
     "Report",
+    "ResourceError",
     "Result",
     "ServerError",
     "Spec",

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # the client imports this module, and starts without NumPy
+    from numpy.typing import NDArray
 
 TOKENS = "input_ids"
 """The input that holds a language model's token ids."""
@@ -24,9 +25,9 @@ class Batch:
     samples: tuple[int, ...]
     """Indexes into the dataset. With one sample, the whole of each output belongs to it; with
     several, axis 0 of each output runs over them."""
-    labels: NDArray[Any] | None = None
+    labels: "NDArray[Any] | None" = None
     """As the outputs are laid out: axis 0 runs over the rows of the feed."""
-    real_tokens: NDArray[Any] | None = None
+    real_tokens: "NDArray[Any] | None" = None
     """[rows, length], False where Narrowcast itself added padding."""
     member: str | None = None
     """In a set of models, the file name of the one that takes this feed."""

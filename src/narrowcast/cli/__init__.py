@@ -11,6 +11,7 @@ import typer
 
 from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, worker
 from narrowcast.errors import InputError, NarrowcastError
+from narrowcast.exhaustion import explain_exhaustion
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
@@ -43,8 +44,11 @@ def main() -> None:
     """Run a command. A fault that Narrowcast foresaw is one line, without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    # As httpx loads, it tries to import its own command, and with that rich, click and pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
-        app()
+        with explain_exhaustion():
+            app()
     except NarrowcastError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILURE)

@@ -18,6 +18,9 @@ def check(
         str, typer.Argument(metavar="TUNED", help="The model to judge, from any tool.")
     ],
     data: Annotated[Path, option("PATH", "Samples: a file, folder or zip. All of them count.")],
+    timeout: Annotated[
+        float | None, option("SECONDS", "Stop a run of either model that takes longer.")
+    ] = None,
     require_device: Annotated[bool | None, typer.Option("--require-device", hidden=True)] = None,
 ) -> None:
     """Give the verdict, size and speed of a tuned model against its original, without a search.

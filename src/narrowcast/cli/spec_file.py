@@ -65,6 +65,7 @@ def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
     content, options = read_document(path), {}
     if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
         applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
+        options.pop("rules", None)  # the plan has followed them, however many they were
         if isinstance(content, dict) and isinstance(applied, dict):
             content.setdefault("rewrites", list(applied))  # an older plan does not list them
     if not isinstance(content, dict):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.report import Stage, Verdict
-from narrowcast.spec import Spec, TargetName
+from narrowcast.spec import Spec, TargetName, check_size
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ErrorCode = Literal[
@@ -69,6 +69,12 @@ class JobRequest(Spec):
         max_length=200,
         description="A worker's label, or whole words of its hardware's name, such as `A100`",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_small_enough(cls, given: object) -> object:
+        check_size(given)
+        return given
 
     @model_validator(mode="after")
     def _is_unicode(self) -> Self:

@@ -19,6 +19,7 @@ from narrowcast.results.findings import Findings
 from narrowcast.results.generation import describe_generation
 from narrowcast.results.reporting import build_report
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
+from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
 from narrowcast.validate.holdout import HeldOutTest, count_use
@@ -39,7 +40,13 @@ def run_check(job: Job) -> Report:
     del intake, loaded  # they hold both models' weights
 
     harness.workload.run_original = harness.reference(original).run_graph
-    with np.errstate(all="ignore"), harness.clock.scheduled({"confirm": 0.06}, end=0.95):
+    harness.clock.lift_deadline()  # every sample counts, so the timeout only ends an endless run
+    with (
+        watch_runs(spec.timeout) as watchdog,
+        np.errstate(all="ignore"),
+        harness.clock.scheduled({"confirm": 0.06}, end=0.95),
+    ):
+        watchdog.allow_overtime()
         _examine(harness, spec, original, tuned, findings)
     findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
     harness.store.journals.save()

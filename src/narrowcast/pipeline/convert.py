@@ -16,6 +16,7 @@ from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.results.deliver import deliver
+from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import choose, read_plan
 from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
 
@@ -36,7 +37,7 @@ def convert(job: Job, plan: Plan) -> Converted:
     kept = job.spec.model_dump(include=SAMPLING_OPTIONS)
     options = kept | plan.model_dump(include={*PLAN_OPTIONS})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
-    with prepare(replace(job, spec=spec), plan) as prepared:
+    with watch_runs(None), prepare(replace(job, spec=spec), plan) as prepared:
         harness, context = prepared.harness, prepared.context
         wanted = read_plan(plan, context)
         harness.clock.enter("observe", "running the original model")

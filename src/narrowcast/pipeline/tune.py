@@ -24,6 +24,7 @@ from narrowcast.report import Size
 from narrowcast.results.deliver import deliver_original
 from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
+from narrowcast.runtime.watchdog import RunStoppedError, watch_runs
 from narrowcast.search.budget import Constraints
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
 from narrowcast.search.options import usable_recipes, wanted_resources
@@ -36,7 +37,7 @@ from narrowcast.validate.holdout import cannot_confirm
 
 
 def run_tune(job: Job) -> Outcome:
-    with prepare(job, job.spec.exact_plan) as prepared:
+    with watch_runs(job.spec.timeout) as watchdog, prepare(job, job.spec.exact_plan) as prepared:
         harness, original, findings = prepared.harness, prepared.original, Findings(prepared.notes)
         finals, trials = Finals(job, prepared, findings), None
         try:
@@ -51,7 +52,12 @@ def run_tune(job: Job) -> Outcome:
                 findings.search.run()
         except OutOfTimeError:
             findings.obstacle = f"the timeout of {job.spec.timeout:g} s ended the search"
+        except RunStoppedError:
+            if not findings.ops:  # nothing is lowered yet, so the original is at fault
+                raise
+            findings.obstacle = "the timeout ended the search, in a run that did not end"
         harness.clock.lift_deadline()
+        watchdog.allow_overtime()
         if findings.search is not None and trials is not None:
             finals.confirm_best(findings.search, trials)
 

@@ -3,8 +3,10 @@
 import functools
 import json
 import threading
+import weakref
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +24,7 @@ class CalibrationWriter:
     def __init__(self, path: Path) -> None:
         self._zip, self._lock = zipfile.ZipFile(path, "w"), threading.Lock()
         self._inputs: list[str] = []
+        weakref.finalize(self, _abandon, self._zip)
 
     def add_input(self, key: str, stats: InputStats, feedback: Feedback | None) -> None:
         with self._lock:
@@ -47,6 +50,12 @@ class CalibrationWriter:
     def _add(self, name: str, array: Array) -> None:
         with self._zip.open(name, "w", force_zip64=True) as file:
             np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def _abandon(archive: zipfile.ZipFile) -> None:
+    """Close an unfinished file, which on a full disk would print a traceback as it is collected."""
+    with suppress(OSError):
+        archive.close()
 
 
 class Calibration:

@@ -1,5 +1,6 @@
 """Read what ONNX Runtime's profiler recorded."""
 
+import errno
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +24,11 @@ class KernelRun(NamedTuple):
 
 def finish_profile(session: Session) -> list[KernelRun]:
     path = Path(session.inner.end_profiling())
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    if not text.rstrip().endswith("\n]"):  # ONNX Runtime says nothing when its write fails
+        raise OSError(errno.ENOSPC, "a profile was cut short")
     # Node names are written as they are, control characters included.
-    events = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
+    events = json.loads(text, strict=False)
     path.unlink()
     return [
         _read(event)

@@ -98,12 +98,13 @@ def read_feature(table: Table, feature: Feature, path: Path) -> NDArray[Any]:
     names, shape = [c.name for c in feature.columns], (table.count, *feature.sample_shape)
     if feature.dtype == "string":
         return np.array([table.cells(name) for name in names], object).T.reshape(shape)
-    values = np.memmap(path, feature.dtype, "w+", shape=(table.count, len(names)))
+    values = np.empty((table.count, len(names)), feature.dtype)
     for at, numbers in enumerate(map(table.numbers, names)):
         if feature.dtype == "int64" and abs(numbers).max() >= 2**63:
             raise DataError(f'column "{names[at]}" holds a number too large for int64: correct it')
         values[:, at] = numbers
-    return values.reshape(shape)
+    path.write_bytes(values.data)  # a write through a mapping crashes on a full disk
+    return np.memmap(path, feature.dtype, "r", shape=shape)
 
 
 def _named_after(value: ValueInfo, info: DatasetInfo) -> list[ColumnInfo]:
