@@ -11,6 +11,7 @@ from narrowcast.service.access.guard import Guard
 from narrowcast.service.backend import Backend
 from narrowcast.service.dashboard import routes as dashboard
 from narrowcast.service.datasets import routes as datasets
+from narrowcast.service.dependencies import refuse_unknown_parameters
 from narrowcast.service.jobs import results
 from narrowcast.service.jobs import routes as jobs
 from narrowcast.service.models import routes as models
@@ -36,11 +37,13 @@ def create_app(backend: Backend, scratch: Path) -> FastAPI:
     app.add_middleware(Guard, loopback_only=not backend.settings.require_keys)
     problems.answer_with_problems(app)
 
-    guarded = APIRouter(dependencies=[Depends(access.authorize)])
+    strict = Depends(refuse_unknown_parameters)
+    guarded = APIRouter(dependencies=[Depends(access.authorize), strict])
     for feature in (jobs, results, models, datasets, workers, reference, monitoring):
         guarded.include_router(feature.router)
+    guarded.include_router(dashboard.report_router)
     app.include_router(guarded)
-    app.include_router(access.router)
+    app.include_router(access.router, dependencies=[strict])
     app.include_router(monitoring.health_router)
     dashboard.mount(app)
     return app

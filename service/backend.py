@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from narrowcast.service.jobs.lifecycle import ON_END
+from narrowcast.service.jobs.notices import Notices
 from narrowcast.service.jobs.queue import JobQueue
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.blobs import BlobStore
@@ -16,6 +18,7 @@ class Backend:
     database: Database
     blobs: BlobStore
     queue: JobQueue
+    notices: Notices
 
 
 @contextmanager
@@ -25,4 +28,6 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
         database = stack.enter_context(closing(Database(database_url(settings))))
         blobs = stack.enter_context(closing(BlobStore(database, settings.blob_url)))
         queue = stack.enter_context(closing(JobQueue(database)))
-        yield Backend(settings, database, blobs, queue)
+        notices = Notices(settings, database, queue)
+        database.info[ON_END] = notices.announce
+        yield Backend(settings, database, blobs, queue, notices)

@@ -11,6 +11,7 @@ from narrowcast.client.resources import ACTIVE_STATUSES
 from narrowcast.errors import ServerError
 from narrowcast.service.backend import Backend
 from narrowcast.service.jobs.routing import pool_of
+from narrowcast.service.retention import delete_expired
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.service.workers import registry
 
@@ -46,11 +47,14 @@ class Upkeep:
         self._mend_offers()
 
     def _replace_dead_peers(self) -> None:
+        senders = self._backend.queue.senders() if self._backend.settings.webhook_urls else set()
         with self._backend.database.write() as session:
             dead = registry.reap_dead_workers(session, self._backend.settings)
+            alive = set(session.scalars(sa.select(WorkerRow.id).where(~WorkerRow.gone)))
         for worker_id in dead:
             logger.warning("a worker stopped answering", extra={"worker_id": worker_id})
-        self._backend.queue.recover(dead)
+        # A worker that is stopped hands back its job, but not a notice that it was sending.
+        self._backend.queue.recover([*{*dead, *(senders - alive)}])
 
     def _release_forgotten_job(self) -> None:
         """A claim can commit although its answer is lost. The job then runs nowhere."""
@@ -78,9 +82,10 @@ class Upkeep:
         queue.prune(pool, [offer for offer, job_id in offers.items() if job_id not in jobs])
 
     def _sweep_until(self, stopping: threading.Event) -> None:
-        self._guarded(self._sweep)
-        while not stopping.wait(SWEEP_SECONDS):
+        while not stopping.is_set():
             self._guarded(self._sweep)
+            self._guarded(lambda: delete_expired(self._backend, stopping))
+            stopping.wait(SWEEP_SECONDS)
 
     def _sweep(self) -> None:
         self._backend.blobs.sweep()

@@ -92,7 +92,8 @@ class Worker:
             registry.release_jobs(session, backend.settings, row.id, "its worker was restarted")
         upkeep = Upkeep(backend, row, self._busy)
         upkeep.beat()
-        with backend.queue.consume(pool_of(row), row.id, self._take):
+        deliver = backend.notices.deliver if backend.settings.webhook_urls else None
+        with backend.queue.consume(pool_of(row), row.id, self._take, deliver):
             logger.info("ready on %s: %s", row.device, row.hardware, extra={"worker_id": row.id})
             upkeep.run(self._stopping)
             with self._busy, suppress(ServerError), backend.database.write() as session:

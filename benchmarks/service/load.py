@@ -1,4 +1,4 @@
-"""Polling and listing with 100,000 stored jobs, with API keys, while a job runs."""
+"""Polling, listing and searching with 100,000 stored jobs, with API keys, while a job runs."""
 
 import itertools
 import random
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -16,15 +18,20 @@ import sqlalchemy as sa
 
 from benchmarks.service.harness import chosen_database, conclude, open_bench, upload_slow_inputs
 from narrowcast.client import Client
+from narrowcast.client.resources import SHORT_ID_LENGTH
 from narrowcast.service.settings import Settings
+from narrowcast.service.storage.columns import id_prefix
 from narrowcast.service.storage.database import Database, database_url
-from narrowcast.service.storage.tables import JobRow
+from narrowcast.service.storage.tables import JobRow, TagRow
 from narrowcast.spec import Spec
 from tests.service.processes import run_command, wait_for
+from tests.service.samples import QUICK_JOB, write_data, write_model
 
 FEW, MANY = 10_000, 100_000
 CLIENTS, LIST_CLIENTS, POLL_SECONDS = 50, 10, 60
-LISTINGS = 300
+LISTINGS = 60
+NAMES = 20
+FIRST_DAY = datetime(2020, 1, 1, tzinfo=UTC)
 NOISE = 1.1
 
 
@@ -36,7 +43,8 @@ class Site:
     url: str
     key: str
     client: Client
-    inputs: tuple[str, str]
+    folder: Path
+    model_id: str
 
 
 class Poller:
@@ -59,26 +67,61 @@ class Poller:
         self._connection.close()
 
 
+def stored_time(number: int) -> datetime:
+    return FIRST_DAY + timedelta(minutes=10 * number)
+
+
 def stored_id(number: int) -> str:
-    return f"{number:024x}"
+    return f"{id_prefix(stored_time(number))}{number:010x}"
+
+
+def stored_facts(number: int) -> dict:
+    """One job in a hundred has failed. All share one tag, and one in fifty has another."""
+    return {
+        "id": stored_id(number),
+        "short_id": stored_id(number)[-SHORT_ID_LENGTH:],
+        "created_at": stored_time(number),
+        "status": "succeeded" if number % 100 else "failed",
+        "model_name": f"model-{number % NAMES}",
+        "tags": ["nightly"] if number % 50 else ["nightly", "released"],
+        "idempotency_key": None,
+    }
+
+
+def queries(site: Site) -> dict[str, str]:
+    """With either number of jobs, each of these finds a whole page, one job or none."""
+    middle = site.size // 2
+    day = f"{stored_time(middle):%Y-%m-%d}"
+    return {
+        "first page": "",
+        "middle page": f"cursor={stored_id(middle)}",
+        "by status": "status=failed",
+        "by model": f"model_id={site.model_id}",
+        "by name": "name=model-7",
+        "by an absent name": "name=absent&status=succeeded",
+        "by a common tag": "tag=nightly",
+        "by a rare tag": "tag=released",
+        "by short id": f"id={stored_id(middle)[-SHORT_ID_LENGTH:]}",
+        "by date": f"since={FIRST_DAY:%Y-%m-%d}&before={day}",
+        "by name, tag and date": f"name=model-7&tag=nightly&before={day}",
+    }
 
 
 def copy_job(database: Database, job_id: str, numbers: range) -> None:
-    """Store copies of a finished job's row. One in a hundred is marked as failed."""
+    """Store copies of a finished job's row."""
     table = JobRow.__table__
     with database.write() as session:
         row = dict(session.execute(sa.select(table).filter_by(id=job_id)).mappings().one())
-    row["idempotency_key"] = None
     for start in numbers[::1000]:
-        copies = [
-            row | {"id": stored_id(n), "status": "succeeded" if n % 100 else "failed"}
-            for n in range(start, start + 1000)
-        ]
+        copies = [row | stored_facts(number) for number in range(start, start + 1000)]
+        tags = [{"tag": tag, "owner_id": copy["id"]} for copy in copies for tag in copy["tags"]]
         with database.write() as session:
             session.execute(sa.insert(table), copies)
-    if not database.is_sqlite:  # as autovacuum does within a minute
-        with database.write() as session:
-            session.execute(sa.text("ANALYZE jobs"))
+            session.execute(sa.insert(TagRow.__table__), tags)
+    if not database.is_sqlite:  # as the server does by itself, long before it has this many
+        with database.read() as session:
+            session.execute(sa.text("VACUUM ANALYZE"))
+            session.execute(sa.text("CHECKPOINT"))
 
 
 @contextmanager
@@ -91,13 +134,17 @@ def open_site(kind: str, size: int) -> Iterator[Site]:
         bench.variables["NARROWCAST_REQUIRE_KEYS"] = "true"
         url = bench.serve().url
         client = bench.stack.enter_context(Client(url, api_key=key))
-        inputs = upload_slow_inputs(client, bench.folder)
-        original = client.wait(client.submit(*inputs, Spec(max_trials=1)).id, timeout=600)
+        # Any finished job will do for the copies, so it is a quick one.
+        model = client.upload_model(write_model(bench.folder / "small.onnx"))
+        dataset = client.upload_dataset(write_data(bench.folder / "small.npz"))
+        original = client.wait(
+            client.submit(model.id, dataset.id, Spec(**QUICK_JOB)).id, timeout=600
+        )
 
         settings = Settings(home=home, database_url=bench.variables.get("NARROWCAST_DATABASE_URL"))
         with closing(Database(database_url(settings))) as database:
             copy_job(database, original.id, range(size))
-        yield Site(size, url, key, client, inputs)
+        yield Site(size, url, key, client, bench.folder, model.id)
 
 
 def time_listings(sites: list[Site]) -> dict[int, dict[str, float]]:
@@ -108,13 +155,7 @@ def time_listings(sites: list[Site]) -> dict[int, dict[str, float]]:
         for _ in range(LISTINGS):
             turns.reverse()
             for site, poller in turns:
-                queries = {
-                    "first page": "",
-                    "middle page": f"cursor={stored_id(site.size // 2)}",
-                    "by status": "status=failed",
-                    "by model": f"model_id={site.inputs[0]}",
-                }
-                for name, query in queries.items():
+                for name, query in queries(site).items():
                     taken = poller.milliseconds(f"/v1/jobs?{query}", time.monotonic())
                     times[site.size][name].append(taken)
     return {
@@ -123,25 +164,34 @@ def time_listings(sites: list[Site]) -> dict[int, dict[str, float]]:
     }
 
 
-def poll(url: str, key: str, path: str) -> list[float]:
-    start = time.monotonic() + 1 + random.random()
+def poll(url: str, key: str, paths: list[str]) -> list[float]:
+    """Ask once a second, for each of the paths in turn."""
+    start, turns = time.monotonic() + 1 + random.random(), itertools.cycle(paths)
     with closing(Poller(url, key)) as poller:
-        return [poller.milliseconds(path, start + second) for second in range(POLL_SECONDS)]
+        return [poller.milliseconds(next(turns), start + second) for second in range(POLL_SECONDS)]
 
 
-def time_polling(site: Site) -> dict:
-    """Enough jobs are queued that one is always running."""
-    url, key, client = site.url, site.key, site.client
-    jobs = [client.submit(*site.inputs, Spec(seed=seed)).id for seed in range(1, 21)]
-    wait_for(lambda: client.job(jobs[0]).stage)
-    single = itertools.cycle(f"/v1/jobs/{job}" for job in jobs)
-    paths = ["/v1/jobs"] * LIST_CLIENTS + list(itertools.islice(single, CLIENTS - LIST_CLIENTS))
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        times = np.concatenate(list(pool.map(lambda path: poll(url, key, path), paths)))
-    if client.job(jobs[-1]).status != "queued":
-        raise RuntimeError("the worker ran out of jobs: queue more")
+def percentiles(times: list[list[float]]) -> dict[str, float]:
     levels = {"p50": 50, "p99": 99, "max": 100}
     return {name: round(float(np.percentile(times, level)), 1) for name, level in levels.items()}
+
+
+def time_polling(site: Site) -> dict[str, dict[str, float]]:
+    """Enough jobs are queued that one is always running. Half of the lists are searches."""
+    url, key, client = site.url, site.key, site.client
+    inputs = upload_slow_inputs(client, site.folder)
+    jobs = [client.submit(*inputs, Spec(seed=seed)).id for seed in range(1, 21)]
+    wait_for(lambda: client.job(jobs[0]).stage)
+    searches = [f"/v1/jobs?{query}" for query in queries(site).values() if query]
+    searching = LIST_CLIENTS // 2
+    paths = [random.sample(searches, len(searches)) for _ in range(searching)]
+    paths += [["/v1/jobs"]] * (LIST_CLIENTS - searching)
+    paths += [[f"/v1/jobs/{jobs[n % len(jobs)]}"] for n in range(CLIENTS - LIST_CLIENTS)]
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        times = list(pool.map(lambda own: poll(url, key, own), paths))
+    if client.job(jobs[-1]).status != "queued":
+        raise RuntimeError("the worker ran out of jobs: queue more")
+    return {"all": percentiles(times), "searches": percentiles(times[:searching])}
 
 
 def main() -> None:
@@ -153,7 +203,7 @@ def main() -> None:
 
     few, many = listings[FEW], listings[MANY]
     claims = {
-        "p99 under 100 ms": polling["p99"] < 100,
+        "p99 under 100 ms": all(each["p99"] < 100 for each in polling.values()),
         "listing does not slow down": all(many[query] <= few[query] * NOISE for query in few),
     }
     conclude({"database": kind, "polling_ms": polling, "median_listing_ms": listings}, claims)

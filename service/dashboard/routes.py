@@ -1,17 +1,18 @@
 """Serves the dashboard's files, which hold no data and need no key, and reports as pages."""
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-from narrowcast.service.access.routes import authorize
 from narrowcast.service.dashboard.assets import STATIC, plotly_script
 from narrowcast.service.dashboard.standalone import render_report
 from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment
-from narrowcast.service.jobs.results import get_report
+from narrowcast.service.jobs.results import report_of, succeeded
+from narrowcast.service.jobs.subject import Subject
 
 router = APIRouter()
+report_router = APIRouter(tags=["jobs"])
 
 
 @router.get("/", include_in_schema=False)
@@ -26,17 +27,18 @@ async def chart_library(request: Request) -> Response:
     return await StaticFiles(directory=script.parent).get_response(script.name, request.scope)
 
 
-@router.get(
+@report_router.get(
     "/v1/jobs/{job_id}/report.html",
-    tags=["jobs"],
-    dependencies=[Depends(authorize)],
     response_class=Response,
     responses={200: {"content": {"text/html": {}}}},
 )
 def get_report_page(backend: TheBackend, job_id: str) -> Response:
     """The report as one page that opens without a server."""
-    page = render_report(get_report(backend, job_id))
-    return HTMLResponse(page, headers=attachment(f"report-{job_id}.html"))
+    with backend.database.read() as session:
+        job = succeeded(session, job_id)
+        report, subject = report_of(session, job), Subject.of(job)
+    page = render_report(report, subject)
+    return HTMLResponse(page, headers=attachment(f"{subject.stem}.report.html"))
 
 
 def mount(app: FastAPI) -> None:

@@ -11,13 +11,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from narrowcast.report import Report
 from narrowcast.service.dashboard.assets import STATIC, plotly_script
+from narrowcast.service.jobs.subject import Subject
 
 _ENTRY = "report/standalone.js"
 _STYLES = ("styles/base.css", "styles/widgets.css", "styles/table.css", "styles/report.css")
 _RELATIVE_IMPORT = re.compile(r'(?<= from ")\.\.?/[^"]+(?=";$)', re.MULTILINE)
 
 
-def render_report(report: Report) -> str:
+def render_report(report: Report, subject: Subject) -> str:
     """HTML that needs no server and no network."""
     templates = Environment(
         loader=PackageLoader("narrowcast.service.dashboard"),
@@ -26,6 +27,7 @@ def render_report(report: Report) -> str:
     )
     return templates.get_template("report.html").render(
         report=report.model_dump(mode="json"),
+        subject={"title": subject.title, "details": subject.details, "stem": subject.stem},
         styles=[_read(name) for name in _STYLES],
         icon=_data_url("image/svg+xml", _read("icon.svg")),
         import_map={"imports": _gather_modules(_ENTRY)},

@@ -1,32 +1,38 @@
-"""Uploading, listing and deleting datasets."""
+"""Uploading, listing, naming and deleting datasets."""
 
 from fastapi import APIRouter, Request
 
-from narrowcast.client.resources import Page, StoredDataset, Upload
-from narrowcast.service.dependencies import PageSize, TheBackend
+from narrowcast.client.resources import Page, StoredDataset, Upload, UploadChange
+from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import DatasetRow
-from narrowcast.service.uploads.intake import TheIntake
+from narrowcast.service.uploads.intake import NewName, NewTags, TheIntake
 from narrowcast.service.uploads.multipart import REQUEST_BODY
-from narrowcast.service.uploads.queries import delete_upload, list_uploads
+from narrowcast.service.uploads.queries import change_upload, delete_upload, list_uploads
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": REQUEST_BODY})
-async def upload_dataset(intake: TheIntake, request: Request) -> StoredDataset:
+async def upload_dataset(
+    intake: TheIntake, request: Request, name: NewName = None, *, tag: NewTags
+) -> StoredDataset:
     """Store sample data: one file, or a zip of a folder."""
-    return StoredDataset.model_validate(
-        await intake.accept(request, DatasetRow), from_attributes=True
-    )
+    row = await intake.accept(request, DatasetRow, name, tag)
+    return StoredDataset.model_validate(row, from_attributes=True)
 
 
 @router.get("")
 def list_datasets(
-    backend: TheBackend, sha256: str | None = None, limit: PageSize = 50, cursor: str | None = None
+    backend: TheBackend,
+    sha256: str | None = None,
+    name: Filter = None,
+    tag: Filter = None,
+    limit: PageSize = 50,
+    cursor: str | None = None,
 ) -> Page[Upload]:
-    """Filter by `sha256` to learn whether an upload can be skipped."""
-    return list_uploads(backend, DatasetRow, sha256, limit, cursor)
+    """Filter by `sha256` to learn whether an upload can be skipped, or by `name` for versions."""
+    return list_uploads(backend, DatasetRow, limit, cursor, sha256=sha256, name=name, tag=tag)
 
 
 @router.get("/{dataset_id}")
@@ -36,6 +42,13 @@ def get_dataset(backend: TheBackend, dataset_id: str) -> StoredDataset:
         return StoredDataset.model_validate(
             find(session, DatasetRow, dataset_id), from_attributes=True
         )
+
+
+@router.patch("/{dataset_id}")
+def change_dataset(backend: TheBackend, dataset_id: str, change: UploadChange) -> StoredDataset:
+    """Rename a dataset, in its jobs too, or replace its tags."""
+    row = change_upload(backend, DatasetRow, dataset_id, change)
+    return StoredDataset.model_validate(row, from_attributes=True)
 
 
 @router.delete("/{dataset_id}", status_code=204)

@@ -23,6 +23,8 @@ from narrowcast.service.storage.tables import (
 )
 
 DURATION_BUCKETS = (1.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 14400.0, math.inf)
+ON_END = "on_job_end"
+"""The key in a session's `info` of what to call, in its transaction, with a job that has ended."""
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +82,10 @@ def interrupt(session: Session, job: JobRow, reason: str, *, limit: int) -> None
 
 
 def succeed(session: Session, job: JobRow, report: Report, result: JobResult) -> None:
+    if report.metrics and report.verdict != "unverified":
+        main = report.metrics[0]
+        figures = {"metric": main.name, "loss": main.loss, "tolerance": main.tolerance}
+        result = result.model_copy(update=figures)
     job.result, job.result_sha256 = result.model_dump(mode="json"), result.sha256
     job.progress = 1.0
     session.add(ReportRow(job_id=job.id, report=report.model_dump(mode="json")))
@@ -118,3 +124,4 @@ def _finish(session: Session, job: JobRow, status: JobStatus) -> None:
             set_={"jobs": JobTotalRow.jobs + 1, "seconds": JobTotalRow.seconds + seconds},
         )
     )
+    session.info[ON_END](session, job)

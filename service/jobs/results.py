@@ -1,6 +1,5 @@
 """What a job has produced: its trials and log so far, then its report and model."""
 
-from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import sqlalchemy as sa
@@ -13,6 +12,7 @@ from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment, send_blob
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.jobs.ops_csv import ops_as_csv
+from narrowcast.service.jobs.subject import Subject
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import JobRow, LogRow, ReportRow, TrialRow
 from narrowcast.spec import Plan
@@ -24,9 +24,11 @@ _FILE: dict[str, Any] = {"content": {media_type: {} for media_type in _MEDIA_TYP
 
 
 @router.get("/report")
-def get_report(backend: TheBackend, job_id: str) -> Report:
+def get_report(backend: TheBackend, job_id: str, response: Response) -> Report:
     with backend.database.read() as session:
-        return report_of(session, succeeded(session, job_id))
+        job = succeeded(session, job_id)
+        response.headers.update(attachment(_file_name(job, "report.json")))
+        return report_of(session, job)
 
 
 @router.get("/plan")
@@ -101,4 +103,4 @@ def report_of(session: Session, job: JobRow) -> Report:
 
 
 def _file_name(job: JobRow, ending: str) -> str:
-    return f"{PurePosixPath(job.model_name).stem}.{ending}"
+    return f"{Subject.of(job).stem}.{ending}"

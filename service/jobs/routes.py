@@ -1,17 +1,26 @@
-"""Submitting, watching, cancelling and deleting jobs."""
+"""Submitting, searching, tagging, cancelling and deleting jobs."""
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Query, Response
 from sqlalchemy.orm import Session
 
-from narrowcast.client.resources import ACTIVE_STATUSES, JobRequest, JobState, JobStatus, Page
+from narrowcast.client.resources import (
+    ACTIVE_STATUSES,
+    SHORT_ID_LENGTH,
+    JobChange,
+    JobRequest,
+    JobState,
+    JobStatus,
+    Moment,
+    Page,
+)
 from narrowcast.inputs.admission import Admission
 from narrowcast.service.backend import Backend
-from narrowcast.service.dependencies import PageSize, TheBackend
+from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.jobs import lifecycle, submission
-from narrowcast.service.storage.queries import find, list_newest
+from narrowcast.service.storage.queries import delete_row, find, list_newest, set_tags
 from narrowcast.service.storage.tables import JobRow
 from narrowcast.service.workers.registry import load_fleet
 
@@ -50,12 +59,20 @@ def list_jobs(
     status: JobStatus | None = None,
     model_id: str | None = None,
     dataset_id: str | None = None,
+    name: Filter = None,
+    tag: Filter = None,
+    id: Annotated[str | None, Query(min_length=SHORT_ID_LENGTH)] = None,
+    since: Moment | None = None,
+    before: Moment | None = None,
     limit: PageSize = 50,
     cursor: str | None = None,
 ) -> Page[JobState]:
+    """`name` is the model's. `id` may be a short id. The dates are of creation, by default UTC."""
+    filters = {"status": status, "model_id": model_id, "dataset_id": dataset_id, "model_name": name}
+    filters["short_id" if id and len(id) == SHORT_ID_LENGTH else "id"] = id
     with backend.database.read() as session:
         jobs, next_cursor = list_newest(
-            session, JobRow, limit, cursor, status=status, model_id=model_id, dataset_id=dataset_id
+            session, JobRow, limit, cursor, tag=tag, since=since, before=before, **filters
         )
         return Page[JobState](items=_states(backend, session, jobs), next_cursor=next_cursor)
 
@@ -64,6 +81,16 @@ def list_jobs(
 def get_job(backend: TheBackend, job_id: str) -> JobState:
     with backend.database.read() as session:
         return _states(backend, session, [find(session, JobRow, job_id)])[0]
+
+
+@router.patch("/{job_id}")
+def change_job(backend: TheBackend, job_id: str, change: JobChange) -> JobState:
+    """Replace a job's tags."""
+    with backend.database.write() as session:
+        job = find(session, JobRow, job_id, lock=True)
+        if change.tags is not None:
+            set_tags(session, job, change.tags)
+        return _states(backend, session, [job])[0]
 
 
 @router.post("/{job_id}/cancel")
@@ -90,7 +117,7 @@ def delete_job(backend: TheBackend, job_id: str) -> None:
         job = find(session, JobRow, job_id, lock=True)
         if job.status in ACTIVE_STATUSES:
             raise ConflictError(f"job {job.id} is {job.status}: cancel it first")
-        session.delete(job)
+        delete_row(session, job)
     backend.blobs.release([job.result_sha256] if job.result_sha256 else [])
 
 

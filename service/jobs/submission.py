@@ -5,7 +5,7 @@ import hashlib
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from narrowcast.client.resources import JobRequest
+from narrowcast.client.resources import SHORT_ID_LENGTH, JobRequest
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import SpecError
 from narrowcast.graph.signature import ModelInfo
@@ -14,8 +14,9 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError, QueueFullError
 from narrowcast.service.jobs.lifecycle import note
 from narrowcast.service.jobs.results import report_of, succeeded
+from narrowcast.service.storage.columns import new_id
 from narrowcast.service.storage.database import now, take_turn
-from narrowcast.service.storage.queries import find
+from narrowcast.service.storage.queries import find, set_tags
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
 from narrowcast.service.workers.registry import load_fleet
 from narrowcast.spec import Spec, parse_spec
@@ -58,6 +59,7 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
         tuned_model_id=job.tuned_model_id,
         priority=job.priority,
         device=job.device,
+        tags=job.tags,
     )
     return submit(backend, request, idempotency_key, retry_of=job.id)
 
@@ -77,8 +79,10 @@ def _submit(
         job, _ = _admit(backend, session, request)
         _check_room(session, backend.settings.max_queued_jobs)
         job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
+        job.parent_id = request.parent_id or retry_of or job.from_job_id
         session.add(job)
         session.flush()
+        set_tags(session, job, request.tags)
         for pool in load_fleet(session, backend.settings).pools_for(job):
             backend.queue.offer(session, job, pool)
         note(session, job, f"queued: {job.model_name} for {job.target}")
@@ -96,9 +100,15 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
         spec,
         ModelInfo.model_validate(tuned.info) if tuned else None,
     )
+    if request.parent_id is not None:
+        find(session, JobRow, request.parent_id)
+    job_id = new_id(at=(created_at := now(session)))
     job = JobRow(
+        id=job_id,
+        short_id=job_id[-SHORT_ID_LENGTH:],
         model_id=model.id,
         model_name=model.name,
+        model_version=model.version,
         dataset_id=dataset.id if dataset else None,
         dataset_name=dataset.name if dataset else None,
         tuned_model_id=tuned.id if tuned else None,
@@ -108,7 +118,7 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
         target=request.target,
         priority=request.priority,
         device=request.device,
-        created_at=now(session),
+        created_at=created_at,
     )
     load_fleet(session, backend.settings).check_device(job)
     return job, admission

@@ -1,30 +1,38 @@
-"""Uploading, listing and deleting models."""
+"""Uploading, listing, naming and deleting models."""
 
 from fastapi import APIRouter, Request
 
-from narrowcast.client.resources import Page, StoredModel, Upload
-from narrowcast.service.dependencies import PageSize, TheBackend
+from narrowcast.client.resources import Page, StoredModel, Upload, UploadChange
+from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import ModelRow
-from narrowcast.service.uploads.intake import TheIntake
+from narrowcast.service.uploads.intake import NewName, NewTags, TheIntake
 from narrowcast.service.uploads.multipart import REQUEST_BODY
-from narrowcast.service.uploads.queries import delete_upload, list_uploads
+from narrowcast.service.uploads.queries import change_upload, delete_upload, list_uploads
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": REQUEST_BODY})
-async def upload_model(intake: TheIntake, request: Request) -> StoredModel:
+async def upload_model(
+    intake: TheIntake, request: Request, name: NewName = None, *, tag: NewTags
+) -> StoredModel:
     """Store an ONNX file, or a zip: of a model folder, a model with its data, or several models."""
-    return StoredModel.model_validate(await intake.accept(request, ModelRow), from_attributes=True)
+    row = await intake.accept(request, ModelRow, name, tag)
+    return StoredModel.model_validate(row, from_attributes=True)
 
 
 @router.get("")
 def list_models(
-    backend: TheBackend, sha256: str | None = None, limit: PageSize = 50, cursor: str | None = None
+    backend: TheBackend,
+    sha256: str | None = None,
+    name: Filter = None,
+    tag: Filter = None,
+    limit: PageSize = 50,
+    cursor: str | None = None,
 ) -> Page[Upload]:
-    """Filter by `sha256` to learn whether an upload can be skipped."""
-    return list_uploads(backend, ModelRow, sha256, limit, cursor)
+    """Filter by `sha256` to learn whether an upload can be skipped, or by `name` for versions."""
+    return list_uploads(backend, ModelRow, limit, cursor, sha256=sha256, name=name, tag=tag)
 
 
 @router.get("/{model_id}")
@@ -32,6 +40,13 @@ def get_model(backend: TheBackend, model_id: str) -> StoredModel:
     """The model with its signature."""
     with backend.database.read() as session:
         return StoredModel.model_validate(find(session, ModelRow, model_id), from_attributes=True)
+
+
+@router.patch("/{model_id}")
+def change_model(backend: TheBackend, model_id: str, change: UploadChange) -> StoredModel:
+    """Rename a model, in its jobs too, or replace its tags."""
+    row = change_upload(backend, ModelRow, model_id, change)
+    return StoredModel.model_validate(row, from_attributes=True)
 
 
 @router.delete("/{model_id}", status_code=204)

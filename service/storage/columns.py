@@ -2,12 +2,12 @@
 
 import re
 import secrets
-import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # Only INTEGER counts up by itself in SQLite, where it has 64 bits.
 Counter = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -35,6 +35,12 @@ class UtcTime(sa.TypeDecorator[datetime]):
         return value.replace(tzinfo=UTC) if value.tzinfo is None else value.astimezone(UTC)
 
 
-def new_id() -> str:
-    """Ids sort by time, so the primary key also serves to list the newest first."""
-    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+def new_id(*, at: datetime | None = None) -> str:
+    """Ids sort by time, so the primary key also serves to list the newest first, and by date."""
+    return id_prefix(at or datetime.now(UTC)) + secrets.token_hex(5)
+
+
+def id_prefix(moment: datetime) -> str:
+    """Return what sorts after the ids of earlier times, and before all others."""
+    microseconds = (moment - _EPOCH) // timedelta(microseconds=1)
+    return f"{min(max(microseconds, 0), 16**14 - 1):014x}"

@@ -1,12 +1,15 @@
-"""Looking up and listing, alike for every collection."""
+"""Looking up, listing and tagging, alike for every collection."""
 
+from collections.abc import Iterable
+from datetime import datetime
 from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.service.errors import NotFoundError
-from narrowcast.service.storage.tables import ListedRow
+from narrowcast.service.storage.columns import id_prefix
+from narrowcast.service.storage.tables import ListedRow, TaggedRow, TagRow
 
 Listed = TypeVar("Listed", bound=ListedRow)
 
@@ -25,12 +28,39 @@ def find(session: Session, table: type[Listed], row_id: str, *, lock: bool = Fal
 
 
 def list_newest(
-    session: Session, table: type[Listed], limit: int, cursor: str | None, **filters: str | None
+    session: Session,
+    table: type[Listed],
+    limit: int,
+    cursor: str | None,
+    *,
+    tag: str | None = None,
+    since: datetime | None = None,
+    before: datetime | None = None,
+    **filters: str | None,
 ) -> tuple[list[Listed], str | None]:
     """A page and the next one's cursor. It costs the same however many rows there are."""
-    query = sa.select(table).order_by(table.id.desc()).limit(limit + 1)
-    query = query.filter_by(**{name: v for name, v in filters.items() if v is not None})
-    if cursor is not None:
-        query = query.where(table.id < cursor)
-    rows = list(session.scalars(query))
+    query = sa.select(table).filter_by(**{name: v for name, v in filters.items() if v is not None})
+    key = table.id
+    if tag is not None:  # ranged and ordered by the tags' own index
+        key = TagRow.owner_id
+        query = query.join(TagRow, key == table.id).where(TagRow.tag == tag)
+    if since is not None:
+        query = query.where(key >= id_prefix(since))
+    if ends := [end for end in (cursor, before and id_prefix(before)) if end is not None]:
+        query = query.where(key < min(ends))
+    rows = list(session.scalars(query.order_by(key.desc()).limit(limit + 1)))
     return rows[:limit], rows[limit - 1].id if len(rows) > limit else None
+
+
+def set_tags(session: Session, row: TaggedRow, tags: Iterable[str]) -> None:
+    """Replace the tags of a row that has its id, and that this transaction has made or locked."""
+    if row.tags:
+        session.execute(sa.delete(TagRow).filter_by(owner_id=row.id))
+    row.tags = sorted(set(tags))
+    if row.tags:
+        session.execute(sa.insert(TagRow), [{"tag": tag, "owner_id": row.id} for tag in row.tags])
+
+
+def delete_row(session: Session, row: TaggedRow) -> None:
+    set_tags(session, row, [])
+    session.delete(row)

@@ -41,6 +41,22 @@ class ListedRow(Row):
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
 
 
+class TaggedRow(ListedRow):
+    __abstract__ = True
+
+    tags: Mapped[list[str]] = mapped_column(default=list, server_default="[]")
+    """Change these only with `queries.set_tags`."""
+
+
+class TagRow(Row):
+    """The index of every table's `tags`, which the two databases cannot build alike over JSON."""
+
+    __tablename__ = "tags"
+
+    tag: Mapped[str] = mapped_column(primary_key=True)
+    owner_id: Mapped[str] = mapped_column(primary_key=True, index=True)
+
+
 class BlobRow(ListedRow):
     """Being written while `sha256` is null, and being removed once `touched_at` is null too."""
 
@@ -62,10 +78,13 @@ class ChunkRow(Row):
     data: Mapped[bytes]
 
 
-class UploadRow(ListedRow):
+class UploadRow(TaggedRow):
     __abstract__ = True
 
-    name: Mapped[str]
+    name: Mapped[str] = mapped_column(index=True)
+    version: Mapped[int] = mapped_column(default=1, server_default="1")
+    file_name: Mapped[str] = mapped_column(server_default="")
+    """A job reads the file under this name, whose ending may tell its format."""
     sha256: Mapped[str] = mapped_column(sa.ForeignKey("blobs.sha256"))
     size_bytes: Mapped[int]
     info: Mapped[dict[str, Any]] = mapped_column()
@@ -82,17 +101,22 @@ class DatasetRow(UploadRow):
     __table_args__ = (sa.UniqueConstraint("sha256", "name"),)
 
 
-class JobRow(ListedRow):
+class JobRow(TaggedRow):
     __tablename__ = "jobs"
     __table_args__ = (
         sa.Index(None, "status", "id"),
         sa.Index(None, "model_id", "id"),
         sa.Index(None, "dataset_id", "id"),
         sa.Index(None, "tuned_model_id"),
+        sa.Index(None, "short_id", "id"),
+        sa.Index(None, "model_name", "id"),
+        sa.Index(None, "model_name", "status", "id"),
     )
 
+    short_id: Mapped[str] = mapped_column(server_default="")
     model_id: Mapped[str | None] = mapped_column(sa.ForeignKey("models.id", ondelete="SET NULL"))
     model_name: Mapped[str]
+    model_version: Mapped[int | None]
     dataset_id: Mapped[str | None] = mapped_column(
         sa.ForeignKey("datasets.id", ondelete="SET NULL")
     )
@@ -103,6 +127,7 @@ class JobRow(ListedRow):
     tuned_model_name: Mapped[str | None]
     """A job that has this is a check."""
     from_job_id: Mapped[str | None]
+    parent_id: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
     target: Mapped[TargetName]
     priority: Mapped[int]

@@ -11,15 +11,16 @@ from typing import Annotated, Any, TypeVar
 
 import anyio
 import sqlalchemy as sa
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.orm import Session
 
+from narrowcast.client.resources import Name, Tags
 from narrowcast.errors import InputError, LimitError
 from narrowcast.service.backend import Backend
 from narrowcast.service.storage.blobs import HashedFile
-from narrowcast.service.storage.database import now, storage_faults
-from narrowcast.service.storage.queries import noun
+from narrowcast.service.storage.database import now, storage_faults, take_turn
+from narrowcast.service.storage.queries import noun, set_tags
 from narrowcast.service.storage.tables import UploadRow
 from narrowcast.service.subprocesses import (
     describe_exit,
@@ -28,8 +29,11 @@ from narrowcast.service.subprocesses import (
 )
 from narrowcast.service.uploads.inspector import Answer, Question
 from narrowcast.service.uploads.multipart import disk_name, receive_file
+from narrowcast.service.uploads.queries import NAMING, next_version
 
 Stored = TypeVar("Stored", bound=UploadRow)
+NewName = Annotated[Name | None, Query(description="Uploads under one name are its versions")]
+NewTags = Annotated[Tags, Query(default_factory=list, description="May be repeated")]
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +44,22 @@ class Intake:
         # Apart from the routes' threads, so that slow uploads cannot starve polling.
         self._limiter = anyio.CapacityLimiter(4)
 
-    async def accept(self, request: Request, table: type[Stored]) -> Stored:
+    async def accept(
+        self, request: Request, table: type[Stored], name: str | None, tags: list[str]
+    ) -> Stored:
         with storage_faults():
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             try:
                 limit = self._backend.settings.max_upload_bytes
-                name, file = await receive_file(request, folder, limit)
+                file_name, file = await receive_file(request, folder, limit)
                 return await anyio.to_thread.run_sync(
-                    self._store, table, name, file, limiter=self._limiter
+                    self._store,
+                    table,
+                    file,
+                    file_name,
+                    name or file_name,
+                    tags,
+                    limiter=self._limiter,
                 )
             finally:
                 await run_in_threadpool(self._clean_up, folder)
@@ -56,24 +68,32 @@ class Intake:
         shutil.rmtree(folder, ignore_errors=True)
         self._backend.blobs.discard_failed_writes()
 
-    def _store(self, table: type[Stored], name: str, file: HashedFile) -> Stored:
+    def _store(
+        self, table: type[Stored], file: HashedFile, file_name: str, name: str, tags: list[str]
+    ) -> Stored:
         """The same file under the same name is one record, so a client may safely repeat itself."""
         twin = sa.select(table).filter_by(sha256=file.sha256, name=name)
         with self._backend.database.read() as session:
-            if known := session.scalar(twin):
-                return known
-        path = file.path.rename(file.path.with_name(disk_name(name)))
-        info = self._inspect(table, name, path)
+            known = session.scalar(twin)
+        if known and set(tags) <= set(known.tags):
+            return known
+        path = file.path.rename(file.path.with_name(disk_name(file_name)))
+        info = known.info if known else self._inspect(table, file_name, path)
 
         def link(session: Session) -> Stored:
-            row = session.scalar(twin) or table(
+            take_turn(session, NAMING)
+            row = session.scalar(twin.with_for_update()) or table(
                 name=name,
+                version=next_version(session, table, name),
+                file_name=file_name,
                 sha256=file.sha256,
                 size_bytes=file.size_bytes,
                 info=info,
                 created_at=now(session),
             )
             session.add(row)
+            session.flush()
+            set_tags(session, row, [*row.tags, *tags])
             return row
 
         row = self._backend.blobs.put(HashedFile(path, file.sha256, file.size_bytes), link)

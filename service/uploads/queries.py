@@ -1,36 +1,103 @@
-"""Listing and deleting models and datasets."""
+"""Listing, naming, tagging and deleting models and datasets."""
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
-from narrowcast.client.resources import ACTIVE_STATUSES, Page, Upload
+from narrowcast.client.resources import ACTIVE_STATUSES, Page, Upload, UploadChange
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError
-from narrowcast.service.storage.queries import find, list_newest, noun
-from narrowcast.service.storage.tables import CacheRow, JobRow, UploadRow
+from narrowcast.service.storage.database import take_turn
+from narrowcast.service.storage.queries import delete_row, find, list_newest, noun, set_tags
+from narrowcast.service.storage.tables import CacheRow, JobRow, ModelRow, UploadRow
+
+NAMING = "submission"
+"""The turn in which uploads get names. It is that of new jobs, which copy those names."""
+_USES = (
+    (JobRow.model_id, JobRow.model_name),
+    (JobRow.tuned_model_id, JobRow.tuned_model_name),
+    (JobRow.dataset_id, JobRow.dataset_name),
+)
 
 
 def list_uploads(
-    backend: Backend, table: type[UploadRow], sha256: str | None, limit: int, cursor: str | None
+    backend: Backend,
+    table: type[UploadRow],
+    limit: int,
+    cursor: str | None,
+    *,
+    sha256: str | None,
+    name: str | None,
+    tag: str | None,
 ) -> Page[Upload]:
     with backend.database.read() as session:
-        rows, next_cursor = list_newest(session, table, limit, cursor, sha256=sha256)
+        rows, next_cursor = list_newest(
+            session, table, limit, cursor, sha256=sha256, name=name, tag=tag
+        )
     items = [Upload.model_validate(row, from_attributes=True) for row in rows]
     return Page[Upload](items=items, next_cursor=next_cursor)
 
 
+def next_version(session: Session, table: type[UploadRow], name: str) -> int:
+    """A deleted version's number is not given again while a job shows it."""
+    stored = sa.select(sa.func.max(table.version)).where(table.name == name)
+    shown = sa.select(sa.func.max(JobRow.model_version)).where(JobRow.model_name == name)
+    latest: list[int | None] = [session.scalar(stored)]
+    if table is ModelRow:
+        latest.append(session.scalar(shown))
+    return 1 + max(version or 0 for version in latest)
+
+
+def change_upload(
+    backend: Backend, table: type[UploadRow], upload_id: str, change: UploadChange
+) -> UploadRow:
+    with backend.database.write() as session:
+        take_turn(session, NAMING)
+        upload = find(session, table, upload_id, lock=True)
+        if change.name is not None and change.name != upload.name:
+            _rename(session, upload, change.name)
+        if change.tags is not None:
+            set_tags(session, upload, change.tags)
+        return upload
+
+
 def delete_upload(backend: Backend, table: type[UploadRow], upload_id: str) -> None:
     """Finished jobs keep their results. What was cached from the upload goes with it."""
-    refers = {f"{noun(table)}_id": upload_id}
     with backend.database.write() as session:
         upload = find(session, table, upload_id, lock=True)
-        inputs = JobRow.model_id, JobRow.tuned_model_id, JobRow.dataset_id
-        uses = sa.or_(*(column == upload_id for column in inputs))
-        active = sa.select(JobRow).where(uses, JobRow.status.in_(ACTIVE_STATUSES))
+        active = sa.select(JobRow).where(uses(upload_id), JobRow.status.in_(ACTIVE_STATUSES))
         if job := session.scalar(active.limit(1)):
             raise ConflictError(
                 f"job {job.id} is {job.status} and uses this {noun(table)}: "
                 "wait for it, or cancel it"
             )
-        cached = session.scalars(sa.select(CacheRow.sha256).filter_by(**refers)).all()
-        session.delete(upload)
-    backend.blobs.release([upload.sha256, *cached])
+        files = drop_upload(session, upload)
+    backend.blobs.release(files)
+
+
+def drop_upload(session: Session, upload: UploadRow) -> list[str]:
+    """Delete the record, and return the hashes of the files to release after the commit."""
+    refers = {f"{noun(type(upload))}_id": upload.id}
+    cached = session.scalars(sa.select(CacheRow.sha256).filter_by(**refers)).all()
+    delete_row(session, upload)
+    return [upload.sha256, *cached]
+
+
+def uses(upload_id: str) -> sa.ColumnElement[bool]:
+    """Return the condition that a job uses this upload."""
+    return sa.or_(*(column == upload_id for column, _ in _USES))
+
+
+def _rename(session: Session, upload: UploadRow, name: str) -> None:
+    """The upload takes its jobs along to the other name's history."""
+    table = type(upload)
+    if twin := session.scalar(sa.select(table).filter_by(sha256=upload.sha256, name=name)):
+        raise ConflictError(
+            f'the same file is already version {twin.version} of "{name}": '
+            f"use that {noun(table)}, {twin.id}"
+        )
+    upload.version = next_version(session, table, name)
+    upload.name = name
+    for id_column, name_column in _USES:
+        session.execute(sa.update(JobRow).where(id_column == upload.id).values({name_column: name}))
+    jobs = sa.update(JobRow).where(JobRow.model_id == upload.id)
+    session.execute(jobs.values(model_version=upload.version))

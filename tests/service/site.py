@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
@@ -62,6 +63,7 @@ class Site:
         table, inspect = (ModelRow, inspect_model) if is_model else (DatasetRow, inspect_dataset)
         file, info = HashedFile.of(path), inspect(path).model_dump(mode="json")
         row = table(name=path.name, sha256=file.sha256, size_bytes=file.size_bytes, info=info)
+        row.file_name = path.name
 
         def link(session):
             row.created_at = now(session)
@@ -106,6 +108,13 @@ class Site:
 
     def log(self, job_id: str) -> list[str]:
         return [line["message"] for line in self.get(f"/v1/jobs/{job_id}/log")]
+
+    def make_older(self, *tables, days: float) -> None:
+        with self.database.write() as session:
+            for row in [row for table in tables for row in session.scalars(sa.select(table))]:
+                for name in ("created_at", "finished_at"):
+                    if time := getattr(row, name, None):
+                        setattr(row, name, time - timedelta(days=days))
 
     def count(self, table) -> int:
         with self.database.read() as session:

@@ -96,6 +96,13 @@ def test_a_submission_whose_answer_is_lost_makes_one_job(local_site):
     assert [each["id"] for each in local_site.get("/v1/jobs")["items"]] == [job.id]
 
 
+def test_a_deletion_whose_answer_is_lost_has_succeeded(local_site):
+    model_id = local_site.inputs["model_id"]
+    with Relay(local_site, cut_after=0) as relay, Client(relay.url) as client:
+        client.delete("models", model_id)
+    assert relay.requests.count(b"DELETE /v1/models") == 2
+
+
 def test_a_broken_download_is_resumed(local_site, tmp_path):
     job = job_with_result(local_site)
     with Relay(local_site, cut_after=len(RESULT) // 2) as relay, Client(relay.url) as client:

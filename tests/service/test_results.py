@@ -74,13 +74,16 @@ def test_the_job_carries_its_reports_headline(client, job, http):
     assert report.summary in client.log(job.id)[-1].message
 
 
-def test_a_download_is_named_and_hashed(http):
+def test_a_download_is_named_and_hashed(http, job):
     response = http.get("/model")
     assert response.headers["ETag"] == f'"{hashlib.sha256(response.content).hexdigest()}"'
+    rest = f"v1_data_{job.created_at:%Y-%m-%d}_{job.id[-6:]}"
     assert response.headers["Content-Disposition"] == (
-        'attachment; filename="mod_le__1.tuned.onnx"; '
-        "filename*=UTF-8''mod%C3%A8le%3B%201.tuned.onnx"
+        f'attachment; filename="mod_le-1_{rest}.tuned.onnx"; '
+        f"filename*=UTF-8''mod%C3%A8le-1_{rest}.tuned.onnx"
     )
+    for part in ("report", "report.html", "plan", "ops.csv"):
+        assert f"mod_le-1_{rest}.{part}" in http.get(f"/{part}").headers["Content-Disposition"]
     assert int(http.head("/model").headers["Content-Length"]) == len(response.content)
 
 

@@ -10,7 +10,7 @@ from narrowcast.errors import ServerError
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.schema import migrate, migration_connection
 from tests.service import releases
-from tests.service.samples import build_model, cosine_between
+from tests.service.samples import build_model, cosine_between, write_model
 
 
 def assert_matches_the_code(site) -> None:
@@ -49,6 +49,13 @@ def test_each_releases_database_still_works(open_site, database, release, tmp_pa
         [tuned] = client.download(done.id, tmp_path / "tuned.onnx")
         original = build_model(width=releases.WIDTH).SerializeToString()
         assert 0.99 < cosine_between(original, tuned, width=releases.WIDTH) < 1
+        [model] = client.uploads("models", name=done.model_name)
+        assert (model.version, model.tags, done.model_version) == (1, [], 1)
+        assert done.result.loss == client.report(done.id).metrics[0].loss > 0
+        assert list(client.jobs(name=model.name, id=done.id[-6:])) == [done]
+        assert client.tag("jobs", done.id, add="kept") == ["kept"]
+        retrained = write_model(tmp_path / model.name, width=releases.WIDTH, seed=1)
+        assert client.upload_model(retrained).version == 2
         assert client.retry(jobs["cancelled"].id).status == "queued"
 
         site.start_worker()

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, worker
+from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, uploads, worker
 from narrowcast.errors import InputError, NarrowcastError
 
 EXIT_FAILURE = 1
@@ -31,6 +31,8 @@ app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(migrate.migrate)
 app.add_typer(jobs.app)
+app.add_typer(uploads.commands_for("models"))
+app.add_typer(uploads.commands_for("datasets"))
 app.add_typer(keys.app)
 
 

@@ -45,6 +45,12 @@ def _shared(
         str | None, option("NAME", "With --server: a worker's label or hardware.")
     ] = None,
     priority: Annotated[int | None, option("N", "With --server: higher runs first.")] = None,
+    name: Annotated[
+        str | None, option("NAME", "With --server: the model is a version of this one.", "--name")
+    ] = None,
+    tag: Annotated[
+        list[str] | None, option("TAG", "With --server: tag the job. May be repeated.", "--tag")
+    ] = None,
     home: Home = None,
     as_json: AsJson = False,
     min_speedup: Annotated[

@@ -5,12 +5,14 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from narrowcast import api
 from narrowcast.cli.options import resolve_home
 from narrowcast.cli.progress import Show, show_progress
+from narrowcast.cli.remote import whole_id
 from narrowcast.cli.spec_file import build_spec, read_plan_file
 from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import list_written
@@ -21,6 +23,9 @@ from narrowcast.report import Report
 from narrowcast.spec import Spec
 from narrowcast.streams import stdout_to_stderr
 
+if TYPE_CHECKING:
+    from narrowcast.client.resources import JobState
+
 EXIT_NOT_PASSED = 3
 
 
@@ -30,6 +35,8 @@ class Remote:
     device: str | None
     priority: int | None
     from_job: str | None
+    name: str | None
+    tags: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +60,7 @@ class Request:
 class _Done:
     report: Report
     files: list[Path]
-    job_id: str | None = None
+    job: "JobState | None" = None
 
 
 def read_request(model: str, flags: Mapping[str, Any]) -> Request:
@@ -73,7 +80,14 @@ def read_request(model: str, flags: Mapping[str, Any]) -> Request:
         out=path("out"),
         reports=list(map(Path, flags["report"] or ())),
         plan=path("plan"),
-        remote=Remote(flags["server"], flags["device"], flags["priority"], flags.get("from_job")),
+        remote=Remote(
+            flags["server"],
+            flags["device"],
+            flags["priority"],
+            flags.get("from_job"),
+            flags["name"],
+            flags["tag"] or (),
+        ),
         home=resolve_home(path("home")),
         as_json=flags["as_json"],
     )
@@ -91,10 +105,11 @@ def run_job(request: Request) -> int:
         with show_progress() as show:
             run = _run_here if request.remote.url is None else _run_on_server
             done = run(request, sources, destination, show)
-    files = [*done.files, *_write_evidence(request, done.report)]
+    files = [*done.files, *_write_evidence(request, done)]
     passed = done.report.passed
     if request.as_json:
-        answer = {"passed": passed, "files": list(map(str, files)), "job_id": done.job_id}
+        job_id = done.job and done.job.id
+        answer = {"passed": passed, "files": list(map(str, files)), "job_id": job_id}
         print(json.dumps(answer | {"report": done.report.model_dump(mode="json")}))
     else:
         print_summary(done.report)
@@ -116,6 +131,8 @@ def _check_flags(request: Request) -> None:
         raise SpecError("--device and --priority choose among a server's workers: add --server")
     if remote.url is None and remote.from_job is not None:
         raise SpecError("--from-job names a server's job: add --server, or use --from-plan")
+    if remote.url is None and (remote.name is not None or remote.tags):
+        raise SpecError("--name and --tag file a job in a server's history: add --server")
     if request.spec.min_speedup is not None and request.spec.emulate:
         raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
     if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
@@ -154,7 +171,9 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
 
     remote = request.remote
     with Client(remote.url or "") as client:
-        model = client.upload_model(sources.model, on_progress=transfer("upload", "the model"))
+        from_job_id = remote.from_job and whole_id(client, "jobs", remote.from_job)
+        sent = transfer("upload", "the model")
+        model = client.upload_model(sources.model, name=remote.name, on_progress=sent)
         dataset_id = tuned_id = None
         if sources.data is not None:
             sent = transfer("upload", "the data")
@@ -167,7 +186,8 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
             dataset_id,
             request.spec,
             tuned_model_id=tuned_id,
-            from_job_id=remote.from_job,
+            from_job_id=from_job_id,
+            tags=remote.tags,
             priority=remote.priority or 0,
             device=remote.device,
         )
@@ -186,13 +206,13 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
             raise
         received = transfer("download", "the model")
         files = [] if tuned_id else client.download(job.id, destination, on_progress=received)
-        return _Done(client.report(job.id), files, job.id)
+        return _Done(client.report(job.id), files, job)
 
 
-def _write_evidence(request: Request, report: Report) -> list[Path]:
-    written = [_write(path, _render(report, path)) for path in request.reports]
+def _write_evidence(request: Request, done: _Done) -> list[Path]:
+    written = [_write(path, _render(request, done, path)) for path in request.reports]
     if request.plan is not None:
-        written.append(_write(request.plan, report.plan.model_dump_json(indent=2)))
+        written.append(_write(request.plan, done.report.plan.model_dump_json(indent=2)))
     return written
 
 
@@ -205,9 +225,22 @@ def _write(path: Path, text: str) -> Path:
     return path
 
 
-def _render(report: Report, path: Path) -> str:
+def _render(request: Request, done: _Done, path: Path) -> str:
     if path.suffix.lower() not in (".html", ".htm"):
-        return report.model_dump_json(indent=2)
+        return done.report.model_dump_json(indent=2)
     from narrowcast.service.dashboard.standalone import render_report
+    from narrowcast.service.jobs.subject import Subject
 
-    return render_report(report)
+    if done.job is not None:
+        return render_report(done.report, Subject.of(done.job))
+    subject = Subject(
+        model=_base_name(request.model),
+        tuned_model=request.tuned and _base_name(request.tuned),
+        data=None if request.data is None else _base_name(request.data),
+        time=datetime.now(UTC),
+    )
+    return render_report(done.report, subject)
+
+
+def _base_name(source: str | Path) -> str:
+    return Path(source).absolute().name

@@ -7,44 +7,57 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from narrowcast.cli.job_flags import option
 from narrowcast.cli.options import AsJson
+from narrowcast.cli.remote import (
+    LOCAL_SERVER,
+    Id,
+    Limit,
+    Server,
+    WithTag,
+    add_tag_and_delete,
+    connect,
+    print_records,
+    whole_id,
+)
 from narrowcast.cli.tables import list_written, print_table, printable
 
 if TYPE_CHECKING:
-    from narrowcast.client import Client
     from narrowcast.client.resources import JobState
 
-app = typer.Typer(name="jobs", help="List, show, cancel and download jobs.", no_args_is_help=True)
-
-LOCAL_SERVER = "http://127.0.0.1:8000"
-JobId = Annotated[str, typer.Argument(metavar="ID")]
-Server = Annotated[
-    str,
-    typer.Option(
-        metavar="URL", envvar="NARROWCAST_SERVER", help="Its key comes from NARROWCAST_API_KEY."
-    ),
-]
+app = typer.Typer(
+    name="jobs", help="Search, show, cancel, download, tag and delete jobs.", no_args_is_help=True
+)
 
 
 @app.command("list")
 def list_jobs(
     status: Literal["queued", "running", "succeeded", "failed", "cancelled"] | None = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most jobs to print.")] = 20,
+    name: Annotated[str | None, option("NAME", "Only those of the model of this name.")] = None,
+    tag: WithTag = None,
+    job_id: Annotated[str | None, option("ID", "A short id or a whole one.", "--id")] = None,
+    since: Annotated[str | None, option("DATE", "Created at this date or time, or later.")] = None,
+    before: Annotated[str | None, option("DATE", "Created earlier. Both are in UTC.")] = None,
+    limit: Limit = 20,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, newest first."""
-    with _connect(server) as client:
-        jobs = list(itertools.islice(client.jobs(status=status), limit))
+    """List the jobs that match every filter, newest first."""
+    with connect(server) as client:
+        found = client.jobs(
+            status=status, name=name, tag=tag, id=job_id, since=since, before=before
+        )
+        jobs = list(itertools.islice(found, limit))
     if as_json:
-        print(json.dumps([job.model_dump(mode="json") for job in jobs]))
+        print_records(jobs)
     else:
-        print_table(["Id", "Created (UTC)", "Model", "Target", "Status", "Result"], map(_row, jobs))
+        headings = ["Id", "Created (UTC)", "Model", "Target", "Status", "Result", "Tags"]
+        print_table(headings, map(_row, jobs))
 
 
 @app.command()
 def show(
-    job_id: JobId,
+    job_id: Id,
     log: Annotated[bool, typer.Option("--log", help="Also print the job's log.")] = False,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
@@ -52,7 +65,8 @@ def show(
     """Show a job, with its report once it has succeeded."""
     from narrowcast.cli.summary import print_summary
 
-    with _connect(server) as client:
+    with connect(server) as client:
+        job_id = whole_id(client, "jobs", job_id)
         job = client.job(job_id)
         report = client.report(job_id) if job.status == "succeeded" else None
         lines = client.log(job_id) if log else []
@@ -73,16 +87,16 @@ def show(
 
 
 @app.command()
-def cancel(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
+def cancel(job_id: Id, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Stop a queued or running job."""
-    with _connect(server) as client:
-        job = client.cancel(job_id)
+    with connect(server) as client:
+        job = client.cancel(whole_id(client, "jobs", job_id))
     print(job.model_dump_json() if as_json else f"Cancelled job {job.id}.")
 
 
 @app.command()
 def download(
-    job_id: JobId,
+    job_id: Id,
     output: Annotated[
         Path | None,
         typer.Option("--out", "-o", metavar="PATH", help="[default: ID.onnx, or the folder ID]"),
@@ -91,26 +105,24 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Save a job's tuned model, checked against its hash."""
-    with _connect(server) as client:
-        result = client.job(job_id).result
-        is_folder = result is not None and result.is_folder
+    with connect(server) as client:
+        job = client.job(whole_id(client, "jobs", job_id))
+        is_folder = job.result is not None and job.result.is_folder
         destination = output or Path(job_id if is_folder else f"{job_id}.onnx")
-        files = client.download(job_id, destination)
+        files = client.download(job.id, destination)
     if as_json:
         print(json.dumps({"files": list(map(str, files))}))
     else:
         print(f"Saved {list_written(files, destination)}")
 
 
-def _connect(server: str) -> "Client":
-    from narrowcast.client import Client
-
-    return Client(server)
+add_tag_and_delete(app, "jobs")
 
 
 def _row(job: "JobState") -> list[str]:
-    created = f"{job.created_at:%Y-%m-%d %H:%M}"
-    return [job.id, created, job.model_name, job.spec.target, job.status, _outcome(job)]
+    created, tags = f"{job.created_at:%Y-%m-%d %H:%M}", ",".join(job.tags)
+    model = f"{job.model_name} v{job.model_version}" if job.model_version else job.model_name
+    return [job.id, created, model, job.spec.target, job.status, _outcome(job), tags]
 
 
 def _outcome(job: "JobState") -> str:

@@ -5,13 +5,14 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from narrowcast.client.connection import Connection
 from narrowcast.client.resources import (
@@ -41,6 +42,9 @@ StrPath = str | os.PathLike[str]
 OnBytes = Callable[[int, int], None]
 """Called with the bytes transferred so far and the total."""
 Parsed = TypeVar("Parsed")
+Collection = Literal["jobs", "models", "datasets"]
+Uploads = Literal["models", "datasets"]
+Tags = str | Iterable[str]
 
 # The answer to an upload comes only when the server has validated and stored it.
 _UPLOAD_TIMEOUT = httpx.Timeout(3600, connect=10)
@@ -57,21 +61,36 @@ class Client:
         key = api_key or os.environ.get("NARROWCAST_API_KEY", "")
         self._connection = Connection(url, key.strip(), retry_seconds)
 
-    def upload_model(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredModel:
+    def upload_model(
+        self,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        tags: Tags = (),
+        on_progress: OnBytes | None = None,
+    ) -> StoredModel:
         """Upload a model with its external data, or a model folder, unless the server has it.
 
-        An `hf://` address is downloaded here first: the server fetches nothing.
+        Uploads under one `name` are versions of one model. An `hf://` address is downloaded here
+        first: the server fetches nothing.
         """
         with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
             is_remote = hub.is_hub_address(path)
             local = hub.fetch_model(str(path), Path(scratch)) if is_remote else Path(path)
             with packed_model(local) as file:
-                return _parse(StoredModel, self._upload("/v1/models", file, on_progress))
+                return _parse(StoredModel, self._upload("models", file, name, tags, on_progress))
 
-    def upload_dataset(self, path: StrPath, *, on_progress: OnBytes | None = None) -> StoredDataset:
+    def upload_dataset(
+        self,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        tags: Tags = (),
+        on_progress: OnBytes | None = None,
+    ) -> StoredDataset:
         """Upload a file or a folder, unless the server has it already."""
         with packed_dataset(Path(path)) as file:
-            return _parse(StoredDataset, self._upload("/v1/datasets", file, on_progress))
+            return _parse(StoredDataset, self._upload("datasets", file, name, tags, on_progress))
 
     def submit(
         self,
@@ -81,6 +100,8 @@ class Client:
         *,
         tuned_model_id: str | None = None,
         from_job_id: str | None = None,
+        parent_id: str | None = None,
+        tags: Tags = (),
         priority: int = 0,
         device: str | None = None,
         idempotency_key: str | None = None,
@@ -88,11 +109,17 @@ class Client:
         """Queue a job. Calls with the same `idempotency_key` share one job.
 
         With `tuned_model_id` the job is a check of that model. With `from_job_id` it searches
-        only if that job's plan does not hold.
+        only if that job's plan does not hold. `parent_id` names the job that this one reruns.
         """
         options = (spec or Spec()).model_dump(exclude_unset=True)
-        links = {"tuned_model_id": tuned_model_id, "from_job_id": from_job_id}
+        links = {
+            "tuned_model_id": tuned_model_id,
+            "from_job_id": from_job_id,
+            "parent_id": parent_id,
+        }
         options |= {name: each for name, each in links.items() if each is not None}
+        if listed := _listed(tags):
+            options["tags"] = listed
         try:
             request = JobRequest(
                 **options,
@@ -134,17 +161,32 @@ class Client:
         return self._get(JobState, _job_path(job_id))
 
     def jobs(
-        self, *, status: JobStatus | None = None, model_id: str | None = None
+        self,
+        *,
+        status: JobStatus | None = None,
+        model_id: str | None = None,
+        dataset_id: str | None = None,
+        name: str | None = None,
+        tag: str | None = None,
+        id: str | None = None,
+        since: date | str | None = None,
+        before: date | str | None = None,
     ) -> Iterator[JobState]:
-        """Newest first. Pages are fetched as they are needed."""
-        cursor = None
-        while True:
-            page = self._get(
-                Page[JobState], "/v1/jobs", status=status, model_id=model_id, cursor=cursor
-            )
-            yield from page.items
-            if (cursor := page.next_cursor) is None:
-                return
+        """The jobs that match every filter, newest first. Pages are fetched as they are needed.
+
+        `name` is the model's, and `id` may be a short id. A time without a zone is in UTC.
+        """
+        filters = {"status": status, "model_id": model_id, "dataset_id": dataset_id, "name": name}
+        filters |= {"tag": tag, "id": id}
+        for side, time_given in {"since": since, "before": before}.items():
+            filters[side] = None if time_given is None else str(time_given)
+        return self._list(Page[JobState], "/v1/jobs", **filters)
+
+    def uploads(
+        self, collection: Uploads, *, name: str | None = None, tag: str | None = None
+    ) -> Iterator[Upload]:
+        """Models or datasets, newest first. With `name`, these are the versions of one."""
+        return self._list(Page[Upload], f"/v1/{collection}", name=name, tag=tag)
 
     def report(self, job_id: str) -> Report:
         return self._get(Report, f"{_job_path(job_id)}/report")
@@ -161,6 +203,24 @@ class Client:
     def retry(self, job_id: str) -> JobState:
         """Queue a failed or cancelled job again, as a new job."""
         return self._create(f"{_job_path(job_id)}/retry", None)
+
+    def tag(
+        self, collection: Collection, record_id: str, *, add: Tags = (), remove: Tags = ()
+    ) -> list[str]:
+        """Change the tags of a job, a model or a dataset, and return those that it then has."""
+        path = _path(collection, record_id)
+        kept = {*self._get(_Tagged, path).tags, *_listed(add)} - {*_listed(remove)}
+        answer = self._connection.call("PATCH", path, json={"tags": sorted(kept)})
+        return _parse(_Tagged, answer).tags
+
+    def rename(self, collection: Uploads, upload_id: str, name: str) -> Upload:
+        """Make a model or a dataset the next version of `name`, in its jobs too."""
+        path = _path(collection, upload_id)
+        return _parse(Upload, self._connection.call("PATCH", path, json={"name": name}))
+
+    def delete(self, collection: Collection, record_id: str) -> None:
+        """Delete a finished job, or a model or a dataset that no queued or running job uses."""
+        self._connection.call("DELETE", _path(collection, record_id))
 
     def download(
         self, job_id: str, destination: StrPath, *, on_progress: OnBytes | None = None
@@ -195,22 +255,45 @@ class Client:
         params = {name: value for name, value in query.items() if value is not None}
         return _parse(kind, self._connection.call("GET", path, params=params))
 
+    def _list(self, page: type[Page[Parsed]], path: str, **filters: str | None) -> Iterator[Parsed]:
+        cursor = None
+        while True:
+            found = self._get(page, path, **filters, cursor=cursor)
+            yield from found.items
+            if (cursor := found.next_cursor) is None:
+                return
+
     def _create(self, path: str, idempotency_key: str | None, **options: Any) -> JobState:
         headers = {"Idempotency-Key": quote(idempotency_key or uuid.uuid4().hex, safe="/:")}
         return _parse(JobState, self._connection.call("POST", path, headers=headers, **options))
 
-    def _upload(self, collection: str, path: Path, on_progress: OnBytes | None) -> bytes:
+    def _upload(
+        self,
+        collection: Uploads,
+        path: Path,
+        name: str | None,
+        tags: Tags,
+        on_progress: OnBytes | None,
+    ) -> bytes:
         try:
             sha256 = hash_file(path)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
-        if known := self._get(Page[Upload], collection, sha256=sha256).items:
+        url, tags = f"/v1/{collection}", _listed(tags)
+        if known := self._get(Page[Upload], url, sha256=sha256, name=name).items:
             upload = next((upload for upload in known if upload.name == path.name), known[0])
-            return self._connection.call("GET", f"{collection}/{upload.id}")
-        name = path.name.encode(errors="replace").decode()
+            if tags:
+                self.tag(collection, upload.id, add=tags)
+            return self._connection.call("GET", f"{url}/{upload.id}")
+        file_name = path.name.encode(errors="replace").decode()
+        query = {"tag": tags} | ({} if name is None else {"name": [name]})
         with _ReportingFile(path, on_progress) as file:  # httpx rewinds it for each try
             answer = self._connection.call(
-                "POST", collection, files={"file": (name, file)}, timeout=_UPLOAD_TIMEOUT
+                "POST",
+                url,
+                params=query,
+                files={"file": (file_name, file)},
+                timeout=_UPLOAD_TIMEOUT,
             )
         if _parse(Upload, answer).sha256 != sha256:
             raise ServerError(f"{path.name} changed on its way to the server: upload it again")
@@ -240,6 +323,10 @@ class Client:
             )
 
 
+class _Tagged(BaseModel):
+    tags: list[str] = []
+
+
 class _ReportingFile(io.FileIO):
     def __init__(self, path: Path, on_progress: OnBytes | None) -> None:
         super().__init__(path)
@@ -253,9 +340,20 @@ class _ReportingFile(io.FileIO):
 
 
 def _job_path(job_id: str) -> str:
-    if not (job_id.isascii() and job_id.isalnum()):
-        raise InputError(f"{job_id!r} is not a job's id: `narrowcast jobs list` shows them")
-    return f"/v1/jobs/{job_id}"
+    return _path("jobs", job_id)
+
+
+def _path(collection: Collection, record_id: str) -> str:
+    if not (record_id.isascii() and record_id.isalnum()):
+        raise InputError(
+            f"{record_id!r} is not a {collection.removesuffix('s')}'s id: "
+            f"`narrowcast {collection} list` shows them"
+        )
+    return f"/v1/{collection}/{record_id}"
+
+
+def _listed(tags: Tags) -> list[str]:
+    return [tags] if isinstance(tags, str) else list(tags)
 
 
 def _parse(kind: type[Parsed], body: bytes) -> Parsed:

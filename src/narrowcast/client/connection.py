@@ -19,6 +19,10 @@ class _PassingError(ServerError):
     """A fault that may be gone at the next try."""
 
 
+class _AbsentError(InputError):
+    """The server has no such record."""
+
+
 class Connection:
     def __init__(self, url: str, api_key: str | None, retry_seconds: float) -> None:
         if not url.startswith(("http://", "https://")):
@@ -38,12 +42,20 @@ class Connection:
 
     def call(self, method: str, path: str, **options: Any) -> bytes:
         """Every request of the client is safe to repeat, so this retries them all."""
+        tries = 0
 
         def call() -> bytes:
+            nonlocal tries
+            tries += 1
             with self.open(method, path, **options) as response:
                 return response.read()
 
-        return self.retrying(call)
+        try:
+            return self.retrying(call)
+        except _AbsentError:
+            if method == "DELETE" and tries > 1:  # an earlier try did it, and lost its answer
+                return b""
+            raise
 
     @contextmanager
     def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -87,6 +99,8 @@ def _as_error(response: httpx.Response) -> Exception:
         detail = f"{response.url.path} answered {response.status_code} {response.reason_phrase}"
     if response.status_code in _PASSING_STATUSES:
         return _PassingError(detail)
+    if response.status_code == 404:
+        return _AbsentError(detail)
     if response.status_code == 413:
         return LimitError(detail)
     return InputError(detail) if response.is_client_error else ServerError(detail)

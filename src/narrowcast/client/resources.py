@@ -1,9 +1,10 @@
 """What the HTTP API sends and receives: one definition for the server and the client."""
 
-from datetime import datetime
+import re
+from datetime import UTC, datetime
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import ModelInfo
@@ -20,8 +21,37 @@ Identifier = Annotated[str, Field(min_length=1, max_length=64)]
 
 ACTIVE_STATUSES: tuple[JobStatus, ...] = ("queued", "running")
 MAX_PRIORITY = 100
+SHORT_ID_LENGTH = 6
+"""Ids start with their time, so a short id is the end of one."""
 
 Item = TypeVar("Item")
+
+
+def _check_name(name: str) -> str:
+    if not name.isprintable() or name != name.strip():
+        raise ValueError("a name must be printable, without spaces at its ends")
+    return name
+
+
+def _check_tag(tag: str) -> str:
+    if not re.fullmatch(r"[\w.:=/+-]{1,64}", tag):
+        raise ValueError("a tag must be 1 to 64 letters, digits or characters of _.:=/+-")
+    return tag
+
+
+def _read_moment(given: object) -> datetime:
+    """Pydantic would take 20260131 for seconds since 1970, and so match every job."""
+    try:
+        moment = datetime.fromisoformat(str(given))
+    except ValueError:
+        raise ValueError("expected a date or time such as 2026-01-31 or 2026-01-31T22:00") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_name)]
+Tag = Annotated[str, AfterValidator(_check_tag)]
+Tags = Annotated[list[Tag], Field(max_length=32)]
+Moment = Annotated[datetime, BeforeValidator(_read_moment)]
 
 
 class _Resource(BaseModel):
@@ -39,7 +69,9 @@ class Upload(_Resource):
     """A stored file."""
 
     id: str
-    name: str
+    name: str = Field(description="The file's name, unless another was given")
+    version: int = Field(1, description="Counts the uploads under this name")
+    tags: list[str] = []
     sha256: str
     size_bytes: int
     created_at: datetime
@@ -53,6 +85,20 @@ class StoredDataset(Upload):
     info: DatasetInfo
 
 
+class JobChange(_Resource):
+    """What may change after a job's submission."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    tags: Tags | None = Field(None, description="These replace all earlier tags")
+
+
+class UploadChange(JobChange):
+    """What may change after an upload. What is left out stays."""
+
+    name: Name | None = Field(None, description="The upload becomes this name's next version")
+
+
 class JobRequest(Spec):
     """The options of `tune`, with what to tune and where."""
 
@@ -62,6 +108,8 @@ class JobRequest(Spec):
         None, description="Check this model against `model_id`, without a search"
     )
     from_job_id: Identifier | None = Field(None, description="Its plan becomes `from_plan`")
+    parent_id: Identifier | None = Field(None, description="The job that this one reruns")
+    tags: Tags = Field([], description="Retention spares a job that has any")
     priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first")
     device: str | None = Field(
         None,
@@ -92,6 +140,9 @@ class JobResult(_Resource):
     summary: str
     speedup: float | None = Field(description="Null under emulation and on a software adapter")
     size_ratio: float
+    metric: str | None = Field(None, description="The first requirement, if data measured it")
+    loss: float | None = Field(None, description="In `metric`, on the held-out samples")
+    tolerance: float | None = Field(None, description="Of `metric`")
     emulated: bool
     format: Literal["onnx", "zip"] = Field(description="Of the download")
     is_folder: bool = Field(False, description="The zip is a model folder, with its configs")
@@ -112,11 +163,14 @@ class JobState(_Resource):
     result: JobResult | None
     model_id: str | None = Field(description="Null once the model has been deleted")
     model_name: str
+    model_version: int | None = None
     dataset_id: str | None = Field(description="Null without a dataset, or once it is deleted")
     dataset_name: str | None
     tuned_model_id: str | None = Field(None, description="Of a check, until it is deleted")
     tuned_model_name: str | None = Field(None, description="Null unless the job is a check")
     from_job_id: str | None = None
+    parent_id: str | None = Field(None, description="The job that it reruns, retries or is from")
+    tags: list[str] = []
     spec: Spec
     priority: int
     device: str | None

@@ -1,6 +1,7 @@
 // Two finished jobs side by side: results, options, frontiers and ops.
 
 import * as api from "../app/api.js";
+import { modelOf } from "../app/labels.js";
 import { link, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -23,8 +24,9 @@ export async function comparePage({ query, signal, show }) {
       jobs.push(await api.get(api.path("jobs", id), signal));
   }
   const jobOf = (id) => jobs.find((job) => job.id === id);
-  const others = jobs.filter((job) => job.id !== ids.b);
-  ids.a ??= others.find((job) => job.model_name === jobOf(ids.b)?.model_name)?.id;
+  const earlier = ids.b && !ids.a && (await predecessor(jobOf(ids.b), signal));
+  if (earlier && !jobOf(earlier.id)) jobs.push(earlier);
+  if (earlier) ids.a = earlier.id;
 
   const result = h("div.stack");
   let requests = 0;
@@ -54,10 +56,18 @@ export async function comparePage({ query, signal, show }) {
   show("Compare", heading("Compare two jobs"), h("div.columns", SIDES.map(picker)), result);
 }
 
-function title({ id, model_name, spec }) {
+/** A job's parent or, if that has no result, the job of its model that came before it. */
+async function predecessor({ id, parent_id, model_name }, signal) {
+  const first = async (filters) =>
+    (await api.recent("jobs", signal, { status: "succeeded", limit: 1, ...filters }))[0];
+  return (parent_id && (await first({ id: parent_id }))) || first({ name: model_name, cursor: id });
+}
+
+function title(job) {
+  const { id, spec } = job;
   const tolerance = spec.tolerance == null ? [] : [`tolerance ${spec.tolerance}`];
   const goal = [`${spec.objective} on ${spec.target}`, ...tolerance, ...format.limits(spec)];
-  return `${shortId(id)} · ${model_name} · ${goal.join(", ")}`;
+  return `${shortId(id)} · ${modelOf(job)} · ${goal.join(", ")}`;
 }
 
 function comparison(sides) {
@@ -67,6 +77,10 @@ function comparison(sides) {
     differs((report) => report.model_sha256) && "models",
     differs((report) => report.data_sha256) && "data",
     differs(({ environment }) => [environment.cpu, environment.gpu]) && "hardware",
+    differs(({ spec }) => spec.target) && "target",
+    differs(({ spec }) => spec.batch_size) && "batch size",
+    differs(({ spec, environment }) => spec.threads ?? environment.cores) && "threads",
+    differs(({ spec }) => [spec.context, spec.new_tokens]) && "token counts",
     differs((report) => mainRequirement(report).name) && "metrics",
   ].filter(Boolean);
   const listed = new Intl.ListFormat("en-GB").format(unlike);

@@ -1,6 +1,7 @@
 // The list of jobs, with its filters.
 
 import * as api from "../app/api.js";
+import { modelOf, tagLinks } from "../app/labels.js";
 import { Listing, ago, go, link, shortId } from "../app/parts.js";
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -25,22 +26,47 @@ export async function jobsPage({ query, signal, show }) {
     compare.disabled = ticked.size !== 2;
   };
   const render = (jobs) => {
+    for (const id of ticked) if (!jobs.some((job) => job.id === id)) tick({ id }, false);
     if (jobs.length > 0) return jobsTable(jobs, ticked, tick);
-    return Object.values(filters).some(Boolean) ? h("p.empty", "No job matches.") : firstSteps();
+    const isNarrowed = Object.values(filters).some(Boolean) || !listing.isOnFirstPage;
+    return isNarrowed ? h("p.empty", "No job matches.") : firstSteps();
   };
   const listing = new Listing("jobs", signal, render, filters);
 
+  const narrow = (name, value) => {
+    filters[name] = value;
+    history.replaceState(null, "", link("jobs", filters));
+    listing.restart();
+  };
   const filter = (name, label, choices) => {
     const value = (filters[name] = query.get(name) ?? "");
     const unlisted = value && !choices.some(([each]) => each === value) ? [[value, value]] : [];
     const all = [["", `Any ${label.toLowerCase()}`], ...choices, ...unlisted];
-    return select(label, all, value, (chosen) => {
-      filters[name] = chosen;
-      history.replaceState(null, "", link("jobs", filters));
-      listing.restart();
-    });
+    return select(label, all, value, (chosen) => narrow(name, chosen));
   };
-  const named = (uploads) => uploads.map(({ id, name }) => [id, `${name} (${shortId(id)})`]);
+  const search = (name, label, attributes) => {
+    const value = (filters[name] = query.get(name) ?? "");
+    const onchange = ({ target }) => target.reportValidity() && narrow(name, target.value.trim());
+    const input = h("input", { type: "search", value, onchange, ...attributes });
+    return h("label", h("small", label), input);
+  };
+  const named = (uploads) =>
+    uploads.map(({ id, name, version }) => [id, `${name} v${version} (${shortId(id)})`]);
+  const names = [...new Set(models.map(({ name }) => name))];
+  const searches = h(
+    "div.searches",
+    { role: "search" },
+    search("name", "Model's name", { list: "model-names" }),
+    search("tag", "Tag"),
+    search("id", "Job id", { pattern: " *\\w{6,} *", title: "Its last 6 characters, or all" }),
+    search("since", "Since (UTC)", { type: "date", max: "9999-12-31" }),
+    search("before", "Before (UTC)", { type: "date", max: "9999-12-31" }),
+    h(
+      "datalist",
+      { id: "model-names" },
+      names.map((value) => h("option", { value })),
+    ),
+  );
   const toolbar = h(
     "div.toolbar",
     filter(
@@ -51,7 +77,8 @@ export async function jobsPage({ query, signal, show }) {
     filter("model_id", "Model", named(models)),
     filter("dataset_id", "Dataset", named(datasets)),
   );
-  show("Jobs", heading("Jobs", null, compare), h("section.card", toolbar, listing.element));
+  const list = h("section.card", searches, toolbar, listing.element);
+  show("Jobs", heading("Jobs", null, compare), list);
   await listing.keepFresh(2000);
 }
 
@@ -91,7 +118,8 @@ function jobsTable(jobs, ticked, tick) {
 function identity(job) {
   return h(
     "div",
-    h("a", { href: link("jobs", job.id) }, h("strong", job.model_name)),
+    h("a", { href: link("jobs", job.id) }, h("strong", modelOf(job))),
+    tagLinks("jobs", job.tags),
     h("small", `${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"}`),
   );
 }

@@ -1,22 +1,66 @@
-// Stored models and datasets: their lists, and the page of one.
+// Stored models and datasets: their lists, and the page of one with its versions and history.
 
 import * as api from "../app/api.js";
+import { labelEditor, tagLinks } from "../app/labels.js";
 import { Listing, ago, deleteButton, go, link, shortId } from "../app/parts.js";
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
-import { heading } from "../common/widgets.js";
+import { card, heading } from "../common/widgets.js";
 import { KINDS } from "../form/contents.js";
+import { historyCard } from "./history.js";
 
-export async function uploadsPage({ signal, show }, collection) {
+export async function uploadsPage({ query, signal, show }, collection) {
   const title = format.sentence(collection);
-  const listing = new Listing(collection, signal, (uploads) => {
-    if (uploads.length === 0) return h("p.empty", `No ${collection} yet. A new job uploads them.`);
-    return table(title, columns, uploads, { mark: (upload) => ({ "data-key": upload.id }) });
-  });
+  const tag = query.get("tag");
+  const listing = uploadsListing(title, collection, signal, { tag });
+  show(title, heading(title, tag && `Tagged ${tag}`), h("section.card", listing.element));
+  await listing.keepFresh(10_000);
+}
+
+export async function uploadPage({ id, signal, show }, collection) {
+  const upload = await api.get(api.path(collection, id), signal);
+  const { name, version } = upload;
+  const jobs =
+    collection === "models" &&
+    (await api.list("jobs", { name, status: "succeeded", limit: 200 }, signal));
+  const versions = uploadsListing("Versions", collection, signal, { name });
+  const errors = h("div.errors");
+  const size = format.bytes(upload.size_bytes);
+  const redraw = () => dispatchEvent(new HashChangeEvent("hashchange"));
+  show(
+    name,
+    heading(
+      name,
+      [`Version ${version} · ${size} · uploaded `, ago(upload.created_at)],
+      jobs && h("a.button", { href: link("jobs", { name }) }, "Jobs of all versions"),
+      actions(collection, upload, errors, () => go(collection)),
+    ),
+    labelEditor(collection, upload, redraw),
+    errors,
+    jobs && historyCard(jobs),
+    h(
+      "section.card",
+      KINDS[collection].describe(upload.info),
+      h("p.muted", "SHA-256 ", h("code", upload.sha256)),
+    ),
+    card({ title: "Versions" }, versions.element),
+  );
+  await versions.keepFresh(10_000);
+}
+
+function uploadsListing(title, collection, signal, filters) {
+  const isNarrowed = Object.values(filters).some(Boolean);
+  const nothing = isNarrowed ? "None." : `No ${collection} yet. A new job uploads them.`;
+  const render = (uploads) =>
+    uploads.length === 0
+      ? h("p.empty", nothing)
+      : table(title, columns, uploads, { mark: (upload) => ({ "data-key": upload.id }) });
+  const listing = new Listing(collection, signal, render, filters);
   const name = (upload) => [
     h("a", { href: link(collection, upload.id) }, h("strong", upload.name)),
-    h("small", shortId(upload.id)),
+    tagLinks(collection, upload.tags),
+    h("small", `v${upload.version} · ${shortId(upload.id)}`),
   ];
   const columns = [
     { title: "Name", kind: "name", cell: name },
@@ -34,35 +78,15 @@ export async function uploadsPage({ signal, show }, collection) {
         h("div.actions", actions(collection, upload, listing.errors, listing.refresh)),
     },
   ];
-  show(title, heading(title), h("section.card", listing.element));
-  await listing.keepFresh(10_000);
-}
-
-export async function uploadPage({ id, signal, show }, collection) {
-  const upload = await api.get(api.path(collection, id), signal);
-  const errors = h("div.errors");
-  const about = [`${format.bytes(upload.size_bytes)} · uploaded `, ago(upload.created_at)];
-  show(
-    upload.name,
-    heading(
-      upload.name,
-      about,
-      actions(collection, upload, errors, () => go(collection)),
-    ),
-    errors,
-    h(
-      "section.card",
-      KINDS[collection].describe(upload.info),
-      h("p.muted", "SHA-256 ", h("code", upload.sha256)),
-    ),
-  );
+  return listing;
 }
 
 function actions(collection, upload, errors, then) {
   const reference = { [`${KINDS[collection].noun}_id`]: upload.id };
+  const what = upload.version > 1 ? `${upload.name} v${upload.version}` : upload.name;
   return [
     h("a.button.writes", { href: link("new", reference) }, "Use in a job"),
     h("a.button", { href: link("jobs", reference) }, "Its jobs"),
-    deleteButton({ what: upload.name, where: api.path(collection, upload.id), errors, then }),
+    deleteButton({ what, where: api.path(collection, upload.id), errors, then }),
   ];
 }

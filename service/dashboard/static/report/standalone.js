@@ -1,7 +1,7 @@
 // Starts the page that `render_report` writes, from the data that is embedded in it.
 
 import { takeLibraryFrom } from "../common/chart.js";
-import { fill, saveJson } from "../common/dom.js";
+import { fill, h, saveJson } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { button, heading } from "../common/widgets.js";
 import { reportView } from "./view.js";
@@ -17,15 +17,18 @@ takeLibraryFrom(async () => {
 });
 
 const report = JSON.parse(embedded("report"));
+const { title, details, stem } = JSON.parse(embedded("subject"));
 const { spec, environment } = report;
+const task = report.checked_sha256 ? "Checked" : `Tuned for ${spec.objective}`;
+const where = `${task} on ${format.deployment(spec)} · ${environment.gpu ?? environment.cpu}`;
 
 fill(
   document.querySelector("main"),
   heading(
-    "Narrowcast report",
-    `Tuned for ${spec.objective} on ${format.deployment(spec)} · ${environment.gpu ?? environment.cpu}`,
-    button("Report as JSON", () => saveJson("report.json", report)),
-    button("Plan", () => saveJson("plan.json", report.plan)),
+    title,
+    [details.join(" · "), h("br"), where],
+    button("Report as JSON", () => saveJson(`${stem}.report.json`, report)),
+    button("Plan", () => saveJson(`${stem}.plan.json`, report.plan)),
   ),
   reportView(report),
 );

@@ -1,0 +1,104 @@
+// The loss, speed and size of a model's jobs over time, across its versions.
+
+import { modelOf } from "../app/labels.js";
+import { go, shortId } from "../app/parts.js";
+import { chart, plainLabel } from "../common/chart.js";
+import { h } from "../common/dom.js";
+import * as format from "../common/format.js";
+import { card } from "../common/widgets.js";
+
+const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon"];
+const COLOURS = ["accent", "second", "good", "muted"];
+
+const task = ({ spec, tuned_model_name }) => (tuned_model_name ? "check" : spec.objective);
+
+/** A line joins only the jobs whose figures can be compared: those of one `series`. */
+const PLOTS = [
+  {
+    name: "Loss",
+    of: (result) => result.loss,
+    text: (loss) => format.number(loss, 2),
+    limit: (result) => result.tolerance,
+    series: (job) => {
+      const metric = `${job.result.metric}${job.spec.absolute ? " (absolute)" : ""}`;
+      return `${metric}, ${task(job)} on ${job.spec.target}`;
+    },
+    axis: { title: "Loss", exponentformat: "none" },
+  },
+  {
+    name: "Speed",
+    of: (result) => result.speedup,
+    text: format.times,
+    series: (job) => `${task(job)} on ${format.deployment(job.spec)}`,
+    axis: { title: "Speed, against fp32", ticksuffix: "×" },
+  },
+  {
+    name: "Size",
+    of: (result) => result.size_ratio,
+    text: format.percent,
+    series: (job) => `${task(job)} on ${job.spec.target}`,
+    axis: { title: "Size, against fp32", tickformat: ".3~%" },
+  },
+];
+
+/** `page` holds the newest jobs that have succeeded. */
+export function historyCard(page) {
+  const jobs = page.items.toReversed();
+  if (jobs.length === 0) {
+    return card({ title: "History" }, h("p.empty", "No job under this name has succeeded yet."));
+  }
+  const counted = `${page.next_cursor ? "The last " : ""}${format.plural(jobs.length, "job")}`;
+  const about = `${counted}, of all versions. A hollow point was not accepted, or missed a limit.`;
+  return card(
+    { title: "History", about },
+    h(
+      "div.columns",
+      PLOTS.map((plot) => plotOf(plot, jobs)),
+    ),
+  );
+}
+
+function plotOf(plot, jobs) {
+  const measured = jobs.filter((job) => plot.of(job.result) != null);
+  if (measured.length === 0) return h("p.empty", `${plot.name} was not measured.`);
+  const series = [...new Set(measured.map(plot.series))];
+  const figure = (colour) => ({
+    data: series.map((name, index) => {
+      const own = measured.filter((job) => plot.series(job) === name);
+      const ink = colour(COLOURS[index % COLOURS.length]);
+      return line(plot, name, own, ink, SYMBOLS[index % SYMBOLS.length]);
+    }),
+    layout: {
+      showlegend: true,
+      xaxis: { title: "Created (UTC)", type: "date", nticks: 4 },
+      yaxis: { rangemode: "tozero", ...plot.axis },
+    },
+  });
+  return chart(`${plot.name} over time`, figure, (id) => go("jobs", id));
+}
+
+function line(plot, name, jobs, color, symbol) {
+  const hover = (job) => {
+    const limit = plot.limit?.(job.result);
+    const within = limit == null ? "" : `, tolerance ${format.number(limit)}`;
+    const lines = [
+      `${plot.name} ${plot.text(plot.of(job.result))}${within}`,
+      modelOf(job),
+      `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"}`,
+    ];
+    return lines.map(plainLabel).join("<br>");
+  };
+  const passed = ({ result }) => result.accepted && result.missed_limits.length === 0;
+  return {
+    name: plainLabel(name),
+    mode: "lines+markers",
+    x: jobs.map((job) => job.created_at),
+    y: jobs.map((job) => plot.of(job.result)),
+    customdata: jobs.map((job) => job.id),
+    hovertext: jobs.map(hover),
+    hoverinfo: "text",
+    cliponaxis: false,
+    line: { color, width: 1.5 },
+    marker: { color, size: 8, symbol: jobs.map((job) => symbol + (passed(job) ? "" : "-open")) },
+  };
+}

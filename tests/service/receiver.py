@@ -1,0 +1,52 @@
+"""A receiver of notices, on loopback."""
+
+import base64
+import hmac
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import NamedTuple
+
+KEY = b"thirty-two bytes, only for tests"
+SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
+
+
+class Notice(NamedTuple):
+    id: str
+    event: dict
+    is_signed: bool
+    answer: int
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        """The signature is checked by the standard's words, not by the library that made it."""
+        body, answer = self.rfile.read(int(self.headers["Content-Length"])), self.server.answer
+        message_id, time = self.headers["webhook-id"], self.headers["webhook-timestamp"]
+        digest = hmac.digest(KEY, f"{message_id}.{time}.".encode() + body, "sha256")
+        is_signed = self.headers["webhook-signature"] == f"v1,{base64.b64encode(digest).decode()}"
+        self.server.notices.append(Notice(message_id, json.loads(body), is_signed, answer))
+        self.send_response(answer)
+        for header in self.server.headers.items():
+            self.send_header(*header)
+        self.end_headers()
+
+    def log_message(self, *_) -> None:
+        pass
+
+
+class Receiver(HTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.notices: list[Notice] = []
+        self.answer, self.headers = 204, {}
+        self.url = f"http://127.0.0.1:{self.server_port}/hooks/private-token"
+        self.settings = {"webhook_urls": self.url, "webhook_secrets": SECRET}
+        threading.Thread(target=self.serve_forever, args=(0.02,)).start()
+
+    def about(self, job_id: str) -> list[Notice]:
+        return [notice for notice in self.notices if notice.event["data"]["id"] == job_id]
+
+    def __exit__(self, *_) -> None:
+        self.shutdown()
+        self.server_close()

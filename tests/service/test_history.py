@@ -1,0 +1,140 @@
+"""Names, versions, tags, searches and deletion. No job needs to run for these."""
+
+import json
+import threading
+from datetime import timedelta, timezone
+
+import pytest
+from typer.testing import CliRunner
+
+from narrowcast import Client, InputError
+from narrowcast.cli import app
+from narrowcast.service.retention import delete_expired
+from narrowcast.service.storage.tables import BlobRow, DatasetRow, JobRow, ModelRow, TagRow
+from tests.service.samples import write_data, write_model
+from tests.service.site import problem
+
+
+def store_model(site, name, seed=1):
+    return site.store(write_model(site.folder / name, seed=seed))
+
+
+def test_uploads_under_one_name_are_versions(site):
+    file = write_model(site.folder / "export.onnx", seed=2)
+    with Client(site.url) as client:
+        job = client.submit(**site.inputs)
+        first = client.rename("models", job.model_id, "team/sentiment")
+        assert (client.job(job.id).model_name, first.version) == ("team/sentiment", 1)
+        second = client.upload_model(file, name=first.name, tags="candidate")
+        assert (second.version, second.tags) == (2, ["candidate"])
+
+        query, files = {"name": first.name, "tag": ["b", "a"]}, {"file": file.read_bytes()}
+        again = site.http.post("/v1/models", params=query, files=files).json()
+        assert (again["id"], again["tags"]) == (second.id, ["a", "b", "candidate"])
+        assert client.upload_model(file, name=first.name, tags=["c"]).id == second.id
+        assert [each.id for each in client.uploads("models", tag="c")] == [second.id]
+        with pytest.raises(InputError, match='already version 2 of "team/sentiment"'):
+            client.rename("models", site.store(file), first.name)
+
+        check = client.submit(job.model_id, job.dataset_id, tuned_model_id=second.id)
+        with pytest.raises(InputError, match="uses this model"):
+            client.delete("models", second.id)
+        with pytest.raises(InputError, match="needs samples"):
+            client.submit(job.model_id, tuned_model_id=second.id)
+        client.cancel(check.id)
+        client.cancel(client.submit(second.id).id)
+        client.delete("models", second.id)
+        assert client.rename("models", store_model(site, "new.onnx"), first.name).version == 3
+
+
+def test_jobs_are_found_by_name_tag_short_id_and_date(site):
+    with Client(site.url) as client:
+
+        def found(**filters):
+            return [job.id for job in client.jobs(**filters)][::-1]
+
+        a = client.submit(**site.inputs, tags=["nightly", "release-1.0"])
+        b = client.submit(store_model(site, "other.onnx"), tags=["nightly"], parent_id=a.id)
+        c = client.retry(client.cancel(b.id).id)
+        assert (b.parent_id, c.parent_id, c.tags) == (a.id, b.id, ["nightly"])
+
+        assert found(name="other.onnx") == [b.id, c.id] and found(name="other") == []
+        assert found(tag="release-1.0") == found(id=a.id[-6:]) == found(id=a.id) == [a.id]
+        assert found(tag="nightly", name="other.onnx", status="queued") == [c.id]
+        elsewhere = b.created_at.astimezone(timezone(timedelta(hours=5)))
+        assert found(since=elsewhere) == [b.id, c.id] and found(before=elsewhere) == [a.id]
+        assert found(tag="nightly", since=b.created_at, before=c.created_at) == [b.id]
+        assert len(found(since=a.created_at.date(), before="9999-12-31")) == 3
+        assert found(since="99991231") == found(before="1900-01-01") == []
+
+        page = site.get("/v1/jobs", tag="nightly", limit=2)
+        rest = site.get("/v1/jobs", tag="nightly", cursor=page["next_cursor"])
+        assert [job["id"] for job in page["items"] + rest["items"]] == [c.id, b.id, a.id]
+        assert client.tag("jobs", a.id, add="kept", remove=["nightly"]) == ["kept", "release-1.0"]
+        assert found(tag="nightly") == [b.id, c.id] and found(tag="kept") == [a.id]
+
+
+def test_a_filter_that_is_not_understood_never_lists_everything(local_site):
+    http, job = local_site.http, local_site.submit()
+    for query, message in [
+        ("stauts=failed", 'did you mean "status"'),
+        ("status=failed&status=queued", "repeated"),
+        ("tag=", "tag"),
+        ("name=", "name"),
+        ("id=abc", "at least 6"),
+        ("before=last+week", "such as 2026-01-31"),
+    ]:
+        assert message in problem(http.get(f"/v1/jobs?{query}"), 422)
+    for path, methods in local_site.get("/openapi.json")["paths"].items():
+        for method in methods if path != "/healthz" else ():
+            answer = http.request(method, f"{path.replace('{job_id}', job)}?force=1")
+            assert "no query parameter 'force'" in problem(answer, 422), path
+    assert "a tag must be" in problem(local_site.post_job(tags=["two words"]), 422)
+    assert 'no job "absent"' in problem(local_site.post_job(parent_id="absent"), 404)
+    assert "printable" in problem(http.post("/v1/models?name=a%0Ab", files={"file": b""}), 422)
+    assert "no such option" in problem(http.patch(f"/v1/jobs/{job}", json={"tag": "x"}), 422)
+
+
+def test_retention_spares_what_is_tagged_recent_active_or_in_use(open_site, database):
+    site = open_site(retention_days=7, **database).serve()
+    with Client(site.url) as client:
+        models = [store_model(site, f"{seed}.onnx", seed) for seed in range(5)]
+        site.store(write_data(site.folder / "unused.npz"))
+        tagged = client.cancel(client.submit(models[0], tags="keep").id)
+        client.cancel(client.submit(models[1]).id)
+        waiting, late = client.submit(models[2]), client.submit(models[3])
+        client.tag("models", models[4], add="keep")
+        site.make_older(JobRow, ModelRow, DatasetRow, days=8)
+        client.cancel(late.id)
+
+        delete_expired(site.backend, threading.Event())
+        assert {job.id for job in client.jobs()} == {tagged.id, waiting.id, late.id}
+        assert {model.id for model in client.uploads("models")} == {*models} - {models[1]}
+        assert (site.count(DatasetRow), site.count(BlobRow)) == (0, 4)
+
+
+def test_the_commands_search_tag_rename_and_delete(local_site):
+    def run(line):
+        arguments = [*line.split(), "--server", local_site.url]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    job, other, model = local_site.submit(), local_site.submit(), local_site.inputs["model_id"]
+    assert "version 1 of sentiment" in run(f"models rename {model} sentiment")
+    assert json.loads(run(f"jobs tag {job[-6:]} old spare --json")) == {"tags": ["old", "spare"]}
+    assert run(f"jobs tag {job} spare --remove").endswith(": old\n")
+    _, line = run("jobs list --name sentiment --tag old --since 2020-01-01").splitlines()
+    assert line.startswith(job) and "sentiment v1" in line and line.endswith("old")
+    assert run(f"jobs list --id {job[-6:]} --before 2020-01-01 --json") == "[]\n"
+    run(f"models tag {model} live")
+    assert model in run("models list --name sentiment --tag live")
+
+    with pytest.raises(InputError, match="cancel it first"):
+        run(f"jobs delete {job}")
+    for each in (job, other):
+        run(f"jobs cancel {each[-6:]}")
+    assert json.loads(run(f"jobs delete {job[-6:]} {other} --json")) == {"deleted": [job, other]}
+    run(f"models delete {model}")
+    run(f"datasets delete {local_site.inputs['dataset_id']}")
+    assert [local_site.count(table) for table in (JobRow, BlobRow, TagRow)] == [0, 0, 0]
+    with pytest.raises(InputError, match="there is no job"):
+        run(f"jobs delete {job}")
