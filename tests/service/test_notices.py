@@ -3,6 +3,7 @@
 import pytest
 
 from narrowcast.errors import InputError
+from narrowcast.service.jobs.queue import JobQueue
 from narrowcast.service.settings import load_settings
 from tests.service.processes import free_port
 from tests.service.receiver import SECRET, Receiver
@@ -17,7 +18,7 @@ def test_what_each_answer_means_for_the_next_try(open_site, monkeypatch):
             webhook_retry_seconds="10 100",
         ).serve()
         queued = []
-        monkeypatch.setattr(site.backend.queue, "send", lambda _, each: queued.append(each))
+        monkeypatch.setattr(JobQueue, "send", lambda *given: queued.append(given[-1]))
         assert "no such option" in problem(site.post_job(webhook_urls=receiver.url), 422)
         job = site.submit()
         for _ in range(2):
