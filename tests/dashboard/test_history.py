@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from narrowcast.service.access import keys
 from narrowcast.spec import Spec
-from tests.dashboard.browsing import button, overflow, region, rows, wait_for_chart
+from tests.dashboard.browsing import PHONE, button, overflow, region, rows, wait_for_chart
 from tests.service.samples import QUICK_JOB, write_model
 from tests.service.site import Site
 
@@ -50,7 +50,7 @@ def test_a_models_page_plots_the_jobs_of_all_its_versions(page, client, nights):
     page.mouse.down()
     page.mouse.up()
     expect(page).to_have_url(re.compile(f"#/jobs/{nights[0].id}$"))
-    page.set_viewport_size({"width": 320, "height": 700})
+    page.set_viewport_size(PHONE)
     page.go_back()
     wait_for_chart(page)
     assert overflow(page) == 0
