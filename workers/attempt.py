@@ -125,7 +125,7 @@ class Attempt:
                 upload = session.get(table, upload_id)
             if upload is None:  # only the upload of a cancelled job can be deleted
                 raise LostJobError
-            path = self._folder / noun(table) / upload.id / disk_name(upload.name)
+            path = self._folder / noun(table) / upload.id / disk_name(upload.file_name)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._backend.blobs.fetch(upload.sha256, path, self._checkpoint)
             return path

@@ -20,6 +20,7 @@ from narrowcast.report import (
     TokenSpeed,
 )
 from narrowcast.service.dashboard.standalone import render_report
+from narrowcast.service.jobs.subject import Subject
 from tests.dashboard.browsing import (
     HOSTILE,
     PHONE,
@@ -36,12 +37,13 @@ BROKEN_FIGURE = re.compile(r"NaN|undefined|null|Infinity|\[object")
 
 
 @pytest.fixture
-def show(page, report, tmp_path):
+def show(page, job, report, tmp_path):
     """Opens the real job's report, with some fields replaced."""
 
     def show(**changes):
         path = tmp_path / "report.html"
-        path.write_text(render_report(report.model_copy(update=changes)), encoding="utf-8")
+        html = render_report(report.model_copy(update=changes), Subject.of(job))
+        path.write_text(html, encoding="utf-8")
         page.goto(path.as_uri())
         expect(region(page, "Verdict")).to_be_visible()
 
@@ -73,6 +75,7 @@ def test_tune_writes_a_page_that_asks_for_nothing_else(page, tmp_path):
     page.goto(html.as_uri())
     wait_for_chart(page)
     expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(page.locator(".heading")).to_contain_text(re.compile(r"model\.onnxdata\.npz · \d{4}-"))
     expect(page.get_by_label("Pin second")).to_have_count(0)
     assert [url for url in requested if not url.startswith(("data:", "blob:"))] == [html.as_uri()]
     plan = download(page, button(page, "Plan"), tmp_path / "plan.json")

@@ -20,6 +20,7 @@ export class ApiError extends Error {
 
 export const get = (path, signal) => call("GET", path, { signal });
 export const post = (path, body, signal) => call("POST", path, { body, signal });
+export const change = (path, body) => call("PATCH", path, { body });
 export const remove = (path) => call("DELETE", path, {});
 
 export function path(collection, id, part) {

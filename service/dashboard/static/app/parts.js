@@ -79,7 +79,8 @@ export class Listing {
   #render;
   #filters;
   #signal;
-  #cursors = [null];
+  // Kept in the browser's history, so that Back and a reload return to the same page.
+  #cursors = history.state?.cursors ?? [null];
   #next = null;
   #requests = 0;
   #items = h("div");
@@ -104,6 +105,10 @@ export class Listing {
     this.element = h("div", this.errors, this.#items, this.pager);
   }
 
+  get isOnFirstPage() {
+    return this.#cursors.length === 1;
+  }
+
   keepFresh(ms) {
     return poll(this.#signal, ms, this.refresh);
   }
@@ -121,7 +126,8 @@ export class Listing {
     const query = { ...this.#filters, limit: PAGE_SIZE, cursor: this.#cursors.at(-1) };
     const page = await api.list(this.#collection, query, this.#signal);
     if (request !== this.#requests) return;
-    const isFirst = this.#cursors.length === 1;
+    const isFirst = this.isOnFirstPage;
+    history.replaceState({ cursors: this.#cursors }, "");
     this.#next = page.next_cursor;
     patch(this.#items, this.#render(page.items));
     patch(this.position, `Page ${format.count(this.#cursors.length)}`);

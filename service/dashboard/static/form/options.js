@@ -1,5 +1,6 @@
 // A job's options. An empty field leaves the choice to the server, whose default it shows.
 
+import { parseTags } from "../app/labels.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { card, disclosure } from "../common/widgets.js";
@@ -120,6 +121,9 @@ const furtherFields = (metrics, jobs) => ({
     placeholder: "0",
     hint: "Higher runs first.",
   }),
+  name: text("Model's name", { hint: "Renames it. Uploads under one name are its versions." }),
+  // A rerun does not inherit these, or it would pass for the job that was released.
+  tags: () => text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." })(),
   device: text("Device", {
     placeholder: "Any",
     hint: "A worker's label or hardware, such as A100.",

@@ -1,6 +1,7 @@
 // One job: while it waits or runs, when it has failed, and with its report.
 
 import * as api from "../app/api.js";
+import { labelEditor, modelOf } from "../app/labels.js";
 import { ago, attempt, deleteButton, go, link, shortId, showError } from "../app/parts.js";
 import { poll } from "../app/poll.js";
 import { h, patch } from "../common/dom.js";
@@ -94,8 +95,10 @@ function jobHeading(job, ...actions) {
     job.finished_at && [" · ", ago(job.finished_at)],
     related("retry of", job.retry_of),
     related("from", job.from_job_id),
+    ![job.retry_of, job.from_job_id].includes(job.parent_id) && related("rerun of", job.parent_id),
   ];
-  return heading(job.model_name, about, actions);
+  about.push(job.model_id && [" · ", h("a", { href: link("models", job.model_id) }, "history")]);
+  return [heading(modelOf(job), about, actions), labelEditor("jobs", job)];
 }
 
 function related(relation, id) {

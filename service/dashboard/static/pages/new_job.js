@@ -1,6 +1,7 @@
 // Starts a job: a model, its data and the options, checked by the server as they change.
 
 import * as api from "../app/api.js";
+import { fileUnder } from "../app/labels.js";
 import { attempt, go, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import { bullets, disclosure, heading, notice } from "../common/widgets.js";
@@ -37,6 +38,8 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   const isReady = () => model.stored && [model, dataset, tuned].every((each) => each.isSettled);
   const request = () => ({
     ...options.read(),
+    name: undefined,
+    parent_id: earlier.id,
     model_id: model.stored.id,
     dataset_id: dataset.stored?.id,
     tuned_model_id: tuned.stored?.id,
@@ -69,7 +72,9 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
 
   const onsubmit = attempt(fit, async () => {
     asking.abort();
-    go("jobs", (await api.queue(api.path("jobs"), request())).id);
+    const [body, { name }] = [request(), options.read()];
+    if (name) body.model_id = await fileUnder(name, model.stored);
+    go("jobs", (await api.queue(api.path("jobs"), body)).id);
   });
   const start = h("button.primary", "Start job");
   const form = h(

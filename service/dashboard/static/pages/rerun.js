@@ -41,12 +41,13 @@ export class Rerun extends EventTarget {
   }
 
   request() {
-    const { spec, model_id, dataset_id, priority, device } = this.#job;
+    const { spec, model_id, dataset_id, priority, device, id } = this.#job;
     const rules = spec.rules.filter((rule) => !this.pins.has(rule.name));
     for (const [name, precision] of this.pins) {
       if (precision) rules.push({ name, precisions: [precision] });
     }
     const request = { ...structuredClone(spec), model_id, dataset_id, priority, device, rules };
+    request.parent_id = id;
     if (this.point) Object.assign(request, { exact_plan: this.point.plan, from_plan: undefined });
     return request;
   }
