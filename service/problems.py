@@ -2,8 +2,10 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
+from itertools import takewhile
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -20,6 +22,19 @@ _SCHEMA = {"content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is at fault", **_SCHEMA},
     "5XX": {"description": "The server or its storage is at fault", **_SCHEMA},
+}
+_UNION_BRANCH = re.compile(
+    r"(constrained-)?(int|float|str|bool)|(literal|tuple|dict|function-\w+)\[.*"
+)
+"""Pydantic puts the branch of a union that it tried into a fault's location."""
+_PLAIN_WORDS = {
+    r"^Value error, ": "",
+    r"^\w+ should": "must",
+    r"^Field required": "is missing",
+    r", unable to .*|, got a number .*| after validation": "",
+    r"a valid (tuple|list)": "a list",
+    r"a valid integer": "a whole number",
+    r"a valid ": "a ",
 }
 
 logger = logging.getLogger(__name__)
@@ -56,7 +71,7 @@ async def _answer(request: Request, error: Exception) -> Response:
         case InputError():
             return problem(422, str(error))
         case RequestValidationError():
-            return problem(422, "; ".join(map(_describe, error.errors())))
+            return problem(422, "; ".join(map(_describe, _one_per_value(error.errors()))))
         case HTTPException(status_code=404 | 405):
             detail = f"there is no route {request.method} {request.url.path}: see /openapi.json"
             return problem(error.status_code, detail, error.headers)
@@ -67,13 +82,25 @@ async def _answer(request: Request, error: Exception) -> Response:
     return problem(500, "the server failed unexpectedly: its log has the details")
 
 
+def _one_per_value(faults: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Of a union's branches, the one that took the value's type has the most to say."""
+    chosen: dict[tuple[object, ...], Mapping[str, Any]] = {}
+    for fault in faults:
+        place = tuple(takewhile(lambda part: not _UNION_BRANCH.fullmatch(str(part)), fault["loc"]))
+        if place not in chosen or not fault["type"].endswith("_type"):
+            chosen[place] = {**fault, "loc": place}
+    return list(chosen.values())
+
+
 def _describe(fault: Mapping[str, Any]) -> str:
     if fault["type"] == "json_invalid":
         return f"the body is not valid JSON: {fault['ctx']['error']}"
     if tuple(fault["loc"]) == ("body",) and fault["type"] != "value_error":
         return "the body must be a JSON object, sent with Content-Type: application/json"
     where = ".".join(map(str, fault["loc"][1:]))
-    what: str = fault["msg"].removeprefix("Value error, ")
+    what: str = fault["msg"]
+    for pattern, words in _PLAIN_WORDS.items():
+        what = re.sub(pattern, words, what)
     if fault["type"] == "extra_forbidden":
         what = "there is no such option"
     elif isinstance(fault["input"], str | int | float):

@@ -1,4 +1,4 @@
-"""Streams the `file` field of a multipart request to disk.
+"""Streams the files of a multipart request to disk.
 
 Starlette's own parser would take a body of any size, and leave it in a file without a name.
 """
@@ -6,7 +6,9 @@ Starlette's own parser would take a body of any size, and leave it in a file wit
 import hashlib
 import re
 import unicodedata
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from fastapi import Request
@@ -15,55 +17,70 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from narrowcast.errors import InputError, LimitError
+from narrowcast.files.limits import Limits
 from narrowcast.service.errors import BadRequestError
 from narrowcast.service.storage.blobs import HashedFile
 
+_FIELDS = {
+    "stored": "The id of a stored upload, which the files join in a new one",
+    "address": "A model's `hf://` address, if the server allows it",
+}
+_FILE = {
+    "type": "string",
+    "format": "binary",
+    "description": "May be repeated, with paths for names. Several files are stored as one zip",
+}
 REQUEST_BODY = {
     "required": True,
     "content": {
         "multipart/form-data": {
             "schema": {
                 "type": "object",
-                "required": ["file"],
-                "properties": {"file": {"type": "string", "format": "binary"}},
+                "properties": {"file": _FILE}
+                | {name: {"type": "string", "description": text} for name, text in _FIELDS.items()},
             }
         }
     },
 }
-_HOW = "send multipart/form-data with one field named `file`, as `curl -F file=@PATH` does"
+_HOW = "send multipart/form-data with a field named `file`, as `curl -F file=@PATH` does"
 _ENVELOPE_BYTES = 16 * 2**10
 _BATCH_BYTES = 2**20
+_FIELD_BYTES = 1000
 _NAME_LENGTH = 200
 _DISK_NAME_LENGTH = 50  # characters, of up to four bytes each
 
 
-async def receive_file(request: Request, folder: Path, limit: int) -> tuple[str, HashedFile]:
-    """The name that the client gave, made harmless, and the file."""
+@dataclass
+class Form:
+    files: dict[PurePosixPath, HashedFile] = field(default_factory=dict)
+    """By the paths that the client gave, made harmless."""
+    fields: dict[str, str] = field(default_factory=dict)
+
+
+async def receive_form(request: Request, folder: Path, limit: int, limits: Limits) -> Form:
     media_type, options = parse_options_header(request.headers.get("Content-Type"))
     if media_type.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise InputError(f"the request holds no file: {_HOW}")
-    _check_size(int(request.headers.get("Content-Length", 0)) - _ENVELOPE_BYTES, limit)
-    path = folder / "upload"
+    check_size(int(request.headers.get("Content-Length", 0)) - _ENVELOPE_BYTES, limit)
     try:
-        with path.open("wb") as file:
-            form = _Form(options[b"boundary"], file)
+        with closing(_Reader(options[b"boundary"], folder, limits)) as reader:
             received, batch = 0, bytearray()
             async for data in request.stream():
                 received += len(data)
-                _check_size(received - _ENVELOPE_BYTES, limit)
+                check_size(received - _ENVELOPE_BYTES, limit)
                 batch += data
                 if len(batch) >= _BATCH_BYTES:
-                    await run_in_threadpool(form.parser.write, bytes(batch))
+                    await run_in_threadpool(reader.parser.write, bytes(batch))
                     batch.clear()
-            form.parser.write(bytes(batch))
+            await run_in_threadpool(reader.parser.write, bytes(batch))
     except FormParserError as error:
         raise BadRequestError(f"the body is malformed ({error}): {_HOW}") from None
-    if not form.ended:
+    if not reader.ended:
         raise BadRequestError("the upload ended before its closing boundary: send it again")
-    if form.name is None:
+    if not reader.form.files and not reader.form.fields:
         raise InputError(f"the request holds no file: {_HOW}")
-    _check_size(path.stat().st_size, limit)
-    return form.name, HashedFile(path, form.digest.hexdigest(), path.stat().st_size)
+    check_size(sum(file.size_bytes for file in reader.form.files.values()), limit)
+    return reader.form
 
 
 def disk_name(name: str) -> str:
@@ -71,13 +88,14 @@ def disk_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name)[-_DISK_NAME_LENGTH:].strip(".") or "upload"
 
 
-class _Form:
-    def __init__(self, boundary: bytes, file: BinaryIO) -> None:
-        self.name: str | None = None
-        self.digest = hashlib.sha256()
-        self.ended = False
-        self._file, self._in_file = file, False
+class _Reader:
+    def __init__(self, boundary: bytes, folder: Path, limits: Limits) -> None:
+        self.form, self.ended = Form(), False
+        self._folder, self._limits = folder, limits
         self._header, self._value, self._disposition = bytearray(), bytearray(), b""
+        self._options: dict[bytes, bytes] = {}
+        self._file: BinaryIO | None = None
+        self._digest, self._text = hashlib.sha256(), b""
         self.parser = MultipartParser(
             boundary,
             {
@@ -86,9 +104,14 @@ class _Form:
                 "on_header_end": self._end_header,
                 "on_headers_finished": self._begin_part,
                 "on_part_data": self._write,
+                "on_part_end": self._end_part,
                 "on_end": self._end,
             },
         )
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
@@ -97,30 +120,51 @@ class _Form:
         self._value.clear()
 
     def _begin_part(self) -> None:
-        _, options = parse_options_header(self._disposition)
-        self._disposition, self._in_file = b"", options.get(b"name") == b"file"
-        if self._in_file:
-            if self.name is not None:
-                raise InputError("the request holds several files: send them as one zip")
-            self.name = _clean_name(options.get(b"filename", b"").decode(errors="replace"))
+        _, self._options = parse_options_header(self._disposition)
+        self._disposition, self._digest, self._text = b"", hashlib.sha256(), b""
+        if self._options.get(b"name") == b"file":
+            self._limits.check_members(count := len(self.form.files) + 1, "the upload")
+            self._file = (self._folder / f"part {count}").open("wb")
 
     def _write(self, data: bytes, start: int, end: int) -> None:
-        if self._in_file:
-            part = memoryview(data)[start:end]
-            self.digest.update(part)
+        if self._file is None:
+            self._text = (self._text + data[start:end])[:_FIELD_BYTES]
+        else:
+            self._digest.update(part := memoryview(data)[start:end])
             self._file.write(part)
+
+    def _end_part(self) -> None:
+        if self._file is None:
+            if (
+                self._text
+                and (name := self._options.get(b"name", b"").decode("latin-1")) in _FIELDS
+            ):
+                self.form.fields[name] = _visible(self._text).strip()
+            return
+        self._file.close()
+        path, self._file = Path(self._file.name), None
+        given = _clean_path(self._options.get(b"filename", b""))
+        if given in self.form.files:
+            raise InputError(f'the request holds two files named "{given}": rename one')
+        self.form.files[given] = HashedFile(path, self._digest.hexdigest(), path.stat().st_size)
 
     def _end(self) -> None:
         self.ended = True
 
 
-def _clean_name(name: str) -> str:
-    base = re.split(r"[/\\]", name)[-1]
-    visible = "".join(char for char in base if unicodedata.category(char) not in ("Cc", "Cf"))
-    return visible.strip()[-_NAME_LENGTH:] or "upload"
+def _clean_path(sent: bytes) -> PurePosixPath:
+    """Browsers send a quotation mark as `%22`."""
+    parts = re.split(r"[/\\]", _visible(sent).replace("%22", '"'))
+    kept = [part.strip()[-_NAME_LENGTH:] for part in parts]
+    return PurePosixPath(*[part for part in kept if part not in ("", ".", "..")] or ["upload"])
 
 
-def _check_size(size: int, limit: int) -> None:
+def _visible(sent: bytes) -> str:
+    text = sent.decode(errors="replace")
+    return "".join(char for char in text if unicodedata.category(char) not in ("Cc", "Cf"))
+
+
+def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise LimitError(
             f"the upload is over the limit of {limit:,} bytes: send a smaller file, "

@@ -7,9 +7,10 @@ from pathlib import Path
 from playwright.sync_api import Locator, Page, expect
 
 HOSTILE = '<script>alert("x")</script><!--<img src=x onerror=alert(1)>'
+FITS = "The data fits the model"
 PATIENCE_MS = 60_000
 """Only keeps a broken run from hanging."""
-PHONE = {"width": 360, "height": 740}
+PHONE = {"width": 320, "height": 740}
 
 
 class Console:

@@ -8,6 +8,7 @@ from narrowcast.client import Client
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import HOSTILE, PATIENCE_MS, Console
 from tests.service.samples import QUICK_JOB, write_data, write_model
+from tests.service.site import Site
 
 
 # Playwright keeps an event loop running in this thread, which must end before other tests start.
@@ -39,6 +40,13 @@ def page(browser, console, server_url):
 def client(server_url):
     with Client(server_url) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def site(tmp_path_factory):
+    """A server in this process, without a worker. Only it may fetch models from a Hub."""
+    with Site(tmp_path_factory.mktemp("site"), allow_hub=True) as site:
+        yield site.serve()
 
 
 @pytest.fixture(scope="package")

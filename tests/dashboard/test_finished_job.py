@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from narrowcast.spec import Rule, Spec
 from tests.dashboard.browsing import (
+    FITS,
     HOSTILE,
     PHONE,
     brightness,
@@ -99,6 +100,51 @@ def test_a_point_on_the_plot_is_the_plan_of_a_rerun(page, client, job, report):
 
     rerun = client.job(press_for_new_job(page, "Rerun"))
     assert rerun.spec == job.spec.model_copy(update={"exact_plan": aim.plan})
+
+
+def test_a_point_and_a_pin_survive_back_and_the_form(page, client, job, report):
+    index, point = next((n, each) for n, each in enumerate(report.frontier) if not each.chosen)
+    page.goto(f"/#/jobs/{job.id}")
+    rows(page, "Frontier points").nth(index).get_by_role("radio").check()
+    page.get_by_label("Pin second").select_option("fp32")
+    page.get_by_role("link", name="Edit first").click()
+    expect(page.get_by_label("Keep the picked plan")).to_be_checked()
+    page.go_back()
+    expect(region(page, "Rerun")).to_contain_text("1 op pinned")
+    button(page, "More").click()
+    page.get_by_role("link", name="Edit and rerun").click()
+    expect(page.get_by_text(FITS)).to_be_visible()
+    again = client.job(press_for_new_job(page, "Start job"))
+    client.cancel(again.id)
+    assert again.spec.exact_plan == point.plan
+    assert again.spec.rules == (Rule(name="second", precisions=("fp32",)),)
+
+
+def test_a_read_only_key_finds_no_write_action_in_the_menu(page, job):
+    caller = {"keys_required": True, "access": "read-only", "key_name": "reader"}
+    page.route("**/v1/session", lambda route: route.fulfill(json=caller))
+    page.goto(f"/#/jobs/{job.id}")
+    button(page, "More").click()
+    offered = page.locator(".menu :is(a, button)").filter(visible=True)
+    expect(offered).to_have_text([re.compile("^Download")] * 4)
+    expect(page.get_by_label("Pin second")).to_have_count(0)
+
+
+def test_the_plot_stops_at_100_percent_and_no_text_hides_a_point(page, job, report):
+    whole = [point.model_copy(update={"coverage": 1.0}) for point in report.frontier]
+    shown = report.model_copy(update={"frontier": whole}).model_dump(mode="json")
+    page.route(f"**/{job.id}/report", lambda route: route.fulfill(json=shown))
+    page.set_viewport_size(PHONE)
+    page.goto(f"/#/jobs/{job.id}")
+    wait_for_chart(page)
+    page.get_by_role("radio", name="Coverage").check()
+    expect(page.locator(".ytitle")).to_contain_text("Arithmetic")
+    assert max(float(t.strip("%")) for t in page.locator(".ytick").all_text_contents()) == 100
+    texts, points = (
+        [each.bounding_box() for each in page.locator(f"narrowcast-chart {part}").all()]
+        for part in (".infolayer :is(.legend, .annotation)", ".scatterlayer .point")
+    )
+    assert max(box["y"] + box["height"] for box in texts) <= min(box["y"] for box in points)
 
 
 def test_an_emulated_job_shows_no_speed(page, client, job):

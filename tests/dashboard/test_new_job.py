@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import (
+    FITS,
     button,
     choose,
     download,
@@ -21,11 +22,9 @@ from tests.dashboard.browsing import (
     rows,
     wait_for_chart,
 )
-from tests.data.helpers import tokenizer_json, write
+from tests.data.helpers import write
 from tests.intake.models import FOLDER_RESULT, model_folder
 from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_data, write_model
-
-FITS = "The data fits the model"
 
 
 def write_graph(path, text):
@@ -143,21 +142,6 @@ def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
         assert archive.namelist() == FOLDER_RESULT
 
 
-def test_a_tokenizer_that_comes_later_joins_its_text(page, console, tmp_path):
-    console.expect_failed_request(422)
-    graph = "g (int64[batch, n] input_ids) => (float[batch, n] y) { y = Cast<to=1>(input_ids) }"
-    texts = "text,label\ngood film,1\nbad film,0\nvery good,1\n"
-    write(tmp_path, {"critiques été.csv": texts.encode(), "tokenizer.json": tokenizer_json()})
-    page.goto("/#/new")
-    choose(page, "Model", write_graph(tmp_path / "text.onnx", graph))
-    drop(page, "Data", tmp_path / "critiques été.csv")
-    expect(page.get_by_role("alert")).to_contain_text("tokenizer.json")
-    drop(page, "Data", tmp_path / "tokenizer.json")
-    expect(region(page, "Data")).to_contain_text("critiques été.zip")
-    expect(page.get_by_text(FITS)).to_be_visible()
-    expect(page.get_by_label("Tokens per text")).to_be_visible()
-
-
 def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
     graph = """g (float[batch, 3, 4, 4] pixels) => (float[batch, 3] logits) {
         logits = ReduceMean<axes=[2, 3], keepdims=0>(pixels) }"""
@@ -214,6 +198,6 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
     expect(page.get_by_role("log")).to_contain_text("queued")
 
     page.get_by_role("link", name="Edit and rerun").click()
-    expect(page.get_by_text(FITS)).to_be_visible()
+    expect(page.locator(".fit .warning")).to_contain_text('The model has no "Gemm" node')
     again = client.job(press_for_new_job(page, "Start job"))
     assert (again.spec, again.priority, again.dataset_id) == (spec, 3, job.dataset_id)

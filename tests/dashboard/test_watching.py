@@ -111,6 +111,35 @@ def test_signing_in_and_out_with_a_read_only_key(page, console, locked):
     assert page.context.cookies() == []
 
 
+def test_the_form_survives_back_and_a_sign_out_in_another_tab(page, locked):
+    page.goto(f"{locked.url}/#/new")
+    sign_in(page, locked.writer)
+    page.get_by_label("Largest size").fill("3 M")
+    page.get_by_role("link", name="Workers").click()
+    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("Largest size")).to_have_value("3 M")
+
+    other = page.context.new_page()
+    other.goto(f"{locked.url}/#/workers")
+    button(other, "Sign out").click()
+    sign_in(page, locked.writer)
+    expect(page.get_by_label("Largest size")).to_have_value("3 M")
+    expect(button(other, "Sign out")).to_be_visible()
+
+
+def test_a_job_says_that_its_model_was_deleted(page, site, tmp_path):
+    model_id = site.store(write_model(tmp_path / "gone.onnx", seed=41))
+    job_id = site.submit(model_id=model_id)
+    site.http.post(f"/v1/jobs/{job_id}/cancel")
+    site.http.delete(f"/v1/models/{model_id}")
+    page.goto(f"{site.url}/#/jobs/{job_id}")
+    expect(page.get_by_text("The job's model gone.onnx was deleted")).to_be_visible()
+    expect(button(page, "Retry")).to_have_count(0)
+    page.get_by_role("link", name="Edit and rerun").click()
+    expect(page.locator("form")).to_contain_text("The job's model gone.onnx was deleted")
+
+
 def test_cancel_and_retry_after_a_lost_answer(page, console, locked):
     console.expect_failed_request("ERR_FAILED")
     [job] = locked.queue("cancel.onnx")

@@ -72,7 +72,7 @@ def test_the_form_asks_for_the_least_loss_within_a_size(page, console, client, t
     page.goto(f"/#/new?model_id={model.id}&dataset_id={data.id}")
     page.get_by_role("radio", name="Accuracy").check()
     expect(page.get_by_label("Tolerance", exact=True)).to_have_value("")
-    expect(page.locator(".fit")).to_contain_text("give max_size or min_speedup")
+    expect(page.locator(".fit")).to_contain_text("give “Largest size” or “Least speed-up”")
     page.get_by_label("Largest size").fill("2 kB")
     job = client.wait(press_for_new_job(page, "Start job"), timeout=120)
     assert (job.spec.tolerance, job.spec.max_size) == (None, 2000)

@@ -4,6 +4,7 @@ from narrowcast.data import generated
 from narrowcast.data.formats import FORMATS
 from narrowcast.data.formats.base import Fit
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.data.text.limits import check_index_arrays
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
@@ -20,6 +21,7 @@ def fit_dataset(
         return Fit(generated.SAMPLES_PER_MEMBER * len(model.members), False, [generated.NOTE])
     fit = FORMATS[info.format].fit(info, model, spec)
     check_sample_count(fit.samples)
+    check_index_arrays(info, model)
     if fit.label_obstacle and needs_labels:
         raise DataError(fit.label_obstacle)
     return fit

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.data.summary import ColumnInfo
+from narrowcast.data.summary import Caveat, ColumnInfo
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo
+from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.wording import did_you_mean, quoted
 
 _REMEDY = "give the classes' names in the model's order with --classes, or number the labels"
@@ -52,25 +52,32 @@ def plan_labels(
         return _unusable(f'"{column.name}" holds neither numbers nor class names: name another')
     known = _indexes_by_name(classes or ())
     unknown = [name for name in column.values if _plain(name) not in known]
+    count = class_count(member.outputs[0])
     if not unknown:
-        return Labels(column, {name: known[_plain(name)] for name in column.values})
+        indexes = {name: known[_plain(name)] for name in column.values}
+        if classes is None or count in (None, len(classes)):
+            return Labels(column, indexes)
+        found = f"{len(classes)} classes are named but the model has {count}"
+        if max(indexes.values()) >= (count or 0):
+            return _unusable(f"{found}: {_REMEDY}")
+        return Labels(column, indexes, [Caveat(f"{found}: check the names and their order.")])
     if len(unknown) < len(column.values):
         return _unusable(
             f'the label "{unknown[0]}" is none of the classes {quoted(classes or ())}'
             f"{did_you_mean(unknown[0], classes or ())}: correct it, or {_REMEDY}"
         )
-    count = len(classes) if classes else _class_count(member)
+    found = f"the labels name {len(column.values)} classes ({quoted(column.values)})"
     if count not in (None, len(column.values)):
-        return _unusable(
-            f"the labels name {len(column.values)} classes ({quoted(column.values)}) but the "
-            f"model has {count}: {_REMEDY}"
-        )
+        return _unusable(f"{found} but the model has {count}: {_REMEDY}")
+    if classes and len(classes) != len(column.values):
+        return _unusable(f"{found}, and none is among the named {quoted(classes)}: {_REMEDY}")
     note = f"The classes were numbered from 0 in sorted order: {quoted(column.values)}."
     return Labels(column, {name: index for index, name in enumerate(column.values)}, [note])
 
 
 def _unusable(obstacle: str) -> Labels:
-    return Labels(notes=[f"The labels were left out, because {obstacle}."], obstacle=obstacle)
+    note = Caveat(f"The labels were left out, because {obstacle}.")
+    return Labels(notes=[note], obstacle=obstacle)
 
 
 def _indexes_by_name(classes: Sequence[str]) -> dict[str, int]:
@@ -83,8 +90,7 @@ def _indexes_by_name(classes: Sequence[str]) -> dict[str, int]:
     return unique | {_plain(name): index for index, name in enumerate(classes)}
 
 
-def _class_count(member: MemberInfo) -> int | None:
-    output = member.outputs[0]
+def class_count(output: ValueInfo) -> int | None:
     if not output.is_float or not output.shape or len(output.shape) < 2:
         return None
     sizes = [dim for dim in output.shape[1:] if dim != 1] or [2]  # one score decides two classes

@@ -5,6 +5,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from narrowcast.preprocessing import Preprocessing
+from narrowcast.vocabulary import Vocabulary
+
+Span = tuple[float, float]
+"""The least value and the greatest."""
+
+
+class Caveat(str):
+    """A note that says why a job may fail, or measure something else than was meant."""
 
 
 class _Record(BaseModel):
@@ -30,6 +38,7 @@ class ColumnInfo(_Record):
     whole: bool = Field(False, description="Every value is a whole number")
     categorical: bool = Field(False, description="A few values, repeated")
     values: list[str] | None = Field(None, description="The distinct texts, if they are few")
+    span: Span | None = Field(None, description="The least and the greatest of its numbers")
     fault: str | None = Field(None, description="Why it cannot serve as numbers or as labels")
 
 
@@ -61,5 +70,7 @@ class DatasetInfo(_Record):
     attachments: list[str] = Field([], description="Such as `tokenizer.json`")
     defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")
     notes: list[str] = Field([], description="Choices made while reading")
+    spans: dict[str, Span] = Field({}, description="Of an upload's arrays of labels or indexes")
+    tokenizer: Vocabulary | None = None
     audio: AudioInfo | None = None
     image_settings: dict[str, Any] = Field({}, description="From `preprocessor_config.json`")

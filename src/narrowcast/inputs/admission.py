@@ -1,14 +1,24 @@
 """Checks a job before it is queued, from stored summaries: no model is loaded, no file read."""
 
+from collections.abc import Iterator, Sequence
+
 from pydantic import BaseModel, ConfigDict, Field
 
-from narrowcast.data.summary import DatasetInfo
+from narrowcast.data.binding import find_label
+from narrowcast.data.formats.base import Fit
+from narrowcast.data.labels import class_count
+from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.summary import Caveat, DatasetInfo
+from narrowcast.errors import DataError
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.metrics.requirements import resolve_requirements
+from narrowcast.metrics.classes import IGNORED_LABEL, OfLogits
+from narrowcast.metrics.requirements import Requirement, resolve_requirements
 from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
+
+_UNCHECKED = "The dataset's summary says too little about its {}, so only the job can find a fault."
 
 
 class Admission(BaseModel):
@@ -18,6 +28,9 @@ class Admission(BaseModel):
 
     metric: str = Field(description="The main metric, as given or as chosen")
     notes: list[str] = Field(description="Conversions and choices that will be made")
+    warnings: list[str] = Field(
+        [], description="Those of the notes that say why the job may fail or mislead"
+    )
 
 
 def check_job(
@@ -28,7 +41,47 @@ def check_job(
         pair_members(model, tuned)
     workload = choose_workload(Usage(model, spec, dataset))
     fit = workload.fit()
-    requirements, notes = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)
-    return Admission(
-        metric=requirements[0].metric.name, notes=[*workload.notes, *fit.notes, *notes]
-    )
+    requirements, chosen = resolve_requirements(spec, workload.interface, has_labels=fit.has_labels)
+    notes = [*workload.notes, *fit.notes, *chosen, *_doubtful_rules(spec, model)]
+    if dataset is not None:
+        notes += _check_class_labels(dataset, fit, requirements, workload.interface)
+        if TOKENIZER in dataset.attachments and dataset.tokenizer is None:
+            notes.append(Caveat(_UNCHECKED.format("tokenizer")))
+    warnings = [note for note in notes if isinstance(note, Caveat)]
+    return Admission(metric=requirements[0].metric.name, notes=notes, warnings=warnings)
+
+
+def _check_class_labels(
+    dataset: DatasetInfo, fit: Fit, requirements: Sequence[Requirement], model: ModelInfo
+) -> list[Caveat]:
+    """A metric that reads labels as classes would stop the job at the first that is none."""
+    column, outputs = fit.label_column, model.members[0].outputs
+    span = column.span if column else dataset.spans.get(find_label(list(dataset.spans)) or "")
+    for requirement in requirements:
+        metric, read = requirement.metric, requirement.output or outputs[0].name
+        classes = next((class_count(value) for value in outputs if value.name == read), None)
+        if not (classes and metric.needs_labels and isinstance(metric, OfLogits)):
+            continue
+        if column and not column.numeric:  # names were numbered for this model
+            break
+        if span is None:  # as an earlier release stored it
+            return [Caveat(_UNCHECKED.format("labels"))]
+        if column and not column.whole:
+            raise DataError(
+                f'the labels in "{column.name}" have fractions, but {metric.name} reads classes: '
+                "give whole numbers, or choose a metric for numbers, such as rmse"
+            )
+        ignored = IGNORED_LABEL, getattr(metric, "ignored_label", None)
+        if any(not 0 <= end < classes and end not in ignored for end in span):
+            raise DataError(
+                f"the labels run from {span[0]:g} to {span[1]:g} but the model has {classes} "
+                f"classes: number the labels from 0 to {classes - 1}"
+            )
+    return []
+
+
+def _doubtful_rules(spec: Spec, model: ModelInfo) -> Iterator[Caveat]:
+    """A fusion may yet make a node of the type, so only the job can refuse the rule."""
+    present = {op_type for member in model.members for op_type in member.op_counts}
+    for op_type in sorted({rule.op_type for rule in spec.rules if rule.op_type} - present):
+        yield Caveat(f'The model has no "{op_type}" node, and a rule without a match stops a job.')

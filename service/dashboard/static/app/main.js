@@ -11,7 +11,6 @@ import { uploadPage, uploadsPage } from "../pages/uploads.js";
 import { workersPage } from "../pages/workers.js";
 import * as api from "./api.js";
 import { attempt, showError } from "./parts.js";
-import { poll } from "./poll.js";
 
 const PAGES = {
   jobs: (page) => (page.id ? jobPage : jobsPage)(page),
@@ -22,7 +21,10 @@ const PAGES = {
   compare: comparePage,
 };
 
+const SLOW_MS = 1000;
+
 const main = document.querySelector("main");
+const otherTabs = new BroadcastChannel("session");
 let visit = new AbortController();
 let caller = null;
 
@@ -46,10 +48,14 @@ async function route(event) {
   for (const each of document.querySelectorAll("nav a")) {
     each.ariaCurrent = each.hash === `#/${name}` ? "page" : null;
   }
+  // The last page must not pass for this one while the server keeps it waiting.
+  setTimeout(() => {
+    if (!signal.aborted && isFirstView) fill(main, h("p.empty", "Loading…"));
+  }, SLOW_MS);
   try {
-    if (!caller) await poll(signal, 0, async () => setCaller(await api.get("v1/session", signal)));
+    if (!caller) setCaller(await api.get("v1/session", signal));
     const page = { id, query: new URLSearchParams(query), signal, show };
-    if (!caller.access) signInPage(page, (signedIn) => setCaller(signedIn) && route(true));
+    if (!caller.access) signInPage(page, changeCaller);
     else if (!Object.hasOwn(PAGES, name)) throw new api.ApiError(404, "There is no such page.");
     else await PAGES[name]({ ...page, mayWrite: caller.access === "read-write" });
   } catch (error) {
@@ -57,23 +63,30 @@ async function route(event) {
     const place = h("div");
     showError(place, error);
     const title = error.status === 404 ? "Not found" : "This page did not load";
-    show(title, heading(title, null, error.status !== 404 && button("Try again", route)), place);
+    const retry = ![403, 404].includes(error.status) && button("Try again", route);
+    show(title, heading(title, null, retry), place);
   }
 }
 
 function setCaller(known) {
   caller = known;
   document.body.dataset.access = caller.access ?? "none";
-  const signOut = attempt(document.getElementById("connection"), async () => {
+  const signOut = attempt(document.getElementById("account-errors"), async () => {
     await api.remove("v1/session");
-    forgetCaller();
+    changeCaller({ access: null });
   });
   const name = `${caller.key_name}${caller.access === "read-only" ? " (read-only)" : ""}`;
   fill(
     document.getElementById("account"),
     caller.key_name && [h("span.muted", name), button("Sign out", signOut, { class: "quiet" })],
   );
-  return caller;
+}
+
+/** The tabs share one cookie, so a sign-in or a sign-out in one holds for all. */
+function changeCaller(known) {
+  otherTabs.postMessage(known);
+  setCaller(known);
+  route(true);
 }
 
 function forgetCaller() {
@@ -83,6 +96,10 @@ function forgetCaller() {
 }
 
 api.events.addEventListener("unauthorized", forgetCaller);
+otherTabs.onmessage = ({ data }) => {
+  setCaller(data);
+  route();
+};
 addEventListener("hashchange", route);
 // A file that misses its drop zone would otherwise replace the page.
 for (const name of ["dragover", "drop"]) {

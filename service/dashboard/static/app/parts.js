@@ -3,6 +3,7 @@
 import { fill, h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { button, notice } from "../common/widgets.js";
+import { inFormWords } from "../form/words.js";
 import * as api from "./api.js";
 import { poll } from "./poll.js";
 
@@ -40,7 +41,9 @@ export function ago(time) {
 export function showError(place, error) {
   if (error.name === "AbortError") return;
   if (!(error instanceof api.ApiError)) reportError(error);
-  fill(place, notice("bad", error.message));
+  const shown = notice("bad", inFormWords(error.message));
+  shown.classList.toggle("passing", Boolean(error.isPassing));
+  fill(place, shown);
 }
 
 /** Makes a listener that runs `work` one at a time, and shows its failure in `errors`. */

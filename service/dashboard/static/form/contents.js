@@ -4,6 +4,7 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
 import { bullets } from "../common/widgets.js";
+import { isCompanion, isSetting } from "./files.js";
 
 const MOST_LISTED = 8;
 const FORMATS = {
@@ -17,18 +18,22 @@ const FORMATS = {
   table: "rows of a table",
 };
 
+/** Files for which `awaitsMore` holds are not worth an upload on their own. */
 export const KINDS = {
   models: {
     noun: "model",
     title: "Model",
     hint: "An .onnx file with any external data, a model folder with its configs, or a zip.",
     describe: describeModel,
+    awaitsMore: isCompanion,
   },
   datasets: {
     noun: "dataset",
     title: "Data",
     hint: "A few hundred samples: .npz, CSV, JSON Lines, text, images or audio.",
     describe: describeDataset,
+    awaitsMore: isSetting,
+    keepsSettings: true,
   },
 };
 

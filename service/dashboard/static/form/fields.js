@@ -1,11 +1,13 @@
 // Form fields. Each maker takes an initial value and gives { element, read }, where `read` gives
-// undefined for a field that is left to the server's default.
+// undefined for a field that is left to the server's default. A maker has its field's `label`.
 
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { button, segmented } from "../common/widgets.js";
 
 let hints = 0;
+
+const maker = (label, make) => Object.assign(make, { label });
 
 function labelled(label, hint, control) {
   const id = `hint-${++hints}`;
@@ -18,11 +20,11 @@ export function text(
   label,
   { hint, parse = (typed) => typed, write = format.option, ...attributes } = {},
 ) {
-  return (initial) => {
+  return maker(label, (initial) => {
     const input = h("input", { value: initial == null ? "" : write(initial), ...attributes });
     const read = () => (input.value.trim() === "" ? undefined : parse(input.value.trim()));
     return { element: labelled(label, hint, input), control: input, read };
-  };
+  });
 }
 
 export function number(label, attributes) {
@@ -35,32 +37,41 @@ export function whole(label, attributes) {
 
 /** `choices` are pairs of a value and its text. */
 export function menu(label, choices, { hint } = {}) {
-  return (initial) => {
+  return maker(label, (initial) => {
     const option = ([value, name]) => h("option", { selected: value === initial }, name);
     const control = h("select", choices.map(option));
     const read = () => choices[control.selectedIndex][0] ?? undefined;
     return { element: labelled(label, hint, control), control, read };
-  };
+  });
 }
 
 export function flag(label, { hint } = {}) {
-  return (initial) => {
+  return maker(label, (initial) => {
     const input = h("input", { type: "checkbox", checked: Boolean(initial) });
     const element = h("div.field.flag", h("label.choice", input, label), hint && h("small", hint));
     return { element, read: () => input.checked || undefined };
-  };
+  });
+}
+
+/** A value that cannot be typed, but kept or given up. Without one, there is no field. */
+export function kept(label, options) {
+  return maker(label, (initial) => {
+    const { element, read } = flag(label, options)(initial);
+    element.hidden = !initial;
+    return { element, read: () => read() && initial };
+  });
 }
 
 /** Each of `choices` is a value, its text and what it means. The first is the default. */
 export function oneOf(label, choices) {
-  return (initial) => {
+  return maker(label, (initial) => {
     const hint = h("small");
     const explain = (chosen) => fill(hint, choices.find(([value]) => value === chosen)[2]);
     const group = segmented(label, choices, initial ?? choices[0][0], explain);
     const read = () => group.querySelector(":checked").value;
     explain(read());
     return { element: h("div.field", h("span", label), group, hint), read };
-  };
+  });
 }
 
 /** Checkboxes, for whichever precisions `offer` was last given. */
@@ -94,6 +105,8 @@ export function precisions(initial) {
   };
 }
 
+precisions.label = "Precisions";
+
 /** Fields side by side, by the names of their values. */
 export function group(makers) {
   return (initial) => {
@@ -111,7 +124,7 @@ export function group(makers) {
 
 /** Any number of groups. What a group has no field for is passed through. */
 export function repeated(noun, hint, makers) {
-  return (initial) => {
+  const make = (initial) => {
     const rows = new Map();
     const list = h("div.stack");
     function add(values) {
@@ -135,4 +148,5 @@ export function repeated(noun, hint, makers) {
       read: () => [...rows.values()].map((read) => read()),
     };
   };
+  return Object.assign(make, { label: format.sentence(noun), makers });
 }

@@ -1,6 +1,8 @@
 // Gathers the user's files as { path, file }, from a file dialog or a drop.
 
-const COMPANION = /^(tokenizer.*\.json|.*config\.json|(labels|classes|metadata)\.\w+|.*[._]data)$/i;
+const SETTING =
+  /^(tokenizer.*\.json|.*config\.json|.*_tokens(_map)?\.json|vocab\.\w+|merges\.txt|classes\.txt|.*\.(model|jinja))$/i;
+const PART = /^((labels?|metadata)\.\w+|.*([._]data|\.bin))$/i;
 
 export function chosenFiles(input) {
   return [...input.files]
@@ -19,9 +21,19 @@ export async function droppedFiles({ items }) {
   return (await Promise.all(lists)).flat();
 }
 
-/** A file that explains or completes another: a tokenizer, labels, a model's external data. */
-export function isCompanion({ path }) {
-  return COMPANION.test(path);
+/** A file that came with the model and says how its inputs are made, such as a tokenizer. */
+export function isSetting({ path }) {
+  return !path.includes("/") && SETTING.test(path);
+}
+
+/** A file that explains or completes another: a setting, labels, a model's external data. */
+export function isCompanion(each) {
+  return isSetting(each) || (!each.path.includes("/") && PART.test(each.path));
+}
+
+/** The files by what a list shows: each loose one, and each file or subfolder of a folder. */
+export function byEntry(files) {
+  return Map.groupBy(files, ({ path }) => path.match(/^([^/]*\/?){1,2}/)[0]);
 }
 
 /** A newer file replaces an older one of the same path. */

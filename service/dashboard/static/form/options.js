@@ -1,9 +1,19 @@
 // A job's options. An empty field leaves the choice to the server, whose default it shows.
 
-import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { card, disclosure } from "../common/widgets.js";
-import { flag, group, menu, number, oneOf, precisions, repeated, text, whole } from "./fields.js";
+import {
+  flag,
+  group,
+  kept,
+  menu,
+  number,
+  oneOf,
+  precisions,
+  repeated,
+  text,
+  whole,
+} from "./fields.js";
 
 const commaList = (typed) =>
   typed
@@ -43,7 +53,8 @@ const IMAGES = {
   bgr: yesOrNo("Blue first (BGR)"),
   ...LABELS,
 };
-const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES };
+const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES, audio: LABELS };
+const READING = { columns: TABLES.columns, ...IMAGES, ...TABLES };
 
 const goalFields = (metrics) => ({
   objective: oneOf("Objective", [
@@ -78,6 +89,7 @@ const goalFields = (metrics) => ({
     placeholder: "64",
     hint: "For generated text: the tokens in a reply.",
   }),
+  exact_plan: kept("Keep the picked plan", { hint: "It is delivered whatever it loses." }),
 });
 
 const furtherFields = (metrics, jobs) => ({
@@ -142,6 +154,14 @@ const furtherFields = (metrics, jobs) => ({
   }),
 });
 
+/** Pairs of an option's key, such as `rules.op_type`, and the label of its field. */
+export function fieldLabels(makers = { ...READING, ...goalFields([]), ...furtherFields([], []) }) {
+  return Object.entries(makers).flatMap(([key, { label, makers: inner = {} }]) => [
+    [key, label],
+    ...fieldLabels(inner).map(([name, text]) => [`${key}.${name}`, text]),
+  ]);
+}
+
 /** `initial` is the body of an earlier job, or empty. `jobs` are pairs of an id and a name. */
 export function optionsForm(choices, jobs, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
@@ -158,31 +178,30 @@ export function optionsForm(choices, jobs, initial) {
   target.element.addEventListener("input", offer);
   offer();
 
-  const reading = h("div");
+  // These fields are only ever hidden, so that they keep their text and the focus.
+  const reading = group(READING)(initial.preprocessing);
   const about = "An empty field takes its value from the data's own files or from the model.";
-  const readingCard = card({ title: "Reading the data", about }, reading);
-  let preprocessing = null;
-  let remembered = initial.preprocessing;
+  const readingCard = card({ title: "Reading the data", about }, reading.element);
+  const readPreprocessing = () => {
+    const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
+    return Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
+  };
+  const more = disclosure("More options", further.element);
+  more.open = initial.rules?.length > 0;
 
   return {
-    elements: [
-      card({ title: "Goal" }, goal.element),
-      readingCard,
-      disclosure("More options", further.element),
-    ],
-    read: () => ({ ...goal.read(), ...further.read(), preprocessing: preprocessing?.read() }),
+    elements: [card({ title: "Goal" }, goal.element), readingCard, more],
+    read: () => ({ ...goal.read(), ...further.read(), preprocessing: readPreprocessing() }),
 
     /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
     suit(dataset) {
-      const makers = PREPROCESSING[dataset?.format];
-      remembered = { ...remembered, ...preprocessing?.read() };
-      preprocessing = makers && group(makers)(remembered);
-      for (const [name, { control }] of Object.entries(preprocessing?.fields ?? {})) {
-        const known = dataset.defaults[name];
-        if (known != null) control.placeholder = format.option(known);
+      const offered = PREPROCESSING[dataset?.format];
+      for (const [name, { element, control }] of Object.entries(reading.fields)) {
+        element.hidden = control.disabled = !offered?.[name];
+        const known = dataset?.defaults[name];
+        control.placeholder = known == null ? "" : format.option(known);
       }
-      readingCard.hidden = !preprocessing;
-      fill(reading, preprocessing?.element);
+      readingCard.hidden = !offered;
     },
 
     showChosenMetric(name) {

@@ -1,4 +1,4 @@
-// Takes a model or a dataset: dropped, chosen from disk, or already stored.
+// Takes a model or a dataset: files that are dropped or chosen, and what they join on the server.
 
 import * as api from "../app/api.js";
 import { shortId, showError } from "../app/parts.js";
@@ -6,33 +6,41 @@ import { fill, h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { button, card, progressBar, select } from "../common/widgets.js";
 import { KINDS } from "./contents.js";
-import { chosenFiles, droppedFiles, isCompanion, joined } from "./files.js";
-import { asOneFile } from "./zip.js";
+import { byEntry, chosenFiles, droppedFiles, isCompanion, isSetting, joined } from "./files.js";
+
+const MOST_LISTED = 200;
 
 export class Picker {
   /** The server's record of what was taken. */
   stored = null;
   isBusy = false;
+  hasFailed = false;
+  /** Is given the files that come, and returns those that are meant for this picker. */
+  sift = (files) => files;
+  /** Null, or what the files join: `{ stored: id }` or `{ address }`. */
+  #base = null;
   #files = [];
   #collection;
-  #pageSignal;
+  #kind;
+  #uploader;
   #onChange;
+  #names;
   #work = new AbortController();
+  #list = h("ul.pieces", { "aria-label": "Files" });
   #status = h("div.stack");
   #hint;
   #menu;
-  #add = this.#chooser("Add files", { multiple: true }, (files) => joined(this.#files, files));
-  #remove = button("Remove", () => this.#clear(), { class: "quiet" });
+  #add = this.#chooser("Add files", { multiple: true }, (files) => this.add(files));
+  #remove = button("Remove", () => this.#drop(null, []), { class: "quiet" });
 
-  constructor(collection, recent, pageSignal, onChange, kind = KINDS[collection]) {
-    [this.#collection, this.#pageSignal, this.#onChange] = [collection, pageSignal, onChange];
-    const { noun, title, hint } = kind;
-    const choices = [
-      ["", `Stored ${collection}`],
-      ...recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`]),
-    ];
+  constructor(collection, recent, uploader, onChange, { allowsHub, ...kind } = {}) {
+    [this.#collection, this.#uploader, this.#onChange] = [collection, uploader, onChange];
+    const { noun, title, hint } = (this.#kind = { ...KINDS[collection], ...kind });
+    uploader.pickers.push(this);
+    this.#names = new Map(recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`]));
+    const choices = [["", `Stored ${collection}`], ...this.#names];
     this.#menu = select(`Stored ${noun}`, choices, "", (id) =>
-      id ? this.choose(id) : this.#clear(),
+      id ? this.choose(id) : this.#take(null, this.#files),
     );
     this.#menu.hidden = recent.length === 0;
     this.#hint = h("p", h("strong", `Drop the ${title.toLowerCase()} here`), h("small", hint));
@@ -46,89 +54,147 @@ export class Picker {
         this.#add,
         this.#menu,
       ),
+      allowsHub && hubField((address) => this.#replace({ address }, [])),
     );
-    this.element = card({ title, tools: this.#remove }, zone, this.#status);
+    this.element = card({ title, tools: this.#remove }, zone, this.#list, this.#status);
     this.element.classList.add("picker");
     this.#acceptDrops(zone);
-    this.#showControls();
+    this.#showPieces();
   }
 
-  /** False while files are on their way, and after they were refused. */
-  get isSettled() {
-    return !this.isBusy && (this.stored !== null || this.#files.length === 0);
+  holds(id) {
+    return id === this.stored?.id || id === this.#base?.stored;
   }
 
   choose(id) {
-    if (id) this.#take([], (signal) => api.get(api.path(this.#collection, id), signal));
+    if (id) this.#replace({ stored: id }, []);
   }
 
-  #clear() {
-    this.#take([], async () => null);
+  add(files) {
+    if (files.length > 0) this.#take(this.#base, joined(this.#files, files));
+  }
+
+  /** A tokenizer or labels that come on their own are meant to join what is there. */
+  #receive(files) {
+    if (files.every(isCompanion)) this.add(files);
+    else this.#replace(null, files);
+  }
+
+  /** Companions that came first stay. So do the settings of data, which are the model's. */
+  #replace(base, files) {
+    const hadMain = this.#base || !this.#files.every(isCompanion);
+    const stays = (each) => !hadMain || (this.#kind.keepsSettings && isSetting(each));
+    const brought = new Set(files.map(({ file }) => file.name));
+    const kept = this.#files.filter((each) => stays(each) && !brought.has(each.path));
+    this.#take(base, [...kept, ...files]);
+  }
+
+  #drop(base, files) {
+    this.#take(base, files);
     this.element.querySelector(".drop-zone button").focus();
   }
 
-  #upload(files) {
-    const size = format.bytes(files.reduce((sum, { file }) => sum + file.size, 0));
-    const report = (verb, share) => {
-      const text =
-        verb === "Uploading" && share === 1
-          ? "Checking the upload…"
-          : `${verb} ${size}: ${format.percent(share)}`;
-      patch(this.#status, h("p.muted", text), progressBar("Upload", share));
-    };
-    this.#take(files, async (signal) => {
-      const file = await asOneFile(files, (share) => report("Packing", share), signal);
-      report("Uploading", 0);
-      return api.upload(this.#collection, file, (share) => report("Uploading", share), signal);
-    });
-  }
-
-  /** Replaces what was there, and whatever was under way, by the result of `obtain`. */
-  async #take(files, obtain) {
+  /** Replaces what was there, and whatever was under way. */
+  async #take(base, files) {
     this.#work.abort();
-    const signal = AbortSignal.any([(this.#work = new AbortController()).signal, this.#pageSignal]);
-    [this.#files, this.stored, this.isBusy] = [files, null, true];
+    const { signal } = (this.#work = new AbortController());
+    [this.#base, this.#files] = [base, files];
+    [this.stored, this.isBusy, this.hasFailed] = [null, true, false];
     fill(this.#status);
-    this.#showControls();
+    this.#showPieces();
     this.#onChange();
     try {
-      const stored = await obtain(signal);
+      const stored = await this.#obtain(signal);
       signal.throwIfAborted();
       this.stored = stored;
-      fill(this.#status, stored && this.#describe(stored));
+      fill(this.#status, this.#describe());
     } catch (error) {
-      if (signal.aborted) return;
-      showError(this.#status, error);
+      if (!signal.aborted) this.#showFailure(error);
     }
-    this.isBusy = false;
-    this.#menu.value = "";
-    if (this.stored && files.length === 0) this.#menu.value = this.stored.id;
-    if (this.#menu.selectedIndex < 0) this.#menu.value = "";
-    this.#showControls();
-    this.#onChange();
+    if (!signal.aborted) {
+      this.isBusy = false;
+      this.#showPieces();
+      this.#onChange();
+    }
+    this.#uploader.tidy();
   }
 
-  #describe({ name, size_bytes, info }) {
-    const parts = this.#files.length > 1 && `, from ${format.plural(this.#files.length, "file")}`;
+  async #obtain(signal) {
+    const [base, files] = [this.#base, this.#files];
+    if (!base && files.every(this.#kind.awaitsMore)) return null;
+    if (base?.stored && files.length === 0) {
+      const stored = await api.get(api.path(this.#collection, base.stored), signal);
+      this.#names.set(stored.id, `${stored.name} (${shortId(stored.id)})`);
+      return stored;
+    }
+    const size = format.bytes(files.reduce((sum, { file }) => sum + file.size, 0));
+    const rest = base?.address ? "Downloading from the Hub…" : "Checking the upload…";
+    const report = (share) => {
+      const text = share === 1 ? rest : `Uploading ${size}: ${format.percent(share)}`;
+      if (!signal.aborted) patch(this.#status, h("p.muted", text), progressBar("Upload", share));
+    };
+    report(0);
+    return this.#uploader.upload(this.#collection, { fields: base, files }, report, signal);
+  }
+
+  #showFailure(error) {
+    this.hasFailed = true;
+    showError(this.#status, error);
+    if ([404, 413, 422].includes(error.status)) return;
+    const retry = button("Retry", () => this.#drop(this.#base, this.#files));
+    this.#status.append(h("div.actions", h("span.muted", "The upload did not finish."), retry));
+  }
+
+  #describe() {
+    if (!this.stored) {
+      const { title } = this.#kind;
+      return this.#files.length > 0 && h("p.muted", `Waiting for the ${title.toLowerCase()} itself.`);
+    }
+    const { name, size_bytes, info } = this.stored;
     return [
-      h("p", h("strong", name), h("span.muted", ` ${format.bytes(size_bytes)}`, parts)),
-      KINDS[this.#collection].describe(info),
+      h("p", h("strong", name), h("span.muted", ` ${format.bytes(size_bytes)}`)),
+      this.#kind.describe(info),
     ];
   }
 
-  #showControls() {
-    const isEmpty = !this.stored && this.#files.length === 0;
-    this.#add.hidden = this.#files.length === 0;
-    this.#hint.hidden = !isEmpty;
-    this.#remove.hidden = isEmpty;
+  #showPieces() {
+    const [base, files] = [this.#base, this.#files];
+    const piece = (name, size, remove) =>
+      h(
+        "li",
+        h("span", name),
+        h("span.muted", size),
+        button("Remove", remove, { class: "quiet", "aria-label": `Remove ${name}` }),
+      );
+    const entry = ([name, held]) => {
+      const size = name.endsWith("/")
+        ? format.plural(held.length, "file")
+        : format.bytes(held[0].file.size);
+      const others = () => [...new Set(files).difference(new Set(held))];
+      return piece(name, size, () => this.#drop(base, others()));
+    };
+    // Among thousands of images, the few other files must still be within reach.
+    const rank = ([, [{ file }]]) => Number(!isCompanion({ path: file.name }));
+    const entries = [...byEntry(files)].sort((a, b) => rank(a) - rank(b));
+    const baseName = base?.address ?? this.#names.get(base?.stored) ?? "The stored upload";
+    fill(
+      this.#list,
+      base && piece(baseName, null, () => this.#drop(null, files)),
+      entries.slice(0, MOST_LISTED).map(entry),
+      entries.length > MOST_LISTED &&
+        h("li.muted", `and ${format.count(entries.length - MOST_LISTED)} more`),
+    );
+    const count = files.length + (base ? 1 : 0);
+    this.#list.hidden = count === 0 || (count === 1 && Boolean(this.stored));
+    this.#add.hidden = this.#remove.hidden = count === 0;
+    this.#hint.hidden = Boolean(base) || !files.every(this.#kind.awaitsMore);
+    this.#menu.value = base?.stored ?? "";
+    if (this.#menu.selectedIndex < 0) this.#menu.value = "";
   }
 
-  /** A tokenizer or labels that come on their own are meant to join the samples. */
-  #replaceOrJoin = (files) => (files.every(isCompanion) ? joined(this.#files, files) : files);
-
-  #chooser(label, attributes, combine = (files) => this.#replaceOrJoin(files)) {
+  #chooser(label, attributes, take = (files) => this.#receive(files)) {
     const onchange = () => {
-      if (input.files.length > 0) this.#upload(combine(chosenFiles(input)));
+      take(this.sift(chosenFiles(input)));
       input.value = "";
     };
     const input = h("input", { type: "file", hidden: true, onchange, ...attributes });
@@ -148,7 +214,24 @@ export class Picker {
       const files = await droppedFiles(dataTransfer).catch((error) =>
         showError(this.#status, error),
       );
-      if (files?.length > 0) this.#upload(this.#replaceOrJoin(files));
+      this.#receive(this.sift(files ?? []));
     });
   }
+}
+
+function hubField(onFetch) {
+  const fetch = (event) => {
+    event.preventDefault(); // Enter would start the job
+    const path = input.value
+      .trim()
+      .replace(/^(hf:\/\/|https:\/\/huggingface\.co\/)/, "")
+      .replace(/^([^/]+\/[^/]+)\/(tree|blob|resolve)\//, "$1@");
+    if (path) onFetch(`hf://${path}`);
+  };
+  const input = h("input", {
+    "aria-label": "Hub address",
+    placeholder: "hf://OWNER/REPO",
+    onkeydown: (event) => event.key === "Enter" && fetch(event),
+  });
+  return h("div.hub", input, button("Fetch", fetch));
 }

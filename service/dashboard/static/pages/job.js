@@ -6,11 +6,14 @@ import { poll } from "../app/poll.js";
 import { h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { badge, button, card, disclosure, heading, notice } from "../common/widgets.js";
+import { inFormWords } from "../form/words.js";
 import { optionFacts } from "../report/run.js";
 import { trialsTable } from "../report/trials.js";
 import { reportView } from "../report/view.js";
 import { progressCard } from "./progress.js";
-import { Rerun, rerunBar } from "./rerun.js";
+import { Rerun, deletedInputs, rerunBar } from "./rerun.js";
+
+const EDIT = "Edit and rerun";
 
 export async function jobPage(page) {
   const fetchPart = (part) => api.get(api.path("jobs", page.id, part), page.signal);
@@ -33,20 +36,25 @@ export async function jobPage(page) {
   const content = job.result
     ? succeeded(job, await fetchPart("report"), errors, page.mayWrite)
     : stopped(job, await fetchPart("trials"), errors);
-  page.show(job.model_name, content.top, errors, content.body, log.element, content.bottom);
+  const body = [deletedInputs(job), content.body];
+  page.show(job.model_name, content.top, errors, body, log.element, content.bottom);
   await log.readOn();
 }
 
 function succeeded(job, report, errors, mayWrite) {
   const isCheck = Boolean(job.tuned_model_name);
   const hasNewModel = report.accepted && !isCheck;
-  const rerun = mayWrite && hasInputs(job) && !isCheck ? new Rerun(job) : null;
-  const download = (part, label, classes) =>
-    h(
-      "a",
-      { class: classes, href: api.path("jobs", job.id, part), download: fileName(job, part) },
-      label,
-    );
+  const picked = new Rerun(job, report, history.state?.changes);
+  picked.addEventListener("change", () => history.replaceState({ changes: picked.changes }, ""));
+  const rerun = mayWrite && !deletedInputs(job) && !isCheck ? picked : null;
+  const download = (part, label, classes) => {
+    const target = { href: api.path("jobs", job.id, part), download: fileName(job, part) };
+    const onclick = attempt(errors, async () => {
+      await api.checkDownload(target.href);
+      h("a", target).click();
+    });
+    return h("a", { class: classes, ...target, onclick }, label);
+  };
   const more = menu(
     "More",
     download("report.html", "Download report (HTML)"),
@@ -57,16 +65,20 @@ function succeeded(job, report, errors, mayWrite) {
       !report.accepted && download("model", "Download the unchanged model"),
     ],
     h("hr.writes"),
-    hasNewModel && editLink(job),
+    hasNewModel && picked.editLink(EDIT),
     removal(job, errors),
   );
   const top = jobHeading(
     job,
     h("a.button", { href: link("compare", { b: job.id }) }, "Compare"),
     more,
-    hasNewModel ? download("model", "Download model", "button primary") : editLink(job, "button"),
+    hasNewModel
+      ? download("model", "Download model", "button primary")
+      : picked.editLink(EDIT, "button"),
   );
-  return { top, body: reportView(report, rerun), bottom: rerun && rerunBar(rerun) };
+  const [notes, warnings] = [report.notes, report.warnings].map((each) => each.map(inFormWords));
+  const body = reportView({ ...report, notes, warnings }, rerun);
+  return { top, body, bottom: rerun && rerunBar(rerun) };
 }
 
 function stopped(job, trials, errors) {
@@ -76,12 +88,12 @@ function stopped(job, trials, errors) {
   const top = jobHeading(
     job,
     removal(job, errors),
-    editLink(job, "button"),
-    hasInputs(job) && button("Retry", retry, { class: "primary writes" }),
+    new Rerun(job).editLink(EDIT, "button"),
+    !deletedInputs(job) && button("Retry", retry, { class: "primary writes" }),
   );
   const outcome =
     job.status === "failed"
-      ? notice("bad", badge(job.status), " ", job.error)
+      ? notice("bad", badge(job.status), " ", inFormWords(job.error))
       : notice("neutral", badge(job.status), " This job was stopped before it had a result.");
   return { top, body: [outcome, trialsCard(trials), options(job)] };
 }
@@ -102,20 +114,9 @@ function related(relation, id) {
   return id && [` · ${relation} `, h("a", { href: link("jobs", id) }, shortId(id))];
 }
 
-/** False once a model or the dataset of the job has been deleted. */
-function hasInputs(job) {
-  const hasTuned = job.tuned_model_id || !job.tuned_model_name;
-  return Boolean(job.model_id && hasTuned && (job.dataset_id || !job.dataset_name));
-}
-
 /** The server names every download but the JSON report. */
 function fileName(job, part) {
   return part === "report" ? `report-${job.id}.json` : true;
-}
-
-function editLink(job, classes = "") {
-  const href = link("new", { from: job.id });
-  return h("a.writes", { class: classes, href }, "Edit and rerun");
 }
 
 function removal(job, errors) {

@@ -6,6 +6,9 @@ import { fill, h } from "../common/dom.js";
 import { bullets, disclosure, heading, notice } from "../common/widgets.js";
 import { optionsForm } from "../form/options.js";
 import { Picker } from "../form/picker.js";
+import { Uploader } from "../form/uploader.js";
+import { inFormWords } from "../form/words.js";
+import { Rerun, deletedInputs } from "./rerun.js";
 
 const TYPING_PAUSE_MS = 400;
 const TUNED = {
@@ -14,9 +17,23 @@ const TUNED = {
   hint: "From any tool. It is judged against the model above, on all the samples.",
 };
 
+const FOR_DATA = /^(classes\.txt|labels?\.\w+)$/i;
+
+/** Each entry of the browser's history keeps its form, for Back and for after a sign-in. */
+const forms = new Map();
+
 export async function newJobPage({ query, signal, show, mayWrite }) {
   if (!mayWrite)
     throw new api.ApiError(403, "This API key is read-only: sign in with a read-write key.");
+  const key = history.state?.form ?? Math.random();
+  history.replaceState({ form: key }, "");
+  if (!forms.has(key)) forms.set(key, await newForm(query, signal));
+  const { form, check } = forms.get(key);
+  show("New job", heading("New job"), form);
+  check();
+}
+
+async function newForm(query, signal) {
   const [choices, models, datasets, jobs, earlier] = await Promise.all([
     api.get(api.path("choices"), signal),
     api.recent("models", signal),
@@ -27,14 +44,21 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   const withPlans = jobs
     .filter((job) => job.result.accepted && !job.tuned_model_name)
     .map((job) => [job.id, `${job.model_name} (${shortId(job.id)})`]);
-  const options = optionsForm(choices, withPlans, { ...earlier, ...earlier.spec });
-  const model = new Picker("models", models, signal, inputsChanged);
-  const dataset = new Picker("datasets", datasets, signal, inputsChanged);
-  const tuned = new Picker("models", models, signal, inputsChanged, TUNED);
+  const options = optionsForm(choices, withPlans, await optionsOf(earlier, query, signal));
+  const uploader = new Uploader();
+  const allowsHub = choices.allows_hub;
+  const model = new Picker("models", models, uploader, inputsChanged, { allowsHub });
+  const dataset = new Picker("datasets", datasets, uploader, inputsChanged);
+  const tuned = new Picker("models", models, uploader, inputsChanged, { allowsHub, ...TUNED });
+  model.sift = (files) => {
+    dataset.add(files.filter(({ path }) => FOR_DATA.test(path)));
+    return files.filter(({ path }) => !FOR_DATA.test(path));
+  };
+  const isSettled = (picker) => !picker.isBusy && !picker.hasFailed;
   const checking = disclosure("Check a tuned model instead of searching", tuned.element);
   checking.open = Boolean(earlier.tuned_model_name);
   const fit = h("div.fit", { role: "status" });
-  const isReady = () => model.stored && [model, dataset, tuned].every((each) => each.isSettled);
+  const isReady = () => model.stored && [model, dataset, tuned].every(isSettled);
   const request = () => ({
     ...options.read(),
     model_id: model.stored.id,
@@ -44,22 +68,23 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   let asking = new AbortController();
 
   function inputsChanged() {
-    options.suit(dataset.stored?.info);
+    if (isSettled(dataset)) options.suit(dataset.stored?.info);
     check();
   }
 
   async function check() {
     asking.abort();
-    const own = AbortSignal.any([(asking = new AbortController()).signal, signal]);
+    const own = (asking = new AbortController()).signal;
     start.disabled = !isReady();
     if (!isReady()) return fill(fit, h("p.muted", whatIsMissing(model, dataset, tuned)));
+    fill(fit, h("p.muted", "Checking…"));
     await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE_MS));
     if (own.aborted) return;
     const invalid = form.querySelector(":is(input, select):invalid");
     if (invalid)
       return fill(fit, notice("bad", `${invalid.ariaLabel}: ${invalid.validationMessage}`));
     try {
-      const admission = await api.post(api.path("jobs", "check"), request(), own);
+      const admission = await api.ask(api.path("jobs", "check"), request(), own);
       options.showChosenMetric(admission.metric);
       fill(fit, fitNotice(admission, dataset.stored));
     } catch (error) {
@@ -75,6 +100,7 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
   const form = h(
     "form.stack",
     { onsubmit },
+    earlier && deletedInputs(earlier),
     h("div.columns", model.element, dataset.element),
     checking,
     h("div.stack", { oninput: check }, options.elements),
@@ -86,24 +112,33 @@ export async function newJobPage({ query, signal, show, mayWrite }) {
     (event) => event.target.closest("details")?.toggleAttribute("open", true),
     true,
   );
-  show("New job", heading("New job"), form);
-  inputsChanged();
+  options.suit(null);
   model.choose(earlier ? earlier.model_id : query.get("model_id"));
   dataset.choose(earlier ? earlier.dataset_id : query.get("dataset_id"));
   tuned.choose(earlier.tuned_model_id);
+  return { form, check };
+}
+
+/** The earlier job's options, with the point and the pins that were picked on its page. */
+async function optionsOf(job, query, signal) {
+  if (!job) return {};
+  const report = query.has("point") && (await api.get(api.path("jobs", job.id, "report"), signal));
+  const request = new Rerun(job, report, Object.fromEntries(query)).request();
+  return { ...job, ...request, from_job_id: request.exact_plan ? null : job.from_job_id };
 }
 
 function whatIsMissing(model, ...others) {
   if ([model, ...others].some((each) => each.isBusy)) return "Waiting for the upload.";
-  return model.stored ? "Replace or remove the file that was refused." : "Choose a model to begin.";
+  if (!model.stored && !model.hasFailed) return "Choose a model to begin.";
+  return "Retry, replace or remove the upload that failed.";
 }
 
-function fitNotice({ metric, notes }, dataset) {
+function fitNotice({ metric, notes, warnings }, dataset) {
+  const rest = bullets(notes.filter((note) => !warnings.includes(note)).map(inFormWords));
+  const doubts = warnings.map((warning) => h("p", inFormWords(warning)));
   if (!dataset)
-    return notice("warning", "Without data, the result will be unverified.", bullets(notes));
-  return notice(
-    "good",
-    `The data fits the model, and will be scored by ${metric}.`,
-    bullets(notes),
-  );
+    return notice("warning", "Without data, the result will be unverified.", doubts, rest);
+  if (doubts.length > 0)
+    return notice("warning", doubts, `As it is, the job would be scored by ${metric}.`, rest);
+  return notice("good", `The data fits the model, and will be scored by ${metric}.`, rest);
 }

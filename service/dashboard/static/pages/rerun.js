@@ -1,10 +1,10 @@
 // Collects a frontier point and pins from a finished job's page, and queues the job they describe.
 
 import * as api from "../app/api.js";
-import { attempt, go } from "../app/parts.js";
+import { attempt, go, link } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { button } from "../common/widgets.js";
+import { button, notice } from "../common/widgets.js";
 import { origin } from "../report/frontier_plot.js";
 
 /** Dispatches `change`, and `discard` before it when everything was taken back. */
@@ -13,10 +13,29 @@ export class Rerun extends EventTarget {
   /** A precision by op name; "" takes away a pin of the finished job. */
   pins = new Map();
   #job;
+  #points;
 
-  constructor(job) {
+  /** The last argument is what `changes` gave earlier. */
+  constructor(job, report, { point, pins } = {}) {
     super();
     this.#job = job;
+    this.#points = report?.frontier ?? [];
+    this.point = this.#points[point] ?? null;
+    this.pins = new Map(new URLSearchParams(pins));
+  }
+
+  /** The point and the pins as two strings, which fit into an address. */
+  get changes() {
+    const point = this.point ? String(this.#points.indexOf(this.point)) : "";
+    return { point, pins: String(new URLSearchParams([...this.pins])) };
+  }
+
+  /** A link to the form, which follows the changes. */
+  editLink(label, classes) {
+    const address = () => link("new", { from: this.#job.id, ...this.changes });
+    const anchor = h("a.writes", { class: classes, href: address() }, label);
+    this.addEventListener("change", () => (anchor.href = address()));
+    return anchor;
   }
 
   aimAt(point) {
@@ -68,10 +87,11 @@ export function rerunBar(rerun) {
     { hidden: true, "aria-label": "Rerun" },
     changes,
     button("Discard", () => rerun.discard(), { class: "quiet" }),
+    rerun.editLink("Edit first", "button"),
     button("Rerun", submit, { class: "primary" }),
     errors,
   );
-  rerun.addEventListener("change", () => {
+  const update = () => {
     const pinned = [...rerun.pins.values()].filter(Boolean).length;
     const freed = rerun.pins.size - pinned;
     const parts = [
@@ -86,6 +106,18 @@ export function rerunBar(rerun) {
       h("strong", format.sentence(parts.join(", "))),
       h("small", "A rerun reuses the cached probes."),
     );
-  });
+  };
+  rerun.addEventListener("change", update);
+  update();
   return bar;
+}
+
+/** A notice that names the job's uploads that have been deleted, or false if there are none. */
+export function deletedInputs(job) {
+  const gone = ["model", "dataset", "tuned_model"]
+    .filter((input) => job[`${input}_name`] && !job[`${input}_id`])
+    .map((input) => `${input.replace("_", " ")} ${job[`${input}_name`]}`);
+  const [verb, them] = gone.length > 1 ? ["were", "them"] : ["was", "it"];
+  const found = `The job's ${gone.join(" and its ")} ${verb} deleted.`;
+  return gone.length > 0 && notice("warning", `${found} To rerun, upload ${them} again.`);
 }

@@ -10,21 +10,21 @@ export const GAINS = {
     title: "Speed, against fp32",
     of: (point) => point.speedup,
     text: format.times,
-    axis: { ticksuffix: "×" },
+    axis: () => ({ ticksuffix: "×" }),
   },
   size: {
     name: "Size",
     title: "Size, against fp32",
     of: (point) => point.size_ratio,
     text: format.percent,
-    axis: { tickformat: ".3~%" },
+    axis: shareAxis,
   },
   coverage: {
     name: "Coverage",
     title: "Arithmetic in low precision",
     of: (point) => point.coverage,
     text: format.percent,
-    axis: { tickformat: ".3~%" },
+    axis: shareAxis,
   },
 };
 
@@ -74,6 +74,7 @@ export function frontierFigure(series, gain, colour, picked) {
       customdata: shown,
       hovertext: shown.map(describe),
       hoverinfo: "text",
+      cliponaxis: false,
       ...style,
     };
   };
@@ -124,34 +125,27 @@ export function frontierFigure(series, gain, colour, picked) {
     layout: {
       showlegend: true,
       xaxis: { title: `Loss${metric ? ` in ${metric}` : ""}${scale.remark}`, ...scale.axis },
-      yaxis: { title: GAINS[gain].title, ...GAINS[gain].axis },
+      yaxis: { title: GAINS[gain].title, ...GAINS[gain].axis(data.flatMap(({ y }) => y)) },
       shapes: limits.map((limit) => toleranceLine(limit, scale)),
-      annotations: limits.map((limit, row) => toleranceLabel(limit, row, scale, colour("surface"))),
     },
   };
 }
 
+/** The legend names the line, since a label in the plot could hide a point. */
 function toleranceLine({ tolerance, color }, scale) {
   const x = scale.place(tolerance);
   const line = { color, width: 1.5, dash: "dash" };
-  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+  const legend = { name: `tolerance ${format.number(tolerance)}`, showlegend: true };
+  const place = { x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below" };
+  return { type: "line", line, ...place, ...legend };
 }
 
-/** Each `row` is higher than the last, so that two labels cannot collide. */
-function toleranceLabel({ tolerance, color }, row, scale, bgcolor) {
-  const x = scale.coordinate(tolerance);
-  const isOnTheRight = x > 0.3 * scale.axis.range[0] + 0.7 * scale.axis.range[1];
-  return {
-    text: `tolerance ${format.number(tolerance)}`,
-    x,
-    xanchor: isOnTheRight ? "right" : "left",
-    xshift: isOnTheRight ? -3 : 3,
-    y: 0.1 + 0.09 * row,
-    yref: "paper",
-    showarrow: false,
-    bgcolor,
-    font: { color },
-  };
+/** An axis of shares, which passes 100% only where a figure does, as a size can. */
+export function shareAxis(shares) {
+  const [low, high] = [Math.min(...shares), Math.max(...shares)];
+  const margin = Math.max((high - low) * 0.08, 0.01);
+  const range = [Math.max(low - margin, 0), Math.min(high + margin, Math.max(high, 1))];
+  return { tickformat: ".3~%", range };
 }
 
 /** Losses span decades, but a counted one can be zero or less: those go to the left edge. */
@@ -164,7 +158,7 @@ function lossScale(reports) {
   if (positive.length === 0) {
     const same = (loss) => loss;
     const reach = -Math.min(...losses) || 0.01;
-    return { place: same, coordinate: same, axis: { range: [-1.2 * reach, reach] }, remark: "" };
+    return { place: same, axis: { range: [-1.2 * reach, reach] }, remark: "" };
   }
   const isClipped = positive.length < losses.length;
   const [low, high] = [Math.min(...positive) / (isClipped ? 4 : 1), Math.max(...positive)];
@@ -173,7 +167,6 @@ function lossScale(reports) {
   const dtick = decades > 2.2 ? Math.ceil(decades / 6) : "D2";
   return {
     place: (loss) => Math.max(loss, low),
-    coordinate: (loss) => Math.log10(Math.max(loss, low)),
     axis: { type: "log", range, dtick, tickformat: "~g" },
     remark: isClipped ? " (leftmost: no loss)" : "",
   };

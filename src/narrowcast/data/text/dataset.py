@@ -15,10 +15,11 @@ from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.settings import TOKENIZER, choose_options, has_tokenizer
-from narrowcast.data.summary import ColumnInfo, DatasetInfo
+from narrowcast.data.summary import Caveat, ColumnInfo, DatasetInfo
 from narrowcast.data.tables.roles import reference_roles, text_roles
 from narrowcast.data.tables.table import Table
 from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
+from narrowcast.data.text.limits import check_tokenizer, most_tokens, vocabulary_size
 from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
@@ -40,6 +41,7 @@ class TextPlan:
     max_length: int
     had_choice: bool
     """The table has more than one column."""
+    caveats: Sequence[str]
 
     @property
     def notes(self) -> list[str]:
@@ -47,7 +49,8 @@ class TextPlan:
         if self.labels.column is not None:
             source += f', and the labels in "{self.labels.column.name}"'
         implied = dict.fromkeys(implied_note(list(m.implied)) for m in self.members if m.implied)
-        return [*([f"{source}."] if self.had_choice else []), *self.labels.notes, *implied]
+        chosen = [f"{source}."] if self.had_choice else []
+        return [*chosen, *self.labels.notes, *self.caveats, *implied]
 
 
 def plan_text(
@@ -59,17 +62,31 @@ def plan_text(
     columns, label = roles(info.columns, options, has_header=info.has_header)
     if not has_tokenizer(info, model.config):
         raise DataError(
-            f"the data is text but has no {TOKENIZER}: name the model's with --tokenizer, or put "
-            "the two in one folder or zip"
+            f"the data is text but has no {TOKENIZER}: add the model's own with --tokenizer, or "
+            "put the two in one folder or zip"
         )
-    longest = members[-1].fixed_length
+    caveats = check_tokenizer(info, members[-1], model.config)
+    longest, most = members[-1].fixed_length, most_tokens(members[-1].member, model.config)
     if longest is None:
         usual = tokenizer_limit or options.max_length or DEFAULT_MAX_LENGTH
-        max_length = given.max_length or min(usual, model.config.positions or usual)
+        max_length = given.max_length or min(filter(None, (usual, most, model.config.positions)))
     else:
         max_length = min(longest, given.max_length or longest)
+    if most is not None and max_length > most:
+        caveats.append(
+            Caveat(
+                f"Texts keep up to {max_length:,} tokens, but one past the model's {most:,} "
+                "positions will stop the job: lower --max-length."
+            )
+        )
+    unread = [each.name for each in info.columns if each.categorical and each not in columns]
+    lacks_labels = label is None and options.label_column is None
+    if lacks_labels and unread and not members[0].member.is_causal:
+        caveats.append(
+            Caveat(f"No labels were read: name one of {quoted(unread)} with --label-column.")
+        )
     labels = plan_labels(label, options.classes, members[0].member)
-    return TextPlan(model, members, columns, labels, max_length, len(info.columns) > 1)
+    return TextPlan(model, members, columns, labels, max_length, len(info.columns) > 1, caveats)
 
 
 def _token_members(model: ModelInfo) -> list[TokenInputs]:
@@ -154,7 +171,7 @@ class TextDataset:
                 yield texts if len(texts) > 1 else texts[0]
 
     def _within_vocabulary(self, encoded: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
-        size = self._plan.model.config.vocabulary
+        size = vocabulary_size(self._plan.members[-1], self._plan.model.config)
         for row, each in enumerate(encoded):
             if size is not None and (largest := each[0].max(initial=0)) >= size:
                 raise DataError(

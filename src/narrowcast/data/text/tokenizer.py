@@ -12,12 +12,11 @@ from narrowcast.data.files import File
 from narrowcast.data.settings import TOKENIZER, read_object
 from narrowcast.errors import DataError, ModelError
 from narrowcast.graph.signature import ModelConfig
+from narrowcast.vocabulary import Vocabulary
 from narrowcast.wording import excerpt
 
 _TEXTS_AT_ONCE = 256
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
-_SAME_VOCABULARY = 0.99
-"""Two tokenizers of one model give this share of their tokens the same id, or more."""
 
 
 class Tokenizer:
@@ -49,22 +48,9 @@ class Tokenizer:
         """The text of these tokens, without the special ones."""
         return str(self._built.decode([int(each) for each in ids])).strip()
 
-    def check_against(self, own: "Tokenizer") -> None:
-        """Raise `DataError` if this tokenizer plainly belongs to another model than `own` does."""
-        given, wanted = self._vocabulary(), own._vocabulary()
-        same = len(given.items() & wanted.items())
-        if same < _SAME_VOCABULARY * min(len(given), len(wanted)):
-            raise DataError(
-                f"the data's {TOKENIZER} is the tokenizer of another model: only {same:,} of its "
-                f"{len(given):,} tokens have the id that the model folder's own gives them. "
-                "Leave it out, and the folder's is used"
-            )
-
-    def _vocabulary(self) -> dict[str, int]:
-        listed = self._settings["model"].get("vocab", {})
-        if isinstance(listed, dict):
-            return listed
-        return {token: index for index, (token, _) in enumerate(listed)}  # Unigram's, with scores
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return Vocabulary.of(self._settings)
 
     def _build(self, max_length: int | None) -> Any:
         import tokenizers
@@ -89,12 +75,3 @@ def model_tokenizer(config: ModelConfig) -> Tokenizer:
     if TOKENIZER not in config.companions:
         raise ModelError(f"the model's folder has no {TOKENIZER}: add the one that came with it")
     return Tokenizer(File(config.paths[TOKENIZER], f"the model's {TOKENIZER}", ".json"))
-
-
-def choose_tokenizer(given: Tokenizer | None, config: ModelConfig) -> Tokenizer:
-    """Return the tokenizer that came with the data, or else the model folder's."""
-    if given is None:
-        return model_tokenizer(config)
-    if TOKENIZER in config.companions:
-        given.check_against(model_tokenizer(config))
-    return given

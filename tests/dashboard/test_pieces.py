@@ -1,0 +1,98 @@
+"""Files join, leave and are sent again, in any order, and leave nothing behind."""
+
+import zipfile
+
+import httpx
+from playwright.sync_api import expect
+
+from tests.dashboard.browsing import FITS, PHONE, button, drop, overflow, region
+from tests.dashboard.mock_hub import mock_hub
+from tests.dashboard.text_model import REVIEWS, write_text_model
+from tests.data.helpers import tokenizer_json, write, zipped
+from tests.intake.models import model_folder
+from tests.service.site import problem
+
+
+def names(site, collection):
+    return [each["name"] for each in site.get(f"/v1/{collection}")["items"]]
+
+
+def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, tmp_path):
+    console.expect_failed_request(422)
+    write(tmp_path, {"été.csv": REVIEWS, "old.csv": REVIEWS, "tokenizer.json": tokenizer_json()})
+    model_id = site.store(write_text_model(tmp_path / "text.onnx"))
+    stored = site.store(tmp_path / "old.csv")
+    before, data = names(site, "datasets"), region(page, "Data")
+    page.set_viewport_size(PHONE)
+    page.goto(f"{site.url}/#/new?model_id={model_id}")
+    drop(page, "Data", tmp_path / "tokenizer.json")
+    expect(data).to_contain_text("Waiting for the data itself")
+    drop(page, "Data", tmp_path / "été.csv")
+    expect(page.get_by_text(FITS)).to_be_visible()
+    assert names(site, "datasets") == ["été.zip", *before] and overflow(page) == 0
+
+    page.get_by_label("Tokens per text").fill("7")
+    page.get_by_label("Stored dataset").select_option(stored)
+    page.get_by_label("Tokens per text").focus()
+    expect(data).to_contain_text("old.zip")
+    expect(page.get_by_text(FITS)).to_be_visible()
+    expect(page.get_by_label("Tokens per text")).to_be_focused()
+    expect(page.get_by_label("Tokens per text")).to_have_value("7")
+
+    button(data, "Remove tokenizer.json").click()
+    expect(page.get_by_role("alert")).to_contain_text("add the model's own with “Add files”")
+    drop(page, "Model", tmp_path / "tokenizer.json")
+    expect(region(page, "Model")).to_contain_text("With tokenizer.json")
+    expect(page.get_by_text(FITS)).to_be_visible()
+    assert names(site, "datasets") == before
+
+
+def test_a_broken_upload_is_retried_and_a_replaced_one_deleted(page, console, site, tmp_path):
+    console.expect_failed_request("ERR_FAILED")
+    write(tmp_path, {"first.csv": REVIEWS, "second.csv": REVIEWS})
+    before, held = names(site, "datasets"), []
+    page.route("**/v1/datasets", lambda route: held.append(route) or page.evaluate("held = true"))
+    page.goto(f"{site.url}/#/new")
+    drop(page, "Data", tmp_path / "first.csv")
+    page.wait_for_function("() => window.held")
+    page.route("**/v1/datasets", lambda route: route.abort(), times=1)
+    drop(page, "Data", tmp_path / "second.csv")
+    expect(page.get_by_role("alert")).to_contain_text("The upload broke off")
+
+    with page.expect_response(lambda answer: answer.request.method == "DELETE"):
+        held[0].continue_()  # the first is stored although it was replaced meanwhile
+    page.unroute_all()
+    button(page, "Retry").click()
+    expect(region(page, "Data")).to_contain_text("4 samples")
+    assert names(site, "datasets") == ["second.csv", *before]
+
+
+def test_a_config_joins_the_folder_in_a_zip(site, tmp_path):
+    model_folder(tmp_path / "outer/tiny")
+    archive = zipped(tmp_path / "outer", tmp_path / "tiny.zip").read_bytes()
+    parts = [("file", ("config.json", b'{"vocab_size": 5}')), ("file", ("tiny.zip", archive))]
+    model = site.http.post("/v1/models", files=parts).json()
+    assert (model["name"], model["info"]["config"]["vocabulary"]) == ("tiny.zip", 5)
+    site.backend.blobs.fetch(model["sha256"], tmp_path / "stored")
+    with zipfile.ZipFile(tmp_path / "stored") as stored:
+        assert all(name.startswith("tiny/") for name in stored.namelist())
+
+
+def test_a_model_comes_from_the_hub_where_that_is_allowed(
+    page, site, server_url, tmp_path, monkeypatch
+):
+    page.goto("/#/new")
+    expect(button(page, "Start job")).to_be_visible()
+    expect(page.get_by_label("Hub address")).to_have_count(0)
+    address = {"address": (None, "hf://ann/tiny")}
+    assert "ALLOW_HUB" in problem(httpx.post(f"{server_url}/v1/models", files=address), 403)
+
+    with mock_hub(model_folder(tmp_path / "tiny")) as (url, sent):
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        page.goto(f"{site.url}/#/new")
+        region(page, "Model").get_by_label("Hub address").fill("ann/tiny")
+        page.keyboard.press("Enter")
+        expect(region(page, "Model")).to_contain_text("With config.json, tokenizer.json")
+    assert "onnx/model.onnx_data" in sent and "model.safetensors" not in sent
+    assert not list(site.settings.home.glob("run/api-*/scratch/*"))
