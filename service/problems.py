@@ -89,7 +89,8 @@ def _one_per_value(faults: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any
         place = tuple(takewhile(lambda part: not _UNION_BRANCH.fullmatch(str(part)), fault["loc"]))
         if place not in chosen or not fault["type"].endswith("_type"):
             chosen[place] = {**fault, "loc": place}
-    return list(chosen.values())
+    parents = {place[:-1] for place in chosen}  # a list whose item is refused is also too short
+    return [fault for place, fault in chosen.items() if place not in parents]
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

@@ -103,9 +103,13 @@ def test_a_point_on_the_plot_is_the_plan_of_a_rerun(page, client, job, report):
 
 
 def test_a_point_and_a_pin_survive_back_and_the_form(page, client, job, report):
-    index, point = next((n, each) for n, each in enumerate(report.frontier) if not each.chosen)
+    point = report.frontier[0].model_copy(update={"chosen": False})
+    shown = report.model_copy(update={"frontier": [*report.frontier, point]})
+    page.route(
+        f"**/{job.id}/report", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
+    )
     page.goto(f"/#/jobs/{job.id}")
-    rows(page, "Frontier points").nth(index).get_by_role("radio").check()
+    rows(page, "Frontier points").last.get_by_role("radio").check()
     page.get_by_label("Pin second").select_option("fp32")
     page.get_by_role("link", name="Edit first").click()
     expect(page.get_by_label("Keep the picked plan")).to_be_checked()

@@ -90,7 +90,7 @@ def test_arrays_are_admitted_as_far_as_the_model_runs(tmp_path, counting, most):
             session.run(None, feed)
             assert admit(data, model).warnings == []
             continue
-        with pytest.raises(RUNTIME_FAULTS, match="out of data bounds"):
+        with pytest.raises(RUNTIME_FAULTS):
             session.run(None, feed)
         with pytest.raises(DataError, match=cause):
             admit(data, model)

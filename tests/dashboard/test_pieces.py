@@ -20,7 +20,7 @@ def names(site, collection):
 def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, tmp_path):
     console.expect_failed_request(422)
     write(tmp_path, {"été.csv": REVIEWS, "old.csv": REVIEWS, "tokenizer.json": tokenizer_json()})
-    model_id = site.store(write_text_model(tmp_path / "text.onnx"))
+    model_id = site.store(write_text_model(tmp_path / "joined.onnx"))
     stored = site.store(tmp_path / "old.csv")
     before, data = names(site, "datasets"), region(page, "Data")
     page.set_viewport_size(PHONE)

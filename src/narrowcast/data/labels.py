@@ -58,9 +58,7 @@ def plan_labels(
         if classes is None or count in (None, len(classes)):
             return Labels(column, indexes)
         found = f"{len(classes)} classes are named but the model has {count}"
-        if max(indexes.values()) >= (count or 0):
-            return _unusable(f"{found}: {_REMEDY}")
-        return Labels(column, indexes, [Caveat(f"{found}: check the names and their order.")])
+        return Labels(column, indexes, [Caveat(f"{found}: name exactly its own with --classes.")])
     if len(unknown) < len(column.values):
         return _unusable(
             f'the label "{unknown[0]}" is none of the classes {quoted(classes or ())}'

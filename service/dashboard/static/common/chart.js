@@ -84,7 +84,7 @@ class Chart extends HTMLElement {
         bordercolor: colour("line-strong"),
         font: { color: colour("text") },
       },
-      legend: { orientation: "h", x: 0, y: 1.04, yanchor: "bottom", itemdoubleclick: false },
+      legend: { orientation: "h", x: 0, y: 1.08, yanchor: "bottom", itemdoubleclick: false },
       ...layout,
       xaxis: axis(layout.xaxis),
       yaxis: axis(layout.yaxis),
