@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     database_url: str | None = None
     blob_url: str | None = None
     require_keys: bool = False
+    allow_hub: bool = False
 
     max_upload_bytes: ByteSize = Field(ByteSize(32 * _GIB), gt=0)
     max_unpacked_bytes: ByteSize = Field(ByteSize(64 * _GIB), gt=0)

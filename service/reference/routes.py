@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from narrowcast.errors import SpecError
 from narrowcast.metrics import METRICS, get_metric
 from narrowcast.metrics.installed import installed_names
+from narrowcast.service.dependencies import TheBackend
 from narrowcast.spec import TargetName
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
@@ -24,17 +25,18 @@ class MetricChoice(BaseModel):
 class Choices(BaseModel):
     metrics: list[MetricChoice]
     precisions: dict[TargetName, list[Precision]] = Field(description="Besides fp32, by target")
+    allows_hub: bool = Field(False, description="A model may be given by its `hf://` address")
 
 
 @router.get("/choices")
-def get_choices() -> Choices:
+def get_choices(backend: TheBackend) -> Choices:
     """The metrics, and the precisions of each target."""
     metrics = []
     for name in dict.fromkeys([*METRICS, *installed_names()]):
         with suppress(SpecError):  # a job that names a broken metric is told why
             metrics.append(MetricChoice.model_validate(get_metric(name), from_attributes=True))
     precisions = {name: list(target.precisions) for name, target in TARGETS.items()}
-    return Choices(metrics=metrics, precisions=precisions)
+    return Choices(metrics=metrics, precisions=precisions, allows_hub=backend.settings.allow_hub)
 
 
 @router.get("/op-classes")

@@ -19,8 +19,9 @@ from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import now, storage_faults, take_turn
 from narrowcast.service.storage.queries import noun, set_tags
 from narrowcast.service.storage.tables import UploadRow
+from narrowcast.service.uploads.assembly import receive_upload
 from narrowcast.service.uploads.inspector import Question, ask_inspector
-from narrowcast.service.uploads.multipart import disk_name, receive_file
+from narrowcast.service.uploads.multipart import disk_name
 from narrowcast.service.uploads.queries import NAMING, next_version
 
 Stored = TypeVar("Stored", bound=UploadRow)
@@ -42,8 +43,9 @@ class Intake:
         with storage_faults():
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             try:
-                limit = self._backend.settings.max_upload_bytes
-                file_name, file = await receive_file(request, folder, limit)
+                file_name, file = await receive_upload(
+                    request, self._backend, table, folder, self._limiter
+                )
                 return await anyio.to_thread.run_sync(
                     self._store,
                     table,

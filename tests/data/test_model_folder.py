@@ -57,12 +57,12 @@ def test_text_is_cut_at_the_position_table(tmp_path, read):
 
 def test_the_tokenizer_of_another_model_is_refused(tmp_path, read):
     folder = write(tmp_path / "data", {"a.txt": "good\nbad film"})
-    with pytest.raises(DataError, match=r"id 6 \(line 2: bad film\).* vocabulary has 6"):
+    with pytest.raises(DataError, match=r"has 11 tokens but .* vocabulary has 6"):
         read(folder, with_tokenizer(signature(*INPUTS), tmp_path, vocab_size=FILM))
     model, other = with_tokenizer(signature(*INPUTS), tmp_path), tokenizer_json()
     assert len(read(write(folder, {"tokenizer.json": other}), model)) == 2
     other["model"]["vocab"] |= {WORDS[GOOD]: BAD, WORDS[BAD]: GOOD}
-    with pytest.raises(DataError, match="tokenizer of another model: only 9 of its 11"):
+    with pytest.raises(DataError, match="tokenizer of another model: only about 82%"):
         read(write(folder, {"tokenizer.json": other}), model)
 
 

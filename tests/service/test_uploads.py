@@ -147,7 +147,7 @@ def test_a_malformed_request_says_how_to_upload(local_site):
 
     assert "curl -F" in problem(post(content=MODEL), 422)
     assert "curl -F" in problem(post(files={"model": MODEL}), 422)
-    assert "one zip" in problem(post(files=[("file", MODEL), ("file", MODEL)]), 422)
+    assert "two files named" in problem(post(files=[("file", MODEL), ("file", MODEL)]), 422)
     nonsense = post(content=b"--b\r\nno header here\r\n", headers={"Content-Type": FORM})
     assert "malformed" in problem(nonsense, 400)
     cut_short = post(content=FILE_PART + MODEL, headers={"Content-Type": FORM})

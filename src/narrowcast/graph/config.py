@@ -12,16 +12,18 @@ from narrowcast.files.sniff import read_head
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.preprocessing import class_names, short_settings
 from narrowcast.spec import describe_faults
+from narrowcast.vocabulary import Vocabulary
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
-GENERATION, _PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
+GENERATION, PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
+TOKENIZER = "tokenizer.json"
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
 
 
 def read_config(companions: Mapping[str, Path]) -> ModelConfig:
-    model, genai, generation, preprocessor = (
+    model, genai, generation, preprocessor, tokenizer = (
         read_object(companions[name], name) if name in companions else {}
-        for name in (CONFIG, GENAI_CONFIG, GENERATION, _PREPROCESSOR)
+        for name in (CONFIG, GENAI_CONFIG, GENERATION, PREPROCESSOR, TOKENIZER)
     )
     try:
         genai = genai.get("model", {})
@@ -33,6 +35,7 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
             companions=sorted(companions),
             vocabulary=known.get("vocab_size"),
             positions=next((known[k] for k in _POSITIONS if k in known and has_table), None),
+            tokenizer=Vocabulary.of(tokenizer),
             head_size=known.get("head_size") or known.get("head_dim"),
             decoder_prompt=_decoder_prompt(known, model),
             end_tokens=end if isinstance(end, list) else [end],

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.config import read_config
+from narrowcast.graph.embeddings import position_count, table_rows
 from narrowcast.graph.ir_gaps import MAP_DOMAIN
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
@@ -50,6 +51,8 @@ def _describe_member(name: str, model: ir.Model) -> MemberInfo:
         op_counts=dict(Counter(node.op_type for node in nodes).most_common()),
         parameters=sum(weight.size for weight in weights if weight is not None),
         is_random=any(map(is_random, nodes)),
+        table_rows=table_rows(graph),
+        positions=position_count(graph),
     )
 
 

@@ -19,7 +19,7 @@ from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
-from narrowcast.graph.config import CONFIG, GENAI_CONFIG
+from narrowcast.graph.config import CONFIG, GENAI_CONFIG, PREPROCESSOR, TOKENIZER
 from narrowcast.graph.expansion import check_expansion
 from narrowcast.graph.folder import ModelFolder, list_folder, zipped_folder
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
@@ -72,7 +72,15 @@ def load_models(
         return _load_folder(listed, name, work_dir, limits)
     if not (sources := {unpacked / member: str(member) for member in members if is_graph(member)}):
         raise ModelError(_explain_zip(name, members))
-    return _load_files(sources, work_dir, limits)
+    loaded = _load_files(sources, work_dir, limits)
+    # Without a config this is no folder, but what prepares the model's inputs still serves.
+    beside = {
+        m.name: unpacked / m for m in reversed(members) if m.name in (TOKENIZER, PREPROCESSOR)
+    }
+    if not beside:
+        return loaded
+    digest = hashlib.sha256((loaded.sha256 + hash_files(beside)).encode()).hexdigest()
+    return replace(loaded, companions=beside, sha256=digest)
 
 
 def load_graph(path: Path) -> ir.Model:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from narrowcast.batch import LOGITS, TEXT
+from narrowcast.vocabulary import Vocabulary
 
 Dim = int | str | None
 NOISE = "narrowcast.noise"
@@ -48,6 +49,8 @@ class MemberInfo(_Record):
     opset: int | None = Field(description="Of the default domain")
     op_counts: dict[str, int]
     parameters: int = Field(0, description="Elements in all initializers")
+    table_rows: dict[str, int] = Field({}, description="Of the table that an input indexes")
+    positions: int | None = Field(None, description="The tokens that its position table holds")
     is_causal: SkipJsonSchema[bool] = Field(False, exclude=True)
     """A workload sets this where the logits are known to predict each next token."""
     is_random: SkipJsonSchema[bool] = Field(False, exclude=True)
@@ -66,6 +69,7 @@ class ModelConfig(_Record):
     companions: list[str] = Field([], description="Configs, the tokenizer and any other files")
     vocabulary: int | None = None
     positions: int | None = Field(None, description="The most tokens that a text may have")
+    tokenizer: Vocabulary | None = None
     head_size: int | None = None
     decoder_prompt: list[int | None] = Field(
         [], description="An encoder-decoder's first tokens; null where it chooses, as a language"

@@ -1,4 +1,4 @@
-"""Downloads `hf://OWNER/REPO[@REVISION][/PATH]` from the Hugging Face Hub. No server calls this."""
+"""Downloads `hf://OWNER/REPO[@REVISION][/PATH]` from the Hugging Face Hub."""
 
 import contextlib
 import functools

@@ -37,6 +37,13 @@ _OUT_OF_MEMORY = re.compile(
     r"|\[Invalid Buffer",  # WebGPU only logs a failed allocation, and raises when it is used
     re.IGNORECASE,
 )
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: "
+)
+_CPP_SOURCE = re.compile(
+    r"(?<!\S)\S+\.(cc|cpp|cu|h):\d+ (.*? was false\. ?|[^()]*::[^()]*\([^()]*\)( const)? )?"
+)
+"""This matches a source line, its function and the assertion that failed there."""
 _GPU_TURN = threading.Lock()
 """One thread uses the GPU at a time, so that its memory holds only one batch."""
 
@@ -287,6 +294,6 @@ def _memory_faults() -> Iterator[None]:
 
 
 def explain_fault(error: Exception) -> str:
-    """Return ONNX Runtime's message on one line, without its status code."""
-    text = " ".join(str(error).split())
+    """Return ONNX Runtime's message on one line, without its status code or its C++."""
+    text = _FAILED_NODE.sub(r'\1 node "\2": ', _CPP_SOURCE.sub("", " ".join(str(error).split())))
     return text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text

@@ -7,6 +7,7 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
 import { badge, button, heading, progressBar, select, verdictBadge } from "../common/widgets.js";
+import { inFormWords } from "../form/words.js";
 import { mainRequirement } from "../report/frontier_plot.js";
 
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
@@ -130,7 +131,7 @@ function status(job) {
     return h("span.choice", badge(job.status), progressBar("Progress", job.progress), job.stage);
   }
   const detail = job.status === "queued" ? job.message : job.error;
-  return [badge(job.status), detail && h("small.clamped", detail)];
+  return [badge(job.status), detail && h("small.clamped", inFormWords(detail))];
 }
 
 function goal({ spec, tuned_model_name }) {

@@ -17,7 +17,7 @@ from narrowcast.data.settings import (
     read_class_names,
     read_object,
 )
-from narrowcast.data.summary import AudioInfo, DatasetInfo
+from narrowcast.data.summary import AudioInfo, Caveat, DatasetInfo
 from narrowcast.data.tables.roles import named_label
 from narrowcast.data.tables.sources import table_files
 from narrowcast.graph.signature import ModelInfo
@@ -95,5 +95,5 @@ def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[AudioPlan, L
         notes.append(f'The {role} are in column "{column.name}".')
     elif column is None and info.columns and options.label_column is None:
         names = quoted(each.name for each in info.columns)
-        notes.append(f"No {role} were read: name one of {names} with --label-column.")
+        notes.append(Caveat(f"No {role} were read: name one of {names} with --label-column."))
     return plan, labels, notes

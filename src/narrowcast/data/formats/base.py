@@ -11,7 +11,7 @@ from narrowcast.data.files import File, Files
 from narrowcast.data.grouping import find_group_column
 from narrowcast.data.labels import Labels
 from narrowcast.data.settings import unread_notes
-from narrowcast.data.summary import DatasetInfo
+from narrowcast.data.summary import ColumnInfo, DatasetInfo
 from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
@@ -27,10 +27,11 @@ class Fit:
     label_obstacle: str | None = None
     """See `Labels.obstacle`."""
     group_column: str | None = None
+    label_column: ColumnInfo | None = None
 
     @classmethod
     def labelled(cls, samples: int, labels: Labels, notes: Sequence[str]) -> Self:
-        return cls(samples, labels.column is not None, notes, labels.obstacle)
+        return cls(samples, labels.column is not None, notes, labels.obstacle, labels.column)
 
 
 class Format(ABC):

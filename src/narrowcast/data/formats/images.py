@@ -29,7 +29,7 @@ from narrowcast.data.settings import (
     read_object,
 )
 from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
-from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
+from narrowcast.data.summary import Caveat, ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing, short_settings
@@ -117,7 +117,7 @@ def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, L
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
     if column is None and info.columns and options.label_column is None:
         names = quoted(each.name for each in info.columns)
-        notes.append(f"No labels were read: name one of {names} with --label-column.")
+        notes.append(Caveat(f"No labels were read: name one of {names} with --label-column."))
     return plan, labels, notes
 
 

@@ -18,8 +18,9 @@ from narrowcast.data.formats.base import FeedFormat, Fit, Format
 from narrowcast.data.grouping import find_group_column
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import TOKENIZER, unread_notes
+from narrowcast.data.spans import widen_spans
 from narrowcast.data.stacked import MadeRows, StackedDataset
-from narrowcast.data.summary import DatasetInfo, Layout
+from narrowcast.data.summary import DatasetInfo, Layout, Span
 from narrowcast.data.tables.numbers import looks_numeric, parse_number
 from narrowcast.data.tables.records import read_records
 from narrowcast.data.tables.sources import holds_records, table_files
@@ -54,8 +55,10 @@ class JsonFeeds(Format):
         self._shapes: dict[tuple[Shape, ...], str] = {}
         self._keys = self._common_keys()
         count = 0
+        spans: dict[str, Span] = {}
         for place, arrays in self._read():
             count += 1
+            widen_spans(spans, arrays)
             self._shapes.setdefault(tuple(array.shape for array in arrays.values()), place)
             for key, array in arrays.items():
                 self._note_type(key, array, place)
@@ -69,6 +72,7 @@ class JsonFeeds(Format):
             samples=count,
             has_labels=has_labels,
             layouts=layouts,
+            spans=spans,
             notes=unread_notes(files, self._shards),
         )
 

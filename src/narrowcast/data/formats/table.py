@@ -30,7 +30,7 @@ from narrowcast.data.tables.roles import (
 from narrowcast.data.tables.sources import read_table, table_files
 from narrowcast.data.text.dataset import TextDataset, plan_text
 from narrowcast.data.text.inputs import find_ids
-from narrowcast.data.text.tokenizer import Tokenizer, choose_tokenizer
+from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing
@@ -61,6 +61,7 @@ class Tabular(Format):
             attachments=[*attachments, *([TOKENIZER] if file else [])],
             defaults=as_defaults({"classes": classes, "max_length": max_length}, TOKENIZER),
             notes=self._table.notes,
+            tokenizer=self.tokenizer.vocabulary if self.tokenizer else None,
         )
 
     @staticmethod
@@ -74,7 +75,7 @@ class Tabular(Format):
         table, scratch = self._table, self._files.scratch()
         group, info, options = _choose_group(self.info, model, spec)
         if _is_text(info, model):
-            tokenizer = choose_tokenizer(self.tokenizer, model.config)
+            tokenizer = self.tokenizer or model_tokenizer(model.config)
             text = plan_text(info, model, options, tokenizer.max_length)
             return TextDataset(table, text, tokenizer, scratch, group)
         plan = _plan_numbers(info, model, options)

@@ -105,6 +105,7 @@ class Table:
             whole=numeric and whole,
             categorical=repeats and (whole or not numeric),
             values=sorted(names) if are_few and not numeric and not found.size else None,
+            span=(found.min(), found.max()) if numeric and found.size else None,
             fault=next((self._fault(name, *each) for each in faults), None),
         )
 
