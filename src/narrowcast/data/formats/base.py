@@ -31,7 +31,9 @@ class Fit:
 
     @classmethod
     def labelled(cls, samples: int, labels: Labels, notes: Sequence[str]) -> Self:
-        return cls(samples, labels.column is not None, notes, labels.obstacle, labels.column)
+        return cls(
+            samples, labels.column is not None, notes, labels.obstacle, label_column=labels.column
+        )
 
 
 class Format(ABC):
