@@ -35,5 +35,5 @@ class Batch:
     """Rows after the samples that only fill a fixed batch size. They are not scored."""
     late_share: Fraction = Fraction(0)
     """In a stream, this last share of the steps is also scored alone, so that drift shows."""
-    group_ids: NDArray[Any] | None = None
+    group_ids: "NDArray[Any] | None" = None
     """If the data has a group column, this holds the number of each sample's group."""
