@@ -92,10 +92,12 @@ def _fetch_base(
     backend.blobs.fetch(row.sha256, path := folder / "stored")
     # A lone file is read by its content, but one in a zip by its name.
     if table is ModelRow:
-        suffix = ".zip" if sniff.is_zip(sniff.read_head(path, row.name, InputError)) else ".onnx"
+        suffix = (
+            ".zip" if sniff.is_zip(sniff.read_head(path, row.file_name, InputError)) else ".onnx"
+        )
     else:
-        suffix = lone_suffix(path, row.name, backend.settings.limits) or ".zip"
-    name = row.name.replace("/", "_").lstrip(".") or "stored"
+        suffix = lone_suffix(path, row.file_name, backend.settings.limits) or ".zip"
+    name = row.file_name.replace("/", "_").lstrip(".") or "stored"
     own = Name(name).suffix.lower()
     is_right = own == suffix or {own, suffix} <= {*TABLE_SUFFIXES}
     return {Name(name if is_right else name + suffix): path}

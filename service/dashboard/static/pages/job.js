@@ -49,7 +49,7 @@ function succeeded(job, report, errors, mayWrite) {
   picked.addEventListener("change", () => history.replaceState({ changes: picked.changes }, ""));
   const rerun = mayWrite && !deletedInputs(job) && !isCheck ? picked : null;
   const download = (part, label, classes) => {
-    const target = { href: api.path("jobs", job.id, part), download: fileName(job, part) };
+    const target = { href: api.path("jobs", job.id, part), download: true };
     const onclick = attempt(errors, async () => {
       await api.checkDownload(target.href);
       h("a", target).click();
@@ -115,11 +115,6 @@ function jobHeading(job, ...actions) {
 
 function related(relation, id) {
   return id && [` · ${relation} `, h("a", { href: link("jobs", id) }, shortId(id))];
-}
-
-/** The server names every download but the JSON report. */
-function fileName(job, part) {
-  return part === "report" ? `report-${job.id}.json` : true;
 }
 
 function removal(job, errors) {
