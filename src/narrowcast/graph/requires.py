@@ -24,14 +24,14 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 def required_runtime(*models: Path | ir.Model, target: Target) -> Requires:
     """Return the oldest release that runs all of these models correctly on the target."""
-    return _requirement(features_of(models), target)
+    return requirement_of(features_of(models), target)
 
 
 def why_too_new(features: Iterable[str], target: Target, allowed: str | None) -> str | None:
     """Return why a job's `runtime_version` rules these features out, or None if it does not."""
     if allowed is None:
         return None
-    needed = _requirement(features, target)
+    needed = requirement_of(features, target)
     if release_order(needed.onnxruntime) <= release_order(allowed):
         return None
     return (
@@ -63,7 +63,7 @@ def follows_dequantize(node: ir.Node) -> bool:
     )
 
 
-def _requirement(features: Iterable[str], target: Target) -> Requires:
+def requirement_of(features: Iterable[str], target: Target) -> Requires:
     firsts = {feature: first_release(feature, target) for feature in set(features)}
     release = max(firsts.values(), key=release_order, default=OLDEST)
     reasons = [feature for feature, first in firsts.items() if first == release != OLDEST]

@@ -64,7 +64,7 @@ def _examine(
         fault = explain_fault(error)
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
     test = HeldOutTest(harness, original, spec.confidence, error_shares=[1.0])
-    findings.warnings, findings.baselines = review_baseline(harness.requirements, test.scorer)
+    findings.warnings, findings.baselines = review_baseline(harness, test.scorer)
     if harness.runtime.gpu is not None:
         rehearse_benchmark(harness, original)
     findings.evidence, findings.held_out_plans = test.judge(runner), 1

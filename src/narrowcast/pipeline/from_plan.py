@@ -61,9 +61,6 @@ def why_plan_fails(
     if not finals.confirm(finalist, builder):
         return findings.evidence.fault or describe_loss(findings.evidence)
     findings.ops, findings.solver = ops, solver
-    if not harness.split.dataset.generated:
-        findings.warnings, findings.baselines = review_baseline(
-            harness.requirements, finals.test.scorer
-        )
+    findings.warnings, findings.baselines = review_baseline(harness, finals.test.scorer)
     findings.warnings += warnings
     return None

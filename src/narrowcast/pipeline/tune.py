@@ -82,8 +82,7 @@ def _set_up_search(
     steering = [group.steering for group in split.groups]
     progress = clock.reporter("running the original", 0.4)
     scorer = Scorer(harness, prepared.original, steering, progress)
-    if not split.dataset.generated:
-        findings.warnings, findings.baselines = review_baseline(harness.requirements, scorer)
+    findings.warnings, findings.baselines = review_baseline(harness, scorer)
     if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32):
         findings.obstacle = obstacle
         return None

@@ -10,7 +10,13 @@ from narrowcast.errors import SpecError
 from narrowcast.graph.casts import lower_interfaces
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.normalise import drop_unused
-from narrowcast.graph.requires import METADATA_KEY, features_of, required_runtime, why_too_new
+from narrowcast.graph.requires import (
+    METADATA_KEY,
+    features_of,
+    required_runtime,
+    requirement_of,
+    why_too_new,
+)
 from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.context import Context
@@ -42,10 +48,11 @@ def deliver(
     root, paths = _lay_out(context.network.models, work_dir, folder)
     written, lowered, names = [], [], context.network.original_names
     models = lower_models(choices, context)
+    features = set(features_of(models.values()))
     # The search offers nothing that is too new, but a plan may be written by hand.
-    if fault := why_too_new(features_of(models.values()), context.target, context.runtime_version):
+    if fault := why_too_new(features, context.target, context.runtime_version):
         raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
-    requires = required_runtime(*models.values(), target=context.target)
+    requires = requirement_of(features, context.target)
     if lower_io:
         graphs = [model.graph for model in models.values()]
         lowered = lower_interfaces(graphs, links, context.network.original_name)

@@ -1,10 +1,10 @@
 """Look at fp32's own scores for signs that the data or the metric does not suit the model."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import Scorer
 from narrowcast.metrics.base import Pair
 from narrowcast.metrics.requirements import Requirement
@@ -13,12 +13,12 @@ from narrowcast.metrics.warnings import blind_spots, preprocessing_warning
 _MOST_BATCHES, _MOST_VALUES = 32, 10**7
 
 
-def review_baseline(
-    requirements: Sequence[Requirement], scorer: Scorer
-) -> tuple[list[str], list[str]]:
+def review_baseline(harness: Harness, scorer: Scorer) -> tuple[list[str], list[str]]:
     """Return warnings, and those of fp32's scores that mean something by themselves."""
+    if harness.split.dataset.generated:
+        return [], []
     warnings: list[str | None] = []
-    scores = []
+    requirements, scores = harness.requirements, []
     for index, requirement in enumerate(requirements):
         examples, metric = _examples(requirement, scorer), requirement.metric
         for output, pairs in examples.items():

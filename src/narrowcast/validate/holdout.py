@@ -59,8 +59,8 @@ class HeldOutTest:
     def judge(self, runner: Runner, *, can_confirm: bool = True) -> Evidence:
         """Judge a model. `can_confirm` is False if the real one may lose more than this one."""
         self._can_confirm = can_confirm
-        error_rate = 1 - (self._confidence or verdicts.DEFAULT_CONFIDENCE)
-        level = 1 - error_rate * self._error_shares[self.attempts]
+        confidence = self._confidence or verdicts.DEFAULT_CONFIDENCE
+        level = verdicts.level_for(self.attempts, confidence, self._error_shares)
         self.attempts += 1
         changes: dict[int, float] = {}
 

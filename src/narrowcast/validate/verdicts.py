@@ -1,7 +1,7 @@
 """Decide what the held-out samples say about one requirement."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 
 from narrowcast.metrics.bounds import Estimate
@@ -14,8 +14,8 @@ ERROR_SHARES = (0.8, 0.1, 0.05, 0.05)
 `confirmed` keeps its level however many it takes (Bonferroni)."""
 
 
-def level_for(attempt: int, confidence: float) -> float:
-    return 1 - (1 - confidence) * ERROR_SHARES[attempt]
+def level_for(attempt: int, confidence: float, shares: Sequence[float] = ERROR_SHARES) -> float:
+    return 1 - (1 - confidence) * shares[attempt]
 
 
 def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None) -> Verdict:
