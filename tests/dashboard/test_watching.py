@@ -116,7 +116,9 @@ def test_the_form_survives_back_and_a_sign_out_in_another_tab(page, locked):
     sign_in(page, locked.writer)
     page.get_by_label("Largest size").fill("3 M")
     page.get_by_role("link", name="Workers").click()
-    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    expect(page.get_by_text("No worker has started")).to_be_visible()
+    # An answer that wrote to the history could land on the form's entry, just after Back.
+    assert page.evaluate("history.state") is None
     page.go_back()
     expect(page.get_by_label("Largest size")).to_have_value("3 M")
 

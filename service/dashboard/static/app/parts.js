@@ -99,7 +99,12 @@ export class Listing {
     const turn = (label, move) =>
       button(
         label,
-        attempt(this.errors, () => move() && this.refresh()),
+        attempt(this.errors, async () => {
+          if (!move()) return;
+          // Not when the answer comes: by then, the history's entry may be another page's.
+          history.replaceState({ cursors: this.#cursors }, "");
+          await this.refresh();
+        }),
       );
     this.newer = turn("Newer", () => this.#cursors.length > 1 && this.#cursors.pop());
     this.older = turn("Older", () => this.#next && this.#cursors.push(this.#next));
@@ -130,7 +135,6 @@ export class Listing {
     const page = await api.list(this.#collection, query, this.#signal);
     if (request !== this.#requests) return;
     const isFirst = this.isOnFirstPage;
-    history.replaceState({ cursors: this.#cursors }, "");
     this.#next = page.next_cursor;
     patch(this.#items, this.#render(page.items));
     patch(this.position, `Page ${format.count(this.#cursors.length)}`);
