@@ -23,9 +23,10 @@ def check(
     ] = None,
     require_device: Annotated[bool | None, typer.Option("--require-device", hidden=True)] = None,
 ) -> None:
-    """Give the verdict, size and speed of a tuned model against its original, without a search.
+    """Judge a tuned model against its original, without a search.
 
-    Exits with 0 within the tolerance and the other limits, 2 for bad input, and 3 outside them.
+    Exits with 0 within the tolerance and the limits, 3 outside them, 1 for a failure, and 2 for
+    bad input.
     """
     from narrowcast.cli.job_run import read_request, run_job
 

@@ -11,7 +11,7 @@ from narrowcast.targets import TARGETS
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Say what this machine can do for each target, and what is missing."""
+    """Say which targets run on this machine, and what is missing."""
     from narrowcast.runtime.diagnosis import diagnose
     from narrowcast.runtime.machine import describe_environment
 

@@ -46,7 +46,7 @@ def _shared(
     ] = None,
     priority: Annotated[int | None, option("N", "With --server: higher runs first.")] = None,
     name: Annotated[
-        str | None, option("NAME", "With --server: the model is a version of this one.", "--name")
+        str | None, option("NAME", "With --server: the model's name, for its history.", "--name")
     ] = None,
     tag: Annotated[
         list[str] | None, option("TAG", "With --server: tag the job. May be repeated.", "--tag")
@@ -60,7 +60,9 @@ def _shared(
         str | None, option("SIZE", "A limit: such as 30MB, or a share of the original, as 0.25.")
     ] = None,
     metric: Annotated[str | None, option("NAME", "[default: chosen from the outputs]")] = None,
-    tolerance: Annotated[float | None, option("T", "The loss allowed. [default: 0.01]")] = None,
+    tolerance: Annotated[
+        float | None, option("T", "The loss allowed, relative to the fp32 score. [default: 0.01]")
+    ] = None,
     absolute: Annotated[
         bool | None, switch("--absolute", "T is not relative to the fp32 score.")
     ] = None,

@@ -23,7 +23,7 @@ def tune(
         Path | None, option("FILE", "Check this plan or report first, and search only if it fails.")
     ] = None,
     from_job: Annotated[
-        str | None, option("ID", "With --server: likewise, that job's plan.")
+        str | None, option("ID", "With --server: start from that job's plan.")
     ] = None,
     objective: Annotated[str | None, option("|".join(GOALS), "[default: latency]")] = None,
     precisions: Annotated[
@@ -33,7 +33,7 @@ def tune(
         float | None, option("SHARE", "Samples kept for the verdict. [default: 0.25]")
     ] = None,
     timeout: Annotated[float | None, option("SECONDS", "Limit the search's time.")] = None,
-    max_trials: Annotated[int | None, option("N", "Limit the whole-model trials.")] = None,
+    max_trials: Annotated[int | None, option("N", "Plans to try at most. [default: 10]")] = None,
     full_range_int8: Annotated[
         bool | None, switch("--full-range-int8", "8-bit weights, for CPUs that do not saturate.")
     ] = None,
@@ -50,10 +50,10 @@ def tune(
         bool | None, switch("--require-device", "Never emulate a GPU target.")
     ] = None,
 ) -> None:
-    """Find the fastest, smallest or most accurate model within a tolerance and other limits.
+    """Find the fastest, smallest or most accurate model.
 
-    Exits with 0 for an accepted model, 2 for bad input, and 3 when no lowering both meets the
-    tolerance and gains enough, or a limit is missed. With 3 the model and report are still written.
+    Exits with 0 for an accepted model, 1 for a failure, 2 for bad input, and 3 when no plan within
+    the tolerance gains enough, or a limit is missed. With 3 the model and report are still written.
     """
     from narrowcast.cli.job_run import read_request, run_job
 

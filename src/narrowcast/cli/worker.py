@@ -18,7 +18,7 @@ def worker(
     ] = None,
     supervised: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Run jobs from the database of --home, or of NARROWCAST_DATABASE_URL."""
+    """Run queued jobs. Their database is that of --home, or NARROWCAST_DATABASE_URL."""
     from narrowcast.workers.signals import stop_event
 
     stopping = stop_event(supervised=supervised)  # before the slow imports
