@@ -29,6 +29,14 @@ def _own_settings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_by_default():
+    """Tests run side by side, and a timed session's threads would spin while waiting for a core."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("narrowcast.runtime.sessions.core_count", lambda: 1)
+        yield
+
+
 @pytest.fixture(scope="session")
 def server_url(tmp_path_factory):
     """One `narrowcast serve` with a CPU worker, shared by every test that only uses it."""
