@@ -224,3 +224,9 @@ def test_a_fingerprint_follows_names_and_contents_but_not_clutter(tmp_path):
     assert first == fingerprint(write(tmp_path / "b", {"x.txt": "1", ".DS_Store": "2"}))
     assert first != fingerprint(write(tmp_path / "c", {"x.txt": "2"}))
     assert first != fingerprint(write(tmp_path / "d", {"y.txt": "1"}))
+
+
+@pytest.mark.parametrize(("spare", "warnings"), [("y_test", 1), ("targets", 1), ("weights", 0)])
+def test_an_unused_array_that_may_be_the_labels_is_a_warning(tmp_path, spare, warnings):
+    np.savez(path := tmp_path / "a.npz", x=np.ones((3, 2), np.float32), **{spare: [0, 1, 0]})
+    assert len(admit(path, signature(value("x", ["batch", 2]))).warnings) == warnings

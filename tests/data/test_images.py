@@ -157,6 +157,30 @@ def test_each_file_among_class_folders_is_a_sample_or_named(tmp_path, read, othe
     dataset = read(write(tmp_path, files), MODEL)
     assert as_lists(whole_batch(dataset))[1] == labels
     assert any(each.endswith(note) for each in dataset.notes)
+    is_whole = labels is not None and len(labels) == len(files)
+    assert is_whole != any(each.endswith(note) for each in admit(tmp_path, MODEL).warnings)
+
+
+def test_classes_above_a_further_folder_are_not_dropped_quietly(tmp_path):
+    files = dict.fromkeys(("cat/images/1.png", "dog/images/2.png"), plain(RED))
+    (warning,) = admit(write(tmp_path, files), MODEL).warnings
+    assert warning.endswith('lie in further folders: "cat/images/1.png".')
+
+
+def test_each_split_may_have_its_own_table(tmp_path, read):
+    files = dict.fromkeys(("test/0.png", "test/1.png", "train/0.png"), plain(RED))
+    files["test/metadata.csv"] = "file_name,label\n1.png,0\n0.png,1\n"
+    files["train/metadata.csv"] = "label,file_name\n0,0.png\n1,1.png\n"
+    assert whole_batch(read(write(tmp_path, files), MODEL)).labels.tolist() == [1, 0, 0]
+    (warning,) = admit(tmp_path, MODEL).warnings
+    assert warning.startswith("Rows of train/metadata.csv") and warning.endswith("line 3.")
+
+
+def test_a_mac_does_not_mark_the_encoding_of_its_names(tmp_path, read):
+    files = {"bee/1.png": plain(RED), "ca___/1.png": plain(RED), "classes.txt": "caé\nbee"}
+    path = zipped(write(tmp_path / "data", files), tmp_path / "upload")
+    path.write_bytes(path.read_bytes().replace(b"ca___", "cae\u0301".encode()))
+    assert whole_batch(read(path, MODEL)).labels.tolist() == [1, 0]
 
 
 def test_twelve_bits_in_a_16_bit_file_span_black_to_white(tmp_path, read):
@@ -290,6 +314,8 @@ def test_efficientnet_divides_by_its_deviation_twice(tmp_path, read):
         (DEPTH | {"size": 4}, MODEL, '"keep_aspect_ratio", "ensure_multiple_of" may'),
         (processor("Owlv2", do_pad=True), ANY_SIZE, '"do_pad", "Owlv2ImageProcessor" may'),
         ({"size_divisor": 2, "do_thumbnail": False}, ANY_SIZE, ', "size_divisor" may'),
+        (DEPTH | {"ensure_multiple_of": 1 / 32}, ANY_SIZE, '"ensure_multiple_of" may'),
+        (PADDED | {"pad_size": 28}, ANY_SIZE, '"pad_size" may'),
         ({"resample": 4, "do_sharpen": True}, ANY_SIZE, '"resample", "do_sharpen" may'),
     ],
 )
@@ -301,8 +327,7 @@ def test_a_setting_that_is_not_followed_is_named(tmp_path, read, config, model, 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (DEPTH | {"ensure_multiple_of": -7}, "-7 is not a whole number"),
-        (PADDED | {"pad_size": 28}, "not understood"),
+        (DEPTH | {"size": {"height": 28}}, "not understood"),
         (PADDED | {"size": {"longest_edge": 30}}, "over the pad_size of 28x28"),
     ],
 )

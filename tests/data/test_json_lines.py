@@ -36,6 +36,8 @@ REFUSED = {
     "null first": (CLEAN.replace("[[1,", "[[null,"), 'line 1: "x" holds something other'),
     "numbers in quotes": ('{"x": ["1", "2"]}\n' * 2, 'line 1: "x" holds something other'),
     "nan": (CLEAN.replace("0.5", "NaN"), 'line 2: "x" holds something other than finite'),
+    "a column for each key": ('{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}', 'orient="records"'),
+    "a fault deep in an array": (json.dumps(RECORDS, indent=0).replace("7", "seven"), "line 22"),
     "ragged": (CLEAN.replace("0.5, ", ""), 'line 2: the lists of "x" differ'),
     "missing label": (CLEAN.replace(', "label": 0', ""), 'line 2: "label" is missing'),
     "other shape": (CLEAN.replace("[[0.5, 6], [7, 8]]", "[1, 2, 3]"), "line 2 does not fit"),

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from narrowcast.data.open import open_dataset, read_source
 from narrowcast.errors import DataError
+from narrowcast.spec import Spec
 from tests.data.helpers import (
     BAD,
     CLS,
@@ -13,6 +15,7 @@ from tests.data.helpers import (
     GOOD,
     SEP,
     WORDS,
+    admit,
     as_lists,
     in_folder,
     signature,
@@ -57,13 +60,26 @@ def test_text_is_cut_at_the_position_table(tmp_path, read):
 
 def test_the_tokenizer_of_another_model_is_refused(tmp_path, read):
     folder = write(tmp_path / "data", {"a.txt": "good\nbad film"})
-    with pytest.raises(DataError, match=r"has 11 tokens but .* vocabulary has 6"):
+    with pytest.raises(DataError, match=r"gives the id 6 \(line 2.* vocabulary has 6"):
         read(folder, with_tokenizer(signature(*INPUTS), tmp_path, vocab_size=FILM))
+    pruned = with_tokenizer(signature(*INPUTS), tmp_path, vocab_size=FILM + 1)
+    assert len(read(folder, pruned)) == 2 and "has 11 tokens" in admit(folder, pruned).warnings[0]
     model, other = with_tokenizer(signature(*INPUTS), tmp_path), tokenizer_json()
     assert len(read(write(folder, {"tokenizer.json": other}), model)) == 2
     other["model"]["vocab"] |= {WORDS[GOOD]: BAD, WORDS[BAD]: GOOD}
     with pytest.raises(DataError, match="tokenizer of another model: only about 82%"):
         read(write(folder, {"tokenizer.json": other}), model)
+
+
+def test_a_damaged_tokenizer_stops_only_a_job_that_uses_it(tmp_path):
+    pointer = {"tokenizer.json": "version https://git-lfs.github.com/spec/v1"}
+    model, spec = in_folder(signature(*INPUTS), tmp_path / "model", pointer), Spec()
+    np.savez(path := tmp_path / "ids.npz", input_ids=[[1], [2]], attention_mask=[[1], [1]])
+    assert "tokenizer.json is damaged" in admit(path, model).warnings[0]
+    assert len(open_dataset(read_source(path, tmp_path), model, spec)) == 2
+    texts = read_source(write(tmp_path / "data", {"a.txt": "good\nbad"}), tmp_path)
+    with pytest.raises(DataError, match="Git LFS pointer"):
+        open_dataset(texts, model, spec)
 
 
 @pytest.mark.parametrize(

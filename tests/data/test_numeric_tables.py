@@ -1,6 +1,8 @@
 import numpy as np
+import pyarrow
 import pytest
 
+from narrowcast.data.open import read_source
 from narrowcast.errors import DataError
 from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write
 
@@ -51,6 +53,9 @@ SAME = {
     "subtotals": CLEAN.replace("27,", "Subtotal,5200.25,1\n27,"),
     "numbered header": "0,1,label\n" + BODY,
     "years as the header": "2023,2024,label\n" + BODY,
+    "as NumPy saves it": "# label age income\n1 31 5200.5\n0 45 -0.25\n1 27 98000\n0 52 3.125\n",
+    "an index that was saved twice": ",Unnamed: 0,"
+    + "".join(f"{f'{n},{n},' * (n > 0)}{r}\n" for n, r in enumerate(CLEAN.split())),
     "code fence": f"```csv\n{CLEAN}```\n",
     "joined exports": CLEAN.replace("27,", f"{HEADER}\n27,"),
     "a column of text": CLEAN.replace("\n", ",note\n", 1)
@@ -110,7 +115,26 @@ def test_a_faulty_table_is_refused_at_submission(tmp_path, content, message):
     ],
 )
 def test_a_line_that_is_no_sample_is_named(tmp_path, read, variant, note):
-    assert note in read(table(tmp_path, SAME[variant]), MODEL).notes
+    assert note in read(path := table(tmp_path, SAME[variant]), MODEL).notes
+    assert admit(path, MODEL).warnings == [note] * (variant != "joined exports")
+
+
+def test_classes_under_an_unusual_name_are_not_dropped_quietly(tmp_path):
+    named = {"columns": "age,income"}
+    (warning,) = admit(
+        table(tmp_path, CLEAN.replace("label", "won")), MODEL, preprocessing=named
+    ).warnings
+    assert warning == 'No labels were read: name one of "won" with --label-column.'
+
+
+def test_a_long_table_stays_out_of_memory_and_its_end_is_read_as_its_start(tmp_path, read):
+    rows = "".join(f"{at},{at % 7},cat\n" for at in range(1200))
+    path = table(tmp_path, f"a,b,label\n{rows}5,6,né\n".encode("cp1252"))
+    before = pyarrow.total_allocated_bytes()
+    source = read_source(path, tmp_path / "work")
+    assert source.info.samples == 1201 and pyarrow.total_allocated_bytes() <= before
+    feed, labels = as_lists(whole_batch(read(path, MODEL)))
+    assert (feed["x"][-2:], labels[-2:]) == ([[1199, 2], [5, 6]], [0, 1])
 
 
 @pytest.mark.parametrize(

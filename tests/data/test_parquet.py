@@ -4,7 +4,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from narrowcast.errors import DataError
+from narrowcast.data.inspect import inspect_dataset
+from narrowcast.data.tables import parquet
+from narrowcast.errors import DataError, LimitError
+from narrowcast.files.limits import Limits
 from tests.data.helpers import (
     BAD,
     GOOD,
@@ -55,7 +58,21 @@ def test_shards_are_one_table_without_its_unlabelled_rows(folder, read):
     dataset = read(folder, BERT)
     batch = whole_batch(dataset)
     assert (batch.feed["input_ids"][:, 1].tolist(), batch.labels.tolist()) == ([GOOD, BAD], [1, 0])
-    assert dataset.notes[0].endswith(": row 2 of data/test-00000-of-00002.parquet.")
+    (warning,) = admit(folder, BERT).warnings
+    assert warning.endswith(": row 2 of data/test-00000-of-00002.parquet.")
+
+
+@pytest.mark.parametrize(
+    "column",
+    [list(range(51)), [[0] * 700] * 2, ["a" * 400] * 30],
+    ids=["rows", "values in lists", "a text that is stored once"],
+)
+def test_shards_share_the_limits_on_rows_and_unpacked_bytes(tmp_path, monkeypatch, column):
+    monkeypatch.setattr(parquet, "DEFAULT_LIMITS", Limits(parquet_rows=100, parquet_bytes=20_000))
+    assert inspect_dataset(save(tmp_path / "a-0.parquet", None, x=column)).samples == len(column)
+    save(tmp_path / "a-1.parquet", None, x=column)
+    with pytest.raises(LimitError, match=r"a-1.parquet is over .* 100 rows and 20,000 bytes"):
+        inspect_dataset(tmp_path)
 
 
 @pytest.mark.parametrize(("classes", "labels"), [("POS,NEG", [0, 1]), ("no,yes", [1, 0])])
@@ -82,7 +99,7 @@ def test_a_translation_gives_the_text_and_its_reference(folder, read):
     [
         (["test-0", "train-0"], {"a": [1, 2], "b": [3, 4]}, "several tables"),
         (["a"], {"a": [1, None], "b": [3, 4]}, 'a.parquet, row 2: column "a" is empty'),
-        (["a"], {"image": [{"bytes": b"\x89PNG", "path": "1.png"}]}, "images or clips inside"),
+        (["a"], {"image": [{"bytes": b"\x89PNG", "path": "1.png"}] * 2}, "images or clips inside"),
     ],
 )
 def test_a_fault_names_its_cause(tmp_path, names, columns, message):

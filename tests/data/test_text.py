@@ -109,6 +109,19 @@ def test_lines_that_are_not_one_sample_each_are_named(tmp_path, read, content, n
     assert len(dataset) == 3 and any(each.endswith(note) for each in dataset.notes)
 
 
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"a.csv": CSV.replace("bad", ",1\nbad")}, "The first is in a.csv, line 3"),
+        ({"neg.txt": "bad\nvery bad", "pos.txt": "good\nvery good"}, "Each .txt file is one"),
+        ({"a.csv": CSV, "more.md": "good", "README.md": "About"}, 'read from "more.md".'),
+    ],
+)
+def test_texts_that_are_left_out_or_joined_are_a_warning(tmp_path, files, warning):
+    (given,) = admit(with_tokenizer(tmp_path, files), BERT).warnings
+    assert warning in given
+
+
 def test_stray_quotes_between_named_classes_are_refused(tmp_path):
     content = 'text,label\n"good,pos\nbad,neg\nfilm",pos\na,neg\nvery,pos\nvery bad,neg\n'
     with pytest.raises(DataError, match="line 2: a quote opens"):

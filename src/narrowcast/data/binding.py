@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 from narrowcast.batch import TOKENS, Feed
 from narrowcast.data.conversions import check_dtype, convert, fits, missing_unit_axis, shape_error
 from narrowcast.data.implied import implied_inputs, is_implied
-from narrowcast.data.summary import ArrayInfo, Layout
+from narrowcast.data.summary import ArrayInfo, Caveat, Layout
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
 from narrowcast.wording import did_you_mean, quoted
 
 LABEL_NAMES = ("label", "labels")
+_LIKE_LABELS = re.compile(r"label|target|class|(^|_)(y|gt)(_|$)|^arr_", re.IGNORECASE)
 _UNNAMED = re.compile(r"arr_([0-9]+)")
 
 
@@ -104,8 +105,11 @@ def bind(
     ignored = tuple(key for key in arrays if key not in {*used, label, group_column})
     if implied:
         notes.append(implied_note(implied))
-    if ignored:
-        notes.append(f"The model has no input for {quoted(ignored)} in the data: left out.")
+    left_out = f"The model has no input for {quoted(ignored)} in the data: left out."
+    if label is None and any(map(_LIKE_LABELS.search, ignored)):
+        notes.append(Caveat(f'{left_out} Labels must be named "{LABEL_NAMES[0]}".'))
+    elif ignored:
+        notes.append(left_out)
     return Binding(member, tuple(sources), tuple(implied), label, ignored, tuple(notes))
 
 

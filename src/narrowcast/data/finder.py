@@ -1,5 +1,6 @@
 """Finds the file that a table's cell names."""
 
+import posixpath
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,22 @@ class Finder:
         names = [set(_spellings(file.name)) for file in files]
         uses = Counter(name for each in names for name in each)
         self._indexes = {n: at for at, each in enumerate(names) for n in each if uses[n] == 1}
+        self._files, self._exact = files, {file.name: at for at, file in enumerate(files)}
+        self._folders = {_plain(file.folders[-1]) for file in files if file.folders}
 
-    def find(self, cell: str) -> int | None:
-        return next((self._indexes[n] for n in _endings(cell) if n in self._indexes), None)
+    def find(self, name: str, where: File) -> int | None:
+        """Return the position of the file that `where` means by a name, which is relative to it."""
+        path = posixpath.normpath(posixpath.join(*where.folders, name.replace("\\", "/")))
+        by_ending = (self._indexes[each] for each in _endings(path) if each in self._indexes)
+        if (at := self._exact.get(path, next(by_ending, None))) is None:
+            return None
+        # Paths go stale when a folder is moved, but `train/1.wav` is never `test/1.wav`.
+        meant = _plain(PurePosixPath(path).parent.name)
+        is_inside = meant in map(_plain, self._files[at].folders)
+        return at if is_inside or meant not in self._folders else None
 
 
-def plain_path(path: str) -> str:
+def _plain(path: str) -> str:
     """The path, without what differs between file systems."""
     return unicodedata.normalize("NFC", path).casefold().replace("\\", "/")
 
@@ -32,5 +43,5 @@ def _spellings(name: str) -> Iterator[str]:
 
 def _endings(path: str) -> Iterator[str]:
     """The longest first."""
-    parts = plain_path(path).split("/")
+    parts = _plain(path).split("/")
     return ("/".join(parts[start:]) for start in range(len(parts)))

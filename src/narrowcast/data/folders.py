@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from narrowcast.data.files import File
+from narrowcast.data.summary import Caveat
 from narrowcast.wording import quoted
 
 _NOT_CLASSES = {"train", "training", "val", "valid", "validation", "dev", "test", "images", "data"}
@@ -26,18 +28,24 @@ def sort_by_folder(files: Sequence[File]) -> Sorted:
     classes = {f: f.folders[depth - 1] for f in files if depth and f.folders[:depth] in folders}
     strays = [file.name for file in files if file not in classes]
     if not _are_classes(list(classes.values())) or len(strays) > max(1, _MOST_STRAYS * len(files)):
-        odd = quoted(file.name for file in files if len(file.folders) != depth)
-        note = (
-            f"The folders were not read as classes, since some files lie at another depth: {odd}."
-        )
-        could_be = len(depths) > 1 and _are_classes([f.folders[-1] for f in files if f.folders])
-        return Sorted(list(files), {}, [note] if could_be else [])
+        return Sorted(list(files), {}, _unread_classes(files, depth))
     notes = []
     if deeper := [file.name for file in classes if len(file.folders) > depth]:
         notes.append(f"Files in subfolders got the class of the folder above: {quoted(deeper)}.")
     if strays:
-        notes.append(f"Files outside the class folders were left out: {quoted(strays)}.")
+        notes.append(Caveat(f"Files outside the class folders were left out: {quoted(strays)}."))
     return Sorted(list(classes), classes, notes)
+
+
+def _unread_classes(files: Sequence[File], depth: int) -> list[str]:
+    """Say why folders that look like classes, at whatever level, gave no labels."""
+    levels = zip_longest(*(reversed(file.folders) for file in files))
+    if not any(_are_classes([*filter(None, names)]) for names in levels):
+        return []
+    odd = [file.name for file in files if len(file.folders) != depth]
+    cause = "some files lie at another depth" if odd else "the files lie in further folders"
+    names = quoted(odd or [files[0].name])
+    return [Caveat(f"The folders were not read as classes, since {cause}: {names}.")]
 
 
 def _are_classes(names: Sequence[str]) -> bool:

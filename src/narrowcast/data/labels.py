@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from narrowcast.data.summary import Caveat, ColumnInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.preprocessing import Preprocessing
 from narrowcast.wording import did_you_mean, quoted
 
 _REMEDY = "give the classes' names in the model's order with --classes, or number the labels"
@@ -99,6 +100,13 @@ def _plan(column: ColumnInfo | None, classes: Sequence[str] | None, member: Memb
         return _unusable(f"{found}, and none is among the named {quoted(classes)}: {_REMEDY}")
     note = f"The classes were numbered from 0 in sorted order: {quoted(column.values)}."
     return Labels(column, {name: index for index, name in enumerate(column.values)}, [note])
+
+
+def unread_labels(columns: Iterable[ColumnInfo], options: Preprocessing) -> list[str]:
+    """For data without labels, name the columns that might hold them."""
+    if options.label_column is not None or not (names := [each.name for each in columns]):
+        return []
+    return [Caveat(f"No labels were read: name one of {quoted(names)} with --label-column.")]
 
 
 def _unusable(obstacle: str) -> Labels:

@@ -1,6 +1,6 @@
 """Reads a table that lists images or clips, and finds the column that names them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, File
 from narrowcast.data.tables.lines import TextFile
@@ -39,7 +39,7 @@ class SpacedListing(TextFile):
 
     def __init__(self, file: File, find: Find, files: Sequence[File]) -> None:
         super().__init__(file)
-        lines = list(self.lines())
+        self._lines = lines = list(super().lines())
         pairs = [split_name(line, find, files) for line in lines]
         named = [(name, rest) for name, rest in pairs if rest and find(name) is not None]
         is_uneven = len({len(rest.split()) for _, rest in named}) > 1
@@ -47,7 +47,10 @@ class SpacedListing(TextFile):
         filled = [line for line in lines if line.strip()]
         delimited = [line for line in filled if set(line) & set(",;|\t")]
         if has_spaces and 2 * len(named) > len(filled) > 2 * len(delimited):
-            self.text = "".join(f"{name}\t{rest}\n" for name, rest in pairs)
+            self._lines = [f"{name}\t{rest}\n" for name, rest in pairs]
+
+    def lines(self) -> Iterator[str]:
+        return iter(self._lines)
 
 
 def find_file_column(table: Table, find: Find) -> str | None:

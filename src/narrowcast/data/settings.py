@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from narrowcast.data.files import File, Files
-from narrowcast.data.summary import DatasetInfo
+from narrowcast.data.summary import Caveat, DatasetInfo
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelConfig
@@ -34,9 +34,9 @@ def is_companion(file: File) -> bool:
 
 def unread_notes(files: Files, used: Iterable[File]) -> list[str]:
     """Name the files that a format has no use for, since they may be samples or labels."""
-    known = {*used, *files.ending(".md", ".onnx")}
+    known = {*used, *files.ending(".onnx")}
     unread = [file.name for file in files.all if file not in known and not is_companion(file)]
-    return [f"Nothing was read from {quoted(unread)}."] if unread else []
+    return [Caveat(f"Nothing was read from {quoted(unread)}.")] if unread else []
 
 
 def read_object(file: File) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.vocabulary import Vocabulary
@@ -71,7 +71,16 @@ class DatasetInfo(_Record):
     attachments: list[str] = Field([], description="Such as `tokenizer.json`")
     defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")
     notes: list[str] = Field([], description="Choices made while reading")
+    warnings: list[str] = Field([], description="Those of the notes that say what was left out")
     spans: dict[str, Span] = Field({}, description="Of an upload's arrays of labels or indexes")
     tokenizer: Vocabulary | None = None
     audio: AudioInfo | None = None
     image_settings: dict[str, Any] = Field({}, description="From `preprocessor_config.json`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_caveats(cls, given: Any) -> Any:
+        """A stored note is plain text, so those that are caveats are listed apart."""
+        notes = given.get("notes", ()) if isinstance(given, dict) else ()
+        caveats = [note for note in notes if isinstance(note, Caveat)]
+        return given | {"warnings": caveats} if caveats else given

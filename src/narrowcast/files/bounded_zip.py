@@ -10,14 +10,25 @@ import io
 import lzma
 import zipfile
 import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 _PACKED_BYTES = 2**16
 _MOST_LZMA_MEMORY = 2**29
+_NAMED_IN_UTF8 = 0x800
 _UNKNOWN_SIZE = b"\xff" * 8
 
 
 class BoundedZip(zipfile.ZipFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        for member in self.infolist():  # macOS writes names in UTF-8, but does not say so
+            with suppress(UnicodeError):
+                code = "utf-8" if member.flag_bits & _NAMED_IN_UTF8 else "cp437"
+                member.filename = member.filename.encode(code).decode()
+                self.NameToInfo[member.filename] = member
+
     def open(self, name: str | zipfile.ZipInfo, *given: Any, **named: Any) -> IO[bytes]:
         member = self._member(name)
         if member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -21,6 +21,9 @@ class Limits:
     """Those of functions, once for each call. Inlining takes time by their square."""
     copied_bytes: int = 2**27
     """Of functions, once for each call after the first."""
+    parquet_rows: int = 1_000_000
+    parquet_bytes: int = 2**30
+    """Of one Parquet table, once it is unpacked. A value counts at least 8 bytes."""
 
     def check_unpacked(self, size: int, name: str) -> None:
         if size > self.unpacked_bytes:
@@ -34,6 +37,13 @@ class Limits:
             raise LimitError(
                 f"{name} holds {count:,} files, over the limit of {self.members:,}: "
                 "send fewer, or raise the limit on the member count"
+            )
+
+    def check_parquet(self, rows: int, size: int, name: str) -> None:
+        if rows > self.parquet_rows or size > self.parquet_bytes:
+            raise LimitError(
+                f"{name} is over the limit for a Parquet table, of {self.parquet_rows:,} rows and "
+                f"{self.parquet_bytes:,} bytes unpacked: give a sample, such as 5,000 rows"
             )
 
     def check_depth(self, depth: int, name: str) -> None:

@@ -49,7 +49,10 @@ def check_job(
         notes += _check_class_labels(dataset, fit, requirements, workload.interface)
         if TOKENIZER in dataset.attachments and dataset.tokenizer is None:
             notes.append(Caveat(_UNCHECKED.format("tokenizer")))
-    warnings = [note for note in notes if isinstance(note, Caveat)]
+    if TOKENIZER in model.config.companions and model.config.tokenizer is None:
+        notes.append(Caveat(f"The model's {TOKENIZER} is damaged, and stops a job that uses it."))
+    left_out = dataset.warnings if dataset else []
+    warnings = [note for note in notes if isinstance(note, Caveat) or note in left_out]
     return Admission(metric=requirements[0].metric.name, notes=notes, warnings=warnings)
 
 

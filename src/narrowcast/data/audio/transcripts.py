@@ -1,12 +1,10 @@
 """Find each clip's transcript or label: in tables that list the clips, or in a file beside it."""
 
-import posixpath
 from collections.abc import Sequence
 from functools import partial
-from pathlib import PurePosixPath
 
 from narrowcast.data.files import AUDIO_SUFFIXES, File, Files
-from narrowcast.data.finder import Finder, plain_path
+from narrowcast.data.finder import Finder
 from narrowcast.data.folders import sort_by_folder
 from narrowcast.data.listings import FILE_NAMES, find_file_column, split_name
 from narrowcast.data.settings import unread_notes
@@ -36,7 +34,7 @@ _TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalizedte
 def read_transcripts(files: Files) -> tuple[list[File], Table | None, list[str]]:
     """Return the clips that are samples, a table with a row for each, and notes."""
     clips = files.ending(*AUDIO_SUFFIXES)
-    finder, tables = _ClipFinder(clips), table_files(files)
+    finder, tables = Finder(clips), table_files(files)
     texts = [f for f in files.ending(*_TEXT_SUFFIXES) if f.stem.casefold() not in LISTING_NAMES]
     beside = {f: at for f in texts if (at := finder.find(f.stem, f)) is not None}
     others = [file for file in tables if file not in beside]
@@ -72,24 +70,7 @@ def transcript_column(columns: Sequence[ColumnInfo], options: Preprocessing) -> 
     return texts[0] if len(texts) == 1 else None
 
 
-class _ClipFinder:
-    def __init__(self, clips: Sequence[File]) -> None:
-        self._clips, self._finder = clips, Finder(clips)
-        self._exact = {clip.name: at for at, clip in enumerate(clips)}
-        self._folders = {plain_path(clip.folders[-1]) for clip in clips if clip.folders}
-
-    def find(self, name: str, where: File) -> int | None:
-        """Return the clip that the file `where` means by a name, which is relative to it."""
-        path = posixpath.normpath(posixpath.join(*where.folders, name.replace("\\", "/")))
-        if (at := self._exact.get(path, self._finder.find(path))) is None:
-            return None
-        # Paths go stale when a folder is moved, but `train/1.wav` is never `test/1.wav`.
-        meant = plain_path(PurePosixPath(path).parent.name)
-        is_inside = meant in map(plain_path, self._clips[at].folders)
-        return at if is_inside or meant not in self._folders else None
-
-
-def _lists_clips(file: File, finder: _ClipFinder) -> bool:
+def _lists_clips(file: File, finder: Finder) -> bool:
     """Tell whether a table of any name has a clip's name among the first words of a line."""
     if file.suffix == ".parquet" or not file.path.stat().st_size:
         return False
@@ -98,7 +79,7 @@ def _lists_clips(file: File, finder: _ClipFinder) -> bool:
     return sum(any(finder.find(word, file) is not None for word in each) for each in lines) > 1
 
 
-def _read_listing(file: File, finder: _ClipFinder, clips: Sequence[File]) -> Table:
+def _read_listing(file: File, finder: Finder, clips: Sequence[File]) -> Table:
     """A .txt file may hold a name, a space and the text on each line, as LibriSpeech's do."""
     if file.suffix in RECORD_SUFFIXES:
         return read_record_table([file])
@@ -116,7 +97,7 @@ def _read_listing(file: File, finder: _ClipFinder, clips: Sequence[File]) -> Tab
 
 
 def _join_listings(
-    listings: Sequence[File], clips: Sequence[File], finder: _ClipFinder
+    listings: Sequence[File], clips: Sequence[File], finder: Finder
 ) -> tuple[Table | None, list[str]]:
     found: list[tuple[int, Row]] = []
     header: list[str] | None = None
@@ -147,7 +128,7 @@ def _join_listings(
     return Table("the clips' table", header, rows) if header else None, notes
 
 
-def _file_column(table: Table, file: File, finder: _ClipFinder, clips: Sequence[File]) -> str:
+def _file_column(table: Table, file: File, finder: Finder, clips: Sequence[File]) -> str:
     """Return the column with a usual name for files, or else the one that names the most clips."""
     if (named := first_named(table.columns, FILE_NAMES)) is not None:
         return named.name

@@ -18,7 +18,7 @@ from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.images.labelling import read_images
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.images.settings import ImageSettings, read_image_settings
-from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.labels import Labels, plan_labels, unread_labels
 from narrowcast.data.numpy_files import describe_array
 from narrowcast.data.settings import (
     CLASS_LIST,
@@ -29,12 +29,11 @@ from narrowcast.data.settings import (
     read_object,
 )
 from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
-from narrowcast.data.summary import Caveat, ColumnInfo, DatasetInfo, Layout
+from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing, short_settings
 from narrowcast.spec import Spec
-from narrowcast.wording import quoted
 
 _DECODED_AT_ONCE = 32
 
@@ -115,10 +114,7 @@ def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, L
     column = _label_column(info.columns, options)
     labels = plan_labels(column, options.classes, member)
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
-    if column is None and info.columns and options.label_column is None:
-        names = quoted(each.name for each in info.columns)
-        notes.append(Caveat(f"No labels were read: name one of {names} with --label-column."))
-    return plan, labels, notes
+    return plan, labels, notes if column else notes + unread_labels(info.columns, options)
 
 
 def _label_column(columns: list[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:

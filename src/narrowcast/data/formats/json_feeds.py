@@ -22,7 +22,7 @@ from narrowcast.data.spans import widen_spans
 from narrowcast.data.stacked import MadeRows, StackedDataset
 from narrowcast.data.summary import DatasetInfo, Layout, Span
 from narrowcast.data.tables.numbers import looks_numeric, parse_number
-from narrowcast.data.tables.records import read_records
+from narrowcast.data.tables.records import ONE_A_LINE, read_records
 from narrowcast.data.tables.sources import holds_records, table_files
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo
@@ -42,8 +42,12 @@ class JsonFeeds(Format):
         found = table_files(files)
         if not holds_records(found):
             return False
-        first = dict(islice(read_records(found), 1))
-        values = {key: value for record in first.values() for key, value in record.items()}
+        start = [record for _, record in islice(read_records(found), 2)]
+        if len(start) == 1:  # such as a document with a list or an object for each column
+            raise DataError(
+                f"{found[0].name} is one record, which is too few samples: {ONE_A_LINE}"
+            )
+        values = start[0] if start else {}
         has_text = any(isinstance(value, str) for value in values.values())
         is_for_tokenizer = has_text and "input_ids" not in values and files.named(TOKENIZER)
         return any(map(_holds_arrays, values.values())) and not is_for_tokenizer

@@ -8,7 +8,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.grouping import find_group_column
-from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.labels import Labels, plan_labels, unread_labels
 from narrowcast.data.settings import (
     TOKENIZER,
     as_defaults,
@@ -28,6 +28,7 @@ from narrowcast.data.tables.roles import (
     text_roles,
 )
 from narrowcast.data.tables.sources import read_table, table_files
+from narrowcast.data.tables.table import PLACE
 from narrowcast.data.text.dataset import TextDataset, plan_text
 from narrowcast.data.text.inputs import find_ids
 from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
@@ -87,7 +88,7 @@ class Tabular(Format):
             arrays[LABEL_KEY] = plan.labels.encode(table.cells(label.name), table.number)
         if group is not None and group not in arrays:
             arrays[group] = np.array(table.cells(group))
-        places = table.places
+        places = table.cells(PLACE)
         notes = [*table.notes, *plan.notes]
         return StackedDataset(
             arrays, model, file=table.name, notes=notes, name=places.__getitem__, group_column=group
@@ -186,6 +187,8 @@ def _plan_numbers(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> 
     if labels.column is not None:
         notes.append(f'The labels are in column "{labels.column.name}".')
     used = {column.name for each in features for column in each.columns} | {label and label.name}
-    if unused := [column.name for column in info.columns if column.name not in used]:
-        notes.append(f"Columns that were left out: {quoted(unused)}.")
+    if unused := [column for column in info.columns if column.name not in used]:
+        notes.append(f"Columns that were left out: {quoted(column.name for column in unused)}.")
+    if label is None:
+        notes += unread_labels((column for column in unused if column.categorical), options)
     return _NumbersPlan(features, labels, [*notes, *labels.notes, *fit.unfed_notes])

@@ -1,12 +1,14 @@
 """Finds each image's label: in a labels file, or in the name of its folder."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from narrowcast.data.files import IMAGE_SUFFIXES, File, Files
 from narrowcast.data.finder import Finder
 from narrowcast.data.folders import sort_by_folder
-from narrowcast.data.listings import SpacedListing, find_file_column
+from narrowcast.data.listings import Find, SpacedListing, find_file_column
 from narrowcast.data.settings import unread_notes
+from narrowcast.data.summary import Caveat
 from narrowcast.data.tables.delimited import read_delimited
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
@@ -34,8 +36,8 @@ def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
     found = files.ending(*IMAGE_SUFFIXES)
     images, table = _without_masks(found), None
     masks = [each.name for each in sorted({*found} - {*images}, key=lambda each: each.name)]
-    if listing := _find_listing(files, images):
-        table = _join(listing, images)
+    if listings := _find_listings(files, images):
+        table = _join(listings, images)
         notes = list(table.notes)
     else:
         images, classes, notes = sort_by_folder(images)
@@ -43,16 +45,21 @@ def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
             table = Table(files.name, ["label"], ((i.name, [classes[i]]) for i in images))
             notes.insert(0, "The labels are the folders' names.")
     if masks:
-        notes.append(f"Segmentation masks are not read, and were left out: {quoted(masks)}.")
-    return images, table, notes + unread_notes(files, [*found, *filter(None, [listing])])
+        notes.append(
+            Caveat(f"Segmentation masks are not read, and were left out: {quoted(masks)}.")
+        )
+    return images, table, notes + unread_notes(files, [*found, *listings])
 
 
-def _find_listing(files: Files, images: Sequence[File]) -> File | None:
+def _find_listings(files: Files, images: Sequence[File]) -> list[File]:
+    """Return the table of labels, or one for each split, as in `train/metadata.csv`."""
     tables, stems = table_files(files), {image.stem for image in images}
     if named := [file for file in tables if file.stem.casefold() in _LABEL_FILES]:
-        return min(named, key=lambda file: len(file.folders))
+        first = min(named, key=lambda file: len(file.folders))
+        place = len(first.folders), first.base_name
+        return [file for file in named if (len(file.folders), file.base_name) == place]
     is_alone = len(tables) == 1 and tables[0].stem not in stems
-    return tables[0] if is_alone and _mentions(tables[0], images) else None
+    return tables if is_alone and _mentions(tables[0], images) else []
 
 
 def _mentions(file: File, images: Sequence[File]) -> bool:
@@ -63,52 +70,65 @@ def _mentions(file: File, images: Sequence[File]) -> bool:
     return any(image.stem in text for image in images[:20])
 
 
-def _read(file: File, finder: Finder, images: Sequence[File]) -> Table:
+def _read(file: File, find: Find, images: Sequence[File]) -> Table:
     # Pairs, since a dictionary would keep only the last label of a name that comes twice.
     if file.suffix == ".json" and isinstance(pairs := TextFile(file).json(tuple), tuple):
         rows = ((f"entry {at}", [*map(_cell, pair)]) for at, pair in enumerate(pairs, 1))
         return Table(file.name, ["file", "label"], rows)
     if file.suffix in RECORD_SUFFIXES:
         return read_record_table([file])
-    return read_delimited(SpacedListing(file, finder.find, images), spaced=True)
+    return read_delimited(SpacedListing(file, find, images), spaced=True)
 
 
 def _cell(value: object) -> str:
     return str(value).encode(errors="replace").decode().strip()
 
 
-def _join(file: File, images: Sequence[File]) -> Table:
-    finder = Finder(images)
-    table = _read(file, finder, images)
-    key = find_file_column(table, finder.find)
+def _join(listings: Sequence[File], images: Sequence[File]) -> Table:
+    finder, notes = Finder(images), []
+    header: list[str] = []
+    by_image: dict[int, Row] = {}
+    for file in listings:
+        find = partial(finder.find, where=file)
+        table = _read(file, find, images)
+        key, others = _split_columns(table, find, images[0])
+        if set(header := header or others) != set(others):
+            raise DataError(
+                f"{file.name} has values in {quoted(others)} but {listings[0].name} in "
+                f"{quoted(header)}: give both the same columns"
+            )
+        spare, within = [], f" of {file.name}" * (len(listings) > 1)
+        for place, cells in table.rows():
+            index = find(cells[table.positions[key]])
+            row = place + within, [cells[table.positions[name]] for name in header]
+            if index is None or index in by_image:
+                spare.append(place)
+            if index is not None and by_image.setdefault(index, row)[1] != row[1]:
+                raise DataError(
+                    f"{file.name} labels {images[index].name} differently on {by_image[index][0]} "
+                    f"and {place}: keep one"
+                )
+        notes += [*table.notes, f'The labels are from {file.name}, by the names in column "{key}".']
+        if spare:
+            found = f"Rows of {file.name} without an image of their own"
+            notes.append(Caveat(f"{found} were left out: {listed(spare)}."))
+    name = listed([file.name for file in listings])
+    if missing := [image.name for index, image in enumerate(images) if index not in by_image]:
+        raise DataError(
+            f"{name} has no label for {quoted(missing)}: label every image by a name that only it "
+            "has, or remove it"
+        )
+    return Table(name, header, (by_image[index] for index in range(len(images))), notes)
+
+
+def _split_columns(table: Table, find: Find, example: File) -> tuple[str, list[str]]:
+    """Return the column that names the images, and those that may hold their labels."""
+    key = find_file_column(table, find)
     others = [name for name in table.positions if name != key]
     if key is None or not others:
         raise DataError(
-            f'{table.name} has no column of file names, such as "{images[0].base_name}", beside '
+            f'{table.name} has no column of file names, such as "{example.base_name}", beside '
             f"one of labels; it has {quoted(table.positions)}: write a name and a label on each "
             "row. A list of the classes' names belongs in classes.txt"
         )
-    others = [name for name in others if (name, table.positions[name]) != (INDEX, 0)] or others
-    by_image: dict[int, Row] = {}
-    spare = []
-    for place, cells in table.rows():
-        index = finder.find(cells[table.positions[key]])
-        row = place, [cells[table.positions[name]] for name in others]
-        if index is None or index in by_image:
-            spare.append(place)
-        if index is not None and by_image.setdefault(index, row)[1] != row[1]:
-            raise DataError(
-                f"{table.name} labels {images[index].name} differently on {by_image[index][0]} "
-                f"and {place}: keep one"
-            )
-    if missing := [image.name for index, image in enumerate(images) if index not in by_image]:
-        raise DataError(
-            f"{table.name} has no label for {quoted(missing)}: label every image by a name that "
-            "only it has, or remove it"
-        )
-    notes = [*table.notes, f'The labels are from {table.name}, by the names in column "{key}".']
-    if spare:
-        notes.append(
-            f"Rows of {table.name} without an image of their own were left out: {listed(spare)}."
-        )
-    return Table(table.name, others, (by_image[index] for index in range(len(images))), notes)
+    return key, [name for name in others if (name, table.positions[name]) != (INDEX, 0)] or others

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from narrowcast.data.images.settings import ImageSettings
 from narrowcast.data.images.sizing import Size, Sizing
 from narrowcast.data.settings import PREPROCESSOR
+from narrowcast.data.summary import Caveat
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.preprocessing import Preprocessing
@@ -86,10 +87,9 @@ def plan_images(member: MemberInfo, given: Preprocessing, settings: ImageSetting
     geometry = _geometry_text(options, size if options.crop or sizing == Sizing() else None)
     notes = [f"Images are {geometry}{sizing.text()}, and {colour_note}."]
     if unfollowed:
-        notes.append(
-            f"Of {PREPROCESSOR}, {quoted(unfollowed)} may change the pixels in ways that are not "
-            "followed: if so, give the arrays that the processor makes instead."
-        )
+        found = f"Of {PREPROCESSOR}, {quoted(unfollowed)} may change the pixels in ways that"
+        remedy = "if so, give the arrays that the processor makes instead"
+        notes.append(Caveat(f"{found} are not followed: {remedy}."))
     return ImagePlan(value, mask, channels, channels_last, size, options, sizing, notes)
 
 

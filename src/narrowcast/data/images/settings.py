@@ -4,6 +4,7 @@ A setting means what the file's kind of processor makes of it in Transformers.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,7 +57,9 @@ def read_image_settings(content: dict[str, Any]) -> ImageSettings:
         name = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
         kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
         options = as_defaults(_geometry(config, kind) | _colours(config, kind), PREPROCESSOR)
-        sizing, followed = _sizing(config, kind)
+        sizing, followed = Sizing(), set[str]()
+        with suppress(TypeError, ValueError, KeyError):  # ZoeDepth has had a multiple of 1/32
+            sizing, followed = _sizing(config, kind)
         if config.get("resample", 2) in _INTERPOLATIONS:
             followed.add("resample")
     except (

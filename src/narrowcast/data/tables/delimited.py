@@ -1,24 +1,25 @@
 """CSV, TSV and plain lines of text."""
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, tee, zip_longest
 
 import numpy as np
 
+from narrowcast.data.summary import Caveat
 from narrowcast.data.tables.dialect import UNSPLIT, Record, find_dialect, is_prose, usual_width
 from narrowcast.data.tables.header import find_start
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.numbers import looks_numeric
 from narrowcast.data.tables.roles import INDEX, is_known_name
-from narrowcast.data.tables.table import Row, Table
+from narrowcast.data.tables.table import PLACE, Row, Table
 from narrowcast.errors import DataError
 from narrowcast.wording import excerpt, listed
 
 _SAMPLED_RECORDS, _SUMMED_COLUMNS = 200, 32
 _TOTAL = re.compile(r"(?P<anywhere>(sub[ -]?|grand )?totals?):?|(sum|average|avg|mean):?", re.I)
-_TOTALS = "Rows of totals were left out of {}: {}."
+_TOTALS = Caveat("Rows of totals were left out of {}: {}.")
 _HEADERS = "Repeats of the header were left out of {}: {}."
 _JOINED = "Quotes join several lines of {} into one row: {}."
 
@@ -36,42 +37,47 @@ def read_delimited(
     sample = list(islice(dialect.records(text.lines(), name), _SAMPLED_RECORDS))
     if not sample:
         raise DataError(f"{name} holds only blank lines: export it again")
-    width, is_plain = usual_width(sample), prose and dialect.separator == UNSPLIT
+    width, is_plain = usual_width(sample), prose and dialect.delimiter == UNSPLIT
     start, has_header = (0, False) if is_plain else find_start(sample, width)
     if keyed := [at for at in range(start + has_header) if any(map(is_key, sample[at].cells))]:
         start, has_header = keyed[0], False
     first, notes = sample[start], [*text.notes]
     if start:
-        notes.append(f"The lines of {name} above {first.place} were left out.")
+        notes.append(Caveat(f"The lines of {name} above {first.place} were left out."))
     is_doubtful = any(map(looks_numeric, first.cells)) or not any(map(is_known_name, first.cells))
     if has_header and is_doubtful:
         notes.append(f"The header of {name} is {first.place}.")
     uses = Counter(cell for record in sample[start + has_header :] for cell in record.cells)
     common = {cell for cell, count in uses.items() if cell and count > 1}
-    last = deque(dialect.records(text.lines(), name), maxlen=2)
     noted: dict[str, list[str]] = defaultdict(list)
 
     def rows() -> Iterator[Row]:
-        for record in islice(dialect.records(text.lines(), name), start + has_header, None):
-            if _is_total(record, record in last and record.cells[0] not in common):
+        records, ahead = tee(islice(dialect.records(text.lines(), name), start + has_header, None))
+        for record, later in zip_longest(records, islice(ahead, 2, None)):
+            if _is_total(record, later is None and record.cells[0] not in common):
                 noted[_TOTALS].append(record.place)
             elif has_header and record.cells == first.cells:  # two exports were joined
                 noted[_HEADERS].append(record.place)
             else:
-                if any("\n" in cell for cell in record.cells):
-                    _check_quotes(record, dialect.separator, common, name, _JOINED in noted)
+                if "\n" in "".join(record.cells):
+                    _check_quotes(record, dialect.delimiter, common, name, _JOINED in noted)
                     noted[_JOINED].append(record.place)
                 yield record.place, _fit_row(record, width, name)
 
-    header = [*first.cells, *[""] * width][:width] if has_header else None
-    if header and header[0] in ("", "Unnamed: 0") and INDEX not in header:
-        header[0] = INDEX
+    header = _fit_header(first.cells, width) if has_header else None
     table = Table(name, header, rows(), notes)
     if not spaced and (total := _unnamed_total(table)):
         table = Table(name, header, (row for row in table.rows() if row[0] != total), notes)
         noted[_TOTALS].append(total)
-    table.notes += [note.format(name, listed(places)) for note, places in noted.items()]
+    table.notes += [type(note)(note.format(name, listed(each))) for note, each in noted.items()]
     return table
+
+
+def _fit_header(cells: list[str], width: int) -> list[str]:
+    """NumPy writes `# ` before the names, and pandas gives its index none."""
+    first, *others = cells[cells[0] == "#" and any(cells[width:]) :]
+    is_index = first in ("", "Unnamed: 0") and INDEX not in others
+    return [INDEX if is_index else first.removeprefix("# "), *others, *[""] * width][:width]
 
 
 def _is_total(record: Record, is_footer: bool) -> bool:
@@ -117,5 +123,5 @@ def _unnamed_total(table: Table) -> str | None:
         sums = [(own, rest) for own, rest in pairs if np.isclose(own, np.nansum(rest), rtol=0.01)]
         stands_out = any(not (2 * abs(rest) >= abs(own)).any() for own, rest in sums)
         if stands_out and 2 * len(sums) >= len(pairs):
-            return table.places[at]
+            return table.cells(PLACE)[at]
     return None

@@ -4,8 +4,9 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import islice
+from typing import Any, NamedTuple
 
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.numbers import looks_numeric
@@ -23,42 +24,31 @@ _TIGHT_SEPARATOR = re.compile(r"""\t|\||[,;](?!\s|["'”]\s|(?<=\d,)\d{3}\b)""")
 """Punctuation has a space after it, unless it ends a quotation or groups thousands."""
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     place: str
     cells: list[str]
     after_blank: bool
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    quoted: bool = True
+class Dialect(NamedTuple):
+    delimiter: str
+    quoting: Any = csv.QUOTE_MINIMAL
 
     def records(self, lines: Iterable[str], name: str) -> Iterator[Record]:
         """The records that hold anything."""
-        after_blank = False
-        for line, fields in self._split(lines, name):
-            cells = [field.strip() for field in fields]
-            is_hint = line == 1 and cells[:1] in (["sep="], [f"sep={self.separator}"])
-            if any(cells) and not is_hint:
-                yield Record(f"line {line}", cells, after_blank)
-            after_blank = not any(cells)
-
-    def _split(self, lines: Iterable[str], name: str) -> Iterator[tuple[int, list[str]]]:
-        if not self.quoted:
-            separator = None if self.separator == WHITESPACE else self.separator
-            yield from ((at, line.split(separator)) for at, line in enumerate(lines, 1))
-            return
+        if self.delimiter == WHITESPACE:
+            lines = (WHITESPACE.join(line.split()) for line in lines)
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-        start = 1
+        reader = csv.reader(lines, **self._asdict(), skipinitialspace=True)
+        line, after_blank = 1, False
         try:
-            for fields in reader:
-                yield start, fields
-                start = reader.line_num + 1
+            for cells in (list(map(str.strip, fields)) for fields in reader):
+                is_hint = line == 1 and cells[:1] in (["sep="], [f"sep={self.delimiter}"])
+                if any(cells) and not is_hint:
+                    yield Record(f"line {line}", cells, after_blank)
+                line, after_blank = reader.line_num + 1, not any(cells)
         except csv.Error as error:
-            raise DataError(f"{name}, line {start}: {error}; close the field's quote") from None
+            raise DataError(f"{name}, line {line}: {error}; close the field's quote") from None
 
 
 def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialect:
@@ -67,14 +57,13 @@ def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialec
     numbers = _holds_only_numbers(sample)
     is_strict = prose and not numbers
     candidates = [Dialect(each) for each in (("\t",) if is_strict else _SEPARATORS)]
-    candidates.append(Dialect("\t", quoted=False))
-    if numbers or spaced:
-        candidates.append(Dialect(WHITESPACE, quoted=False))
+    unquoted = ("\t", WHITESPACE) if numbers or spaced else ("\t",)
+    candidates += [Dialect(each, csv.QUOTE_NONE) for each in unquoted]
     shares = {each: _even_rows(each, sample, text.name, is_strict) for each in candidates}
     best = max(candidates, key=shares.__getitem__)
     if not shares[best]:
-        return Dialect(UNSPLIT, quoted=not prose and _quotes_are_sound(text, UNSPLIT))
-    return Dialect("\t", _quotes_are_sound(text, "\t")) if best.separator == "\t" else best
+        return Dialect(UNSPLIT, csv.QUOTE_NONE) if prose else _quoted_if_sound(text, UNSPLIT)
+    return _quoted_if_sound(text, "\t") if best.delimiter == "\t" else best
 
 
 def is_prose(text: TextFile) -> bool:
@@ -111,10 +100,10 @@ def _holds_only_numbers(sample: list[str]) -> bool:
     return all(all(map(looks_numeric, line.translate(spaced).split())) for line in lines[1:])
 
 
-def _quotes_are_sound(text: TextFile, separator: str) -> bool:
+def _quoted_if_sound(text: TextFile, separator: str) -> Dialect:
     """Many tab-separated files quote nothing, so a text may start with a quote of its own."""
-    try:
-        rows = csv.reader(text.lines(), delimiter=separator, strict=True, skipinitialspace=True)
-        return not any("\n" in field and separator in field for row in rows for field in row)
-    except csv.Error:
-        return False
+    rows = csv.reader(text.lines(), delimiter=separator, strict=True, skipinitialspace=True)
+    with suppress(csv.Error):
+        if not any("\n" in field and separator in field for row in rows for field in row):
+            return Dialect(separator)
+    return Dialect(separator, csv.QUOTE_NONE)

@@ -33,17 +33,15 @@ class Feature:
         return "float64" if self.input.is_float else "int64"
 
     @property
+    def fills(self) -> bool:
+        dims, count = _sample_dims(self.input), len(self.columns)
+        fixed, free = _fixed_width(dims), sum(not isinstance(dim, int) for dim in dims)
+        return 0 < fixed <= count and free < 2 and (count % fixed == 0 if free else count == fixed)
+
+    @property
     def sample_shape(self) -> tuple[int, ...]:
-        dims = _sample_dims(self.input)
-        fixed, free = _fixed_width(dims), [dim for dim in dims if not isinstance(dim, int)]
-        count = len(self.columns)
-        if len(free) > 1 or not fixed or count % fixed or (not free and count != fixed):
-            raise DataError(
-                f'input "{self.input.name}" is {shape_text(self.input.shape)}, which the table\'s '
-                f"{count} columns ({quoted(c.name for c in self.columns)}) do not fill: name the "
-                "right ones with --columns, and the labels with --label-column"
-            )
-        return tuple(dim if isinstance(dim, int) else count // fixed for dim in dims)
+        dims, count = _sample_dims(self.input), len(self.columns)
+        return tuple(dim if isinstance(dim, int) else count // _fixed_width(dims) for dim in dims)
 
     @property
     def is_exact(self) -> bool:
@@ -58,6 +56,12 @@ class Feature:
                     f'input "{self.input.name}" wants {self.input.dtype} but column '
                     f'"{column.name}" holds {"fractions" if column.numeric else "text"}: convert it'
                 )
+        if not self.fills:
+            raise DataError(
+                f'input "{self.input.name}" is {shape_text(self.input.shape)}, which the table\'s '
+                f"{len(self.columns)} columns ({quoted(c.name for c in self.columns)}) do not "
+                "fill: name the right ones with --columns, and the labels with --label-column"
+            )
 
 
 def plan_features(
@@ -68,11 +72,11 @@ def plan_features(
     if not inputs or any(value.kind != "tensor" for value in inputs):
         raise DataError("a table can only feed a model's tensor inputs: give .npz files")
     features = [Feature(value, _named_after(value, info)) for value in inputs]
-    if len(inputs) == 1 and (options.columns or not _fills(features[0])):
+    if len(inputs) == 1 and (options.columns or not features[0].fills):
         columns, label = _columns_of_one_input(info, inputs[0], options)
         features = [Feature(inputs[0], columns)]
         texts = [c.name for c in info.columns if not (c.numeric or c is label or is_serial(c))]
-        if texts and columns and not options.columns and not _fills(features[0]):
+        if texts and columns and not options.columns and not features[0].fills:
             raise DataError(
                 f'input "{inputs[0].name}" is {shape_text(inputs[0].shape)}, but the table has '
                 f"{len(columns)} columns of numbers, and text in {quoted(texts)}: write numbers "
@@ -98,13 +102,12 @@ def read_feature(table: Table, feature: Feature, path: Path) -> NDArray[Any]:
     names, shape = [c.name for c in feature.columns], (table.count, *feature.sample_shape)
     if feature.dtype == "string":
         return np.array([table.cells(name) for name in names], object).T.reshape(shape)
-    values = np.empty((table.count, len(names)), feature.dtype)
-    for at, numbers in enumerate(map(table.numbers, names)):
-        if feature.dtype == "int64" and abs(numbers).max() >= 2**63:
-            raise DataError(f'column "{names[at]}" holds a number too large for int64: correct it')
-        values[:, at] = numbers
-    path.write_bytes(values.data)  # a write through a mapping crashes on a full disk
-    return np.memmap(path, feature.dtype, "r", shape=shape)
+    with path.open("wb") as file:  # a write through a mapping crashes on a full disk
+        for name, numbers in zip(names, map(table.numbers, names), strict=True):
+            if feature.dtype == "int64" and abs(numbers).max() >= 2**63:
+                raise DataError(f'column "{name}" holds a number too large for int64: correct it')
+            file.write(numbers.astype(feature.dtype).data)
+    return np.memmap(path, feature.dtype, "r").reshape(len(names), -1).T.reshape(shape)
 
 
 def _named_after(value: ValueInfo, info: DatasetInfo) -> list[ColumnInfo]:
@@ -131,7 +134,7 @@ def _columns_of_one_input(
     numeric = [column for column in info.columns if column.numeric and not is_serial(column)]
     features = [column for column in numeric if column is not label]
     is_coordinate = label is not None and label.name.casefold() == "y" and not options.label_column
-    if is_coordinate and not _fills(Feature(value, features)):
+    if is_coordinate and not Feature(value, features).fills:
         return numeric, None
     if label is None and options.label_column is None and not info.has_header:
         return _split_off_label(info.columns, features, value)
@@ -142,20 +145,13 @@ def _split_off_label(
     columns: Sequence[ColumnInfo], features: list[ColumnInfo], value: ValueInfo
 ) -> tuple[list[ColumnInfo], ColumnInfo | None]:
     """Without a header, a spare last column of classes holds labels, unless the first could."""
-    if _fills(Feature(value, features)):
+    if Feature(value, features).fills:
         names = [column for column in columns if column.categorical and not column.numeric]
         return features, names[0] if len(names) == 1 else None
     is_classes = [column.categorical for column in features[:1] + features[-1:]]
-    if is_classes == [False, True] and _fills(Feature(value, features[:-1])):
+    if is_classes == [False, True] and Feature(value, features[:-1]).fills:
         return features[:-1], features[-1]
     return features, None
-
-
-def _fills(feature: Feature) -> bool:
-    try:
-        return bool(feature.columns) and feature.sample_shape is not None
-    except DataError:
-        return False
 
 
 def _sample_dims(value: ValueInfo) -> list[int | str | None]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from narrowcast.data.files import File
@@ -13,7 +14,7 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 _CONTROLS = re.compile(rb"(?<!\0)[\x01-\x08\x0e-\x1f](?!\0)")  # beside a NUL, it may be UTF-32
 _GARBLED = re.compile(rb"[\x80-\xff]{4}|\xc3[\x80-\xbf]")
 """Accented letters stand alone. Runs of them are another script, or UTF-8 that was mixed in."""
-_FENCED = re.compile(r"```[a-z]* *(\n.*?)(^ *``` *$|\Z)", re.DOTALL | re.MULTILINE)
+_SAMPLED_BLOCKS = 256
 
 
 class TextFile:
@@ -25,31 +26,39 @@ class TextFile:
         if not sniff.is_text(head):
             kind = sniff.looks_like(head) or "binary data"
             raise DataError(f"{file.name} is not text but {kind}: save it as UTF-8 text")
-        stored = _CONTROLS.sub(b" ", file.path.read_bytes())  # they would pass for binary data
-        found = chardet.detect(stored, max_bytes=len(stored), include_encodings=_ENCODINGS)
-        encoding = (found["encoding"] or "utf-8").lower()
-        is_western = not encoding.startswith(("utf", "ascii"))
-        try:
-            text = file.path.read_text(encoding)
-        except UnicodeError:
-            text = None
-        if text is None or (is_western and _GARBLED.search(stored)):
-            raise DataError(f"{file.name} is in an unknown or mixed encoding: save it as UTF-8")
-        # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
-        text = re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")
-        self.text = fenced[1] + text[fenced.end() :] if (fenced := _FENCED.match(text)) else text
+        with file.path.open("rb") as stream:
+            blocks = iter(lambda: stream.read(sniff.HEAD_BYTES), b"")
+            telling = (block for at, block in enumerate(blocks) if not (at and block.isascii()))
+            # Control characters would pass for binary data.
+            sample = _CONTROLS.sub(b" ", b"".join(islice(telling, _SAMPLED_BLOCKS)))
+        found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_ENCODINGS)
+        self._encoding = (found["encoding"] or "utf-8").lower()
+        is_western = not self._encoding.startswith(("utf", "ascii"))
+        if is_western and _GARBLED.search(sample):
+            self._encoding, is_western = "utf-8", False  # which `lines` will confirm or refuse
         self.notes = [f"{file.name} is not UTF-8, and was read as Windows-1252."] * is_western
 
     def lines(self) -> Iterator[str]:
-        return (line[0] for line in re.finditer(".*\n|.+", self.text))
+        """A Markdown fence around the content reads as blank lines."""
+        is_fenced = False
+        try:
+            with self.file.path.open(encoding=self._encoding) as stream:
+                for at, stored in enumerate(stream):
+                    # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
+                    line = stored.lstrip("\ufeff").removesuffix("\x1a")
+                    is_fenced = is_fenced if at else line.startswith("```")
+                    yield "\n" if is_fenced and re.fullmatch(r" *```[a-z]*\s*", line) else line
+        except UnicodeError:
+            found = f"{self.name} is in an unknown or mixed encoding"
+            raise DataError(f"{found}: save it as UTF-8") from None
 
     @classmethod
     def content(cls, file: File) -> str:
         """Return the whole text of a file, which may be empty, without the space around it."""
-        return cls(file).text.strip() if file.path.stat().st_size else ""
+        return "".join(cls(file).lines()).strip() if file.path.stat().st_size else ""
 
     def json(self, make_object: Callable[[Any], Any] | None = None) -> Any:
         try:
-            return json.loads(self.text, object_pairs_hook=make_object)
+            return json.loads("".join(self.lines()), object_pairs_hook=make_object)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{self.name} is not valid JSON ({error}): correct it") from None

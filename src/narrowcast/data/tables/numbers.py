@@ -9,48 +9,27 @@ from typing import Literal
 Mark = Literal[".", ",", None]
 """A file's decimal mark; None where no number in it settles that."""
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_NUMBER_LIKE = re.compile(r"[-+]?[.,]?[0-9][0-9.,' ]*(e[-+]?[0-9]+)?")
-
-
-def _pattern(mark: str, groups: str) -> re.Pattern[str]:
-    whole = rf"[0-9]*|[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+"
-    return re.compile(rf"[-+]?({whole})([{mark}][0-9]*)?(e[-+]?[0-9]+)?")
-
-
-_STYLES = {".": _pattern(".", ",' "), ",": _pattern(",", ".' ")}
+_TRUTHS = {"true": "1", "false": "0"}
+_NUMBER = r"[-+]?(?=[.,]?\d)(\d*|[1-9]\d{0,2}([%s' ]\d{3})+)([%s]\d*)?(e[-+]?\d+)?"
+_STYLES = {".": re.compile(_NUMBER % (",", ".")), ",": re.compile(_NUMBER % (".", ","))}
 
 
 def looks_numeric(cell: str) -> bool:
     """Whether a cell is a number under some decimal mark."""
-    text = _tidy(cell)
-    return text in _TRUTHS or (bool(_NUMBER_LIKE.fullmatch(text)) and bool(_marks(text)))
+    return bool(_marks(_tidy(cell)))
 
 
 def find_decimal_mark(cells: Iterable[str]) -> Mark:
     """A point wins where a file has both, which makes each decimal comma a fault."""
-    texts = (text for text in map(_tidy, cells) if _NUMBER_LIKE.fullmatch(text))
-    settled = {marks[0] for marks in map(_marks, texts) if len(marks) == 1}
+    settled = {marks[0] for marks in map(_marks, map(_tidy, cells)) if len(marks) == 1}
     return "." if "." in settled else "," if settled else None
 
 
 def parse_number(cell: str, mark: Mark) -> float | None:
-    """A finite number, or None."""
-    if mark != "," and "_" not in cell:
-        try:
-            number = float(cell)
-            return number if math.isfinite(number) else None
-        except ValueError:
-            pass
-    text = _tidy(cell)
-    if text in _TRUTHS:
-        return _TRUTHS[text]
-    if not _NUMBER_LIKE.fullmatch(text) or (mark or ".") not in _marks(text):
+    """Return a finite number, or None. Without a mark, 1,234 may be a thousand times 1.234."""
+    if not _STYLES[mark or "."].fullmatch(text := _tidy(cell)) or (not mark and "," in text):
         return None
-    if mark is None and "," in text:  # 1,234 may be a thousand times 1.234
-        return None
-    digits = re.sub("[.' ]" if mark == "," else "[,' ]", "", text)
-    number = float(digits.replace(",", "."))
+    number = float(re.sub("[.' ]" if mark == "," else "[,' ]", "", text).replace(",", "."))
     return number if math.isfinite(number) else None
 
 
@@ -59,5 +38,5 @@ def _marks(text: str) -> list[str]:
 
 
 def _tidy(cell: str) -> str:
-    text = cell if cell.isascii() else unicodedata.normalize("NFKC", cell)
-    return text.strip().lower().replace("−", "-").replace("\u2019", "'")
+    text = unicodedata.normalize("NFKC", cell).strip().lower()
+    return _TRUTHS.get(text, text).replace("−", "-").replace("\u2019", "'")

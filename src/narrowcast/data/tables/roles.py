@@ -33,7 +33,7 @@ _REFERENCES = (
     *("target", "tgt", "targettext", "reference", "translation", "summary", "highlights"),
     *("output", "answer", "label", "labels"),
 )
-_SERIALS = ("id", "idx", "index", "rowid")
+_SERIALS = ("id", "idx", "index", "rowid", "indexlevel0", "unnamed:0", "...1")
 _FILES = ("file", "filename", "image", "path")
 _KNOWN = {*_LABELS, *_TEXTS, *_SERIALS, *_FILES, *(name for pair in _PAIRS for name in pair)}
 _KNOWN |= {"source", "reference", "transcription", "transcript"}
@@ -91,8 +91,8 @@ def text_roles(
     """The column of text or the two of a pair, and the labels."""
     given = _given_columns(columns, options)
     label = named_label(columns, options, taken=given)
-    if label is None and options.label_column is None and len(columns) > 1:
-        label = _evident_label([c for c in columns if c not in given], has_header)
+    if label is None and options.label_column is None and len(columns) > 1 and not has_header:
+        label = _evident_label([c for c in columns if c not in given])
     return given or _text_columns([c for c in columns if c is not label], has_header), label
 
 
@@ -125,14 +125,10 @@ def _given_columns(columns: Sequence[ColumnInfo], options: Preprocessing) -> lis
     return given
 
 
-def _evident_label(columns: Sequence[ColumnInfo], has_header: bool) -> ColumnInfo | None:
+def _evident_label(columns: Sequence[ColumnInfo]) -> ColumnInfo | None:
     """Without a header: the only column of classes, or the only one of numbers."""
-    if has_header:
-        return None
-    for found in ([c for c in columns if c.categorical], [c for c in columns if c.numeric]):
-        if len(found) == 1:
-            return found[0]
-    return None
+    kinds = [c for c in columns if c.categorical], [c for c in columns if c.numeric]
+    return next((found[0] for found in kinds if len(found) == 1), None)
 
 
 def _text_columns(columns: Sequence[ColumnInfo], has_header: bool) -> list[ColumnInfo]:
@@ -145,12 +141,8 @@ def _text_columns(columns: Sequence[ColumnInfo], has_header: bool) -> list[Colum
     if len(texts) == 1 or (len(texts) == 2 and not has_header):
         return texts
     if not texts:
-        raise DataError(
-            f"the model takes text, but beside any labels the table has only the numbers in "
-            f"{quoted(column.name for column in columns)}: add a column of text"
-            if columns
-            else "the model takes text, but the table has only labels: add a column of text"
-        )
+        found = f"the numbers in {quoted(c.name for c in columns)}" if columns else "labels"
+        raise DataError(f"the model takes text, but the table has {found}: add a column of text")
     raise DataError(
         f"the columns {quoted(c.name for c in texts)} all hold text: name the one to read, or the "
         "two of a pair, with --columns"

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from narrowcast.data.files import File, Files
 from narrowcast.data.folders import sort_by_folder
 from narrowcast.data.settings import is_companion
+from narrowcast.data.summary import Caveat
 from narrowcast.data.tables.delimited import read_delimited
 from narrowcast.data.tables.lines import TextFile
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
-from narrowcast.wording import quoted
+from narrowcast.wording import MOST_LISTED, quoted
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)
 
@@ -41,4 +42,6 @@ def read_table(files: Files) -> Table:
         raise DataError(f"{files.name} holds several tables ({names}): give one, or join them")
     texts, classes, notes = sort_by_folder(found)
     rows = ((f.name, [TextFile.content(f), classes.get(f, "")][: 1 + bool(classes)]) for f in texts)
+    each = f"Each .txt file is one text, whatever its lines: {quoted(f.name for f in texts)}."
+    notes.append(Caveat(each) if len(texts) <= MOST_LISTED else each)
     return Table(files.name, ["text", "label"] if classes else ["text"], rows, notes)

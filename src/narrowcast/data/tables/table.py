@@ -1,25 +1,28 @@
-"""Text cells under named columns, which Arrow stores, counts and turns into numbers."""
+"""Text cells under named columns, which Arrow stores on disk, counts and turns into numbers."""
 
+import mmap
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.data.summary import ColumnInfo
+from narrowcast.data.summary import Caveat, ColumnInfo
 from narrowcast.data.tables.numbers import find_decimal_mark, looks_numeric, parse_number
 from narrowcast.data.tables.roles import is_label_name
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt
+from narrowcast.wording import excerpt, quoted
 
 Row = tuple[str, Sequence[str]]
 """Where it is, such as `line 7`, and its cells without surrounding space."""
-
+PLACE = ""
+"""The column of places has the one name that no other can have."""
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES, _LONGEST_CLASS_NAME = 25_000, 1000, 150
-_CELLS_AT_ONCE = 50_000
+_SAMPLED_CELLS, _ROWS_AT_ONCE = 50_000, 500
 
 
 class Table:
@@ -28,77 +31,60 @@ class Table:
     def __init__(
         self, name: str, header: list[str] | None, rows: Iterable[Row], notes: Iterable[str] = ()
     ) -> None:
-        import pyarrow as pa
-
-        self.places: list[str] = []
-        cells, parts = self._flatten(rows), []
-        while part := list(islice(cells, _CELLS_AT_ONCE)):
-            parts.append(pa.array(part, pa.large_string()))
-        if not parts:
+        if (first := next(rows := iter(rows), None)) is None:
             raise DataError(f"{name} has no rows of data: add the samples below the header")
-        self.name, self.has_header, self.notes = name, header is not None, [*notes]
-        self._cells, self.count = pa.concat_arrays(parts), len(self.places)
-        self._width = len(self._cells) // self.count
-        self._mark = find_decimal_mark(parts[0].to_pylist())
-        names = [each or str(at) for at, each in enumerate(header or [""] * self._width, 1)]
+        names = [each or str(at) for at, each in enumerate(header or [""] * len(first[1]), 1)]
         if twice := [each for each, uses in Counter(map(str.casefold, names)).items() if uses > 1]:
             raise DataError(f'{name} has two columns named "{twice[0]}": rename one')
-        self.positions = {each: at for at, each in enumerate(names)}
-        self.columns = [column for column in map(self._describe, names) if column is not None]
-        self.positions = {column.name: self.positions[column.name] for column in self.columns}
+        self._stored = _store([PLACE, *names], chain([first], rows))
+        self.name, self.has_header, self.count = name, header is not None, len(self._stored)
+        cells = chain.from_iterable(row for _, row in self.rows())
+        self._mark = find_decimal_mark(islice(cells, _SAMPLED_CELLS))
+        self.columns = list(filter(None, map(self._describe, names)))
+        self.positions = {column.name: names.index(column.name) for column in self.columns}
         empty = [each for each in names if each not in self.positions and not each.isdigit()]
-        self.notes += [f'Column "{each}" has no values.' for each in empty]
+        self.notes = [*notes, *[Caveat(f"Columns without values: {quoted(empty)}.")] * bool(empty)]
 
     def rows(self) -> Iterator[Row]:
-        for at, place in enumerate(self.places):
-            yield place, self._cells.slice(at * self._width, self._width).to_pylist()
+        for batch in self._stored.to_batches():
+            places, *columns = batch.to_pydict().values()
+            yield from zip(places, zip(*columns, strict=True), strict=True)
 
     def cells(self, column: str) -> list[str]:
-        return list(self._column(column).to_pylist())
+        return list(self._stored[column].to_pylist())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """Return a column's numbers, with NaN for each cell that holds no finite one."""
-        cells = self._column(column)
         with suppress(ValueError):  # Arrow reads only plain numbers, and not as spreadsheets do
             if self._mark != ",":
-                plain = cells.cast("float64").to_numpy()
+                plain = self._stored[column].cast("float64").to_numpy()
                 return np.where(np.isfinite(plain), plain, np.nan)
-        return np.array([self.number(cell.as_py()) for cell in cells])
+        return np.fromiter(map(self.number, map(str, self._stored[column])), float)
 
     def number(self, cell: str) -> float:
         return np.nan if (number := parse_number(cell, self._mark)) is None else number
 
     def summary_columns(self) -> list[ColumnInfo]:
         """Return the columns, without the distinct values of those that are plainly not classes."""
-        return [
-            each
-            if each.categorical or is_label_name(each.name)
-            else each.model_copy(update={"values": None})
-            for each in self.columns
-        ]
-
-    def _flatten(self, rows: Iterable[Row]) -> Iterator[str]:
-        for place, cells in rows:
-            self.places.append(place)
-            yield from cells
-
-    def _column(self, name: str) -> Any:
-        return self._cells.take(np.arange(self.positions[name], len(self._cells), self._width))
+        kept = {c.name: c.values for c in self.columns if c.categorical or is_label_name(c.name)}
+        return [c.model_copy(update={"values": kept.get(c.name)}) for c in self.columns]
 
     def _describe(self, name: str) -> ColumnInfo | None:
-        numbers = self.numbers(name)
-        found, unparsed = numbers[~np.isnan(numbers)], np.flatnonzero(np.isnan(numbers))
-        others = self._column(name).take(unparsed).to_pylist()
-        texts = [cell for cell in others if cell and not looks_numeric(cell)]
-        if not (filled := self.count - others.count("")):
+        import pyarrow.compute as pc
+
+        cells, numbers = self._stored[name], self.numbers(name)
+        found, is_other = numbers[~np.isnan(numbers)], np.isnan(numbers)
+        others = pc.utf8_slice_codeunits(cells, 0, _LONGEST_CLASS_NAME + 1).filter(is_other)
+        if not (filled := self.count - len(others.filter(pc.equal(others, "")))):
             return None
-        numeric, whole = 2 * len(texts) <= filled, bool((found == np.rint(found)).all())
-        names = set(filter(None, others))
+        texts = sum(not looks_numeric(cell) for cell in map(str, others) if cell)
+        numeric, whole = 2 * texts <= filled, bool((found == np.rint(found)).all())
+        names = set(filter(None, others.unique()[: _MOST_CLASSES + 2].to_pylist()))
         distinct = len(names) + len(np.unique(found))
         are_few = distinct <= (_MOST_CLASSES if texts else _MOST_NUMBERED_CLASSES)
         are_few = are_few and max(map(len, names), default=0) <= _LONGEST_CLASS_NAME
         repeats = are_few and distinct <= max(2, self.count // 2) and distinct < self.count
-        faults = ((int(at), c) for at, c in zip(unparsed, others, strict=True) if numeric or not c)
+        faulty = np.flatnonzero(is_other if numeric else pc.equal(cells, "").to_numpy())
         return ColumnInfo(
             name=name,
             numeric=numeric,
@@ -106,15 +92,29 @@ class Table:
             categorical=repeats and (whole or not numeric),
             values=sorted(names) if are_few and not numeric and not found.size else None,
             span=(found.min(), found.max()) if numeric and found.size else None,
-            fault=next((self._fault(name, *each) for each in faults), None),
+            fault=self._fault(name, int(faulty[0])) if faulty.size else None,
         )
 
-    def _fault(self, column: str, row: int, cell: str) -> str:
-        found = f'{self.name}, {self.places[row]}: column "{column}"'
-        if not cell:
+    def _fault(self, column: str, row: int) -> str:
+        found = f'{self.name}, {self._stored[PLACE][row]}: column "{column}"'
+        if not (cell := str(self._stored[column][row])):
             return f"{found} is empty: fill in the cell, or remove the row"
         found += f' holds "{excerpt(cell)}"'
         if looks_numeric(cell):
             doubt = "where the comma or point could mark decimals or thousands"
             return f"{found}, {doubt}: write numbers like 1234.5"
         return f"{found}, which is not a finite number: correct the cell, or remove the row"
+
+
+def _store(names: list[str], rows: Iterator[Row]) -> Any:
+    """Return an Arrow table of places and cells, mapped from a file that vanishes with it."""
+    import pyarrow as pa
+
+    schema = pa.schema(dict.fromkeys(names, pa.string()))
+    with tempfile.TemporaryFile() as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            while part := [(place, *cells) for place, cells in islice(rows, _ROWS_AT_ONCE)]:
+                writer.write(pa.record_batch(list(zip(*part, strict=True)), schema=schema))
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()

@@ -14,11 +14,11 @@ from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
 from narrowcast.data.grouping import read_grouping
-from narrowcast.data.labels import Labels, plan_labels
+from narrowcast.data.labels import Labels, plan_labels, unread_labels
 from narrowcast.data.settings import TOKENIZER, choose_options, has_tokenizer
 from narrowcast.data.summary import Caveat, ColumnInfo, DatasetInfo
 from narrowcast.data.tables.roles import reference_roles, text_roles
-from narrowcast.data.tables.table import Table
+from narrowcast.data.tables.table import PLACE, Table
 from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
 from narrowcast.data.text.limits import check_tokenizer, most_tokens, vocabulary_size
 from narrowcast.data.text.tokenizer import Tokenizer
@@ -80,12 +80,11 @@ def plan_text(
                 "positions will stop the job: lower --max-length."
             )
         )
-    unread = [each.name for each in info.columns if each.categorical and each not in columns]
-    lacks_labels = label is None and options.label_column is None
-    if lacks_labels and unread and not members[0].member.is_causal:
-        caveats.append(
-            Caveat(f"No labels were read: name one of {quoted(unread)} with --label-column.")
-        )
+    for fault in (each.fault for each in columns if each.fault and not each.numeric):
+        caveats.append(Caveat(f"Rows without text are left out. The first is in {fault}."))
+    if label is None and not members[0].member.is_causal:
+        unread = (each for each in info.columns if each.categorical and each not in columns)
+        caveats += unread_labels(unread, options)
     labels = plan_labels(label, options.classes, members[0].member)
     return TextPlan(model, members, columns, labels, max_length, len(info.columns) > 1, caveats)
 
@@ -200,7 +199,7 @@ class TextDataset:
         everyone, limit = range(len(self)), self._plan.max_length
         kept = {self.name(index).partition(": ")[0] for index in everyone}
         if len(self) < table.count:
-            empty = listed([place for place in table.places if place not in kept])
+            empty = listed([place for place in table.cells(PLACE) if place not in kept])
             yield f"Rows of {table.name} without text were left out: {empty}."
         if full := sum(self.length(index) == limit for index in everyone):
             yield f"Texts were cut at {limit} tokens, which {full:,} of {len(self):,} reach."

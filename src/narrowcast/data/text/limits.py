@@ -36,12 +36,9 @@ def check_tokenizer(info: DatasetInfo, inputs: TokenInputs, config: ModelConfig)
     if (used := given or own) is None or size is None:
         return []
     found = f"{TOKENIZER} has {used.size:,} tokens but the model's vocabulary has {size:,}"
-    if _PADDED_TABLE * used.size > size:  # a few added tokens may never occur in a text
-        raise DataError(
-            f"{found}, so it is the tokenizer of another model: give the one that came with this"
-        )
-    if used.size > size:
-        return [Caveat(f"The {found}: a text with one of the last would stop the job.")]
+    if used.size > size:  # the texts may yet hold none of the others
+        risk = "a text with one of the last would stop the job"
+        return [Caveat(f"The {found}, and {risk}: check that it is this model's own.")]
     if own is None and used.size < _PADDED_TABLE * size:
         return [Caveat(f"The data's {found}: check that it is this model's own.")]
     return []
