@@ -203,6 +203,10 @@ class TestClassNames:
         assert whole_batch(dataset).labels.tolist() == [1, 0, 1, 1]
         assert any('one class: "Dog", "dog"' in note for note in dataset.notes)
 
+    def test_one_with_a_split_accent_keeps_their_order(self, tmp_path, read):
+        path = table(tmp_path, "a,b,class\n1,2,Zoé\n3,4,cat\n5,6,Zoe\u0301\n")
+        assert whole_batch(read(path, MODEL)).labels.tolist() == [0, 1, 0]
+
     def test_case_tells_classes_apart_if_the_model_has_room(self, tmp_path, read):
         path = table(tmp_path, "a,b,class\n1,2,a\n3,4,A\n5,6,a\n")
         assert whole_batch(read(path, MODEL)).labels.tolist() == [1, 0, 1]

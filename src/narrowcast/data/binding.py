@@ -149,6 +149,8 @@ def _missing(
     wanted = f'"{value.name}"'
     if value.kind == "sequence":
         wanted = f'"{value.name}.0", "{value.name}.1" and so on'
+    elif value.name == TOKENS and any(arrays[key].dtype == "string" for key in spare):
+        wanted += ", or add the model's tokenizer with --tokenizer to read the text"
     return DataError(
         f'input "{value.name}" is missing{did_you_mean(value.name, spare)}: the data has '
         f"{quoted(arrays)} and the model takes {quoted(v.name for v in member.inputs)}; "

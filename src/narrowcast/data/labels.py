@@ -56,13 +56,13 @@ def plan_labels(
         return replace(labels, notes=[*labels.notes, note])
     # `A` and `a` may be two classes, so they merge only if the model has no room for both.
     names = column.values or []
-    uses = Counter(map(_plain, names))
-    if labels.obstacle and len(uses) < len(names):
+    for form in (_composed, _plain) if labels.obstacle else ():
+        uses = Counter(map(form, names))
         merged = _plan(column.model_copy(update={"values": sorted(uses)}), classes, member)
-        if merged.indexes is not None:
-            alike = quoted(name for name in names if uses[_plain(name)] > 1)
+        if len(uses) < len(names) and merged.indexes is not None:
+            alike = quoted(name for name in names if uses[form(name)] > 1)
             note = f"Labels that differ only in case or form are one class: {alike}."
-            indexes = {name: merged.indexes[_plain(name)] for name in names}
+            indexes = {name: merged.indexes[form(name)] for name in names}
             return Labels(column, indexes, [*merged.notes, note])
     return labels
 
@@ -131,5 +131,9 @@ def class_count(output: ValueInfo) -> int | None:
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) else None
 
 
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFKC", name)
+
+
 def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return " ".join(_composed(name).casefold().replace("_", " ").split())

@@ -44,9 +44,8 @@ class JsonFeeds(Format):
             return False
         start = [record for _, record in islice(read_records(found), 2)]
         if len(start) == 1:  # such as a document with a list or an object for each column
-            raise DataError(
-                f"{found[0].name} is one record, which is too few samples: {ONE_A_LINE}"
-            )
+            fault = f"{found[0].name} is one record, which is too few samples: {ONE_A_LINE}"
+            raise DataError(". ".join([fault, *unread_notes(files, found)]))
         values = start[0] if start else {}
         has_text = any(isinstance(value, str) for value in values.values())
         is_for_tokenizer = has_text and "input_ids" not in values and files.named(TOKENIZER)

@@ -89,9 +89,10 @@ def plan_features(
         if not feature.columns:
             name, names = feature.input.name, [column.name for column in info.columns]
             raise DataError(
-                f'no column feeds input "{name}"{did_you_mean(name, names)}: the table has '
-                f'{quoted(names)}; name a column "{name}", or several "{name}_0", "{name}_1" and '
-                "so on. Text needs a model with token inputs, and its tokenizer.json"
+                f'no column feeds input "{name}"{did_you_mean(name, set(names) - {name})}: the '
+                f"table has {quoted(names)}; write one value a cell, with commas between them, "
+                f'under "{name}", or "{name}_0", "{name}_1" and so on. Text needs a model with '
+                "token inputs, and its tokenizer.json"
             )
         feature.check()
     return features, label
