@@ -46,9 +46,11 @@ def test_only_what_will_start_is_green(page, console, site, tmp_path):
     open_form("from_one", REVIEWS.replace(",0", ",2"))
     expect_fault("bad", "the labels run from 1 to 2 but the model has 2 classes")
     open_form("larger", REVIEWS, [*WORDS, "more"])
-    expect_fault("bad", "has 12 tokens but the model's vocabulary has 11")
+    expect_fault("warning", "has 12 tokens but the model's vocabulary has 11")
     open_form("smaller", REVIEWS, WORDS[:8])
     expect_fault("warning", "check that it is this model's own")
+    open_form("totals", f"{REVIEWS}\nTotal,3")
+    expect_fault("warning", "Rows of totals were left out of a.csv")
     open_form("unread", REVIEWS.replace("label", "stars"))
     expect_fault("warning", 'No labels were read: name one of "stars" with “Label column”')
 

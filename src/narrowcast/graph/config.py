@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,13 @@ _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", 
 
 
 def read_config(companions: Mapping[str, Path]) -> ModelConfig:
-    model, genai, generation, preprocessor, tokenizer = (
+    model, genai, generation, preprocessor = (
         read_object(companions[name], name) if name in companions else {}
-        for name in (CONFIG, GENAI_CONFIG, GENERATION, PREPROCESSOR, TOKENIZER)
+        for name in (CONFIG, GENAI_CONFIG, GENERATION, PREPROCESSOR)
     )
+    tokenizer = {}
+    with suppress(KeyError, ModelError):  # a job that needs it will say what is wrong with it
+        tokenizer = read_object(companions[TOKENIZER], TOKENIZER)
     try:
         genai = genai.get("model", {})
         given = (model, genai, genai.get("decoder", {}), generation)
