@@ -12,7 +12,14 @@ from narrowcast.errors import InputError
 from narrowcast.exhaustion import explain_exhaustion
 from narrowcast.inputs.destinations import check_destination
 from narrowcast.inputs.saving import files_under, save_result
-from narrowcast.inputs.sources import Attached, DataSource, ModelSource, StrPath, gather_sources
+from narrowcast.inputs.sources import (
+    Attached,
+    DataSource,
+    ModelSource,
+    Sources,
+    StrPath,
+    gather_sources,
+)
 from narrowcast.measure.cache import Cache, FolderCache, NoCache
 from narrowcast.report import Progress, Report
 from narrowcast.spec import parse_spec
@@ -79,10 +86,10 @@ def tune(
     """
     from narrowcast.pipeline.tune import run_tune
 
-    attached, options = Attached(tokenizer, preprocessor, labels), {"metric": metric, **options}
-    with _job(model, None, data, attached, options, higher_is_better, home, on_progress) as opened:
-        job, originals = opened
-        return Result(run_tune(job), originals)
+    settings = _settings(metric, higher_is_better, options, home, on_progress)
+    with _scratch() as scratch:
+        sources = gather_sources(model, data, scratch, Attached(tokenizer, preprocessor, labels))
+        return Result(run_tune(_job(sources, scratch, settings)), sources.originals)
 
 
 def check(
@@ -106,51 +113,50 @@ def check(
     """
     from narrowcast.pipeline.check import run_check
 
-    attached, options = Attached(tokenizer, preprocessor, labels), {"metric": metric, **options}
-    with _job(original, tuned, data, attached, options, higher_is_better, home, on_progress) as job:
-        return run_check(job[0])
+    settings = _settings(metric, higher_is_better, options, home, on_progress)
+    with _scratch() as scratch:
+        attached = Attached(tokenizer, preprocessor, labels)
+        sources = gather_sources(original, data, scratch, attached, tuned=tuned)
+        return run_check(_job(sources, scratch, settings))
+
+
+def _settings(
+    metric: str | Callable[..., float] | None,
+    higher_is_better: bool,
+    options: dict[str, Any],
+    home: StrPath | None,
+    on_progress: Callable[[Progress], None] | None,
+) -> dict[str, Any]:
+    """Return the fields of a `Job` that are not its files."""
+    from narrowcast.metrics.custom import CustomMetric
+
+    custom = CustomMetric(metric, higher_is_better=higher_is_better) if callable(metric) else None
+    return {
+        "spec": parse_spec(options if custom or metric is None else {"metric": metric, **options}),
+        "custom_metric": custom,
+        "cache": open_cache(home),
+        "on_progress": on_progress or (lambda progress: None),
+    }
 
 
 @contextmanager
-def _job(
-    model: ModelSource,
-    tuned: "ModelSource | None",
-    data: DataSource | None,
-    attached: Attached,
-    options: dict[str, Any],
-    higher_is_better: bool,
-    home: StrPath | None,
-    on_progress: Callable[[Progress], None] | None,
-) -> Iterator[tuple["Job", Sequence[Path]]]:
-    """Yield a job in a temporary folder, and the user's files that it reads."""
-    from narrowcast.metrics.custom import CustomMetric
-    from narrowcast.pipeline.job import Job
-
-    custom = None
-    if callable(metric := options.pop("metric")):
-        custom = CustomMetric(metric, higher_is_better=higher_is_better)
-    elif metric is not None:
-        options["metric"] = metric
-    spec = parse_spec(options)
+def _scratch() -> Iterator[Path]:
     with (
         explain_exhaustion(),
-        tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True) as folder,
     ):
-        sources = gather_sources(model, data, Path(scratch), attached, tuned=tuned)
-        (work_dir := Path(scratch, "work")).mkdir()
-        job = Job(
-            model=sources.model,
-            tuned=sources.tuned,
-            data=sources.data,
-            spec=spec,
-            work_dir=work_dir,
-            cache=open_cache(home),
-            custom_metric=custom,
-            on_progress=on_progress or (lambda progress: None),
-        )
-        yield job, sources.originals
+        yield Path(folder)
 
 
+def _job(sources: Sources, scratch: Path, settings: dict[str, Any]) -> "Job":
+    from narrowcast.pipeline.job import Job
+
+    (work_dir := scratch / "work").mkdir()
+    model, tuned, data = sources.model, sources.tuned, sources.data
+    return Job(model=model, tuned=tuned, data=data, work_dir=work_dir, **settings)
+
+
+@explain_exhaustion()
 def open_cache(home: StrPath | None) -> Cache:
     if home is None:
         return NoCache()

@@ -5,7 +5,7 @@ A figure that is not finite is None.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
@@ -79,11 +79,22 @@ class BucketResult(_Record):
     metrics: list[MetricResult]
 
 
+def in_buckets(
+    metrics: Sequence[MetricResult], index: int, buckets: Sequence[BucketResult]
+) -> Iterator[tuple[str, MetricResult]]:
+    """Yield one requirement's result in each bucket, with the bucket's name."""
+    for bucket in buckets:
+        if len(bucket.metrics) == len(metrics):
+            yield bucket.name, bucket.metrics[index]
+        else:  # in a set of models, this bucket's lacks an output
+            yield from ((bucket.name, r) for r in bucket.metrics if r.name == metrics[index].name)
+
+
 def nearest_limit(metrics: Sequence[MetricResult], buckets: Sequence[BucketResult]) -> int:
     """Return the position of the metric with the weakest verdict, and then the least room."""
 
     def room(index: int) -> tuple[int, float]:
-        results = [metrics[index], *(r for b in buckets for r in b.metrics[index : index + 1])]
+        results = [metrics[index], *(result for _, result in in_buckets(metrics, index, buckets))]
         loss = math.inf if results[0].loss is None else results[0].loss
         return min(rank(r.verdict) for r in results), -loss / (results[0].tolerance or 1e-300)
 
@@ -288,7 +299,7 @@ class Report(_Record):
     @property
     def applied_plan(self) -> Plan:
         """Return the plan with the rewrites that it got, which an older plan does not list."""
-        return self.plan.model_copy(update={"rewrites": list(self.rewrites)})
+        return self.plan.listing(self.rewrites)
 
     @property
     def passed(self) -> bool:

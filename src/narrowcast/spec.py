@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -33,7 +34,9 @@ else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
 NEW_TOKENS = 64
-_MOST_RULES, _MOST_RULE_CHARACTERS, _MOST_VALUES = 2_000, 500_000, 50_000
+_MOST_RULES, _MOST_LISTED_RULES = 20_000, 2_000
+"""A server takes fewer rules than a local job, since it lists each job with its options."""
+_CHARACTERS_A_RULE, _VALUES_A_RULE = 250, 25
 _LONGEST_FAULT = 400
 TOLERANCE = 0.01
 PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io", "runtime_version")
@@ -107,6 +110,11 @@ class Plan(BaseModel):
     @property
     def is_empty(self) -> bool:
         return not self.recipes and not self.rewrites
+
+    def listing(self, applied: Iterable[str]) -> Self:
+        """Return the plan with the rewrites that its job applied, which an older one lacks."""
+        is_older = self.rewrites is None
+        return self.model_copy(update={"rewrites": list(applied)}) if is_older else self
 
 
 class Spec(_Frozen):
@@ -302,35 +310,43 @@ def _parse_size(text: str) -> int | float:
     raise ValueError("give a size such as 30MB, or a share of the original such as 0.25")
 
 
-def check_size(options: object) -> None:
+def check_size(options: object, most_rules: int = _MOST_LISTED_RULES) -> None:
     """Refuse a new request that is too large to validate, or to list with its job.
 
     `Spec` itself does not ask, since stored jobs and reports must keep opening.
     """
+    most_characters, most_values = most_rules * _CHARACTERS_A_RULE, most_rules * _VALUES_A_RULE
+    remedy = "select many ops at once with a pattern or an op_type, or give them a plan"
     rules = options.get("rules") if isinstance(options, Mapping) else None
-    if isinstance(rules, list | tuple) and len(rules) > _MOST_RULES:
+    if isinstance(rules, list | tuple) and len(rules) > most_rules:
         raise LimitError(
-            f"there are {len(rules):,} rules, over the limit of {_MOST_RULES:,}: "
-            "select many ops at once with a pattern or an op_type"
+            f"there are {len(rules):,} rules, over the limit of {most_rules:,}: {remedy}"
         )
+    _nested_values(options, most_values)
+    texts = (
+        " ".join(map(str, value)) if isinstance(value, Mapping) else str(value)
+        for value in _nested_values(rules, most_values)
+        if not isinstance(value, list | tuple)
+    )
+    if any(total > most_characters for total in accumulate(map(len, texts))):
+        raise LimitError(
+            f"the rules are longer than the limit of {most_characters:,} characters: {remedy}"
+        )
+
+
+def _nested_values(options: object, most: int) -> list[object]:
     values = [options]
     for value in values:  # YAML's aliases can make a short file endless, so this counts as it goes
         if isinstance(value, Mapping | list | tuple):
             values += value.values() if isinstance(value, Mapping) else value
-        if len(values) > _MOST_VALUES:
-            raise LimitError(
-                f"the options hold more values than the limit of {_MOST_VALUES:,}: give fewer"
-            )
-    if len(str(rules)) > _MOST_RULE_CHARACTERS:
-        raise LimitError(
-            f"the rules are longer than the limit of {_MOST_RULE_CHARACTERS:,} characters: "
-            "select many ops at once with a pattern or an op_type"
-        )
+        if len(values) > most:
+            raise LimitError(f"the options hold more values than the limit of {most:,}: give fewer")
+    return values
 
 
 def parse_spec(options: Mapping[str, Any]) -> Spec:
     """Validate options from a user, raising `SpecError` with the faults named."""
-    check_size(options)
+    check_size(options, _MOST_RULES)
     try:
         return Spec.model_validate(options)
     except ValidationError as error:

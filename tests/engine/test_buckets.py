@@ -41,6 +41,16 @@ def test_one_model_holds_in_each_bucket(tmp_path):
         assert checks.distance(model, tuned, sequences(length, 40, seed=1)) <= TOLERANCE
 
 
+def test_an_exact_plan_that_is_over_in_one_bucket_misses_its_tolerance(tmp_path):
+    model, data = write_lstm(tmp_path / "model.onnx"), sequences(SHORT, 200) + sequences(LONG, 8)
+    plan = {"target": "cpu", "recipes": {"LSTM2": "int8-weights"}}
+    options = {"precisions": "int8", "buckets": {"short": SHORT, "long": LONG}, "holdout": 0.9}
+    report = tune(model, data, exact_plan=plan, tolerance=0.066, **options).report
+    overall, worst = report.metrics[0], report.buckets[1].metrics[0]
+    assert overall.loss < 0.066 < worst.loss <= overall.tolerance
+    assert not report.passed and report.limits[0].measured == worst.loss
+
+
 def test_a_zip_of_graphs_gets_one_decision_per_weight(tmp_path):
     lengths = {"short.onnx": SHORT, "long.onnx": LONG}
     with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
@@ -63,6 +73,9 @@ def test_a_zip_of_graphs_gets_one_decision_per_weight(tmp_path):
         weights.append({t.raw_data for t in stored if len(t.raw_data) > 4000})
     assert plans["short.onnx"] == plans["long.onnx"] != {}
     assert weights[0] == weights[1]
+    report = narrowcast.check(tmp_path / "set.zip", tmp_path / "tuned.zip", sequences(SHORT, 4))
+    assert 'goes to "long.onnx"' in str(report.warnings)
+    assert "goes to" not in str(result.report.warnings)
 
 
 def test_named_buckets_and_pooling(tmp_path):

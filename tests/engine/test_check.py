@@ -1,6 +1,7 @@
 """A verdict on a model that any tool made."""
 
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -65,6 +66,10 @@ def test_a_broken_model_fails_with_the_cause(files):
     report = narrowcast.check(files[0], with_weight(lambda w: w * np.nan), files[2])
     assert (report.passed, report.verdict) == (False, "rejected")
     assert 'output "y"' in report.summary and "NaN" in report.summary
+    fixed, few = build_model(), {"x": np.load(files[2])["x"][:4]}
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 4
+    report = narrowcast.check(files[0], fixed, few, batch_size=8)
+    assert not report.passed and "fails as it would be deployed" in report.summary
 
 
 def test_a_half_precision_interface_is_cast(files):
@@ -102,3 +107,18 @@ def test_the_headline_names_the_metric_nearest_its_limit(files):
     assert [result.verdict for result in report.metrics] == ["confirmed", "rejected"]
     assert "its relative_l2 loss is" in report.summary and "cosine" not in report.summary
     assert json.loads(report.model_dump_json())["nearest_limit"] == 1
+    further = [{"name": "cosine", "tolerance": 1e-9, "output": "y[:, :4]"}]
+    report = narrowcast.check(*files, metric="cosine", metrics=further)
+    assert 'its cosine loss on "y[:, :4]" is' in report.summary
+
+
+def test_the_original_does_not_pass_for_the_tuned_model_beside_it(files, tmp_path):
+    original, tuned, data = files
+    (folder := tmp_path / "builds").mkdir()
+    shutil.copy(original, folder / "model.onnx")
+    assert "is the original itself" in narrowcast.check(original, folder, data).warnings[0]
+    shutil.copy(tuned, folder / "model_quantized.onnx")
+    with pytest.raises(narrowcast.ModelError, match="name the file to judge"):
+        narrowcast.check(folder, folder, data)
+    report = narrowcast.check(folder, folder / "model_quantized.onnx", data)
+    assert report.size.ratio < 0.3 and "original itself" not in str(report.warnings)

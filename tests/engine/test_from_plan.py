@@ -83,6 +83,24 @@ def test_a_plan_of_another_structure_is_searched_from(first):
     assert [change.op for change in report.from_plan.changes] == ["gone"]
 
 
+def test_a_sample_that_the_model_cannot_run_is_named_on_either_side_of_the_split(tmp_path):
+    model, data = build_case(models.tied_language_model, tmp_path, samples=4)
+    plan = {"target": "cpu", "recipes": {"MatMul2": "int8-dynamic"}}
+    for path in sorted(data.iterdir()):
+        sound = path.read_bytes()
+        np.savez(path, input_ids=np.full((1, 16), -600))
+        with pytest.raises(narrowcast.DataError, match=path.name):
+            narrowcast.tune(model, data, from_plan=plan, metric="cosine", objective="size")
+        path.write_bytes(sound)
+
+
+def test_without_a_tolerance_a_plan_holds_with_a_warning(first):
+    model, data, earlier, _ = first
+    options = {"objective": "accuracy", "max_size": 0.5, "tolerance": None}
+    report, _ = checks.tune(model, data, from_plan=earlier.plan, **options)
+    assert report.from_plan.held and "at any loss" in " ".join(report.warnings)
+
+
 def test_held_out_samples_are_counted_by_data_and_seed(first, tmp_path):
     source, data, earlier, _ = first
 

@@ -21,6 +21,7 @@ def test_a_name_wins_over_a_pattern_and_a_pattern_over_a_type(case):
         {"op_type": "MatMul", "precisions": ["fp16"]},
         {"pattern": "MatMul[03]", "precisions": ["int8"]},
     ]
+    rules += rules[:1] * 7000  # as many as a large model has ops
     assert precisions(case, rules) == {"MatMul0": "fp32", "MatMul3": "int8", "MatMul6": "fp16"}
 
 

@@ -90,7 +90,9 @@ def lowered(report):
 
 @pytest.mark.parametrize("options", [FP16, pytest.param(ON_WEBGPU, marks=pytest.mark.gpu)])
 def test_single_steps_keep_the_states_path_in_fp32(options, tmp_path):
-    report, _ = checks.tune(*build_case(running_mean, tmp_path), **options)
+    model, data = build_case(running_mean, tmp_path)
+    assert "drift was not measured" in " ".join(narrowcast.check(model, model, data).warnings)
+    report, _ = checks.tune(model, data, **options)
     assert lowered(report) & {"MatMul7"} and lowered(report) <= {"Sub6", "MatMul7", "Add8"}
     assert all("drift was not measured" in op.reason for op in report.ops[:6])
     assert any("drift was not measured" in warning for warning in report.warnings)

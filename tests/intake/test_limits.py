@@ -6,12 +6,15 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
+from onnx_ir.passes.common import inliner
 
 from narrowcast.errors import DataError, LimitError
 from narrowcast.files.archive import open_zip
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
 from narrowcast.graph.inspect import inspect_model
+from narrowcast.graph.normalise import inline_functions
 from tests import hostile
 
 REFUSALS = """
@@ -49,6 +52,11 @@ def aliases():
     return "\n".join(["rules:", "  l0: &l0 x", *lines])
 
 
+def echoes():
+    """One text, whose aliases would take 2 GB to print."""
+    return f"rules: [{{name: &a {'a' * 10**6}, precisions: [{'*a,' * 2000}]}}]"
+
+
 def rules(count, **fields):
     return json.dumps({"rules": [{"name": "a", "precisions": ["fp32"]} | fields] * count})
 
@@ -61,6 +69,7 @@ CASES = {
     "unused.onnx": (lambda: hostile.doubling_functions(22, used=False), "limit of 50,000 nodes"),
     "constant.onnx": (hostile.copied_constant, "134,217,728 bytes"),
     "recursive.onnx": (lambda: hostile.doubling_functions(3, last="y = own.f1(x)"), "calls itself"),
+    "functions.onnx": (lambda: hostile.doubling_functions(5001), "5,001 functions"),
     "nodes.onnx": (lambda: hostile.many_nodes(10**6), "more nodes than the limit of 250,000"),
     "idle.onnx": (
         lambda: hostile.endless_loop(
@@ -68,10 +77,11 @@ CASES = {
         ),
         "a Loop that computes nothing",
     ),
-    "rules.yaml": (lambda: rules(90_000), "90,000 rules, over the limit of 2,000"),
-    "long.yaml": (lambda: rules(200, name="a" * 5000), "limit of 500,000 characters"),
-    "values.yaml": (lambda: rules(1, precisions=[0] * 10**6), "limit of 50,000"),
-    "aliases.yaml": (aliases, "limit of 50,000"),
+    "rules.yaml": (lambda: rules(90_000), "90,000 rules, over the limit of 20,000"),
+    "long.yaml": (lambda: rules(2000, name="a" * 5000), "limit of 5,000,000 characters"),
+    "values.yaml": (lambda: rules(1, precisions=[0] * 10**6), "limit of 500,000"),
+    "aliases.yaml": (aliases, "limit of 500,000"),
+    "echoes.yaml": (echoes, "limit of 5,000,000 characters"),
     "faults.yaml": (lambda: rules(2000, precisions=0), "; and 1,992 more"),
     "quoted.yaml": (lambda: json.dumps({"seed": "a" * 10**6}), "seed: "),
 }
@@ -97,6 +107,22 @@ def test_inlining_is_counted_exactly(tmp_path):
     assert inspect_model(path, limits=Limits(inlined_nodes=nodes))
     with pytest.raises(LimitError, match="inlining"):
         inspect_model(path, limits=Limits(inlined_nodes=nodes - 1))
+
+
+def test_inlined_nodes_keep_the_names_that_plans_know_without_a_search_for_each(monkeypatch):
+    def names(model):
+        return [(node.name, node.outputs[0].name) for node in model.graph]
+
+    def spy(name, *context, rename=inliner._make_unique_name):
+        found = rename(name, *context)
+        assert found == name
+        return found
+
+    plain, ours = (ir.from_proto(hostile.doubling_functions(5)) for _ in range(2))
+    inliner.InlinePass()(plain)
+    monkeypatch.setattr(inliner, "_make_unique_name", spy)
+    inline_functions(ours)
+    assert names(ours) == names(plain)
 
 
 def test_nesting_adds_up_through_calls(tmp_path):

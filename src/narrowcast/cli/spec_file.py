@@ -62,12 +62,10 @@ def read_spec_file(path: Path) -> dict[str, Any]:
 
 def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
     """The plan and, from a report, the options of the job that found it."""
-    content, options = read_document(path), {}
+    content, options, applied = read_document(path), {}, None
     if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
         applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
         options.pop("rules", None)  # the plan has followed them, however many they were
-        if isinstance(content, dict) and isinstance(applied, dict):
-            content.setdefault("rewrites", list(applied))  # an older plan does not list them
     if not isinstance(content, dict):
         raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
     for name in content.keys() - Plan.model_fields.keys():
@@ -75,9 +73,10 @@ def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
             f'{path}: a plan has no field "{name}", only {", ".join(Plan.model_fields)}'
         )
     try:
-        return Plan.model_validate(content), options
+        plan = Plan.model_validate(content)
     except ValidationError as error:
         raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None
+    return plan.listing(map(str, applied)) if isinstance(applied, dict) else plan, options
 
 
 def _part(options: Mapping[str, Any], name: str, empty: Any) -> Any:

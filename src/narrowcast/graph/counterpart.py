@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from narrowcast.errors import ModelError
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet
@@ -18,6 +19,11 @@ def as_counterpart(
     tuned: ModelSet, original: ModelSet, work_dir: Path, notes: list[str]
 ) -> dict[str, Path]:
     """Return the file to run for each graph of the original. It is the user's own, if it can be."""
+    if tuned.other_builds:  # the most precise one was loaded, which would pass for the others
+        raise ModelError(
+            f"the tuned folder holds {quoted(tuned.other_builds)} beside {quoted(tuned.models)}: "
+            "name the file to judge, or give a folder with only one build"
+        )
     paths = {}
     for name, own in pair_members(describe_models(original), describe_models(tuned)).items():
         paths[name] = tuned.paths[own]

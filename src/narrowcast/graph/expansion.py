@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from narrowcast.errors import ModelError
+from narrowcast.errors import LimitError, ModelError
 from narrowcast.files.limits import Limits
+
+_MOST_FUNCTIONS = 5000
+"""The inliner compares each function's name with all the others."""
 
 
 @dataclass(eq=False)
@@ -25,6 +28,11 @@ class _Body:
 
 def check_expansion(model: onnx.ModelProto, name: str, limits: Limits) -> None:
     """Raise `LimitError` for too many nodes, and `ModelError` for functions that never end."""
+    if len(model.functions) > _MOST_FUNCTIONS:
+        raise LimitError(
+            f"{name} has {len(model.functions):,} functions, over the limit of "
+            f"{_MOST_FUNCTIONS:,}: export the model without functions"
+        )
     functions = {(each.domain, each.name, each.overload): _Body(each) for each in model.functions}
     stored = inlined = copied = 0
     for body in [_Body(model.graph), *functions.values()]:

@@ -23,7 +23,14 @@ from narrowcast.graph.config import CONFIG, GENAI_CONFIG, PREPROCESSOR, TOKENIZE
 from narrowcast.graph.expansion import check_expansion
 from narrowcast.graph.folder import ModelFolder, list_folder, zipped_folder
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
-from narrowcast.graph.selection import EXPORT, Name, by_base_name, is_graph, select_files
+from narrowcast.graph.selection import (
+    EXPORT,
+    Name,
+    by_base_name,
+    is_graph,
+    other_builds,
+    select_files,
+)
 from narrowcast.graph.stored_tensors import check_tensors, external_extents
 from narrowcast.graph.structure import check_structure
 from narrowcast.wording import quoted
@@ -50,6 +57,10 @@ class ModelSet:
     size_bytes: int
     sha256: str
     """This is the digest of the only file, or else of all the files' names and contents."""
+    graphs_sha256: str
+    """This digest leaves the companions out."""
+    other_builds: list[Name] = field(default_factory=list)
+    """A model folder also holds its graphs in these less precise files."""
     companions: dict[str, Path] = field(default_factory=dict)
     """These are a model folder's other files, such as configs and the tokenizer, by name."""
     folder: ModelFolder | None = None
@@ -110,13 +121,14 @@ def _load_files(sources: Mapping[Path, str], work_dir: Path, limits: Limits) -> 
         files |= {source: name} | {file: f"{name}/{location}" for location, file in data.items()}
         paths[name], locations[name] = _without_links(source, data, work_dir), list(data)
         models[name] = _deserialize(proto, paths[name].parent, shown, limits)
-    alone = len(files) == 1
+    digest = hash_file(*files) if len(files) == 1 else hash_files({n: f for f, n in files.items()})
     return ModelSet(
         models=models,
         paths=paths,
         data=locations,
         size_bytes=sum(file.stat().st_size for file in files),
-        sha256=hash_file(*files) if alone else hash_files({n: f for f, n in files.items()}),
+        sha256=digest,
+        graphs_sha256=digest,
     )
 
 
@@ -140,6 +152,7 @@ def _load_folder(
     return replace(
         loaded,
         sha256=hashlib.sha256(digests.encode()).hexdigest(),
+        other_builds=other_builds(selection),
         companions={base: companions[name] for base, name in near.items()},
         folder=ModelFolder(graphs, loaded.data, companions),
         notes=notes,

@@ -5,7 +5,10 @@ main graph, and every node and value has a name of its own. Users' node names ar
 """
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import count
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -75,7 +78,7 @@ def inline_functions(model: ir.Model) -> bool:
     for function in model.functions.values():  # valid only where the schemas agree
         shared = function.opset_imports.keys() & model.opset_imports.keys()
         function.opset_imports.update({domain: model.opset_imports[domain] for domain in shared})
-    return passes.InlinePass()(model).modified
+    return passes.InlinePass(_name_each_copy(model))(model).modified
 
 
 def settle(model: ir.Model, weights: WeightFile) -> None:
@@ -208,29 +211,55 @@ def _is_tied(weight: ir.Value) -> bool:
     return len(op_types) > 1 and not _FOLDABLE.difference({"Transpose"}).issuperset(op_types)
 
 
-def _unique(wanted: str, taken: set[str]) -> str:
-    name, count = wanted, 1
-    while name in taken:
-        name, count = f"{wanted}_{count}", count + 1
-    taken.add(name)
-    return name
+class _Names:
+    """Hand out names that are not taken, in constant time however often one is wanted."""
+
+    def __init__(self, holders: Iterable[ir.Node | ir.Value], first_suffix: int = 1) -> None:
+        self._taken = set(map(name_of, holders))
+        self._suffixes: dict[str, Iterator[int]] = defaultdict(partial(count, first_suffix))
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{next(self._suffixes[wanted])}"
+        self._taken.add(name)
+        return name
+
+
+def _name_each_copy(model: ir.Model) -> Callable[[ir.Function], bool]:
+    """Return a hook that gives a body the names that the inliner would, just before each call.
+
+    The inliner tries `name_2`, `name_3` and so on for each copy, which takes quadratic time.
+    """
+    graph, own = model.graph, dict[ir.Node | ir.Value, str]()
+    values = [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
+    node_names, value_names = _Names(graph, 2), _Names(values, 2)
+
+    def rename(function: ir.Function) -> bool:
+        for node in function.all_nodes():
+            node.name = node_names.unique(own.setdefault(node, node.name or "node"))
+            for value in node.outputs:
+                value.name = value_names.unique(own.setdefault(value, value.name or "val"))
+        return True
+
+    return rename
 
 
 def _name_values(model: ir.Model) -> None:
     """Give values unique names across subgraphs. Omitted optional outputs stay unnamed."""
     values = list(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *all_values(model)]))
-    taken, seen = {name_of(value) for value in values}, set[str]()
+    names, seen = _Names(values), set[str]()
     for value in values:
         if value.name in seen or (not value.name and (value.uses() or value.is_graph_output())):
-            value.name = _unique(value.name or "value", taken)
+            value.name = names.unique(value.name or "value")
         if value.name:
             seen.add(value.name)
 
 
 def _name_nodes(model: ir.Model) -> None:
     nodes = list(model.graph.all_nodes())
-    taken, seen = {name_of(node) for node in nodes}, set[str]()
+    names, seen = _Names(nodes), set[str]()
     for index, node in enumerate(nodes):
         if not node.name or node.name in seen:
-            node.name = _unique(node.name or f"{node.op_type}_{index}", taken)
+            node.name = names.unique(node.name or f"{node.op_type}_{index}")
         seen.add(node.name)

@@ -1,5 +1,6 @@
 """Tell from their signatures whether one model can stand in for another."""
 
+import re
 from pathlib import PurePath
 
 from narrowcast.errors import ModelError
@@ -11,10 +12,11 @@ def pair_members(original: ModelInfo, tuned: ModelInfo) -> dict[str, str]:
     """Return the tuned model's graph for each of the original's, or raise `ModelError`."""
     pairs = {}
     for member in original.members:
-        stem, only = PurePath(member.name).stem, len(original.members) == len(tuned.members) == 1
         # Other tools add a suffix, as in `encoder_model_quantized.onnx`.
+        suffixed = re.compile(rf"{re.escape(PurePath(member.name).stem)}[\W_]")
+        only = len(original.members) == len(tuned.members) == 1
         found = [each for each in tuned.members if each.name == member.name] or [
-            each for each in tuned.members if only or each.name.startswith(stem)
+            each for each in tuned.members if only or suffixed.match(each.name)
         ]
         if len(found) != 1:
             raise ModelError(

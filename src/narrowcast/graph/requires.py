@@ -1,15 +1,12 @@
 """Read from a model which ONNX Runtime it needs, whoever made it."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
-from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.contrib import CONTRIB
-from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
+from narrowcast.graph.load import load_graph
 from narrowcast.graph.quantized import is_computed_once, precision_of
 from narrowcast.graph.types import infer_types, schema_of, tensor_type
 from narrowcast.graph.walk import input_at, is_op, made_by, sole_reader
@@ -43,7 +40,7 @@ def why_too_new(features: Iterable[str], target: Target, allowed: str | None) ->
 def features_of(models: Iterable[Path | ir.Model]) -> Iterator[str]:
     """Name all that the models ask of a runtime, in the words of `targets.releases`."""
     for given in models:
-        model = _without_weights(given) if isinstance(given, Path) else given.clone()
+        model = _without_weights(load_graph(given) if isinstance(given, Path) else given)
         infer_types(model)
         yield from _model_features(model)
 
@@ -111,14 +108,12 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _without_weights(path: Path) -> ir.Model:
-    """Load a model with its large weights emptied, since inferring types would copy them."""
-    proto = onnx.load_model_from_string(path.read_bytes())
-    hide_map_types(proto)
-    densify_initializers(proto, path.name, DEFAULT_LIMITS)
-    for tensor in proto.graph.initializer:
-        if math.prod(tensor.dims) > 1024:
-            tensor.CopyFrom(
-                onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+def _without_weights(model: ir.Model) -> ir.Model:
+    """Return a copy whose large weights lie nowhere, since inferring types would copy them."""
+    model = model.clone()
+    for name, value in model.graph.initializers.items():
+        if (tensor := value.const_value) is not None and tensor.size > 1024:
+            value.const_value = ir.ExternalTensor(
+                "nowhere", None, None, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
-    return ir.from_proto(proto)
+    return model

@@ -65,6 +65,13 @@ def select_files(names: Collection[Name], fetch: Callable[[Name], Path], shown: 
     return Selection(graphs, companions, sorted(left_out - set(graphs)), notes)
 
 
+def other_builds(selection: Selection) -> list[Name]:
+    """Return the files that hold a chosen graph in another precision."""
+    roles = {(graph.parent, _role_and_ending(graph)[0]) for graph in selection.graphs}
+    graphs = filter(is_graph, selection.left_out)
+    return [graph for graph in graphs if (graph.parent, _role_and_ending(graph)[0]) in roles]
+
+
 def folder_in_zip(names: Collection[Name]) -> Name | None:
     """Return where a zip holds a model folder, or None if it is only a set of models."""
     top = ROOT

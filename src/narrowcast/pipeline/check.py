@@ -16,13 +16,17 @@ from narrowcast.pipeline.intake import take_in
 from narrowcast.pipeline.job import Job
 from narrowcast.report import Report, Size
 from narrowcast.results.findings import Findings
-from narrowcast.results.generation import describe_generation
 from narrowcast.results.reporting import build_report
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
-from narrowcast.validate.holdout import HeldOutTest, count_use
+from narrowcast.validate.holdout import Evidence, HeldOutTest, count_use
+
+_SAME_MODEL = (
+    "The tuned model is the original itself. Of several builds in a folder or a repository, the "
+    "most precise is taken: name the file to judge."
+)
 
 
 def run_check(job: Job) -> Report:
@@ -34,8 +38,10 @@ def run_check(job: Job) -> Report:
     loaded = load_models(job.tuned, job.work_dir)
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
-    findings.requires = required_runtime(*loaded.paths.values(), target=harness.runtime.target)
+    findings.requires = required_runtime(*loaded.models.values(), target=harness.runtime.target)
     paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
+    if loaded.graphs_sha256 == intake.loaded.graphs_sha256:
+        findings.warnings.append(_SAME_MODEL)
     tuned = ModelFiles(paths, loaded.size_bytes)
     del intake, loaded  # they hold both models' weights
 
@@ -64,7 +70,8 @@ def _examine(
         fault = explain_fault(error)
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
     test = HeldOutTest(harness, original, spec.confidence, error_shares=[1.0])
-    findings.warnings, findings.baselines = review_baseline(harness, test.scorer)
+    findings.warnings += review_baseline(harness, test.scorer)[0]
+    findings.warnings += filter(None, [harness.workload.unmeasured(harness.split).warning])
     if harness.runtime.gpu is not None:
         rehearse_benchmark(harness, original)
     findings.evidence, findings.held_out_plans = test.judge(runner), 1
@@ -73,8 +80,13 @@ def _examine(
     findings.accepted = test.accepts(verdict) and verdict != "inconclusive"
     if findings.evidence.fault is not None:
         return
+    timing = None
     if harness.runtime.is_timed:
         harness.clock.advance(1, "timing both models")
-        findings.timing = benchmark(harness, original, tuned, spec.min_speedup)
-    findings.providers = runner.placements() if harness.runtime.gpu else {}
-    findings.generation = describe_generation(harness, original, runner, findings.timing)
+        try:
+            timing = benchmark(harness, original, tuned, spec.min_speedup)
+        except RUNTIME_FAULTS as error:  # a deployed batch or prompt may be longer than any sample
+            fault = f"it fails as it would be deployed: {explain_fault(error)}"
+            findings.evidence, findings.accepted = Evidence("rejected", fault=fault), False
+            return
+    findings.record_runs(harness, original, runner, timing)

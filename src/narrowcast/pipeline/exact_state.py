@@ -18,7 +18,10 @@ def guard_state(
     """Return the rules with those that the state needs, and warnings."""
     risk = "The error may grow beyond the reported loss as a stream goes on."
     guarded, warnings = keep_in_fp32(_exact_nodes(unmeasured, network), network, rules, risk)
-    return guarded, [*filter(None, [unmeasured.warning]), *warnings]
+    if unmeasured.warning is not None:
+        kept = "The loop that carries" if unmeasured.loops else "All that updates"
+        warnings.insert(0, f"{unmeasured.warning} {kept} the state stays in fp32.")
+    return guarded, warnings
 
 
 def keep_in_fp32(

@@ -9,7 +9,6 @@ from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
-from narrowcast.results.generation import describe_generation
 from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.loop import Candidate, Finalist, PlanSearch
 from narrowcast.validate.holdout import HeldOutTest, count_use
@@ -75,16 +74,12 @@ class Finals:
         findings.held_out_plans = self.test.attempts
         if not self.test.accepts(findings.evidence.verdict):
             return False
-        findings.accepted, findings.winner, findings.delivery = True, finalist, delivery
-        findings.timing = finalist.timing
-        findings.providers = runner.placements() if harness.runtime.gpu else {}
-        findings.generation = describe_generation(
-            harness, prepared.original, runner, finalist.timing
-        )
+        findings.record_runs(harness, prepared.original, runner, finalist.timing)
         del runner
         findings.departures = find_departures(
             harness, builder.build(choices), builder.context.ops, choices
         )
+        findings.accepted, findings.winner, findings.delivery = True, finalist, delivery
         return True
 
     def _time(self, candidate: Candidate, trials: TrialRunner) -> bool:

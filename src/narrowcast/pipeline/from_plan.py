@@ -14,6 +14,7 @@ from narrowcast.pipeline.prepare import Prepared
 from narrowcast.recipes.static import roundings_of
 from narrowcast.results.findings import Findings
 from narrowcast.results.summary import describe_loss
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Finalist
 from narrowcast.search.options import usable_recipes
@@ -29,17 +30,25 @@ def why_plan_fails(
     plan: Plan, prepared: Prepared, finals: Finals, findings: Findings
 ) -> str | None:
     """Calibrate a plan and judge it. If it holds, it is the job's result and this returns None."""
-    harness, context, spec = prepared.harness, prepared.context, prepared.provenance.spec
     if plan.is_empty:
         return "it changes nothing"
+    try:
+        return _judge(plan, prepared, finals, findings)
+    except RUNTIME_FAULTS as error:  # the search tells a fault of the data from one of a recipe
+        return f"it fails: {explain_fault(error)}"
+
+
+def _judge(plan: Plan, prepared: Prepared, finals: Finals, findings: Findings) -> str | None:
+    harness, context, spec = prepared.harness, prepared.context, prepared.provenance.spec
     harness.clock.enter("observe", "calibrating the given plan")
+    on_data = review_baseline(harness, finals.test.scorer)[0]
     named, traces = {*plan.recipes.values()}, trace_shapes(harness, context.network)
     recipes = [each for each in usable_recipes(spec) if {each.name, each.precision} & named]
     calibration = calibrate(harness, context, recipes, traces)
     context = replace(context, calibration=prepared.resources.enter_context(calibration))
 
     latencies = LatencyTable(harness, context, traces, estimated=True)
-    ops, warnings = list_guarded_choices(prepared, context, traces, latencies, finals.test.scorer)
+    ops, on_rules = list_guarded_choices(prepared, context, traces, latencies, finals.test.scorer)
     if misfits := fit_plan(ops, plan)[1]:
         return f"it does not fit this model or these options at {quoted(misfits)}"
 
@@ -60,7 +69,5 @@ def why_plan_fails(
         return "it misses a limit"
     if not finals.confirm(finalist, builder):
         return findings.evidence.fault or describe_loss(findings.evidence)
-    findings.ops, findings.solver = ops, solver
-    findings.warnings, findings.baselines = review_baseline(harness, finals.test.scorer)
-    findings.warnings += warnings
+    findings.ops, findings.solver, findings.warnings = ops, solver, [*on_data, *on_rules]
     return None

@@ -28,7 +28,7 @@ from narrowcast.runtime.watchdog import RunStoppedError, watch_runs
 from narrowcast.search.budget import Constraints
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
 from narrowcast.search.options import usable_recipes, wanted_resources
-from narrowcast.search.plans import fit_plan, mark_planned, read_plan
+from narrowcast.search.plans import fit_plan, follow_plan
 from narrowcast.search.program import build_problem
 from narrowcast.search.pruning import prune
 from narrowcast.search.solver import Solver
@@ -100,7 +100,7 @@ def _set_up_search(
     constraints = Constraints.of(harness.requirements, len(split.buckets))
     aim = Aim(finals.goal, constraints, finals.limits, spec.max_trials or DEFAULT_TRIALS)
     if spec.exact_plan is not None:
-        aim = replace(aim, planned=mark_planned(ops, read_plan(spec.exact_plan, context), context))
+        aim = replace(aim, planned=follow_plan(ops, spec.exact_plan, context))
     elif spec.from_plan is not None and spec.from_plan.recipes:
         start = fit_plan(ops, spec.from_plan)[0]
         aim = replace(aim, start=start, start_was_rejected=findings.held_out_plans > 0)

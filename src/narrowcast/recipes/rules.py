@@ -49,9 +49,13 @@ def _match(
 ) -> dict[str, Restriction]:
     graphs = [model.graph for model in (*network.models.values(), *fused.models.values())]
     nodes = {node: network.original_name(node) for graph in graphs for node in graph.all_nodes()}
+    named: dict[str | None, list[ir.Node]] = {None: list(nodes)}  # there may be a rule per node
+    for node, name in nodes.items():
+        for each in {name, name_of(node)}:
+            named.setdefault(each, []).append(node)
     winners: dict[str, tuple[int, Restriction]] = {}
     for number, rule in sorted(enumerate(rules, 1), key=lambda pair: -_rank(pair[1])):
-        matched = [node for node, name in nodes.items() if _matches(rule, node, name)]
+        matched = [node for node in named.get(rule.name, ()) if _matches(rule, node, nodes[node])]
         if must_match and not matched:
             raise SpecError(f"{_describe(number, rule)} matches no node: {_advice(rule, nodes)}")
         own = Restriction(
@@ -91,8 +95,7 @@ def _rank(rule: Rule) -> int:
 
 def _matches(rule: Rule, node: ir.Node, name: str) -> bool:
     return (
-        rule.name in (None, name, name_of(node))
-        and (rule.pattern is None or fnmatchcase(name, rule.pattern))
+        (rule.pattern is None or fnmatchcase(name, rule.pattern))
         and rule.op_type in (None, node.op_type)
         and all(_has(node, key, wanted) for key, wanted in rule.attributes.items())
     )

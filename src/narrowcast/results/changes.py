@@ -18,5 +18,6 @@ def compare_plans(given: Plan, final: Plan, ops: Sequence[OpResult], fault: str 
     message = "The given plan holds."
     if fault is not None:
         count = f"{len(changes)} op{'' if len(changes) == 1 else 's'}"
-        message = f"The given plan did not hold ({fault}), and a search changed {count}."
+        outcome = "" if final.is_empty else f", and a search changed {count}"
+        message = f"The given plan did not hold ({fault}){outcome}."
     return FromPlan(held=fault is None, message=message, changes=changes)

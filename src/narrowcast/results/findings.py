@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from narrowcast.measure.harness import Harness
+from narrowcast.measure.runner import ModelFiles, Runner
 from narrowcast.report import Generation, Requires
 from narrowcast.results.deliver import Delivery
+from narrowcast.results.generation import describe_generation
 from narrowcast.search.evaluator import Timing
 from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
@@ -40,6 +43,13 @@ class Findings:
     """On a real GPU, this says where each node ran."""
     departures: dict[str, Precision] = field(default_factory=dict)
     """The runtime gives these ops another precision than the plan does."""
+
+    def record_runs(
+        self, harness: Harness, original: ModelFiles, tuned: Runner, timing: Timing | None
+    ) -> None:
+        """Record how fast the judged model runs, where it does, and what it writes."""
+        self.generation = describe_generation(harness, original, tuned, timing)
+        self.timing, self.providers = timing, tuned.placements() if harness.runtime.gpu else {}
 
     @property
     def has_model(self) -> bool:

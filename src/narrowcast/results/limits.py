@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowcast.goals.base import Resource
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.report import LimitResult, Size
+from narrowcast.report import LimitResult, Size, in_buckets
 from narrowcast.results.findings import Findings
 from narrowcast.results.frontier import forecast_from
 from narrowcast.search.limits import Footprint, Limits
@@ -51,11 +51,12 @@ def review_limits(
         yield LimitResult(
             name="runtime_version", limit=oldest, measured=needed, met=met, message=message
         )
-    results = findings.evidence.metrics if findings.winner else []
-    for wanted, found in zip(requirements, results, strict=False):
-        if wanted.is_given and not wanted.binds and (found.loss or 0) > wanted.tolerance:
+    results, buckets = findings.evidence.metrics, findings.evidence.buckets
+    for index, wanted in enumerate(requirements[: len(results)] if findings.winner else ()):
+        if wanted.is_given and (found := results[index]).tolerance != wanted.tolerance:
+            losses = [found.loss, *(each.loss for _, each in in_buckets(results, index, buckets))]
             miss = f"The {found.name} loss is over the job's tolerance of {wanted.tolerance:g}"
-            yield result("tolerance", wanted.tolerance, found.loss, miss)
+            yield result("tolerance", wanted.tolerance, max(loss or 0 for loss in losses), miss)
 
 
 def _cause(

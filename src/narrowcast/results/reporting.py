@@ -64,7 +64,7 @@ def build_report(
         accepted=findings.accepted,
         verdict=evidence.verdict if findings.has_model else None,
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
-        warnings=list(list_warnings(findings, runtime, spec)),
+        warnings=list(list_warnings(findings, harness, spec)),
         notes=list(list_notes(findings, harness.split, lower_io=spec.lower_io)),
         emulated=runtime.emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from narrowcast.data.split import Split
 from narrowcast.goals.base import Goal
-from narrowcast.report import nearest_limit
+from narrowcast.measure.harness import Harness
+from narrowcast.report import in_buckets, nearest_limit
 from narrowcast.results.findings import Findings
 from narrowcast.runtime.sessions import Runtime
 from narrowcast.search.evaluator import Timing
@@ -21,7 +22,7 @@ def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: floa
     if not findings.has_model:
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, runtime)}."
     if evidence.fault is not None:
-        return f"The tuned model is broken: {evidence.fault}."
+        return f"The tuned model is broken: {evidence.fault.rstrip('.')}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
     if (timing := findings.timing) is not None:
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
@@ -41,13 +42,15 @@ def describe_loss(evidence: Evidence) -> str:
     if verdict in ("confirmed", "likely"):
         where = " in every bucket" if evidence.buckets else ""
     elif result.verdict != verdict:
-        own = ((b.name, r) for b in evidence.buckets for r in b.metrics if r.name == result.name)
+        own = in_buckets(evidence.metrics, index, evidence.buckets)
         name, result = next(pair for pair in own if pair[1].verdict == verdict)
         where = f' in bucket "{name}"'
     standing = {"rejected": "over the tolerance of", "inconclusive": "inconclusive against"}
     loss = "unbounded" if result.loss is None else f"{result.loss:.2g}"
+    is_shared = sum(each.name == result.name for each in evidence.metrics) > 1
+    output = f' on "{result.output}"' if is_shared else ""
     return (
-        f"its {result.name} loss is {loss}, "
+        f"its {result.name} loss{output} is {loss}, "
         f"{standing.get(verdict, f'{verdict} within')} {result.tolerance:g}{where}"
     )
 
@@ -65,7 +68,8 @@ def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[
         yield f"The buckets {names} have too few samples each, so they were pooled."
 
 
-def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[str]:
+def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[str]:
+    runtime = harness.runtime
     yield from findings.warnings
     if runtime.emulated:
         yield (
@@ -85,6 +89,8 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
         )
     if not findings.has_model:
         return
+    if unjudged := _unjudged_members(harness):
+        yield f"No judged sample goes to {quoted(unjudged)}, so the verdict says nothing about it."
     for precision in sorted(set(findings.departures.values())):
         names = quoted(name for name, own in findings.departures.items() if own == precision)
         yield (
@@ -102,8 +108,16 @@ def list_warnings(findings: Findings, runtime: Runtime, spec: Spec) -> Iterator[
         )
     if findings.is_check and findings.evidence.verdict == "likely" and not findings.accepted:
         yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
+    if spec.from_plan and findings.plan_fault is None and spec.tolerance is None:
+        yield "The job has no tolerance, so the given plan would hold at any loss: give one."
     if findings.evidence.verdict == "unverified":
         yield "No data was given, so nothing is known about the accuracy on real inputs."
+
+
+def _unjudged_members(harness: Harness) -> list[str]:
+    members, split = harness.workload.interface.members, harness.split
+    judged = {split.dataset.member(group.held_out[0]) for group in split.groups if group.held_out}
+    return [each.name for each in members if each.name not in judged] if len(members) > 1 else []
 
 
 def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Read a stored plan against a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from narrowcast.errors import SpecError
 from narrowcast.recipes.base import NEEDS_CALIBRATION, UNCHANGED, Recipe
@@ -47,26 +47,18 @@ def choose(op: Op, recipes: Sequence[Recipe], context: Context) -> Choice:
     raise SpecError(f'{recipes[0].name} cannot apply to node "{op.name}", since {reason}: {remedy}')
 
 
-def mark_planned(
-    ops: Sequence[OpChoices], wanted: Mapping[Op, Sequence[Recipe]], context: Context
-) -> dict[Op, Recipe | None]:
-    """Mark each op's planned recipe, and return them, except where a rule asks for another."""
-    overruled: set[Op] = set()
+def follow_plan(ops: Sequence[OpChoices], plan: Plan, context: Context) -> dict[Op, Recipe | None]:
+    """Fit a plan as `fit_plan` does, but raise `SpecError` for a misfit that no rule explains."""
+    wanted, recipes = read_plan(plan, context), fit_plan(ops, plan)[0]
+    tied = {each.op for group in tied_ops(ops) for each in group}
     for each in ops:
-        recipe = choose(each.op, wanted[each.op], context).recipe if each.op in wanted else None
-        if each.choice_of(recipe) is not None or (recipe is None and not each.pinned):
-            each.planned = recipe
-        elif each.rule is not None or any(each in group for group in tied_ops(ops)):
-            overruled.add(each.op)
-        else:
+        if each.op not in recipes and each.rule is None and each.op not in tied:
+            recipe = choose(each.op, wanted[each.op], context).recipe
             raise SpecError(
-                f'the plan gives node "{each.op.name}" the recipe "{recipe and recipe.name}", but '
+                f'the plan gives node "{each.op.name}" the recipe "{recipe.name}", but '
                 f"{each.reason or 'the job does not allow that precision'}"
             )
-    for group in tied_ops(ops):
-        if not overruled.isdisjoint(each.op for each in group):
-            overruled.update(each.op for each in group)
-    return {each.op: each.planned for each in ops if each.op not in overruled}
+    return recipes
 
 
 def fit_plan(ops: Sequence[OpChoices], plan: Plan) -> tuple[dict[Op, Recipe | None], list[str]]:

@@ -1,9 +1,11 @@
 """Give the verdict of the held-out samples on a finished model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +13,10 @@ from narrowcast.measure.cache import OF_DATA
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import by_bucket, stand_in
 from narrowcast.measure.runner import ModelFiles, Runner
-from narrowcast.measure.scoring import BrokenOutputError, SampleScores, Scorer, Scores
+from narrowcast.measure.scoring import BrokenOutputError, Scorer, Scores
 from narrowcast.measure.store import cache_key
 from narrowcast.metrics.base import TINY, Pair
-from narrowcast.metrics.bounds import estimate
+from narrowcast.metrics.bounds import Estimate, estimate
 from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict, finite, rank
 from narrowcast.validate import verdicts
 
@@ -29,6 +31,16 @@ class Evidence:
     changed: list[ChangedSample] = field(default_factory=list)
     fault: str | None = None
     """This says how the model broke, if it did."""
+
+
+class _Part(NamedTuple):
+    """A part is one requirement on one output, in one bucket or, with None, on all samples."""
+
+    requirement: int
+    bucket: int | None
+    output: str
+    measured: Estimate
+    smooth_loss: float | None
 
 
 class HeldOutTest:
@@ -76,54 +88,62 @@ class HeldOutTest:
             scores = score(runner.load(), lambda done: self._advance(0.5 + done / 2), track)
         except BrokenOutputError as error:
             return Evidence("rejected", fault=str(error))
-        split, fp32 = self._harness.split, self.scorer.fp32
-        metrics = self._worst([(*key, own, fp32[key]) for key, own in scores.items()], level)
-        buckets = self._by_bucket(scores, level) if len(split.buckets) > 1 else []
-        every = [*metrics, *(result for bucket in buckets for result in bucket.metrics)]
+        split, parts = self._harness.split, list(self._parts(scores))
+        tolerances = {i: self._tolerance(i, parts, level) for i in {i for i, _ in scores}}
+        results = [self._result(part, tolerances[part.requirement], level) for part in parts]
+
+        def worst(bucket: int | None) -> list[MetricResult]:
+            """Return each requirement's result on its worst output."""
+            found: dict[int, list[MetricResult]] = {}
+            for part, result in zip(parts, results, strict=True):
+                if part.bucket == bucket:
+                    found.setdefault(part.requirement, []).append(result)
+            return [min(found[index], key=_badness) for index in sorted(found)]
+
+        buckets = [
+            BucketResult(
+                name=bucket.name,
+                samples=len(bucket.samples),
+                share=len(bucket.samples) / len(split.dataset),
+                pooled=list(bucket.pooled),
+                metrics=own,
+            )
+            for number, bucket in enumerate(split.buckets)
+            if (own := worst(number))
+        ]
         most = sorted(changes.items(), key=lambda item: -item[1])[:_CHANGED_SAMPLES]
         changed = [
             ChangedSample(index=index, name=split.dataset.name(index), change=change)
             for index, change in most
             if math.isfinite(change)
         ]
-        return Evidence(verdicts.weakest(r.verdict for r in every), metrics, buckets, changed)
+        return Evidence(verdicts.weakest(r.verdict for r in results), worst(None), buckets, changed)
 
     def _advance(self, done: float) -> None:
         self._harness.clock.advance(done, "checking the held-out samples")
 
-    def _by_bucket(self, scores: Scores, level: float) -> list[BucketResult]:
-        split = self._harness.split
-        parts = list(by_bucket(split.buckets, scores, self.scorer.fp32))
-        return [
-            BucketResult(
-                name=bucket.name,
-                samples=len(bucket.samples),
-                share=len(bucket.samples) / len(split.dataset),
-                pooled=list(bucket.pooled),
-                metrics=self._worst(own, level),
-            )
-            for number, bucket in enumerate(split.buckets)
-            if (own := [(i, name, t, f) for i, b, name, t, f in parts if b == number])
-        ]
+    def _parts(self, scores: Scores) -> Iterator[_Part]:
+        buckets, fp32 = self._harness.split.buckets, self.scorer.fp32
+        wholes = ((i, None, name, own, fp32[i, name]) for (i, name), own in scores.items())
+        in_buckets = by_bucket(buckets, scores, fp32) if len(buckets) > 1 else ()
+        for index, bucket, output, tuned, original in chain(wholes, in_buckets):
+            requirement = self._harness.requirements[index]
+            measured = estimate(requirement, tuned.terms, original.terms, tuned.group_ids)
+            smooth = (stand_in(requirement, tuned, original) or (None,))[0]
+            yield _Part(index, bucket, output, measured, smooth)
 
-    def _worst(
-        self, entries: list[tuple[int, str, SampleScores, SampleScores]], level: float
-    ) -> list[MetricResult]:
-        """Return each requirement's result on its worst output."""
-        results: dict[int, list[MetricResult]] = {}
-        for entry in entries:
-            results.setdefault(entry[0], []).append(self._result(*entry, level))
-        return [min(results[index], key=_badness) for index in sorted(results)]
-
-    def _result(
-        self, index: int, output: str, tuned: SampleScores, fp32: SampleScores, level: float
-    ) -> MetricResult:
+    def _tolerance(self, index: int, parts: Sequence[_Part], level: float) -> float:
+        """Where the job's tolerance does not bind, return one that every part bears out."""
         requirement = self._harness.requirements[index]
-        measured = estimate(requirement, tuned.terms, fp32.terms, tuned.group_ids)
-        tolerance = requirement.tolerance
-        smooth = (stand_in(requirement, tuned, fp32) or (None,))[0]
-        if not requirement.is_given or (not requirement.binds and measured.loss > tolerance):
-            tolerance = verdicts.borne_out(measured, level)
+        own = [part.measured for part in parts if part.requirement == index]
+        is_over = any(each.loss > requirement.tolerance for each in own)
+        if requirement.is_given and (requirement.binds or not is_over):
+            return requirement.tolerance
+        return max(verdicts.borne_out(each, level) for each in own)
+
+    def _result(self, part: _Part, tolerance: float, level: float) -> MetricResult:
+        index, _, output, measured, smooth = part
+        requirement = self._harness.requirements[index]
         verdict = verdicts.judge(measured, tolerance, level, smooth)
         if self._harness.split.dataset.generated and verdict != "rejected":
             verdict = "unverified"

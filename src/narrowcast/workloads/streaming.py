@@ -62,9 +62,9 @@ class SingleSteps(Variants):
 
     def unmeasured(self, split: Split) -> Unmeasured:
         return Unmeasured(
-            "The data holds no streams, so drift was not measured, and all that updates the state "
-            "stays in fp32. Give streams, with the steps along an extra first axis, or set state "
-            'to "none" if these outputs are never fed back.',
+            "The data holds no streams, so drift was not measured. Give streams, with the steps "
+            'along an extra first axis, or set state to "none" if these outputs are never fed '
+            "back.",
             exact=self._feedback(),
         )
 
@@ -143,10 +143,11 @@ class Streaming(SingleSteps):
 
     def unmeasured(self, split: Split) -> Unmeasured:
         dataset, by_member = split.dataset, dict[str | None, list[int]]()
-        steering = sorted((i for g in split.groups for i in g.steering), key=dataset.length)
-        if (steps := dataset.length(steering[-1])) == 1:
+        streams = [i for group in split.groups for i in group.steering or group.held_out]
+        streams.sort(key=dataset.length)
+        if (steps := dataset.length(streams[-1])) == 1:
             return super().unmeasured(split)
-        for index in steering:
+        for index in streams:
             by_member.setdefault(dataset.member(index), []).append(index)
         longest = [index for own in by_member.values() for index in _longest(own, dataset)]
         lasting = [each for batch in split.batches(longest) for each in self._lasting(batch)]
@@ -155,7 +156,7 @@ class Streaming(SingleSteps):
         return Unmeasured(
             f"The state {quoted(dict.fromkeys(each.output for each in lasting))} remembers for "
             f"longer than the streams last, so drift was not measured beyond their {steps} steps. "
-            "The loop that carries it stays in fp32, but the verdict holds only for that length.",
+            "The verdict holds only for that length.",
             exact=lasting,
             loops=self._feedback(),
         )
