@@ -42,12 +42,12 @@ def test_one_model_holds_in_each_bucket(tmp_path):
 
 
 def test_an_exact_plan_that_is_over_in_one_bucket_misses_its_tolerance(tmp_path):
-    model, data = write_lstm(tmp_path / "model.onnx"), sequences(SHORT, 200) + sequences(LONG, 8)
-    plan = {"target": "cpu", "recipes": {"LSTM2": "int8-weights"}}
-    options = {"precisions": "int8", "buckets": {"short": SHORT, "long": LONG}, "holdout": 0.9}
-    report = tune(model, data, exact_plan=plan, tolerance=0.066, **options).report
+    model, data = write_lstm(tmp_path / "model.onnx"), sequences(SHORT, 200) + sequences(24, 8)
+    plan = {"target": "cpu", "recipes": {"LSTM2": "fp16-weights"}}
+    options = {"precisions": "fp16", "buckets": {"short": SHORT, "long": LONG}}
+    report = tune(model, data, exact_plan=plan, tolerance=0.0011, **options).report
     overall, worst = report.metrics[0], report.buckets[1].metrics[0]
-    assert overall.loss < 0.066 < worst.loss <= overall.tolerance
+    assert overall.loss < 0.0011 < worst.loss <= overall.tolerance
     assert not report.passed and report.limits[0].measured == worst.loss
 
 

@@ -6,6 +6,9 @@ import pytest
 from onnx import numpy_helper
 
 import narrowcast
+from narrowcast.pipeline.convert import convert
+from narrowcast.pipeline.job import Job
+from narrowcast.spec import Plan
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 
@@ -91,6 +94,10 @@ def test_a_sample_that_the_model_cannot_run_is_named_on_either_side_of_the_split
         np.savez(path, input_ids=np.full((1, 16), -600))
         with pytest.raises(narrowcast.DataError, match=path.name):
             narrowcast.tune(model, data, from_plan=plan, metric="cosine", objective="size")
+        job = Job(model=model, data=data, spec=narrowcast.Spec(), work_dir=tmp_path / path.stem)
+        job.work_dir.mkdir()
+        with pytest.raises(narrowcast.DataError, match="the original model fails"):
+            convert(job, Plan(**plan))
         path.write_bytes(sound)
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,7 @@ from narrowcast.graph.noise import save_repeatable
 from narrowcast.graph.save import save_draft
 from narrowcast.graph.signature import NOISE
 from narrowcast.recipes.context import Memo
-from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
+from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory, return_pages
 from narrowcast.runtime.sessions import Session
 from narrowcast.workloads.base import Phase, RunGraph, Workload
 
@@ -104,15 +105,15 @@ class Runner:
         return self.as_declared(graph, self.run_draft(graph, feed))
 
     def _open(self, graph: str) -> Session:
-        tidy = release_memory if self._files.size > LARGE_MODEL_BYTES else lambda: None
-        tidy()
-        if graph in self._repeatable:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                session = self._opener(save_repeatable(self._files.paths[graph], Path(folder)))
-        else:
-            session = self._opener(self._files.paths[graph])
-        tidy()
-        return session
+        path, is_large = self._files.paths[graph], self._files.size > LARGE_MODEL_BYTES
+        with ExitStack() as stack:
+            if graph in self._repeatable:
+                folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+                path = save_repeatable(path, Path(stack.enter_context(folder)))
+            if is_large:
+                release_memory()
+                stack.callback(return_pages)  # opening leaves free pages, but no cycles
+            return self._opener(path)
 
     def _prefix(self, graph: str) -> str:
         return f"{graph}:" if self._files.prefixed else ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from narrowcast.errors import SpecError
+from narrowcast.errors import DataError, SpecError
 from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
@@ -16,6 +16,7 @@ from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.results.deliver import deliver
+from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import choose, read_plan
 from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
@@ -44,7 +45,14 @@ def convert(job: Job, plan: Plan) -> Converted:
         groups = [group.held_out[:_CHECKED_SAMPLES] for group in harness.split.groups]
         scorer = Scorer(harness, prepared.original, groups)
         recipes = list(dict.fromkeys(recipe for named in wanted.values() for recipe in named))
-        calibration = calibrate(harness, context, recipes, trace_shapes(harness, context.network))
+        try:
+            traces = trace_shapes(harness, context.network)
+            calibration = calibrate(harness, context, recipes, traces)
+        except RUNTIME_FAULTS as error:
+            raise DataError(
+                f"the original model fails on a calibration sample: {explain_fault(error)}. "
+                "Check that the data is prepared for this model"
+            ) from None
         context = replace(context, calibration=prepared.resources.enter_context(calibration))
         harness.clock.enter("verify", "converting")
         choices = [choose(op, named, context) for op, named in wanted.items()]

@@ -11,4 +11,9 @@ LARGE_MODEL_BYTES = 2**24
 def release_memory() -> None:
     """Free the graphs and sessions that only cycles keep, and hand their pages back."""
     gc.collect()
+    return_pages()
+
+
+def return_pages() -> None:
+    """Hand the heap's free pages back to the system."""
     psutil.heap_trim()
