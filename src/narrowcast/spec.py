@@ -136,7 +136,7 @@ class Spec(_Frozen):
     precisions: tuple[Precision, ...] | None = Field(None, description="Default: all the target's")
     batch_size: int = Field(1, ge=1, le=65536, description="Of the deployment")
     threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
-    # Released clients refuse options that they do not know, so later ones are left out if unused.
+    # A released `Report` refuses unknown options, so later ones are left out if unused.
     group_column: str | None = Field(
         None,
         min_length=1,

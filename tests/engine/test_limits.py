@@ -114,6 +114,7 @@ def test_an_emulated_job_never_meets_a_speed(case):
 def test_a_size_that_no_recipe_reaches_is_named(case):
     (limit,) = checks.tune(*case, objective="size", max_size=0.01)[0].limits
     assert limit.bound_by == "recipes"
+    assert f"is {limit.measured / limit.limit:.1f} times max_size" in limit.message
 
 
 @pytest.mark.usefixtures("speed_by_plan")

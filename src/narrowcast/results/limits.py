@@ -33,7 +33,9 @@ def review_limits(
 
     if spec.max_size is not None:
         most, taken = spec.most_bytes(size.fp32_bytes), size.tuned_bytes
-        over = f"{share_text(taken / max(most, 1) - 1)} over max_size {bytes_text(most)}"
+        ratio = taken / max(most, 1)
+        excess = f"{share_text(ratio - 1)} over" if ratio < 2 else f"{ratio:,.1f} times"
+        over = f"{excess} max_size {bytes_text(most)}"
         miss = f"The size of {bytes_text(taken)} is {over}" if taken > most else None
         yield result("max_size", most, taken, miss)
     if (least := spec.min_speedup) is not None:
