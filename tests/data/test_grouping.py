@@ -161,7 +161,7 @@ def test_a_group_stays_in_one_bucket_and_on_one_side(queries):
     ids, buckets = queries.grouping.ids, make_buckets(queries, "auto", fewest=20)
     assert [set(ids[list(each.samples)]) for each in buckets] == [{*range(20, 40)}, {*range(20)}]
     assert len(make_buckets(queries, "auto", fewest=21)) == 1
-    for group in split_samples(queries, buckets, Spec()).groups:
+    for group in split_samples(queries, buckets, Spec()).subsets:
         steering, held_out = (set(ids[list(side)]) for side in (group.steering, group.held_out))
         assert (len(steering), len(held_out), steering & held_out) == (15, 5, set())
 
@@ -169,6 +169,6 @@ def test_a_group_stays_in_one_bucket_and_on_one_side(queries):
 def test_everything_can_be_held_out(queries):
     buckets = make_buckets(queries, "none", fewest=1)
     split = split_samples(queries, buckets, Spec(batch_size=3), hold_out_all=True)
-    (group,) = split.groups
+    (group,) = split.subsets
     assert (group.steering, sorted(group.held_out)) == ((), list(range(200)))
     assert len(split.typical_batch(group).samples) == 3

@@ -12,21 +12,21 @@ from narrowcast.spec import Spec
 
 
 @dataclass(frozen=True)
-class SampleGroup:
+class Subset:
     """The samples of one bucket that go to one model, in a seeded random order."""
 
     bucket: int
     steering: tuple[int, ...]
     held_out: tuple[int, ...]
     share: float
-    """The group's share of all samples."""
+    """The subset's share of all samples."""
 
 
 @dataclass(frozen=True)
 class Split:
     dataset: Dataset
     buckets: Sequence[Bucket]
-    groups: Sequence[SampleGroup]
+    subsets: Sequence[Subset]
     batch_size: int
     seed: int
 
@@ -41,9 +41,9 @@ class Split:
         grouping = self.dataset.grouping
         return samples if grouping is None else sorted(samples, key=lambda at: grouping.ids[at])
 
-    def typical_batch(self, group: SampleGroup) -> Batch:
+    def typical_batch(self, subset: Subset) -> Batch:
         """Return samples of middling length, repeated to fill a batch. They steer, if any do."""
-        by_length = sorted(group.steering or group.held_out, key=self.dataset.length)
+        by_length = sorted(subset.steering or subset.held_out, key=self.dataset.length)
         start = max((len(by_length) - self.batch_size) // 2, 0)
         chosen = [by_length[(start + n) % len(by_length)] for n in range(self.batch_size)]
         batches = list(self.batches(chosen))
@@ -60,7 +60,7 @@ def split_samples(
         count = min(max(round(spec.holdout * len(shuffled)), 1), len(shuffled) - 1)
         return set(shuffled if hold_out_all else shuffled[:count])
 
-    groups = []
+    subsets = []
     for number, bucket in enumerate(buckets):
         by_member: dict[str | None, list[int]] = {}
         for index in bucket.samples:
@@ -75,5 +75,5 @@ def split_samples(
         for order in orders:
             steering = tuple(index for index in order if index not in held)
             held_out = tuple(index for index in order if index in held)
-            groups.append(SampleGroup(number, steering, held_out, len(order) / len(dataset)))
-    return Split(dataset, buckets, groups, spec.batch_size, spec.seed)
+            subsets.append(Subset(number, steering, held_out, len(order) / len(dataset)))
+    return Split(dataset, buckets, subsets, spec.batch_size, spec.seed)

@@ -56,14 +56,14 @@ def _summarise(ms: Array) -> Timing:
 
 
 def _bind_phases(harness: Harness, files: ModelFiles) -> list[list[tuple[float, Run]]]:
-    """Return the weighted runs of each phase, over all groups of samples."""
+    """Return the weighted runs of each phase, over all subsets."""
     runner = Runner(files, harness.workload, harness.runtime.for_timing, stays_random=True)
-    by_group = []
-    for group in harness.split.groups:
+    by_subset = []
+    for subset in harness.split.subsets:
         own = []
-        for graph, feed, repeats in runner.phases(harness.split.typical_batch(group)):
+        for graph, feed, repeats in runner.phases(harness.split.typical_batch(subset)):
             run = runner.session(graph).bind(runner.draft_feed(graph, feed))
             count = min(math.ceil(repeats), _MOST_IN_A_ROW)
-            own.append([(group.share * repeats / count, run)] * count)
-        by_group.append(own)
-    return [[run for own in phase if own for run in own] for phase in zip_longest(*by_group)]
+            own.append([(subset.share * repeats / count, run)] * count)
+        by_subset.append(own)
+    return [[run for own in phase if own for run in own] for phase in zip_longest(*by_subset)]

@@ -54,15 +54,15 @@ class CalibrationTask(NamedTuple):
 def calibration_samples(
     split: Split, traces: Sequence[Trace], ops: Sequence[Op]
 ) -> list[tuple[int, ...]]:
-    """Return the indexes of the calibration samples in each group."""
+    """Return the indexes of the calibration samples in each subset."""
     if split.dataset.generated:
         return []
     total = min(
         max(_OPERATIONS / operations_per_sample(traces, ops), _FEWEST_SAMPLES), _MOST_SAMPLES
     )
     return [
-        g.steering[: math.ceil(min(_CALIBRATING_SHARE * len(g.steering), total * g.share))]
-        for g in split.groups
+        s.steering[: math.ceil(min(_CALIBRATING_SHARE * len(s.steering), total * s.share))]
+        for s in split.subsets
     ]
 
 
@@ -136,14 +136,14 @@ class _Collector:
         return done == self._count
 
     def _batches(self, traces: Sequence[Trace]) -> Iterator[Batch]:
-        """Alternate between the groups' batches, so that a shortened pass still sees each."""
+        """Alternate between the subsets' batches, so that a shortened pass still sees each."""
         split = self._harness.split
         per_sample = max(
             4 * sum(math.prod(trace.shapes.get(name, ())) for name in self._tensors) / trace.samples
             for trace in traces
         )
         size = int(min(max(_EXPOSED_BYTES // max(per_sample, 1), 1), split.batch_size))
-        turns = zip_longest(*(split.batches(group, size) for group in self._samples))
+        turns = zip_longest(*(split.batches(subset, size) for subset in self._samples))
         return filter(None, chain.from_iterable(turns))
 
     def _expose(self, model: ir.Model) -> ir.Model:

@@ -40,12 +40,12 @@ def find_departures(
 
 
 def _kernels(harness: Harness, files: ModelFiles) -> dict[str, set[str]]:
-    """Run each group's typical batch with default optimizations, and list each node's kernels."""
+    """Run each subset's typical batch with default optimizations, and list each node's kernels."""
     opener = partial(harness.runtime.for_accuracy, profile=harness.work_dir / "kernels")
     kernels: dict[str, set[str]] = {}
     runner = Runner(files, harness.workload, opener)
-    for group in harness.split.groups:
-        for graph, feed, _ in runner.phases(harness.split.typical_batch(group)):
+    for subset in harness.split.subsets:
+        for graph, feed, _ in runner.phases(harness.split.typical_batch(subset)):
             runner.run_draft(graph, feed)
     for graph in files.paths:
         for run in finish_profile(runner.session(graph)):

@@ -116,7 +116,7 @@ def probe_sites(
         return np.array(store.result(task(batch, probe), measure))
 
     for number, each in enumerate(batches):
-        if number >= len(harness.split.groups) and clock.is_past(0.5):
+        if number >= len(harness.split.subsets) and clock.is_past(0.5):
             break
         if not all(task(each.batch, probe) in store for probe in probes):
             model().run_silently(each.batch)

@@ -52,7 +52,7 @@ def _changed_outputs(
     drafts = [write_drafts(m, network) for m in (network.models, network.models | {graph: raised})]
     phases, batches = (
         harness.reference(drafts[0]).phases,
-        map(harness.split.typical_batch, harness.split.groups),
+        map(harness.split.typical_batch, harness.split.subsets),
     )
     batch = next((b for b in batches if any(phase.graph == graph for phase in phases(b))), None)
     if batch is None:

@@ -36,7 +36,7 @@ def rehearse_benchmark(harness: Harness, original: ModelFiles) -> None:
     if not harness.runtime.is_timed:
         return
     runner = Runner(original, harness.workload, harness.runtime.for_timing)
-    batches = map(harness.split.typical_batch, harness.split.groups)
+    batches = map(harness.split.typical_batch, harness.split.subsets)
     # The reference goes first, so that an engine is built for these shapes too.
     reference = harness.reference(original)
     phases = [phase for batch in batches for phase in reference.phases(batch)]
@@ -53,7 +53,7 @@ def place_original(harness: Harness, network: Network) -> dict[str, str]:
     drafts = write_drafts(network.models, network)
     runner, reference = harness.deployed(drafts), harness.reference(drafts)
     failure = _failure(harness)
-    for batch in map(harness.split.typical_batch, harness.split.groups):
+    for batch in map(harness.split.typical_batch, harness.split.subsets):
         try:
             outputs = runner.probe(batch)
         except RUNTIME_FAULTS as error:

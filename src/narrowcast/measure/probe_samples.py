@@ -34,13 +34,13 @@ def samples_per_probe(split: Split, operations: float, probes: int) -> float:
 
 def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:
     affordable = samples_per_probe(split, operations, probes)
-    count = min(math.ceil(affordable / len(split.groups)), _MOST_SAMPLES)
+    count = min(math.ceil(affordable / len(split.subsets)), _MOST_SAMPLES)
     chosen = []
-    for group in split.groups:
-        samples = group.steering[-count:]  # calibration takes the first ones
-        share = group.share * len(split.dataset) / len(split.buckets[group.bucket].samples)
+    for subset in split.subsets:
+        samples = subset.steering[-count:]  # calibration takes the first ones
+        share = subset.share * len(split.dataset) / len(split.buckets[subset.bucket].samples)
         for number, batch in enumerate(split.batches(samples)):
             weights = np.zeros(len(split.buckets))
-            weights[group.bucket] = share * len(batch.samples) / len(samples)
+            weights[subset.bucket] = share * len(batch.samples) / len(samples)
             chosen.append((number, ProbeBatch(batch, weights)))
     return [probe for _, probe in sorted(chosen, key=lambda pair: pair[0])]

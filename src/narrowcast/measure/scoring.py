@@ -85,13 +85,13 @@ class Scorer:
         self,
         harness: Harness,
         original: ModelFiles,
-        groups: Sequence[Sequence[int]],
+        subsets: Sequence[Sequence[int]],
         on_progress: OnProgress = lambda done: None,
     ) -> None:
         self._harness = harness
-        self._groups = [harness.split.by_group_id(group) for group in groups if group]
+        self._subsets = [harness.split.by_group_id(subset) for subset in subsets if subset]
         self._folder = Path(tempfile.mkdtemp(prefix="outputs-", dir=harness.work_dir))
-        self._kept_bytes, self.samples = 0, sum(map(len, groups))
+        self._kept_bytes, self.samples = 0, sum(map(len, subsets))
         try:
             self._original = harness.reference(original).load()
         except RUNTIME_FAULTS as error:
@@ -127,7 +127,7 @@ class Scorer:
         return ((batch, self._recall(number, batch)) for number, batch in self._batches())
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
-        return enumerate(b for group in self._groups for b in self._harness.split.batches(group))
+        return enumerate(b for subset in self._subsets for b in self._harness.split.batches(subset))
 
     def _collect(self, work: Callable[[int, Batch], Scores], on_progress: OnProgress) -> Scores:
         parts: dict[tuple[int, str], list[SampleScores]] = {}

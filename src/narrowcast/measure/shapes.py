@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.batch import Batch
-from narrowcast.data.split import SampleGroup
+from narrowcast.data.split import Subset
 from narrowcast.graph.contrib import is_attention
 from narrowcast.graph.network import Network
 from narrowcast.graph.types import tensor_type
@@ -29,12 +29,12 @@ _BRANCH_BATCHES = 24
 
 
 class TraceTask(NamedTuple):
-    group: int
+    subset: int
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A trace holds the shapes and call counts in one phase of a sample group's typical batch."""
+    """A trace holds the shapes and call counts in one phase of a subset's typical batch."""
 
     graph: str
     share: float
@@ -83,9 +83,9 @@ class Trace:
 def trace_shapes(harness: Harness, network: Network) -> list[Trace]:
     return [
         Trace(**fields)
-        for number, group in enumerate(harness.split.groups)
+        for number, subset in enumerate(harness.split.subsets)
         for fields in harness.store.result(
-            TraceTask(number), partial(_trace, harness, network, group)
+            TraceTask(number), partial(_trace, harness, network, subset)
         )
     ]
 
@@ -94,15 +94,15 @@ def operations_per_sample(traces: Sequence[Trace], ops: Sequence[Op]) -> float:
     return 1 + sum(t.runs(op) * t.operations(op) / t.samples for t in traces for op in ops)
 
 
-def _trace(harness: Harness, network: Network, group: SampleGroup) -> list[dict[str, Any]]:
-    drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(group)
+def _trace(harness: Harness, network: Network, subset: Subset) -> list[dict[str, Any]]:
+    drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(subset)
     opener = partial(harness.runtime.for_reference, profile=harness.work_dir / "trace")
 
     def trace(batches: Sequence[Batch]) -> Iterator[Trace]:
         for phases in zip(*list(map(harness.reference(drafts).phases, batches)), strict=False):
             graph, runner = phases[0].graph, Runner(drafts, harness.workload, opener)
             found = _profile(runner, network.models[graph], phases)
-            yield Trace(graph, group.share * phases[0].repeats, len(typical.samples), *found)
+            yield Trace(graph, subset.share * phases[0].repeats, len(typical.samples), *found)
 
     traces = list(trace([typical]))
     reached = {name for each in traces for name in each.calls}
@@ -112,7 +112,7 @@ def _trace(harness: Harness, network: Network, group: SampleGroup) -> list[dict[
         if node.name not in reached
     ):
         traces = list(
-            trace([typical, *islice(harness.split.batches(group.steering), _BRANCH_BATCHES)])
+            trace([typical, *islice(harness.split.batches(subset.steering), _BRANCH_BATCHES)])
         )
     return list(map(vars, traces))
 

@@ -42,7 +42,9 @@ class TrialRunner(Builder):
         except BrokenOutputError as error:
             breakage = Breakage(str(error), error.batch.samples)
         except RUNTIME_FAULTS as error:
-            samples = [each for group in self.harness.split.groups for each in group.steering[:1]]
+            samples = [
+                each for subset in self.harness.split.subsets for each in subset.steering[:1]
+            ]
             breakage = Breakage(f"it does not load: {explain_fault(error)}", samples)
         else:
             losses, risks, drifts = np.array(arrays)

@@ -42,8 +42,8 @@ def convert(job: Job, plan: Plan) -> Converted:
         harness, context = prepared.harness, prepared.context
         wanted = read_plan(plan, context)
         harness.clock.enter("observe", "running the original model")
-        groups = [group.held_out[:_CHECKED_SAMPLES] for group in harness.split.groups]
-        scorer = Scorer(harness, prepared.original, groups)
+        subsets = [subset.held_out[:_CHECKED_SAMPLES] for subset in harness.split.subsets]
+        scorer = Scorer(harness, prepared.original, subsets)
         recipes = list(dict.fromkeys(recipe for named in wanted.values() for recipe in named))
         try:
             traces = trace_shapes(harness, context.network)

@@ -71,7 +71,7 @@ def take_in(job: Job) -> Intake:
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment = describe_environment(runtime.gpu)
     options = {"target", "runtime_version", *SAMPLING_OPTIONS}
-    facts = hashes, spec.model_dump(include=options), split.groups, environment.model_dump()
+    facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     return Intake(
         Harness(runtime, workload, split, requirements, clock, store, job.work_dir),

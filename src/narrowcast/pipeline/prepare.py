@@ -69,7 +69,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     # The plan of a job without a gain says nothing about which rewrites pay.
     earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
     passes = choose_passes(network, runtime, plan or earlier)
-    fusions, typical = runtime.target.fusions, split.typical_batch(split.groups[0])
+    fusions, typical = runtime.target.fusions, split.typical_batch(split.subsets[0])
     if plan is not None:
         fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
     else:

@@ -79,7 +79,7 @@ def _set_up_search(
     clock, split = harness.clock, harness.split
 
     clock.enter("observe", "running the original model")
-    steering = [group.steering for group in split.groups]
+    steering = [subset.steering for subset in split.subsets]
     progress = clock.reporter("running the original", 0.4)
     scorer = Scorer(harness, prepared.original, steering, progress)
     findings.warnings, findings.baselines = review_baseline(harness, scorer)

@@ -19,7 +19,7 @@ def describe_generation(
         return None
     context, new_tokens = workload.reply
     fp32, texts = harness.reference(original), []
-    held_out = [sample for group in split.groups for sample in group.held_out]
+    held_out = [sample for subset in split.subsets for sample in subset.held_out]
     for batch in islice(split.batches(held_out, 1), _TEXTS):
         (prompt, before), (_, after) = (workload.example(batch, r.run_graph) for r in (fp32, tuned))
         prompt = prompt or split.dataset.name(batch.samples[0])

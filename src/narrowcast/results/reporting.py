@@ -34,7 +34,7 @@ def build_report(
     findings: Findings, origin: Provenance, harness: Harness, context: Context | None, size: Size
 ) -> Report:
     """A check has no `context`, and its report has no ops."""
-    spec, runtime, groups = origin.spec, harness.runtime, harness.split.groups
+    spec, runtime, subsets = origin.spec, harness.runtime, harness.split.subsets
     search, winner, evidence = findings.search, findings.winner, findings.evidence
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
     if (timing := findings.timing) is not None:
@@ -85,8 +85,8 @@ def build_report(
         frontier=[] if search is None else trace_frontier(search, winner, size.fp32_bytes, plan_of),
         changed_samples=evidence.changed,
         holdout=HoldoutUse(
-            steering_samples=sum(len(group.steering) for group in groups),
-            held_out_samples=sum(len(group.held_out) for group in groups),
+            steering_samples=sum(len(subset.steering) for subset in subsets),
+            held_out_samples=sum(len(subset.held_out) for subset in subsets),
             candidates=findings.held_out_plans,
             jobs=findings.held_out_jobs,
         ),

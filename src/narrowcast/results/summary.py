@@ -116,7 +116,9 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
 
 def _unjudged_members(harness: Harness) -> list[str]:
     members, split = harness.workload.interface.members, harness.split
-    judged = {split.dataset.member(group.held_out[0]) for group in split.groups if group.held_out}
+    judged = {
+        split.dataset.member(subset.held_out[0]) for subset in split.subsets if subset.held_out
+    }
     return [each.name for each in members if each.name not in judged] if len(members) > 1 else []
 
 

@@ -58,8 +58,8 @@ class HeldOutTest:
 
     @cached_property
     def scorer(self) -> Scorer:
-        groups = [group.held_out for group in self._harness.split.groups]
-        return Scorer(self._harness, self._original, groups, lambda done: self._advance(done / 2))
+        subsets = [subset.held_out for subset in self._harness.split.subsets]
+        return Scorer(self._harness, self._original, subsets, lambda done: self._advance(done / 2))
 
     @property
     def is_spent(self) -> bool:
@@ -179,7 +179,9 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
     level = verdicts.level_for(0, confidence)
     for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
         requirement = harness.requirements[index]
-        held = sum(len(group.held_out) for group in harness.split.groups if group.bucket == bucket)
+        held = sum(
+            len(subset.held_out) for subset in harness.split.subsets if subset.bucket == bucket
+        )
         rows = scores.resized(max(held, 1))
         lossless = estimate(requirement, rows.terms, rows.terms, rows.group_ids)
         tolerance = requirement.tolerance if requirement.is_given else math.inf

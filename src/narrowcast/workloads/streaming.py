@@ -143,7 +143,7 @@ class Streaming(SingleSteps):
 
     def unmeasured(self, split: Split) -> Unmeasured:
         dataset, by_member = split.dataset, dict[str | None, list[int]]()
-        streams = [i for group in split.groups for i in group.steering or group.held_out]
+        streams = [i for subset in split.subsets for i in subset.steering or subset.held_out]
         streams.sort(key=dataset.length)
         if (steps := dataset.length(streams[-1])) == 1:
             return super().unmeasured(split)
