@@ -16,6 +16,8 @@ from narrowcast.service.settings import Settings
 from narrowcast.service.slots import occupy_slot
 
 _DRAIN_SECONDS = 5
+# Longer than clients and proxies keep an idle connection, or it could close under a request.
+_IDLE_SECONDS = 75
 
 
 class Server:
@@ -51,6 +53,7 @@ def open_server(settings: Settings, host: str, port: int) -> Iterator[Server]:
             create_app(backend, slot.scratch),
             log_config=None,
             access_log=False,
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         with _listen(host, port) as listener:

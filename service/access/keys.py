@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.client.resources import Access
-from narrowcast.service.storage.database import now
+from narrowcast.service.storage.database import clock, now
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import KeyRow, SignInRow
 
@@ -61,7 +61,7 @@ def sign_out(session: Session, token: str) -> None:
 def key_by_token(session: Session, token: str) -> KeyRow | None:
     return session.scalar(
         _VALID_KEYS.join(SignInRow).where(
-            SignInRow.token_sha256 == _hash(token), SignInRow.expires_at > now(session)
+            SignInRow.token_sha256 == _hash(token), SignInRow.expires_at > clock(session)
         )
     )
 

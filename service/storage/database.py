@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from multiprocessing.connection import wait
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from sqlalchemy.orm import Session
 from narrowcast.errors import InputError
 from narrowcast.service.errors import StorageFullError, StorageUnavailableError
 from narrowcast.service.settings import Settings
+from narrowcast.service.storage.columns import UtcTime
 
 _POSTGRES_DISK_FULL = "53100"
 _SQLITE_SET_UP = (
@@ -52,11 +54,12 @@ class Database:
         self.engine = sa.create_engine(
             url,
             connect_args={} if self.is_sqlite else timeouts,
-            pool_pre_ping=not self.is_sqlite,
             pool_size=10,
             hide_parameters=True,
         )
         sa.event.listen(self.engine, "connect", self._set_up)
+        if not self.is_sqlite:
+            sa.event.listen(self.engine, "checkout", _replace_if_closed)
         # A transaction would give a reader no snapshot, and cost two more round trips.
         no_transaction = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self._for_reading = self.engine if self.is_sqlite else no_transaction
@@ -84,12 +87,21 @@ class Database:
         self.engine.dispose()
 
 
-def now(session: Session) -> datetime:
-    """The time by the database's clock, on which all machines agree."""
+def _replace_if_closed(connection: Any, *_: object) -> None:
+    """An idle connection is readable only once it has ended. A ping would cost a round trip."""
+    if connection.closed or wait([connection], timeout=0):
+        raise sa.exc.DisconnectionError
+
+
+def clock(session: Session) -> sa.ColumnElement[datetime]:
+    """Return the database's clock, on which all machines agree, for use within a statement."""
     if session.get_bind().dialect.name == "sqlite":
-        return datetime.now(UTC)
-    moment: datetime = session.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
-    return moment.astimezone(UTC)
+        return sa.literal(datetime.now(UTC), UtcTime)
+    return sa.func.clock_timestamp(type_=UtcTime)
+
+
+def now(session: Session) -> datetime:
+    return session.execute(sa.select(clock(session))).scalar_one()
 
 
 def take_turn(session: Session, name: str) -> None:

@@ -1,6 +1,6 @@
 """Which workers exist, which are alive, and taking jobs from those that are not."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -9,7 +9,7 @@ from narrowcast.client.resources import WorkerState, WorkerStatus
 from narrowcast.service.jobs import lifecycle
 from narrowcast.service.jobs.routing import Fleet
 from narrowcast.service.settings import Settings
-from narrowcast.service.storage.database import now
+from narrowcast.service.storage.database import clock, now
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.targets.cpu import CPU
 
@@ -17,8 +17,11 @@ FORGOTTEN_AFTER = timedelta(days=7)
 
 
 def load_fleet(session: Session, settings: Settings) -> Fleet:
-    workers = list(session.scalars(sa.select(WorkerRow)))
-    return Fleet(workers, now(session), timedelta(seconds=settings.worker_grace_seconds))
+    """This is one statement, since every poll of an active job needs it."""
+    rows = session.execute(sa.select(WorkerRow, clock(session))).all()
+    time = max((time for _, time in rows), default=datetime.now(UTC))
+    grace = timedelta(seconds=settings.worker_grace_seconds)
+    return Fleet([worker for worker, _ in rows], time, grace)
 
 
 def describe_workers(session: Session, fleet: Fleet) -> list[WorkerState]:
