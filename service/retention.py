@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
@@ -30,30 +30,37 @@ def delete_expired(backend: Backend, stopping: threading.Event) -> None:
     if (days := backend.settings.retention_days) is None:
         return
     for table in (JobRow, ModelRow, DatasetRow):
-        time = table.created_at if issubclass(table, UploadRow) else JobRow.finished_at
         with backend.database.read() as session:
-            is_old = time < now(session) - timedelta(days=days)
-            is_tagged = sa.exists().where(TagRow.owner_id == table.id)
-            expired = session.scalars(sa.select(table.id).where(is_old, ~is_tagged)).all()
+            is_expired = _is_expired(table, now(session) - timedelta(days=days))
+            expired = session.scalars(sa.select(table.id).where(is_expired)).all()
         for row_id in expired:
             if stopping.wait(_PAUSE_SECONDS):
                 return
-            if _delete(backend, table, row_id):
+            if _delete(backend, table, row_id, is_expired):
                 logger.info("deleted %s %s after %g days", noun(table), row_id, days)
 
 
-def _delete(backend: Backend, table: type[TaggedRow], row_id: str) -> bool:
-    """The row is judged under its lock, since it may have gained a tag or a job meanwhile."""
+def _is_expired(table: type[TaggedRow], cutoff: datetime) -> sa.ColumnElement[bool]:
+    is_untagged = ~sa.exists().where(TagRow.owner_id == table.id)
+    if not issubclass(table, UploadRow):
+        return is_untagged & (JobRow.finished_at < cutoff)
+    is_old = sa.func.coalesce(table.used_at, table.created_at) < cutoff
+    return is_untagged & is_old & ~sa.exists().where(uses(table.id))
+
+
+def _delete(
+    backend: Backend, table: type[TaggedRow], row_id: str, is_expired: sa.ColumnElement[bool]
+) -> bool:
+    """The row is judged again under its lock, since it may have been tagged or used meanwhile."""
     with backend.database.write() as session:
-        match session.get(table, row_id, with_for_update=True):
-            case JobRow(tags=[]) as job:
-                files = [job.result_sha256] if job.result_sha256 else []
-                delete_row(session, job)
-            case UploadRow(tags=[]) as upload if not session.scalar(
-                sa.select(sa.exists().where(uses(row_id)))
-            ):
-                files = drop_upload(session, upload)
-            case _:
-                return False
+        row = session.get(table, row_id, with_for_update=True)
+        if not session.scalar(sa.select(table.id).where(table.id == row_id, is_expired)):
+            return False
+        if isinstance(row, UploadRow):
+            files = drop_upload(session, row)
+        else:
+            assert isinstance(row, JobRow)
+            files = [row.result_sha256] if row.result_sha256 else []
+            delete_row(session, row)
     backend.blobs.release(files)
     return True

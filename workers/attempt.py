@@ -225,7 +225,7 @@ class Attempt:
             return Requeued("its worker was stopped")
         if time.monotonic() > deadline:
             # A check runs on all of its samples, whatever its timeout.
-            can_shorten = self._job.tuned_model_name is None
+            can_shorten = not self._job.is_check
             is_unlimited = (self._job.spec.get("timeout") or math.inf) >= settings.max_job_seconds
             remedy = "a `timeout` below that" if can_shorten and is_unlimited else "fewer samples"
             return Failed(

@@ -88,7 +88,9 @@ class SharedCache:
         )
         session.flush()
         newer_bytes = sa.func.sum(CacheRow.size_bytes).over(order_by=CacheRow.used_at.desc())
-        ranked = sa.select(CacheRow.key, newer_bytes.label("total")).subquery()
+        # An entry about data alone is a small count, which no job could measure again.
+        measured = CacheRow.model_id.is_not(None)
+        ranked = sa.select(CacheRow.key, newer_bytes.label("total")).where(measured).subquery()
         beyond = sa.select(ranked.c.key).where(
             ranked.c.total > sa.literal(int(self._backend.settings.cache_bytes), sa.BigInteger)
         )

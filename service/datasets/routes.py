@@ -46,7 +46,7 @@ def get_dataset(backend: TheBackend, dataset_id: str) -> StoredDataset:
 
 @router.patch("/{dataset_id}")
 def change_dataset(backend: TheBackend, dataset_id: str, change: UploadChange) -> StoredDataset:
-    """Rename a dataset, in its jobs too, or replace its tags."""
+    """Rename a dataset, in its jobs too, or change its tags."""
     row = change_upload(backend, DatasetRow, dataset_id, change)
     return StoredDataset.model_validate(row, from_attributes=True)
 

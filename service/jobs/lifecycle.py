@@ -23,6 +23,7 @@ from narrowcast.service.storage.tables import (
 )
 
 DURATION_BUCKETS = (1.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 14400.0, math.inf)
+_LONGEST_ERROR = 4000
 ON_END = "on_job_end"
 """The key in a session's `info` of what to call, in its transaction, with a job that has ended."""
 
@@ -96,6 +97,7 @@ def succeed(session: Session, job: JobRow, report: Report, result: JobResult) ->
 
 
 def fail(session: Session, job: JobRow, code: ErrorCode, error: str) -> None:
+    error = error[:_LONGEST_ERROR]  # it may quote the model, and is in every list and notice
     job.error_code, job.error = code, error
     note(session, job, f"failed: {error}", logging.ERROR)
     _finish(session, job, "failed")

@@ -85,11 +85,10 @@ def get_job(backend: TheBackend, job_id: str) -> JobState:
 
 @router.patch("/{job_id}")
 def change_job(backend: TheBackend, job_id: str, change: JobChange) -> JobState:
-    """Replace a job's tags."""
+    """Change a job's tags."""
     with backend.database.write() as session:
         job = find(session, JobRow, job_id, lock=True)
-        if change.tags is not None:
-            set_tags(session, job, change.tags)
+        set_tags(session, job, change.tags_after(job.tags))
         return _states(backend, session, [job])[0]
 
 

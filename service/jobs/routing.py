@@ -60,7 +60,8 @@ class Fleet:
 
     def refusal(self, job: JobRow) -> str | None:
         """Say why a job must not wait. With `require_device` it may, for a worker yet to come."""
-        fault = None if job.spec["require_device"] else self._why_none_can(job)
+        may_wait = job.spec["require_device"] and not job.is_check  # which has it unasked
+        fault = None if may_wait else self._why_none_can(job)
         return fault and f'no worker can run target "{job.target}", {fault}'
 
     def message_for(self, job: JobRow) -> str:
@@ -85,7 +86,7 @@ class Fleet:
         remedy = "start `narrowcast worker`"
         if needs_gpu:
             command = f"narrowcast worker --device {kind.address(0)}"
-            remedy = f"start `{command}`, or submit the job with `emulate`"
+            remedy = f"start `{command}`{_or_emulate(job)}"
         if fault := self._why_none_can(job):
             return f"waiting for a {wanted}, but none can run it, {fault}"
         if not candidates:
@@ -108,7 +109,7 @@ class Fleet:
         fault = last.faults.get(job.target, "run `narrowcast doctor` there")
         return (
             f"since its test failed on {last.device} of {last.host} ({fault}): restart that "
-            "worker once it is repaired, or submit the job with `emulate`"
+            f"worker once it is repaired{_or_emulate(job)}"
         )
 
     def _candidates(self, job: JobRow) -> list[WorkerRow]:
@@ -119,6 +120,10 @@ class Fleet:
         if not kind.is_gpu or job.spec["require_device"]:
             return False
         return job.spec["emulate"] or all(kind_of(w.device) is not kind for w in self.workers)
+
+
+def _or_emulate(job: JobRow) -> str:
+    return "" if job.is_check else ", or submit the job with `emulate`"
 
 
 def _is_device(worker: WorkerRow, device: str | None) -> bool:

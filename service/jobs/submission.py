@@ -18,6 +18,7 @@ from narrowcast.service.storage.columns import new_id
 from narrowcast.service.storage.database import now, take_turn
 from narrowcast.service.storage.queries import find, set_tags
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
+from narrowcast.service.uploads.queries import mark_used
 from narrowcast.service.workers.registry import load_fleet
 from narrowcast.spec import Spec, parse_spec
 
@@ -28,15 +29,34 @@ def check(backend: Backend, request: JobRequest) -> Admission:
 
 
 def submit(
-    backend: Backend, request: JobRequest, idempotency_key: str | None, retry_of: str | None = None
+    backend: Backend, request: JobRequest, key: str | None, retry_of: str | None = None
 ) -> JobRow:
+    """Requests with the same idempotency `key` share one job."""
     # Without defaults, so that a release which adds an option still knows a repeated request.
     content = f"{retry_of} {request.model_dump_json(exclude_defaults=True)}"
     fingerprint = hashlib.sha256(content.encode()).hexdigest()
-    try:
-        return _submit(backend, request, idempotency_key, fingerprint, retry_of)
-    except sa.exc.IntegrityError:  # the model or dataset was deleted meanwhile, as this will say
-        return _submit(backend, request, idempotency_key, fingerprint, retry_of)
+    with backend.database.write() as session:
+        take_turn(session, "submission")
+        if key and (earlier := session.scalar(sa.select(JobRow).filter_by(idempotency_key=key))):
+            if earlier.request_sha256 != fingerprint:
+                raise SpecError(
+                    f"this Idempotency-Key made job {earlier.id} from a different request: "
+                    "use a new key for a new job"
+                )
+            return earlier
+        mark_used(session, ModelRow, ModelRow.id.in_([request.model_id, request.tuned_model_id]))
+        mark_used(session, DatasetRow, DatasetRow.id == request.dataset_id)
+        job, _ = _admit(backend, session, request)
+        _check_room(session, backend.settings.max_queued_jobs)
+        job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
+        job.parent_id = request.parent_id or retry_of or job.from_job_id
+        session.add(job)
+        session.flush()
+        set_tags(session, job, request.tags)
+        for pool in load_fleet(session, backend.settings).pools_for(job):
+            backend.queue.offer(session, job, pool)
+        note(session, job, f"queued: {job.model_name} for {job.target}")
+        return job
 
 
 def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
@@ -62,31 +82,6 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
         tags=job.tags,
     )
     return submit(backend, request, idempotency_key, retry_of=job.id)
-
-
-def _submit(
-    backend: Backend, request: JobRequest, key: str | None, fingerprint: str, retry_of: str | None
-) -> JobRow:
-    with backend.database.write() as session:
-        take_turn(session, "submission")
-        if key and (earlier := session.scalar(sa.select(JobRow).filter_by(idempotency_key=key))):
-            if earlier.request_sha256 != fingerprint:
-                raise SpecError(
-                    f"this Idempotency-Key made job {earlier.id} from a different request: "
-                    "use a new key for a new job"
-                )
-            return earlier
-        job, _ = _admit(backend, session, request)
-        _check_room(session, backend.settings.max_queued_jobs)
-        job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
-        job.parent_id = request.parent_id or retry_of or job.from_job_id
-        session.add(job)
-        session.flush()
-        set_tags(session, job, request.tags)
-        for pool in load_fleet(session, backend.settings).pools_for(job):
-            backend.queue.offer(session, job, pool)
-        note(session, job, f"queued: {job.model_name} for {job.target}")
-        return job
 
 
 def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[JobRow, Admission]:
@@ -115,7 +110,7 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
         tuned_model_name=tuned.name if tuned else None,
         from_job_id=None if tuned else request.from_job_id,
         spec=spec.model_dump(mode="json"),
-        target=request.target,
+        target=spec.target,
         priority=request.priority,
         device=request.device,
         created_at=created_at,
@@ -131,7 +126,7 @@ def _with_plan(session: Session, request: JobRequest) -> Spec:
     if request.from_plan is not None:
         raise SpecError("from_job_id and from_plan contradict each other: give one")
     earlier = succeeded(session, request.from_job_id)
-    if earlier.tuned_model_name is not None:
+    if earlier.is_check:
         raise SpecError(f"job {earlier.id} is a check, so it has no plan: name a job that tuned")
     given = request.model_dump(include={*Spec.model_fields}, exclude_unset=True)
     return parse_spec(given | {"from_plan": report_of(session, earlier).applied_plan})

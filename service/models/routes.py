@@ -44,7 +44,7 @@ def get_model(backend: TheBackend, model_id: str) -> StoredModel:
 
 @router.patch("/{model_id}")
 def change_model(backend: TheBackend, model_id: str, change: UploadChange) -> StoredModel:
-    """Rename a model, in its jobs too, or replace its tags."""
+    """Rename a model, in its jobs too, or change its tags."""
     row = change_upload(backend, ModelRow, model_id, change)
     return StoredModel.model_validate(row, from_attributes=True)
 

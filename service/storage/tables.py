@@ -89,6 +89,8 @@ class UploadRow(TaggedRow):
     size_bytes: Mapped[int]
     info: Mapped[dict[str, Any]] = mapped_column()
     created_at: Mapped[datetime]
+    used_at: Mapped[datetime | None]
+    """When it was last uploaded again or given to a job. Retention counts from then."""
 
 
 class ModelRow(UploadRow):
@@ -125,7 +127,6 @@ class JobRow(TaggedRow):
         sa.ForeignKey("models.id", ondelete="SET NULL")
     )
     tuned_model_name: Mapped[str | None]
-    """A job that has this is a check."""
     from_job_id: Mapped[str | None]
     parent_id: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
@@ -151,6 +152,10 @@ class JobRow(TaggedRow):
     created_at: Mapped[datetime]
     started_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
+
+    @property
+    def is_check(self) -> bool:
+        return self.tuned_model_name is not None
 
 
 def _job_key() -> sa.ForeignKey:

@@ -8,9 +8,6 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import anyio
-from fastapi import Request
-
 from narrowcast.data.files import File, lone_suffix
 from narrowcast.data.settings import is_companion
 from narrowcast.data.tables.sources import TABLE_SUFFIXES
@@ -24,28 +21,16 @@ from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import ModelRow, UploadRow
 from narrowcast.service.uploads.hub import fetch_from_hub
-from narrowcast.service.uploads.multipart import Form, check_size, receive_form
+from narrowcast.service.uploads.multipart import BASE_FIELDS, Form, check_size
 
 _PART = re.compile(r"(labels?|metadata)\.\w+|.*([._]data|\.bin)", re.IGNORECASE)
 
 
-async def receive_upload(
-    request: Request,
-    backend: Backend,
-    table: type[UploadRow],
-    folder: Path,
-    limiter: anyio.CapacityLimiter,
-) -> tuple[str, HashedFile]:
-    """The upload's name, made harmless, and its file in `folder`."""
-    settings = backend.settings
-    form = await receive_form(request, folder, settings.max_upload_bytes, settings.limits)
-    return await anyio.to_thread.run_sync(_assemble, form, backend, table, folder, limiter=limiter)
-
-
-def _assemble(
+def assemble(
     form: Form, backend: Backend, table: type[UploadRow], folder: Path
 ) -> tuple[str, HashedFile]:
-    if len(form.files) == 1 and not form.fields:
+    """Return the file's name, made harmless, and the file, which lies in `folder`."""
+    if len(form.files) == 1 and not form.fields.keys() & BASE_FIELDS:
         ((name, file),) = form.files.items()
         return name.name, file
     base = _fetch_base(form.fields, backend, table, folder)
@@ -59,11 +44,8 @@ def _assemble(
     zips, comment = [n for n in pieces if n.suffix.lower() == ".zip" and len(n.parts) == 1], b""
     members: dict[Name, Path] = {}
     if len(zips) == 1:  # the other pieces join what it holds, and replace files of their names
-        archive, unpacked, limits = (
-            pieces.pop(zips[0]),
-            folder / "unzipped",
-            backend.settings.limits,
-        )
+        archive, unpacked = pieces.pop(zips[0]), folder / "unzipped"
+        limits = backend.settings.limits
         held = unpack_zip(archive, unpacked, name=str(zips[0]), limits=limits, error=InputError)
         members = {name: unpacked / name for name in held}
         with zipfile.ZipFile(archive) as opened:
@@ -78,7 +60,7 @@ def _assemble(
 def _fetch_base(
     fields: Mapping[str, str], backend: Backend, table: type[UploadRow], folder: Path
 ) -> dict[Name, Path]:
-    if len(fields) > 1:
+    if fields.keys() >= BASE_FIELDS:
         raise InputError("the request names both a stored upload and an address: give one")
     if "address" in fields:
         if table is not ModelRow:

@@ -10,6 +10,7 @@ import anyio
 import sqlalchemy as sa
 from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, ValidationError
 from sqlalchemy.orm import Session
 
 from narrowcast.client.resources import Name, Tags
@@ -19,16 +20,32 @@ from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import now, storage_faults, take_turn
 from narrowcast.service.storage.queries import noun, set_tags
 from narrowcast.service.storage.tables import UploadRow
-from narrowcast.service.uploads.assembly import receive_upload
+from narrowcast.service.uploads.assembly import assemble
 from narrowcast.service.uploads.inspector import Question, ask_inspector
-from narrowcast.service.uploads.multipart import disk_name
-from narrowcast.service.uploads.queries import NAMING, next_version
+from narrowcast.service.uploads.multipart import Form, disk_name, receive_form
+from narrowcast.service.uploads.queries import NAMING, mark_used, next_version
+from narrowcast.spec import describe_faults
 
 Stored = TypeVar("Stored", bound=UploadRow)
 NewName = Annotated[Name | None, Query(description="Uploads under one name are its versions")]
 NewTags = Annotated[Tags, Query(default_factory=list, description="May be repeated")]
 
 logger = logging.getLogger(__name__)
+
+
+class _Labels(BaseModel):
+    name: Name | None
+    tag: Tags
+
+
+def _labels(form: Form, name: str | None, tags: list[str]) -> _Labels:
+    """The name and the tags may come in the query or in the form."""
+    if name is not None and form.fields.get("name", name) != name:
+        raise InputError("the query and the form give different names: give one")
+    try:
+        return _Labels(name=form.fields.get("name", name), tag=[*tags, *form.tags])
+    except ValidationError as error:
+        raise InputError(describe_faults(error)) from None
 
 
 class Intake:
@@ -40,20 +57,16 @@ class Intake:
     async def accept(
         self, request: Request, table: type[Stored], name: str | None, tags: list[str]
     ) -> Stored:
+        settings = self._backend.settings
         with storage_faults():
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             try:
-                file_name, file = await receive_upload(
-                    request, self._backend, table, folder, self._limiter
+                form = await receive_form(
+                    request, folder, settings.max_upload_bytes, settings.limits
                 )
+                labels = _labels(form, name, tags)
                 return await anyio.to_thread.run_sync(
-                    self._store,
-                    table,
-                    file,
-                    file_name,
-                    name or file_name,
-                    tags,
-                    limiter=self._limiter,
+                    self._store, table, form, labels, folder, limiter=self._limiter
                 )
             finally:
                 await run_in_threadpool(self._clean_up, folder)
@@ -62,21 +75,23 @@ class Intake:
         shutil.rmtree(folder, ignore_errors=True)
         self._backend.blobs.discard_failed_writes()
 
-    def _store(
-        self, table: type[Stored], file: HashedFile, file_name: str, name: str, tags: list[str]
-    ) -> Stored:
+    def _store(self, table: type[Stored], form: Form, labels: _Labels, folder: Path) -> Stored:
         """The same file under the same name is one record, so a client may safely repeat itself."""
-        twin = sa.select(table).filter_by(sha256=file.sha256, name=name)
-        with self._backend.database.read() as session:
-            known = session.scalar(twin)
-        if known and set(tags) <= set(known.tags):
-            return known
+        file_name, file = assemble(form, self._backend, table, folder)
+        name = labels.name or file_name
+        is_twin = (table.sha256 == file.sha256) & (table.name == name)
+        twin = sa.select(table).where(is_twin).with_for_update()
+        with self._backend.database.write() as session:
+            if known := session.scalar(twin):
+                mark_used(session, table, is_twin)
+                set_tags(session, known, [*known.tags, *labels.tag])
+                return known
         path = file.path.rename(file.path.with_name(disk_name(file_name)))
-        info = known.info if known else self._inspect(table, file_name, path)
+        info = self._inspect(table, file_name, path)
 
         def link(session: Session) -> Stored:
             take_turn(session, NAMING)
-            row = session.scalar(twin.with_for_update()) or table(
+            row = session.scalar(twin) or table(
                 name=name,
                 version=next_version(session, table, name),
                 file_name=file_name,
@@ -87,7 +102,7 @@ class Intake:
             )
             session.add(row)
             session.flush()
-            set_tags(session, row, [*row.tags, *tags])
+            set_tags(session, row, [*row.tags, *labels.tag])
             return row
 
         row = self._backend.blobs.put(HashedFile(path, file.sha256, file.size_bytes), link)

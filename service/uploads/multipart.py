@@ -16,15 +16,21 @@ from fastapi.concurrency import run_in_threadpool
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from narrowcast.client.resources import MAX_TAGS
 from narrowcast.errors import InputError, LimitError
 from narrowcast.files.limits import Limits
 from narrowcast.service.errors import BadRequestError
 from narrowcast.service.storage.blobs import HashedFile
+from narrowcast.wording import did_you_mean
 
 _FIELDS = {
     "stored": "The id of a stored upload, which the files join in a new one",
     "address": "A model's `hf://` address, if the server allows it",
+    "name": "As in the query",
+    "tag": "As in the query",
 }
+BASE_FIELDS = {"stored", "address"}
+"""Each of these names what the files join."""
 _FILE = {
     "type": "string",
     "format": "binary",
@@ -55,6 +61,7 @@ class Form:
     files: dict[PurePosixPath, HashedFile] = field(default_factory=dict)
     """By the paths that the client gave, made harmless."""
     fields: dict[str, str] = field(default_factory=dict)
+    tags: list[str] = field(default_factory=list)
 
 
 async def receive_form(request: Request, folder: Path, limit: int, limits: Limits) -> Form:
@@ -77,7 +84,7 @@ async def receive_form(request: Request, folder: Path, limit: int, limits: Limit
         raise BadRequestError(f"the body is malformed ({error}): {_HOW}") from None
     if not reader.ended:
         raise BadRequestError("the upload ended before its closing boundary: send it again")
-    if not reader.form.files and not reader.form.fields:
+    if not reader.form.files and not reader.form.fields.keys() & BASE_FIELDS:
         raise InputError(f"the request holds no file: {_HOW}")
     check_size(sum(file.size_bytes for file in reader.form.files.values()), limit)
     return reader.form
@@ -93,7 +100,7 @@ class _Reader:
         self.form, self.ended = Form(), False
         self._folder, self._limits = folder, limits
         self._header, self._value, self._disposition = bytearray(), bytearray(), b""
-        self._options: dict[bytes, bytes] = {}
+        self._field, self._file_name = "", b""
         self._file: BinaryIO | None = None
         self._digest, self._text = hashlib.sha256(), b""
         self.parser = MultipartParser(
@@ -120,11 +127,18 @@ class _Reader:
         self._value.clear()
 
     def _begin_part(self) -> None:
-        _, self._options = parse_options_header(self._disposition)
+        _, options = parse_options_header(self._disposition)
+        self._field = _visible(options.get(b"name", b""))
+        self._file_name = options.get(b"filename", b"")
         self._disposition, self._digest, self._text = b"", hashlib.sha256(), b""
-        if self._options.get(b"name") == b"file":
+        if self._field == "file":
             self._limits.check_members(count := len(self.form.files) + 1, "the upload")
             self._file = (self._folder / f"part {count}").open("wb")
+        elif self._field not in _FIELDS:
+            # Other text passes, since a released program may send it and nothing is lost with it.
+            guess = did_you_mean(self._field[:_NAME_LENGTH], ["file", *_FIELDS])
+            if guess or self._file_name:
+                raise InputError(f"an upload has no field {self._field!r:.100}{guess}: {_HOW}")
 
     def _write(self, data: bytes, start: int, end: int) -> None:
         if self._file is None:
@@ -135,18 +149,22 @@ class _Reader:
 
     def _end_part(self) -> None:
         if self._file is None:
-            if (
-                self._text
-                and (name := self._options.get(b"name", b"").decode("latin-1")) in _FIELDS
-            ):
-                self.form.fields[name] = _visible(self._text).strip()
+            self._keep_field(_visible(self._text).strip())
             return
         self._file.close()
         path, self._file = Path(self._file.name), None
-        given = _clean_path(self._options.get(b"filename", b""))
+        given = _clean_path(self._file_name)
         if given in self.form.files:
             raise InputError(f'the request holds two files named "{given}": rename one')
         self.form.files[given] = HashedFile(path, self._digest.hexdigest(), path.stat().st_size)
+
+    def _keep_field(self, text: str) -> None:
+        if self._field in self.form.fields:
+            raise InputError(f"the field {self._field!r} is repeated: give it once")
+        if self._field == "tag":
+            self.form.tags = [*self.form.tags[:MAX_TAGS], text]  # enough to be refused
+        elif self._field in _FIELDS:
+            self.form.fields[self._field] = text
 
     def _end(self) -> None:
         self.ended = True

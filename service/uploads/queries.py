@@ -1,12 +1,12 @@
 """Listing, naming, tagging and deleting models and datasets."""
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Mapped, Session
 
 from narrowcast.client.resources import ACTIVE_STATUSES, Page, Upload, UploadChange
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError
-from narrowcast.service.storage.database import take_turn
+from narrowcast.service.storage.database import clock, take_turn
 from narrowcast.service.storage.queries import delete_row, find, list_newest, noun, set_tags
 from narrowcast.service.storage.tables import CacheRow, JobRow, ModelRow, UploadRow
 
@@ -29,12 +29,21 @@ def list_uploads(
     name: str | None,
     tag: str | None,
 ) -> Page[Upload]:
+    if sha256 is not None:  # a client asks this in place of uploading the file again
+        with backend.database.write() as session:
+            named = [] if name is None else [table.name == name]
+            mark_used(session, table, table.sha256 == sha256, *named)
     with backend.database.read() as session:
         rows, next_cursor = list_newest(
             session, table, limit, cursor, sha256=sha256, name=name, tag=tag
         )
     items = [Upload.model_validate(row, from_attributes=True) for row in rows]
     return Page[Upload](items=items, next_cursor=next_cursor)
+
+
+def mark_used(session: Session, table: type[UploadRow], *which: sa.ColumnElement[bool]) -> None:
+    """Start these uploads' retention period anew. This also locks them against deletion."""
+    session.execute(sa.update(table).where(*which).values(used_at=clock(session)))
 
 
 def next_version(session: Session, table: type[UploadRow], name: str) -> int:
@@ -55,13 +64,12 @@ def change_upload(
         upload = find(session, table, upload_id, lock=True)
         if change.name is not None and change.name != upload.name:
             _rename(session, upload, change.name)
-        if change.tags is not None:
-            set_tags(session, upload, change.tags)
+        set_tags(session, upload, change.tags_after(upload.tags))
         return upload
 
 
 def delete_upload(backend: Backend, table: type[UploadRow], upload_id: str) -> None:
-    """Finished jobs keep their results. What was cached from the upload goes with it."""
+    """Finished jobs keep their results."""
     with backend.database.write() as session:
         upload = find(session, table, upload_id, lock=True)
         active = sa.select(JobRow).where(uses(upload_id), JobRow.status.in_(ACTIVE_STATUSES))
@@ -75,14 +83,21 @@ def delete_upload(backend: Backend, table: type[UploadRow], upload_id: str) -> N
 
 
 def drop_upload(session: Session, upload: UploadRow) -> list[str]:
-    """Delete the record, and return the hashes of the files to release after the commit."""
-    refers = {f"{noun(type(upload))}_id": upload.id}
-    cached = session.scalars(sa.select(CacheRow.sha256).filter_by(**refers)).all()
+    """Delete the record, and return the hashes of the files to release after the commit.
+
+    What was cached from a file, such as its held-out samples' uses, goes with its last name.
+    """
+    table = type(upload)
+    owner = CacheRow.model_id if table is ModelRow else CacheRow.dataset_id
+    twins = sa.select(table.id).where(table.sha256 == upload.sha256, table.id != upload.id)
+    if twin := session.scalar(twins.limit(1).with_for_update(skip_locked=True)):
+        session.execute(sa.update(CacheRow).where(owner == upload.id).values({owner: twin}))
+    cached = session.scalars(sa.select(CacheRow.sha256).where(owner == upload.id)).all()
     delete_row(session, upload)
     return [upload.sha256, *cached]
 
 
-def uses(upload_id: str) -> sa.ColumnElement[bool]:
+def uses(upload_id: str | Mapped[str]) -> sa.ColumnElement[bool]:
     """Return the condition that a job uses this upload."""
     return sa.or_(*(column == upload_id for column, _ in _USES))
 

@@ -134,4 +134,5 @@ def _outcome(job: "JobState") -> str:
         return "no gain"
     speed = "latency not measured" if result.speedup is None else f"{result.speedup:.2f}× speed"
     emulated = "emulated, " if result.emulated else ""
-    return f"{result.verdict}, {emulated}{speed}, {result.size_ratio:.2f}× size"
+    missed = "".join(f", misses {limit}" for limit in result.missed_limits)
+    return f"{result.verdict}, {emulated}{speed}, {result.size_ratio:.2f}× size{missed}"

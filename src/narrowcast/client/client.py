@@ -208,9 +208,8 @@ class Client:
         self, collection: Collection, record_id: str, *, add: Tags = (), remove: Tags = ()
     ) -> list[str]:
         """Change the tags of a job, a model or a dataset, and return those that it then has."""
-        path = _path(collection, record_id)
-        kept = {*self._get(_Tagged, path).tags, *_listed(add)} - {*_listed(remove)}
-        answer = self._connection.call("PATCH", path, json={"tags": sorted(kept)})
+        change = {"add_tags": _listed(add), "remove_tags": _listed(remove)}
+        answer = self._connection.call("PATCH", _path(collection, record_id), json=change)
         return _parse(_Tagged, answer).tags
 
     def rename(self, collection: Uploads, upload_id: str, name: str) -> Upload:
@@ -324,7 +323,7 @@ class Client:
 
 
 class _Tagged(BaseModel):
-    tags: list[str] = []
+    tags: list[str]
 
 
 class _ReportingFile(io.FileIO):

@@ -7,6 +7,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.errors import LimitError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.report import Stage, Verdict
 from narrowcast.spec import Spec, TargetName, check_size
@@ -21,6 +22,8 @@ Identifier = Annotated[str, Field(min_length=1, max_length=64)]
 
 ACTIVE_STATUSES: tuple[JobStatus, ...] = ("queued", "running")
 MAX_PRIORITY = 100
+MAX_TAGS = 32
+_MOST_REQUEST_BYTES = 2**20
 SHORT_ID_LENGTH = 6
 """Ids start with their time, so a short id is the end of one."""
 
@@ -50,7 +53,7 @@ def _read_moment(given: object) -> datetime:
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_name)]
 Tag = Annotated[str, AfterValidator(_check_tag)]
-Tags = Annotated[list[Tag], Field(max_length=32)]
+Tags = Annotated[list[Tag], Field(max_length=MAX_TAGS)]
 Moment = Annotated[datetime, BeforeValidator(_read_moment)]
 
 
@@ -91,6 +94,12 @@ class JobChange(_Resource):
     model_config = ConfigDict(extra="forbid")
 
     tags: Tags | None = Field(None, description="These replace all earlier tags")
+    add_tags: Tags = Field([], description="Unlike `tags`, this keeps what others add meanwhile")
+    remove_tags: Tags = []
+
+    def tags_after(self, earlier: list[str]) -> set[str]:
+        kept = earlier if self.tags is None else self.tags
+        return {*kept, *self.add_tags} - {*self.remove_tags}
 
 
 class UploadChange(JobChange):
@@ -125,11 +134,16 @@ class JobRequest(Spec):
         return given
 
     @model_validator(mode="after")
-    def _is_unicode(self) -> Self:
+    def _can_be_listed(self) -> Self:
         try:
-            self.model_dump_json()
+            size = len(self.model_dump_json().encode())
         except ValueError:  # JSON can spell a lone surrogate, which UTF-8 cannot
             raise ValueError("a string is not valid Unicode") from None
+        if size > _MOST_REQUEST_BYTES:
+            raise LimitError(
+                f"the options take {size:,} bytes, over the limit of {_MOST_REQUEST_BYTES:,}: "
+                "give fewer, and name a large plan by from_job_id"
+            )
         return self
 
     @property
