@@ -3,12 +3,23 @@
 import base64
 import hmac
 import json
+import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import NamedTuple
 
 KEY = b"thirty-two bytes, only for tests"
 SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
+
+
+@contextmanager
+def deaf_address() -> Iterator[str]:
+    """Yield an address that refuses connections, and that no other test can take meanwhile."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 class Notice(NamedTuple):

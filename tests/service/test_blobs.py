@@ -1,18 +1,14 @@
 """One contract for every place that blobs can lie."""
 
-import logging
 import os
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from threading import Barrier
 
-import httpx
 import pytest
 import sqlalchemy as sa
 from moto.s3.exceptions import MethodNotAllowed
 from moto.s3.responses import S3Response
-from moto.server import ThreadedMotoServer
 
 from narrowcast.errors import InputError
 from narrowcast.service.errors import DamagedBlobError, StorageUnavailableError
@@ -21,28 +17,16 @@ from narrowcast.service.storage.chunks import CHUNK_BYTES, DatabaseChunks, chunk
 from narrowcast.service.storage.database import now
 from narrowcast.service.storage.s3 import S3Chunks
 from narrowcast.service.storage.tables import BlobRow, ModelRow
+from tests.service.s3 import open_bucket
+from tests.service.site import Site
 
 CONTENT = os.urandom(2 * CHUNK_BYTES + 1000)
 
 
 @pytest.fixture(scope="module")
-def s3_endpoint():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint, monkeypatch):
-    name = uuid.uuid4().hex
-    httpx.put(f"{s3_endpoint}/{name}").raise_for_status()
-    monkeypatch.setenv("AWS_ENDPOINT", s3_endpoint)
-    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
-    return f"s3://{name}/blobs"
+def bucket():
+    with open_bucket() as url:
+        yield url
 
 
 class Shelf:
@@ -78,16 +62,25 @@ class Shelf:
         return sum(len(self.chunks.read(blob, n) or b"") for blob in self.seen for n in range(3))
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "s3"])
-def shelf(request, open_site):
+@pytest.fixture(scope="module", params=["sqlite", "postgresql", "s3"])
+def place(request, tmp_path_factory):
+    """Tests share a site, since its set-up takes longer than most of them."""
     settings = {}
     if request.param == "postgresql":
         settings["database_url"] = request.getfixturevalue("postgres").create_database()
     if request.param == "s3":
         settings["blob_url"] = request.getfixturevalue("bucket")
-    shelf = Shelf(open_site(**settings))
+    with Site(tmp_path_factory.mktemp(request.param), **settings) as site:
+        yield site
+
+
+@pytest.fixture
+def shelf(place):
+    shelf = Shelf(place)
     yield shelf
     shelf.chunks.close()
+    shelf.forget()
+    place.backend.blobs.sweep(timedelta(0))
 
 
 def at_second_chunk(action):
@@ -122,7 +115,7 @@ def test_a_broken_write_leaves_nothing(shelf):
     assert (shelf.site.count(BlobRow), shelf.stored_bytes()) == (0, 0)
 
 
-@pytest.mark.parametrize("shelf", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("place", ["postgresql"], indirect=True)
 def test_a_write_that_a_database_restart_broke_is_discarded_and_can_be_repeated(shelf, postgres):
     try:
         with pytest.raises(StorageUnavailableError):
@@ -164,7 +157,7 @@ def test_damaged_bytes_are_never_served_whole(shelf):
     assert sum(map(len, received)) < len(CONTENT)
 
 
-@pytest.mark.parametrize("shelf", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
 def test_deleting_shrinks_the_file(shelf):
     def on_disk():
         path = chunk_file(shelf.site.database)
@@ -177,7 +170,7 @@ def test_deleting_shrinks_the_file(shelf):
     assert on_disk() < len(CONTENT) / 10
 
 
-@pytest.mark.parametrize("shelf", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
 def test_blobs_in_the_database_stay_readable_after_a_move_to_s3(shelf, bucket):
     shelf.put()
     shelf.blobs = BlobStore(shelf.site.database, bucket)
@@ -185,7 +178,7 @@ def test_blobs_in_the_database_stay_readable_after_a_move_to_s3(shelf, bucket):
     shelf.blobs.close()
 
 
-@pytest.mark.parametrize("shelf", ["s3"], indirect=True)
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
 def test_a_process_without_the_s3_setting_says_what_it_lacks(shelf):
     shelf.put()
     shelf.blobs = BlobStore(shelf.site.database)
@@ -194,7 +187,7 @@ def test_a_process_without_the_s3_setting_says_what_it_lacks(shelf):
     shelf.blobs.close()
 
 
-@pytest.mark.parametrize("shelf", ["s3"], indirect=True)
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
 def test_a_store_without_bulk_deletion_frees_its_files(shelf, monkeypatch):
     def refuse(*_, **__):
         raise MethodNotAllowed
@@ -204,16 +197,6 @@ def test_a_store_without_bulk_deletion_frees_its_files(shelf, monkeypatch):
     shelf.forget()
     shelf.blobs.release([shelf.file.sha256])
     assert (shelf.site.count(BlobRow), shelf.stored_bytes()) == (0, 0)
-
-
-def test_a_job_runs_with_its_files_in_s3(open_site, bucket):
-    site = open_site(blob_url=bucket).serve()
-    site.start_worker(variables={k: v for k, v in os.environ.items() if k.startswith("AWS_")})
-    job = site.ended(site.submit())
-    assert job["status"] == "succeeded"
-    assert len(site.http.get(f"/v1/jobs/{job['id']}/model").content) == job["result"]["size_bytes"]
-    with site.database.read() as session:
-        assert set(session.scalars(sa.select(BlobRow.location))) == {"s3"}
 
 
 def test_a_blob_url_must_name_a_bucket():

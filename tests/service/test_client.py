@@ -15,8 +15,9 @@ from narrowcast.inputs.packing import packed_dataset, packed_model
 from narrowcast.inputs.saving import place_files
 from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.tables import JobRow
-from tests.service.processes import free_port
+from tests.service.receiver import deaf_address
 from tests.service.samples import WIDTH, build_model, cosine_between, write_model
+from tests.service.test_uploads import read_in_this_process
 
 RESULT = np.random.default_rng(0).bytes(2**20)
 
@@ -118,7 +119,8 @@ def test_a_download_that_fails_its_hash_is_not_saved(local_site, tmp_path):
     assert list((tmp_path / "out").iterdir()) == []
 
 
-def test_external_data_travels_as_a_zip_and_only_once(local_site, tmp_path):
+def test_external_data_travels_as_a_zip_and_only_once(local_site, tmp_path, monkeypatch):
+    read_in_this_process(monkeypatch, tmp_path)
     path, sent = save_with_external_data(tmp_path / "dense.onnx"), []
     with Client(local_site.url) as client:
         model = client.upload_model(path, on_progress=lambda done, _: sent.append(done))
@@ -146,8 +148,11 @@ def test_errors_keep_their_kind_and_cause(local_site, tmp_path):
 
 
 def test_a_server_that_is_not_there_is_named():
-    url = f"http://127.0.0.1:{free_port()}"
-    with Client(url, retry_seconds=0) as client, pytest.raises(ServerError, match=url):
+    with (
+        deaf_address() as url,
+        Client(url, retry_seconds=0) as client,
+        pytest.raises(ServerError, match=url),
+    ):
         client.job("any")
 
 

@@ -2,24 +2,38 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta, timezone
 
 import pytest
+import sqlalchemy as sa
 from typer.testing import CliRunner
 
 from narrowcast import Client, InputError
 from narrowcast.cli import app
+from narrowcast.measure.cache import OF_DATA
 from narrowcast.service.retention import delete_expired
-from narrowcast.service.storage.tables import BlobRow, DatasetRow, JobRow, ModelRow, TagRow
+from narrowcast.service.storage.tables import (
+    BlobRow,
+    CacheRow,
+    DatasetRow,
+    JobRow,
+    ModelRow,
+    TagRow,
+)
+from narrowcast.workers.shared_cache import SharedCache
 from tests.service.samples import write_data, write_model
 from tests.service.site import problem
+from tests.service.test_uploads import read_in_this_process
 
 
 def store_model(site, name, seed=1):
     return site.store(write_model(site.folder / name, seed=seed))
 
 
-def test_uploads_under_one_name_are_versions(site):
+def test_uploads_under_one_name_are_versions(site, monkeypatch):
+    read_in_this_process(monkeypatch, site.folder)
     file = write_model(site.folder / "export.onnx", seed=2)
     with Client(site.url) as client:
         job = client.submit(**site.inputs)
@@ -72,6 +86,9 @@ def test_jobs_are_found_by_name_tag_short_id_and_date(site):
         assert [job["id"] for job in page["items"] + rest["items"]] == [c.id, b.id, a.id]
         assert client.tag("jobs", a.id, add="kept", remove=["nightly"]) == ["kept", "release-1.0"]
         assert found(tag="nightly") == [b.id, c.id] and found(tag="kept") == [a.id]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda tag: client.tag("jobs", b.id, add=tag), "abcdefgh"))
+        assert client.job(b.id).tags == [*"abcdefgh", "nightly"]
 
 
 def test_a_filter_that_is_not_understood_never_lists_everything(local_site):
@@ -111,6 +128,34 @@ def test_retention_spares_what_is_tagged_recent_active_or_in_use(open_site, data
         assert {job.id for job in client.jobs()} == {tagged.id, waiting.id, late.id}
         assert {model.id for model in client.uploads("models")} == {*models} - {models[1]}
         assert (site.count(DatasetRow), site.count(BlobRow)) == (0, 4)
+
+        # An old file is in use again when a script uploads it, skips that, or submits a job.
+        sent, skipped, used = (store_model(site, f"{seed}.onnx", seed) for seed in (5, 6, 7))
+        site.make_older(ModelRow, days=8)
+        site.upload("models", (site.folder / "5.onnx").read_bytes(), "5.onnx")
+        client.upload_model(site.folder / "6.onnx")
+        client.delete("jobs", client.cancel(client.submit(used).id).id)
+        delete_expired(site.backend, threading.Event())
+        assert {model.id for model in client.uploads("models")} > {sent, skipped, used}
+
+
+def test_the_uses_of_held_out_samples_outlast_a_full_cache_and_one_name_of_the_data(
+    open_site, database
+):
+    site = open_site(cache_bytes=150, **database).serve()
+    with site.database.read() as session:
+        job = session.get_one(JobRow, site.submit())
+    for key in (OF_DATA, "older", "newer"):
+        (entry := site.folder / key).write_text(key.ljust(100))
+        with closing(SharedCache(site.backend, job, site.folder, lambda: None)) as cache:
+            cache.store(key, entry)
+    twin = site.store((site.folder / "data.npz").rename(site.folder / "twin.npz"))
+    site.http.post(f"/v1/jobs/{job.id}/cancel")
+    site.http.delete(f"/v1/datasets/{job.dataset_id}")
+    with site.database.read() as session:
+        assert set(session.scalars(sa.select(CacheRow.key))) == {OF_DATA, "newer"}
+    site.http.delete(f"/v1/datasets/{twin}")
+    assert (site.count(CacheRow), site.count(BlobRow)) == (0, 1)
 
 
 def test_the_commands_search_tag_rename_and_delete(local_site):

@@ -65,13 +65,10 @@ def test_a_body_that_is_not_a_json_object_is_refused(local_site):
     assert "limit" in problem(post(" " * (5 * 2**20)), 413)
 
 
-def test_a_check_names_the_metric_and_queues_nothing(local_site):
+def test_a_check_names_the_metric_and_queues_nothing_and_the_dataset_is_optional(local_site):
     admission = local_site.http.post("/v1/jobs/check", json=local_site.inputs).json()
     assert any(admission["metric"] in note for note in admission["notes"])
     assert local_site.count(JobRow) == 0
-
-
-def test_the_dataset_is_optional(local_site):
     assert local_site.job(local_site.submit(dataset_id=None))["dataset_name"] is None
 
 

@@ -21,6 +21,8 @@ def test_rules_and_their_faults_are_limited_but_stored_jobs_still_open(local_sit
     faults = problem(local_site.post_job(rules=[{"name": "a", "precisions": 0}] * 2000), 422)
     assert faults.endswith("; and 1,992 more")
     assert len(faults) < 1000
+    plan = {"target": "cpu", "recipes": {f"{number:9000}": "int8" for number in range(400)}}
+    assert "over the limit of 1,048,576" in problem(local_site.post_job(from_plan=plan), 413)
 
     job = local_site.submit(rules=[PIN] * 2000)
     spec = local_site.job(job)["spec"] | {"rules": [PIN] * 3000}
@@ -32,17 +34,22 @@ def test_rules_and_their_faults_are_limited_but_stored_jobs_still_open(local_sit
             client.retry(job)
 
 
-def test_an_endless_job_fails_at_its_timeout(local_site):
+@pytest.fixture
+def endless(local_site) -> str:
     onnx.save(hostile.endless_loop(), path := local_site.folder / "endless.onnx")
-    job = local_site.submit(model_id=local_site.store(path), timeout=1)
+    return local_site.store(path)
+
+
+def test_an_endless_job_fails_at_its_timeout(local_site, endless):
+    job = local_site.submit(model_id=endless, timeout=1)
     local_site.start_worker(max_job_memory_bytes=10**9)
     ended = local_site.ended(job)
     assert (ended["status"], ended["error_code"]) == ("failed", "time")
     assert "check that each Loop ends" in ended["error"]
 
 
-def test_the_time_cap_does_not_advise_a_timeout_that_the_job_had(local_site):
-    had, lacked = local_site.submit(timeout=0.01), local_site.submit()
+def test_the_time_cap_does_not_advise_a_timeout_that_the_job_had(local_site, endless):
+    had, lacked = (local_site.submit(model_id=endless, timeout=each) for each in (0.01, None))
     local_site.start_worker(max_job_seconds=0.1)
     assert "timeout" not in local_site.ended(had)["error"]
     assert "timeout" in local_site.ended(lacked)["error"]

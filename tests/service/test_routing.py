@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
 from narrowcast.service.jobs.routing import pool_of, spec_for
+from narrowcast.service.storage.tables import JobRow, ReportRow
 from narrowcast.spec import Spec
+from tests.service import releases
 from tests.service.site import problem
 
 A100 = {"device": "cuda:0", "hardware": "NVIDIA A100-SXM4-80GB", "targets": ["cuda", "tensorrt"]}
@@ -53,6 +57,17 @@ def test_a_job_is_emulated_unless_a_worker_has_its_targets_kind_of_device(local_
     assert offers(fleet, **ON_GPU)[0] == {"a10"}
 
 
+def test_a_job_goes_to_the_target_of_the_job_that_it_starts_from(local_site, offers):
+    fleet = [local_site.register_worker("cpu"), local_site.register_worker("a10", **A10)]
+    earlier = local_site.submit(**ON_GPU)
+    report = json.loads((releases.FOLDER / "0.1.0" / "report.json").read_text())
+    report["spec"]["target"] = report["plan"]["target"] = "cuda"
+    with local_site.database.write() as session:
+        session.get_one(JobRow, earlier).status = "succeeded"
+        session.add(ReportRow(job_id=earlier, report=report))
+    assert offers(fleet, from_job_id=earlier)[0] == {"a10"}
+
+
 def test_a_gpu_job_waits_for_its_worker_until_that_is_deleted(local_site, offers):
     fleet = [local_site.register_worker("cpu"), local_site.register_worker("gpu", gone=True, **A10)]
     offered, reason = offers(fleet, **ON_GPU)
@@ -72,6 +87,9 @@ def test_a_job_that_no_worker_can_run_says_why(local_site, offers):
     assert fault in problem(local_site.post_job(target="tensorrt"), 422)
     assert fault in offers(fleet, target="tensorrt", require_device=True)[1]
     assert local_site.post_job(target="tensorrt", emulate=True).status_code == 202
+    check = {"target": "tensorrt", "tuned_model_id": local_site.inputs["model_id"]}
+    refusal = problem(local_site.post_job(**check), 422)
+    assert fault in refusal and "emulate" not in refusal
     assert local_site.get("/v1/workers/a10")["faults"] == {"tensorrt": fault}
 
     fleet.append(local_site.register_worker("a100", **A100))

@@ -2,6 +2,7 @@ import hashlib
 import io
 import pickle
 import socket
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 from narrowcast.service.storage.tables import BlobRow, DatasetRow, ModelRow
+from narrowcast.service.uploads import inspector, intake
 from tests.service.processes import wait_for
 from tests.service.samples import WIDTH, build_model, write_data
 from tests.service.site import problem
@@ -56,6 +58,12 @@ def pickled_arrays() -> bytes:
     return buffer.getvalue()
 
 
+def read_in_this_process(monkeypatch, folder) -> None:
+    """Save the second that the inspector's process takes, where a test is not about that."""
+    monkeypatch.setattr(intake, "ask_inspector", lambda question, *_: inspector._answer(question))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+
+
 def scratch_files(site) -> list:
     return list(site.settings.home.glob("run/api-*/scratch/*"))
 
@@ -74,7 +82,8 @@ def assert_refused(site, cases: list[tuple[str, bytes, int, str]]) -> None:
     assert_nothing_is_stored(site)
 
 
-def test_a_model_is_stored_once_listed_and_deleted(site):
+def test_a_model_is_stored_once_listed_and_deleted(site, monkeypatch):
+    read_in_this_process(monkeypatch, site.folder)
     response = site.upload("models", MODEL, "dense.onnx")
     model = response.json()
     assert response.status_code == 201
@@ -102,7 +111,11 @@ def test_a_dataset_is_described_and_its_name_never_reaches_a_path(local_site, tm
     assert_nothing_is_stored(local_site)
 
 
-def test_bad_files_are_refused_with_their_cause(local_site):
+def test_bad_files_are_refused_with_their_cause(local_site, monkeypatch):
+    assert_refused(
+        local_site, [("models", with_external_weight("weights.bin"), 422, "weights.bin")]
+    )
+    read_in_this_process(monkeypatch, local_site.folder)
     assert_refused(
         local_site,
         [
@@ -110,7 +123,6 @@ def test_bad_files_are_refused_with_their_cause(local_site):
             ("models", MODEL[: len(MODEL) // 2], 422, "truncated"),
             ("models", b"<!doctype html><title>Sign in</title>", 422, "not an ONNX model"),
             ("models", LFS_POINTER, 422, "Git LFS pointer"),
-            ("models", with_external_weight("weights.bin"), 422, "weights.bin"),
             ("models", zipped({"m.onnx": with_external_weight("../w.bin")}), 422, "../w.bin"),
             ("models", zipped({"../m.onnx": MODEL}), 422, "leaves the archive"),
             ("datasets", pickled_arrays(), 422, "pickle"),
@@ -119,16 +131,17 @@ def test_bad_files_are_refused_with_their_cause(local_site):
     )
 
 
-def test_each_limit_refuses_what_is_over_it(open_site):
+def test_each_limit_refuses_what_is_over_it(open_site, monkeypatch):
     limits = {"max_upload_bytes": 50_000, "max_unpacked_bytes": 10**6, "max_members": 3}
     site = open_site(max_graph_depth=1, **limits).serve()
+    assert_refused(site, [("models", with_nested_ifs(), 413, "nests")])
+    read_in_this_process(monkeypatch, site.folder)
     assert_refused(
         site,
         [
             ("models", bytes(50_001), 413, "NARROWCAST_MAX_UPLOAD_BYTES"),
             ("models", zipped({"m.onnx": bytes(10**6 + 1)}), 413, "unpacks to"),
             ("datasets", zipped({f"{n}.npz": b"" for n in range(4)}), 413, "4 files"),
-            ("models", with_nested_ifs(), 413, "nests"),
         ],
     )
     unannounced = iter([FILE_PART, bytes(100_000), b"\r\n--b--\r\n"])
@@ -153,6 +166,30 @@ def test_a_malformed_request_says_how_to_upload(local_site):
     cut_short = post(content=FILE_PART + MODEL, headers={"Content-Type": FORM})
     assert "closing boundary" in problem(cut_short, 400)
     assert_nothing_is_stored(local_site)
+
+
+def test_a_name_and_tags_may_be_fields_of_the_form(local_site, monkeypatch):
+    def post(query="", files=(), **fields):
+        parts = [("file", ("m.onnx", MODEL)), *files]
+        return local_site.http.post(f"/v1/models?{query}", data=fields, files=parts)
+
+    read_in_this_process(monkeypatch, local_site.folder)
+    for refused, cause in [
+        (post(tags="keep"), 'did you mean "tag"'),
+        (post(files=[("labels", ("labels.csv", b"label"))]), "no field 'labels'"),
+        (post(name=""), "name"),
+        (post(name=["a", "b"]), "repeated"),
+        (post("name=a", name="b"), "different names"),
+        (post(tag="two words"), "a tag must be"),
+        (post(tag=[str(number) for number in range(99)]), "at most 32"),
+    ]:
+        assert cause in problem(refused, 422)
+    assert_nothing_is_stored(local_site)
+
+    model = post("tag=a", name="sentiment", tag=["c", "b"], comment="for people").json()
+    assert (model["name"], model["tags"]) == ("sentiment", ["a", "b", "c"])
+    many = [str(number) for number in range(30)]
+    assert "33 tags" in problem(post(name="sentiment", tag=many), 422)
 
 
 @pytest.mark.parametrize("length", [10**7, 10**12], ids=["hung up", "announced too large"])
