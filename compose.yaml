@@ -6,6 +6,9 @@ x-narrowcast: &narrowcast
   environment:
     NARROWCAST_DATABASE_URL: postgresql://narrowcast@postgres/narrowcast
     PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+    NARROWCAST_WEBHOOK_URLS: ${NARROWCAST_WEBHOOK_URLS:-}
+    NARROWCAST_WEBHOOK_SECRETS: ${NARROWCAST_WEBHOOK_SECRETS:-}
+    NARROWCAST_RETENTION_DAYS: ${NARROWCAST_RETENTION_DAYS:-}
   depends_on:
     postgres: { condition: service_healthy }
   init: true

@@ -112,7 +112,7 @@ class Site:
     def make_older(self, *tables, days: float) -> None:
         with self.database.write() as session:
             for row in [row for table in tables for row in session.scalars(sa.select(table))]:
-                for name in ("created_at", "finished_at"):
+                for name in ("created_at", "used_at", "finished_at"):
                     if time := getattr(row, name, None):
                         setattr(row, name, time - timedelta(days=days))
 
