@@ -134,11 +134,10 @@ class _Reader:
         if self._field == "file":
             self._limits.check_members(count := len(self.form.files) + 1, "the upload")
             self._file = (self._folder / f"part {count}").open("wb")
-        elif self._field not in _FIELDS:
+        elif self._field == "tags" or (self._file_name and self._field not in _FIELDS):
             # Other text passes, since a released program may send it and nothing is lost with it.
             guess = did_you_mean(self._field[:_NAME_LENGTH], ["file", *_FIELDS])
-            if guess or self._file_name:
-                raise InputError(f"an upload has no field {self._field!r:.100}{guess}: {_HOW}")
+            raise InputError(f"an upload has no field {self._field!r:.100}{guess}: {_HOW}")
 
     def _write(self, data: bytes, start: int, end: int) -> None:
         if self._file is None:
