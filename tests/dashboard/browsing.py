@@ -4,7 +4,9 @@ import base64
 import re
 from pathlib import Path
 
-from playwright.sync_api import Locator, Page, expect
+from playwright.sync_api import Locator, Page, Route, expect
+
+from narrowcast.client.resources import JobRequest
 
 HOSTILE = '<script>alert("x")</script><!--<img src=x onerror=alert(1)>'
 FITS = "The data fits the model"
@@ -42,6 +44,28 @@ class Console:
         dialog.accept()
 
 
+class Outage:
+    """Keeps requests from the API while `is_on`.
+
+    The route stays, since removing one races with the requests that it is handling.
+    """
+
+    def __init__(self, page: Page, *, hangs: bool = False) -> None:
+        self.is_on, self._hangs, self._page = False, hangs, page
+        page.clock.install()
+        page.route("**/v1/**", self._meet)
+
+    def end(self) -> None:
+        self.is_on = False
+        self._page.clock.run_for(2000)  # until the next try
+
+    def _meet(self, route: Route) -> None:
+        if not self.is_on:
+            route.fallback()
+        elif not self._hangs:
+            route.abort()
+
+
 def region(page: Page, name: str) -> Locator:
     return page.get_by_role("region", name=name, exact=True)
 
@@ -67,6 +91,16 @@ def press_for_new_job(page: Page, name: str) -> str:
     job_id = page.url.rpartition("/")[2]
     expect(page.locator(".heading")).to_contain_text(f"Job {job_id[-6:]}")
     return job_id
+
+
+def press_for_request(page: Page, name: str) -> JobRequest:
+    """Gives the job that a button asks for. The server admits it, but no worker gets it."""
+    page.route("**/v1/jobs", lambda route: None)
+    with page.expect_request("**/v1/jobs") as sent:
+        button(page, name).click()
+    admission = page.request.post(f"{sent.value.url}/check", data=sent.value.post_data_json)
+    assert admission.ok, admission.text()
+    return JobRequest(**sent.value.post_data_json)
 
 
 def choose(page: Page, section: str, files, *, label: str = "Choose files") -> None:

@@ -36,7 +36,7 @@ def page(browser, console, server_url):
     assert console.errors == []
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def client(server_url):
     with Client(server_url) as client:
         yield client
@@ -49,9 +49,12 @@ def site(tmp_path_factory):
         yield site.serve()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def job(client, tmp_path_factory):
-    """A finished job whose model, data and first node all have markup in their names."""
+    """A finished job whose model, data and first node all have markup in their names.
+
+    Other tests may have pushed it off a list's first page, so look for it with a filter.
+    """
     folder = tmp_path_factory.mktemp("finished")
     model = write_model(folder / "<img src=x onerror=alert(1)>.onnx", first_name=HOSTILE)
     # Unlike any other test's data, or the client would reuse that upload, with its name.
@@ -60,6 +63,6 @@ def job(client, tmp_path_factory):
     return client.wait(client.submit(*ids, Spec(**QUICK_JOB)).id, timeout=120)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def report(client, job):
     return client.report(job.id)

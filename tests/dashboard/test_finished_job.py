@@ -14,10 +14,13 @@ from tests.dashboard.browsing import (
     button,
     overflow,
     press_for_new_job,
+    press_for_request,
     region,
     rows,
     wait_for_chart,
 )
+
+PIN = (Rule(name="second", precisions=("fp32",)),)
 
 
 def tab_to(page, control):
@@ -28,23 +31,31 @@ def tab_to(page, control):
     pytest.fail("the Tab key never reached the control")
 
 
-def test_names_stay_text_and_no_other_host_is_asked(page, job, server_url):
+def test_every_page_fits_a_phone_keeps_names_as_text_and_asks_no_other_host(page, job, server_url):
     requested = []
     page.on("request", lambda request: requested.append(request.url))
-    for address, text in [
-        (f"jobs/{job.id}", HOSTILE),
-        (f"jobs?model_id={job.model_id}", job.dataset_name),
-        (f"models/{job.model_id}", job.model_name),
-        (f"new?from={job.id}", job.model_name),
-        ("datasets", job.dataset_name),
+    page.set_viewport_size(PHONE)
+    for address, texts in [
+        (f"jobs?model_id={job.model_id}", ["Created", job.dataset_name]),
+        (f"jobs/{job.id}", ["tolerance 0.01", HOSTILE]),
+        (f"new?from={job.id}", [FITS, job.model_name]),
+        (f"compare?a={job.id}&b={job.id}", ["Chosen by B"]),
+        ("models", ["Uploaded"]),
+        (f"models/{job.model_id}", ["Size, against fp32", job.model_name]),
+        ("datasets", ["Uploaded"]),
+        (f"datasets/{job.dataset_id}", ["163 samples", "Uploaded", job.dataset_name]),
+        ("workers", ["Last seen"]),
     ]:
         page.goto(f"/#/{address}")
-        expect(page.get_by_text(text).filter(visible=True).first).to_be_visible()
-        assert page.locator("main :is(script, img, b)").count() == 0
+        for text in texts:
+            expect(page.locator("main")).to_contain_text(text)
+        page.locator("details").evaluate_all("(all) => all.forEach((each) => each.open = true)")
+        assert overflow(page) == 0, address
+        assert page.locator("main :is(script, img, b)").count() == 0, address
     assert all(url.startswith((server_url, "data:")) for url in requested)
 
 
-def test_pin_an_op_by_keyboard_then_compare(page, client, job):
+def test_pin_an_op_by_keyboard_then_compare(page, client, job, report):
     page.goto(f"/#/jobs?model_id={job.model_id}&status=succeeded")
     tab_to(page, page.locator(f'a[href="#/jobs/{job.id}"]'))
     page.keyboard.press("Enter")
@@ -63,25 +74,28 @@ def test_pin_an_op_by_keyboard_then_compare(page, client, job):
 
     pinned = press_for_new_job(page, "Rerun")
     expect(page.get_by_label("Pin second")).to_have_value("fp32")
-    report = client.report(pinned)
-    assert report.spec.rules == (Rule(name="second", precisions=("fp32",)),)
-    assert list(report.plan.recipes) == [HOSTILE]
-    assert report.reused_cache
+    rerun = client.report(pinned)
+    assert rerun.spec.rules == PIN and rerun.reused_cache
+    assert list(rerun.plan.recipes) == [HOSTILE]
     page.get_by_label("Pin second").select_option("auto")
     expect(region(page, "Rerun")).to_contain_text("1 op unpinned")
     button(page, "Discard").click()
     expect(page.get_by_label("Pin second")).to_have_value("fp32")
 
-    page.get_by_role("link", name="Jobs", exact=True).click()
+    page.goto(f"/#/jobs?model_id={job.model_id}")
     for each in (job.id, pinned):
         page.get_by_label(f"Compare job {each[-6:]}").press("Space")
     button(page, "Compare").press("Enter")
-    expect(rows(page, "Ops that differ")).to_have_text([re.compile("^secondMatMulint8.*fp32$")])
+    differing = rows(page, "Ops that differ")
+    expect(differing.last).to_have_text(re.compile("^secondMatMulint8.*fp32$"))
+    # The clock breaks ties between recipes, so the other op may have got another.
+    is_other = rerun.plan.recipes[HOSTILE] != report.plan.recipes[HOSTILE]
+    expect(differing).to_have_count(1 + is_other)
     expect(rows(page, "Options that differ")).to_have_text([re.compile("^rules.*name second")])
     wait_for_chart(page)
 
 
-def test_a_point_on_the_plot_is_the_plan_of_a_rerun(page, client, job, report):
+def test_a_point_and_a_pin_reach_a_rerun_and_survive_back_and_the_form(page, job, report):
     # The plot's first points are the predicted ones. This one is set apart from all others.
     aim = report.frontier[0].model_copy(update={"loss": 0.2, "measured": False, "chosen": False})
     shown = report.model_copy(update={"frontier": [aim, *report.frontier]})
@@ -97,19 +111,9 @@ def test_a_point_on_the_plot_is_the_plan_of_a_rerun(page, client, job, report):
     page.mouse.down()
     page.mouse.up()
     expect(page.get_by_role("radio", name="Predicted, loss 0.2")).to_be_checked()
-
-    rerun = client.job(press_for_new_job(page, "Rerun"))
+    rerun = press_for_request(page, "Rerun")
     assert rerun.spec == job.spec.model_copy(update={"exact_plan": aim.plan})
 
-
-def test_a_point_and_a_pin_survive_back_and_the_form(page, client, job, report):
-    point = report.frontier[0].model_copy(update={"chosen": False})
-    shown = report.model_copy(update={"frontier": [*report.frontier, point]})
-    page.route(
-        f"**/{job.id}/report", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
-    )
-    page.goto(f"/#/jobs/{job.id}")
-    rows(page, "Frontier points").last.get_by_role("radio").check()
     page.get_by_label("Pin second").select_option("fp32")
     page.get_by_role("link", name="Edit first").click()
     expect(page.get_by_label("Keep the picked plan")).to_be_checked()
@@ -118,10 +122,8 @@ def test_a_point_and_a_pin_survive_back_and_the_form(page, client, job, report):
     button(page, "More").click()
     page.get_by_role("link", name="Edit and rerun").click()
     expect(page.get_by_text(FITS)).to_be_visible()
-    again = client.job(press_for_new_job(page, "Start job"))
-    client.cancel(again.id)
-    assert again.spec.exact_plan == point.plan
-    assert again.spec.rules == (Rule(name="second", precisions=("fp32",)),)
+    again = press_for_request(page, "Start job")
+    assert (again.exact_plan, again.rules) == (aim.plan, PIN)
 
 
 def test_a_read_only_key_finds_no_write_action_in_the_menu(page, job):
@@ -176,20 +178,3 @@ def test_the_page_and_its_chart_follow_the_colour_scheme(page, job):
     page.emulate_media(color_scheme="light")
     expect(plot).to_have_css("background-color", "rgb(255, 255, 255)")
     assert brightness(body, "color") < 0.2
-
-
-def test_every_page_fits_a_phone(page, job):
-    page.set_viewport_size(PHONE)
-    for address, landmark in [
-        ("jobs", "Created"),
-        (f"jobs/{job.id}", "tolerance 0.01"),
-        (f"new?from={job.id}", "The data fits"),
-        (f"compare?a={job.id}&b={job.id}", "Chosen by B"),
-        ("models", "Uploaded"),
-        (f"datasets/{job.dataset_id}", "163 samples"),
-        ("workers", "Last seen"),
-    ]:
-        page.goto(f"/#/{address}")
-        expect(page.locator("main")).to_contain_text(landmark)
-        page.locator("details").evaluate_all("(all) => all.forEach((each) => each.open = true)")
-        assert overflow(page) == 0, address

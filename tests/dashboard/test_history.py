@@ -5,11 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from narrowcast.service.access import keys
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import PHONE, button, overflow, region, rows, wait_for_chart
 from tests.service.samples import QUICK_JOB, write_model
-from tests.service.site import Site
 
 NAME = "<b>sentiment</b>"
 
@@ -107,33 +105,3 @@ def test_the_report_says_what_it_is_of(page, nights, tmp_path):
     about = f"{job.dataset_name} · job {job.id} · {job.created_at:%Y-%m-%d %H:%M} UTC"
     expect(page.locator(".heading")).to_contain_text(about)
     assert page.title().startswith(f"{NAME} v2 · {about}")
-
-
-def test_a_reader_keeps_the_page_and_is_offered_no_write_action(page, tmp_path):
-    with Site(tmp_path, require_keys=True) as site:
-        with site.database.write() as session:
-            writer, reader = (
-                keys.create_key(session, access, access)[1]
-                for access in ("read-write", "read-only")
-            )
-        site.serve().http.headers["Authorization"] = f"Bearer {writer}"
-        oldest, *_ = [site.submit() for _ in range(26)]
-        page.request.post(f"{site.url}/v1/session", data={"api_key": reader})
-        page.goto(f"{site.url}/#/jobs")
-        button(page, "Older").click()
-        expect(rows(page, "Jobs")).to_have_count(1)
-        rows(page, "Jobs").get_by_role("link").click()
-        expect(region(page, "Progress")).to_be_visible()
-        for come_back in (page.go_back, page.reload):
-            come_back()
-            expect(rows(page, "Jobs")).to_have_text([re.compile(oldest[-6:])])
-
-        writes = re.compile("Delete|Edit|Use in a job|New job|Tune a model")
-        pages = ["models", "datasets", *(f"{k[:-3]}s/{v}" for k, v in site.inputs.items())]
-        for address in pages:
-            page.goto(f"{site.url}/#/{address}")
-            page.reload()
-            expect(page.get_by_role("table").get_by_role("link", name="Its jobs")).to_be_visible()
-            offered = page.locator("a, button").filter(has_text=writes)
-            assert offered.count() > 0 and offered.filter(visible=True).count() == 0, address
-        page.close()

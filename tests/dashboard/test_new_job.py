@@ -18,6 +18,7 @@ from tests.dashboard.browsing import (
     download,
     drop,
     press_for_new_job,
+    press_for_request,
     region,
     rows,
     wait_for_chart,
@@ -46,10 +47,12 @@ def test_from_upload_to_download(page, client, tmp_path):
     page.get_by_label("Metric", exact=True).select_option("cosine")
     page.get_by_label("Tolerance", exact=True).fill("0.002")
     page.get_by_role("checkbox", name="int4").uncheck()
+    region(page, "Model").get_by_label("Model's name").fill("ranker")
     expect(page.get_by_text(f"{FITS}, and will be scored by cosine")).to_be_visible()
 
     job_id = press_for_new_job(page, "Start job")
     expect(region(page, "Verdict")).to_contain_text("confirmed")
+    expect(page.get_by_role("heading", level=1)).to_have_text("ranker v1")
     wait_for_chart(page)
     report = client.report(job_id)
     asked = Spec(objective="size", metric="cosine", tolerance=0.002, precisions=("fp16", "int8"))
@@ -91,9 +94,12 @@ def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
     expect(region(page, "Model").get_by_role("alert")).to_contain_text("page.onnx")
     expect(button(page, "Start job")).to_be_disabled()
 
-    choose(page, "Model", write_model(tmp_path / "model.onnx"))
+    files = [tmp_path / "split.onnx", tmp_path / "split.onnx.data"]
+    onnx.save(build_model(), files[0], save_as_external_data=True, location=files[1].name)
+    choose(page, "Model", files)
     choose(page, "Data", write_data(tmp_path / "narrow.npz", width=5))
     expect(page.locator(".fit").get_by_role("alert")).to_contain_text("[160, 5]")
+    expect(region(page, "Model")).to_contain_text(re.compile(r"split\.zip.*32,768 parameters"))
     choose(page, "Data", write_data(tmp_path / "right.npz"))
     expect(page.get_by_text(FITS)).to_be_visible()
     page.get_by_label("Batch size").fill("0")
@@ -114,15 +120,6 @@ def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
     button(region(page, "Model"), "Remove").click()
     expect(page.get_by_role("progressbar")).to_have_count(0)
     expect(page.get_by_text("Choose a model to begin")).to_be_visible()
-
-
-def test_a_model_goes_up_with_its_external_data(page, tmp_path):
-    files = [tmp_path / "split.onnx", tmp_path / "split.onnx.data"]
-    onnx.save(build_model(), files[0], save_as_external_data=True, location=files[1].name)
-    page.goto("/#/new")
-    choose(page, "Model", files)
-    expect(region(page, "Model")).to_contain_text("split.zip")
-    expect(region(page, "Model")).to_contain_text("32,768 parameters")
 
 
 def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
@@ -152,7 +149,7 @@ def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
     }
     folder = write(tmp_path / "pets", images | {"preprocessor_config.json": {"image_std": [0.5]}})
     page.goto("/#/new")
-    choose(page, "Model", write_graph(tmp_path / "image.onnx", graph))
+    choose(page, "Data", write_graph(tmp_path / "image.onnx", graph))  # the wrong zone
     choose(page, "Data", folder, label="Choose a folder")
     expect(region(page, "Data")).to_contain_text("9 samples (images) · with labels")
     expect(page.get_by_label("Standard deviation")).to_have_attribute("placeholder", "0.5")
@@ -200,5 +197,5 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
 
     page.get_by_role("link", name="Edit and rerun").click()
     expect(page.locator(".fit .warning")).to_contain_text('The model has no "Gemm" node')
-    again = client.job(press_for_new_job(page, "Start job"))
+    again = press_for_request(page, "Start job")
     assert (again.spec, again.priority, again.dataset_id) == (spec, 3, job.dataset_id)

@@ -1,9 +1,10 @@
 """Files join, leave and are sent again, in any order, and leave nothing behind."""
 
+import shutil
 import zipfile
 
 import httpx
-from playwright.sync_api import expect
+from playwright.sync_api import Route, expect
 
 from tests.dashboard.browsing import FITS, PHONE, button, drop, overflow, region
 from tests.dashboard.mock_hub import mock_hub
@@ -25,9 +26,9 @@ def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, 
     before, data = names(site, "datasets"), region(page, "Data")
     page.set_viewport_size(PHONE)
     page.goto(f"{site.url}/#/new?model_id={model_id}")
-    drop(page, "Data", tmp_path / "tokenizer.json")
+    drop(page, "Data", shutil.copy(tmp_path / "tokenizer.json", tmp_path / "tokenizer (1).json"))
     expect(data).to_contain_text("Waiting for the data itself")
-    drop(page, "Data", tmp_path / "été.csv")
+    drop(page, "Model", tmp_path / "été.csv")  # the wrong zone
     expect(page.get_by_text(FITS)).to_be_visible()
     assert names(site, "datasets") == ["été.zip", *before] and overflow(page) == 0
 
@@ -51,20 +52,29 @@ def test_a_broken_upload_is_retried_and_a_replaced_one_deleted(page, console, si
     console.expect_failed_request("ERR_FAILED")
     write(tmp_path, {"first.csv": REVIEWS, "second.csv": REVIEWS})
     before, held = names(site, "datasets"), []
-    page.route("**/v1/datasets", lambda route: held.append(route) or page.evaluate("held = true"))
+
+    def hold(route):
+        held.append(route)
+        page.evaluate("held = true")
+
+    fates = iter([hold, Route.abort, Route.continue_, Route.continue_])
+    page.route("**/v1/datasets", lambda route: next(fates)(route))
     page.goto(f"{site.url}/#/new")
     drop(page, "Data", tmp_path / "first.csv")
     page.wait_for_function("() => window.held")
-    page.route("**/v1/datasets", lambda route: route.abort(), times=1)
     drop(page, "Data", tmp_path / "second.csv")
     expect(page.get_by_role("alert")).to_contain_text("The upload broke off")
 
     with page.expect_response(lambda answer: answer.request.method == "DELETE"):
         held[0].continue_()  # the first is stored although it was replaced meanwhile
-    page.unroute_all()
     button(page, "Retry").click()
     expect(region(page, "Data")).to_contain_text("4 samples")
     assert names(site, "datasets") == ["second.csv", *before]
+
+    changed = write(tmp_path / "later", {"second.csv": f"{REVIEWS}good,1\n"})
+    drop(page, "Data", changed / "second.csv")
+    expect(region(page, "Data")).to_contain_text("5 samples")
+    assert site.get("/v1/datasets")["items"][0]["version"] == 1  # the replaced one took no number
 
 
 def test_a_config_joins_the_folder_in_a_zip(site, tmp_path):

@@ -38,7 +38,7 @@ BROKEN_FIGURE = re.compile(r"NaN|undefined|null|Infinity|\[object")
 
 @pytest.fixture
 def show(page, job, report, tmp_path):
-    """Opens the real job's report, with some fields replaced."""
+    """Opens the real job's report, with some fields replaced. Without a frontier it is quick."""
 
     def show(**changes):
         path = tmp_path / "report.html"
@@ -53,7 +53,7 @@ def show(page, job, report, tmp_path):
 def test_a_software_adapter_and_the_ops_that_fell_to_the_cpu_are_named(page, show, report):
     adapter = {"gpu": "llvmpipe, a software adapter", "software_adapter": True}
     environment = report.environment.model_copy(update=adapter)
-    show(environment=environment, latency=Latency(), ops_on_cpu=[HOSTILE, "Selu2"])
+    show(environment=environment, latency=Latency(), ops_on_cpu=[HOSTILE, "Selu2"], frontier=[])
     expect(page.locator(".figures")).to_contain_text("software adapter, latency not measured")
     page.get_by_text("Options, machine and time").click()
     expect(page.get_by_text(f"{HOSTILE}, Selu2")).to_be_visible()
@@ -65,7 +65,7 @@ def test_tune_writes_a_page_that_asks_for_nothing_else(page, tmp_path):
     html, plain = tmp_path / "report.html", tmp_path / "report.json"
     arguments = [write_model(tmp_path / "model.onnx"), "--data", write_data(tmp_path / "data.npz")]
     arguments += ["--objective", "size", "--report", html, "--report", plain]
-    arguments += ["-o", tmp_path / "tuned.onnx"]
+    arguments += ["--precisions", "int8", "--threads", "1", "-o", tmp_path / "tuned.onnx"]
     outcome = CliRunner().invoke(app, ["tune", *map(str, arguments)])
     assert outcome.exit_code == 0, outcome.output
     report = Report.model_validate_json(plain.read_bytes())
@@ -109,7 +109,7 @@ def test_a_reply_s_speed_and_texts(page, show, report, capsys):
         tuned=TokenSpeed(first_token_ms=400, tokens_per_second=50),
         texts=[GeneratedText(prompt=HOSTILE, fp32="A cat\nsat.", tuned=f"A dog\x1b[2J {HOSTILE}")],
     )
-    show(generation=generation)
+    show(generation=generation, frontier=[])
     card = region(page, "Generation")
     expect(card.locator(".figures > div")).to_have_text(
         [
@@ -122,7 +122,7 @@ def test_a_reply_s_speed_and_texts(page, show, report, capsys):
     page.set_viewport_size(PHONE)
     assert overflow(page) == 0
 
-    show(generation=generation.model_copy(update={"fp32": None, "tuned": None}))
+    show(generation=generation.model_copy(update={"fp32": None, "tuned": None}), frontier=[])
     expect(card.locator(".figures")).to_have_count(0)
     expect(card).not_to_contain_text(BROKEN_FIGURE)
 
@@ -142,7 +142,7 @@ def test_5000_ops_can_be_sorted_searched_and_reached(page, show):
         gains = {"error_share": index / 2.5e6, "time_saved_ms": 5000 - index}
         return OpResult(**common, **gains, precision="int8", recipe="int8-dynamic")
 
-    show(ops=[op(index) for index in range(5000)])
+    show(ops=[op(index) for index in range(5000)], frontier=[])
     card, first = region(page, "Ops"), rows(page, "Ops").first
     expect(card.locator(".op-map i")).to_have_count(5000)
     expect(card.locator('.op-map [data-precision="int8"]')).to_have_count(1000)

@@ -6,38 +6,32 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from playwright.sync_api import expect
-from typer.testing import CliRunner
+from playwright.sync_api import Route, expect
 
-from narrowcast.cli import app
 from narrowcast.client import Client
+from narrowcast.service.access.keys import create_key
 from narrowcast.spec import Spec
-from tests.dashboard.browsing import button, press_for_new_job, region, rows
-from tests.service.processes import Serve
+from tests.dashboard.browsing import Outage, button, press_for_new_job, region, rows
 from tests.service.samples import write_model
+from tests.service.site import Site
 
 
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
     """A server with keys and no worker, so that its jobs stay queued."""
-    home = tmp_path_factory.mktemp("locked") / "home"
+    with Site(tmp_path_factory.mktemp("locked"), require_keys=True) as site:
+        with site.database.write() as session:
+            _, writer = create_key(session, "writer", "read-write")
+            _, reader = create_key(session, "reader", "read-only")
+        with Client(site.serve().url, api_key=writer) as client:
 
-    def keys(*arguments):
-        return CliRunner().invoke(app, ["keys", *arguments, "--home", str(home)]).stdout.strip()
+            def queue(name, count=1):
+                model_id = site.store(write_model(site.folder / name, first_name=name))
+                return [client.submit(model_id, None, Spec()) for _ in range(count)]
 
-    writer, reader = keys("create", "writer"), keys("create", "reader", "--read-only")
-    with (
-        Serve(home, workers=0, variables={"NARROWCAST_REQUIRE_KEYS": "true"}) as server,
-        Client(server.url, api_key=writer) as client,
-    ):
-
-        def queue(name, count=1):
-            model = client.upload_model(write_model(home.with_name(name), first_name=name))
-            return [client.submit(model.id, None, Spec()) for _ in range(count)]
-
-        yield SimpleNamespace(
-            url=server.url, writer=writer, reader=reader, client=client, queue=queue
-        )
+            yield SimpleNamespace(
+                site=site, url=site.url, writer=writer, reader=reader, client=client, queue=queue
+            )
 
 
 def sign_in(page, key):
@@ -57,8 +51,12 @@ def test_a_running_job_is_followed_through_an_outage_to_its_report(page, console
         "finished_at": None,
     }
     trials = []
-    page.route(f"**/jobs/{job.id}", lambda route: route.fulfill(json=running))
+    page.route(
+        f"**/jobs/{job.id}",
+        lambda route: route.fulfill(json=running) if running else route.fallback(),
+    )
     page.route(f"**/jobs/{job.id}/trials", lambda route: route.fulfill(json=trials))
+    outage = Outage(page)
     page.goto(f"/#/jobs/{job.id}")
     progress = region(page, "Progress")
     expect(progress).to_contain_text(re.compile(r"Probing the ops.*about 4\d min left"))
@@ -67,12 +65,15 @@ def test_a_running_job_is_followed_through_an_outage_to_its_report(page, console
 
     button(page, "Cancel job").focus()
     trials.append(report.trials[0].model_dump(mode="json"))
+    page.clock.run_for(1000)
     expect(rows(page, "Trials")).to_have_count(1)
     expect(button(page, "Cancel job")).to_be_focused()
 
-    page.route("**/v1/**", lambda route: route.abort())
+    outage.is_on = True
+    page.clock.run_for(1000)
     expect(page.get_by_text("The server does not answer")).to_be_visible()
-    page.unroute_all()
+    running.clear()  # from here on, the server's own answer
+    outage.end()
     expect(region(page, "Verdict")).to_contain_text(report.summary)
     expect(page.get_by_text("The server does not answer")).to_have_count(0)
 
@@ -109,6 +110,17 @@ def test_signing_in_and_out_with_a_read_only_key(page, console, locked):
     button(page, "Sign out").click()
     expect(page.get_by_label("API key")).to_be_visible()
     assert page.context.cookies() == []
+
+
+def test_a_reader_is_offered_no_write_action(page, locked):
+    writes = re.compile("Delete|Edit|Use in a job|New job|Tune a model")
+    uploads = [f"{key[:-3]}s/{value}" for key, value in locked.site.inputs.items()]
+    page.request.post(f"{locked.url}/v1/session", data={"api_key": locked.reader})
+    for address in ["models", "datasets", *uploads]:
+        page.goto(f"{locked.url}/#/{address}")
+        expect(page.get_by_role("table").get_by_role("link", name="Its jobs").first).to_be_visible()
+        offered = page.locator("a, button").filter(has_text=writes)
+        assert offered.count() > 0 and offered.filter(visible=True).count() == 0, address
 
 
 def test_the_form_survives_back_and_a_sign_out_in_another_tab(page, locked):
@@ -150,16 +162,18 @@ def test_cancel_and_retry_after_a_lost_answer(page, console, locked):
     expect(region(page, "Progress")).to_contain_text(job.message, ignore_case=True)
     button(page, "Cancel job").click()
 
-    page.route("**/retry", lambda route: (route.fetch(), route.abort()), times=1)
+    fates = iter([lambda route: (route.fetch(), route.abort()), Route.continue_])
+    page.route("**/retry", lambda route: next(fates)(route))
     button(page, "Retry").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     retried = press_for_new_job(page, "Retry")
     assert [each.id for each in locked.client.jobs() if each.retry_of == job.id] == [retried]
 
 
-def test_the_job_list_pages_filters_and_stays_fresh(page, locked):
+def test_the_job_list_pages_filters_keeps_its_page_and_stays_fresh(page, locked):
     locked.queue("other.onnx")
     oldest, *_ = locked.queue("many.onnx", 27)
+    page.clock.install()
     page.goto(locked.url)
     sign_in(page, locked.writer)
     page.get_by_label("Model", exact=True).select_option(oldest.model_id)
@@ -169,15 +183,29 @@ def test_the_job_list_pages_filters_and_stays_fresh(page, locked):
     expect(jobs).to_have_count(2)
 
     link = jobs.last.get_by_role("link")
+    link.click()
+    expect(region(page, "Progress")).to_be_visible()
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(jobs).to_have_count(2)
+
     link.focus()
     locked.client.cancel(oldest.id)
+    page.clock.run_for(2000)
     expect(jobs.last).to_contain_text("cancelled")
     expect(link).to_be_focused()
     button(page, "Newer").click()
     expect(jobs).to_have_count(25)
     page.get_by_label("Status").select_option("cancelled")
+    expect(jobs).to_have_count(1)
     page.reload()
     expect(jobs).to_have_text([re.compile(oldest.id[-6:])])
+
+    # A search that is left half typed must not write its address over the next page's.
+    page.get_by_label("Tag").press_sequentially("half")
+    page.evaluate("location.hash = '#/workers'")
+    expect(page.get_by_text("No worker has started")).to_be_visible()
+    assert page.url.endswith("#/workers")
 
 
 def test_a_model_is_deleted_only_when_no_job_needs_it(page, console, locked):

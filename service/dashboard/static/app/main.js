@@ -21,8 +21,6 @@ const PAGES = {
   compare: comparePage,
 };
 
-const SLOW_MS = 1000;
-
 const main = document.querySelector("main");
 const otherTabs = new BroadcastChannel("session");
 let visit = new AbortController();
@@ -48,10 +46,8 @@ async function route(event) {
   for (const each of document.querySelectorAll("nav a")) {
     each.ariaCurrent = each.hash === `#/${name}` ? "page" : null;
   }
-  // The last page must not pass for this one while the server keeps it waiting.
-  setTimeout(() => {
-    if (!signal.aborted && isFirstView) fill(main, h("p.empty", "Loading…"));
-  }, SLOW_MS);
+  // The last page goes at once: it would pass for this one, and write to this one's history.
+  fill(main, h("p.empty.loading", "Loading…"));
   try {
     if (!caller) setCaller(await api.get("v1/session", signal));
     const page = { id, query: new URLSearchParams(query), signal, show };

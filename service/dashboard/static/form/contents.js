@@ -7,6 +7,7 @@ import { bullets } from "../common/widgets.js";
 import { isCompanion, isSetting } from "./files.js";
 
 const MOST_LISTED = 8;
+const UNFOLDED = 3;
 const FORMATS = {
   arrays: "arrays",
   feeds: "a file each",
@@ -75,7 +76,8 @@ function describeDataset({
 }) {
   const totals = [
     `${format.plural(samples, "sample")} (${FORMATS[kind] ?? kind})`,
-    has_labels ? "with labels" : "no labels",
+    // Which of several columns holds labels may only be settled with the model and the options.
+    has_labels ? "with labels" : columns.length < 2 && "no labels",
     layouts.length > 1 && "shapes vary",
     ...attachments,
   ];
@@ -105,9 +107,9 @@ function listing(titles, rows) {
   const columns = titles.map((title, index) => ({ title, cell: (row) => h("code", row[index]) }));
   const part = (some) =>
     h("div.signature", table(`${titles[0]}s`, columns, some, { stacked: false }));
-  const rest = rows.slice(MOST_LISTED);
+  const rest = rows.length > MOST_LISTED ? rows.slice(UNFOLDED) : [];
   return [
-    part(rows.slice(0, MOST_LISTED)),
+    part(rows.slice(0, rows.length - rest.length)),
     rest.length > 0 && h("details", h("summary", `${format.count(rest.length)} more`), part(rest)),
   ];
 }

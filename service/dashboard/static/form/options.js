@@ -55,6 +55,9 @@ const IMAGES = {
   ...LABELS,
 };
 const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES, audio: LABELS };
+const NAMING = {
+  name: text("Model's name", { hint: "Uploads under one name are versions of one model: give another model its own." }),
+};
 const READING = { columns: TABLES.columns, ...IMAGES, ...TABLES };
 
 const goalFields = (metrics) => ({
@@ -133,7 +136,6 @@ const furtherFields = (metrics, jobs) => ({
     placeholder: "0",
     hint: "Higher runs first.",
   }),
-  name: text("Model's name", { hint: "Renames it. Uploads under one name are its versions." }),
   // A rerun does not inherit these, or it would pass for the job that was released.
   tags: () => text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." })(),
   device: text("Device", {
@@ -167,7 +169,7 @@ const furtherFields = (metrics, jobs) => ({
 });
 
 /** Pairs of an option's key, such as `rules.op_type`, and the label of its field. */
-export function fieldLabels(makers = { ...READING, ...goalFields([]), ...furtherFields([], []) }) {
+export function fieldLabels(makers = { ...NAMING, ...READING, ...goalFields([]), ...furtherFields([], []) }) {
   return Object.entries(makers).flatMap(([key, { label, makers: inner = {} }]) => [
     [key, label],
     ...fieldLabels(inner).map(([name, text]) => [`${key}.${name}`, text]),
@@ -198,12 +200,20 @@ export function optionsForm(choices, jobs, initial) {
     const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
     return Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
   };
+  const naming = NAMING.name();
   const more = disclosure("More options", further.element);
   more.open = initial.rules?.length > 0;
 
   return {
     elements: [card({ title: "Goal" }, goal.element), readingCard, more],
+    naming: naming.element,
     read: () => ({ ...goal.read(), ...further.read(), preprocessing: readPreprocessing() }),
+    readName: naming.read,
+
+    showModel(stored) {
+      naming.element.hidden = !stored;
+      naming.control.placeholder = stored ? `${stored.name} (version ${stored.version})` : "";
+    },
 
     /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
     suit(dataset) {

@@ -37,7 +37,7 @@ export class Picker {
     [this.#collection, this.#uploader, this.#onChange] = [collection, uploader, onChange];
     const { noun, title, hint } = (this.#kind = { ...KINDS[collection], ...kind });
     uploader.pickers.push(this);
-    this.#names = new Map(recent.map(({ id, name }) => [id, `${name} (${shortId(id)})`]));
+    this.#names = new Map(recent.map((stored) => [stored.id, nameOf(stored)]));
     const choices = [["", `Stored ${collection}`], ...this.#names];
     this.#menu = select(`Stored ${noun}`, choices, "", (id) =>
       id ? this.choose(id) : this.#take(null, this.#files),
@@ -75,7 +75,7 @@ export class Picker {
   }
 
   /** A tokenizer or labels that come on their own are meant to join what is there. */
-  #receive(files) {
+  receive(files) {
     if (files.every(isCompanion)) this.add(files);
     else this.#replace(null, files);
   }
@@ -84,7 +84,7 @@ export class Picker {
   #replace(base, files) {
     const hadMain = this.#base || !this.#files.every(isCompanion);
     const stays = (each) => !hadMain || (this.#kind.keepsSettings && isSetting(each));
-    const brought = new Set(files.map(({ file }) => file.name));
+    const brought = new Set(files.map(({ path }) => path.split("/").at(-1)));
     const kept = this.#files.filter((each) => stays(each) && !brought.has(each.path));
     this.#take(base, [...kept, ...files]);
   }
@@ -99,7 +99,9 @@ export class Picker {
     this.#work.abort();
     const { signal } = (this.#work = new AbortController());
     [this.#base, this.#files] = [base, files];
-    [this.stored, this.isBusy, this.hasFailed] = [null, true, false];
+    this.stored = null;
+    this.#uploader.tidy(); // first, or what was stored on the way would use up version numbers
+    [this.isBusy, this.hasFailed] = [true, false];
     fill(this.#status);
     this.#showPieces();
     this.#onChange();
@@ -124,7 +126,7 @@ export class Picker {
     if (!base && files.every(this.#kind.awaitsMore)) return null;
     if (base?.stored && files.length === 0) {
       const stored = await api.get(api.path(this.#collection, base.stored), signal);
-      this.#names.set(stored.id, `${stored.name} (${shortId(stored.id)})`);
+      this.#names.set(stored.id, nameOf(stored));
       return stored;
     }
     const size = format.bytes(files.reduce((sum, { file }) => sum + file.size, 0));
@@ -174,7 +176,7 @@ export class Picker {
       return piece(name, size, () => this.#drop(base, others()));
     };
     // Among thousands of images, the few other files must still be within reach.
-    const rank = ([, [{ file }]]) => Number(!isCompanion({ path: file.name }));
+    const rank = ([name]) => Number(!isCompanion({ path: name.split("/").at(-1) }));
     const entries = [...byEntry(files)].sort((a, b) => rank(a) - rank(b));
     const baseName = base?.address ?? this.#names.get(base?.stored) ?? "The stored upload";
     fill(
@@ -192,7 +194,7 @@ export class Picker {
     if (this.#menu.selectedIndex < 0) this.#menu.value = "";
   }
 
-  #chooser(label, attributes, take = (files) => this.#receive(files)) {
+  #chooser(label, attributes, take = (files) => this.receive(files)) {
     const onchange = () => {
       take(this.sift(chosenFiles(input)));
       input.value = "";
@@ -214,9 +216,14 @@ export class Picker {
       const files = await droppedFiles(dataTransfer).catch((error) =>
         showError(this.#status, error),
       );
-      this.#receive(this.sift(files ?? []));
+      this.receive(this.sift(files ?? []));
     });
   }
+}
+
+/** Many files are called model.onnx, and it is by their size that people know them. */
+function nameOf({ id, name, version, size_bytes }) {
+  return `${name} v${version}, ${format.bytes(size_bytes)} (${shortId(id)})`;
 }
 
 function hubField(onFetch) {

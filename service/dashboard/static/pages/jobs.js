@@ -35,6 +35,7 @@ export async function jobsPage({ query, signal, show }) {
   const listing = new Listing("jobs", signal, render, filters);
 
   const narrow = (name, value) => {
+    if (signal.aborted) return; // a half-typed field also changes as its page is taken away
     filters[name] = value;
     history.replaceState(null, "", link("jobs", filters));
     listing.restart();

@@ -5,6 +5,7 @@ import { fileUnder } from "../app/labels.js";
 import { attempt, go, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import { bullets, disclosure, heading, notice } from "../common/widgets.js";
+import { isForData, isForModel } from "../form/files.js";
 import { optionsForm } from "../form/options.js";
 import { Picker } from "../form/picker.js";
 import { Uploader } from "../form/uploader.js";
@@ -17,8 +18,6 @@ const TUNED = {
   title: "Tuned model",
   hint: "From any tool. It is judged against the model above, on all the samples.",
 };
-
-const FOR_DATA = /^(classes\.txt|labels?\.\w+)$/i;
 
 /** Each entry of the browser's history keeps its form, for Back and for after a sign-in. */
 const forms = new Map();
@@ -51,10 +50,9 @@ async function newForm(query, signal) {
   const model = new Picker("models", models, uploader, inputsChanged, { allowsHub });
   const dataset = new Picker("datasets", datasets, uploader, inputsChanged);
   const tuned = new Picker("models", models, uploader, inputsChanged, { allowsHub, ...TUNED });
-  model.sift = (files) => {
-    dataset.add(files.filter(({ path }) => FOR_DATA.test(path)));
-    return files.filter(({ path }) => !FOR_DATA.test(path));
-  };
+  model.sift = passOn(dataset, isForData);
+  dataset.sift = passOn(model, isForModel);
+  model.element.append(options.naming);
   const isSettled = (picker) => !picker.isBusy && !picker.hasFailed;
   const checking = disclosure("Check a tuned model instead of searching", tuned.element);
   checking.open = Boolean(earlier.tuned_model_name);
@@ -62,7 +60,6 @@ async function newForm(query, signal) {
   const isReady = () => model.stored && [model, dataset, tuned].every(isSettled);
   const request = () => ({
     ...options.read(),
-    name: undefined,
     parent_id: earlier.id,
     model_id: model.stored.id,
     dataset_id: dataset.stored?.id,
@@ -72,16 +69,17 @@ async function newForm(query, signal) {
 
   function inputsChanged() {
     if (isSettled(dataset)) options.suit(dataset.stored?.info);
+    options.showModel(model.stored);
     check();
   }
 
-  async function check() {
+  async function check(pauseMs = 0) {
     asking.abort();
     const own = (asking = new AbortController()).signal;
     start.disabled = !isReady();
     if (!isReady()) return fill(fit, h("p.muted", whatIsMissing(model, dataset, tuned)));
     fill(fit, h("p.muted", "Checking…"));
-    await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE_MS));
+    await new Promise((resolve) => setTimeout(resolve, pauseMs));
     if (own.aborted) return;
     const invalid = form.querySelector(":is(input, select):invalid");
     if (invalid)
@@ -97,7 +95,7 @@ async function newForm(query, signal) {
 
   const onsubmit = attempt(fit, async () => {
     asking.abort();
-    const [body, { name }] = [request(), options.read()];
+    const [body, name] = [request(), options.readName()];
     if (name) body.model_id = await fileUnder(name, model.stored);
     go("jobs", (await api.queue(api.path("jobs"), body)).id);
   });
@@ -108,7 +106,7 @@ async function newForm(query, signal) {
     earlier && deletedInputs(earlier),
     h("div.columns", model.element, dataset.element),
     checking,
-    h("div.stack", { oninput: check }, options.elements),
+    h("div.stack", { oninput: () => check(TYPING_PAUSE_MS) }, options.elements),
     h("div.card.launch", fit, start),
   );
   // The browser cannot point at a bad field that is folded away.
@@ -117,11 +115,19 @@ async function newForm(query, signal) {
     (event) => event.target.closest("details")?.toggleAttribute("open", true),
     true,
   );
-  options.suit(null);
+  inputsChanged();
   model.choose(earlier ? earlier.model_id : query.get("model_id"));
   dataset.choose(earlier ? earlier.dataset_id : query.get("dataset_id"));
   tuned.choose(earlier.tuned_model_id);
   return { form, check };
+}
+
+/** Makes a `sift` that gives the files which were dropped on the wrong zone to the `other`. */
+function passOn(other, belongsThere) {
+  return (files) => {
+    other.receive(files.filter((each) => belongsThere(each, files)));
+    return files.filter((each) => !belongsThere(each, files));
+  };
 }
 
 /** The earlier job's options, with the point and the pins that were picked on its page. */
