@@ -8,6 +8,7 @@ import * as format from "../common/format.js";
 import { card } from "../common/widgets.js";
 
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon"];
+const HOUR_MS = 3_600_000;
 const COLOURS = ["accent", "second", "good", "muted"];
 
 const task = ({ spec, tuned_model_name }) => (tuned_model_name ? "check" : spec.objective);
@@ -62,6 +63,9 @@ function plotOf(plot, jobs) {
   const measured = jobs.filter((job) => plot.of(job.result) != null);
   if (measured.length === 0) return h("p.empty", `${plot.name} was not measured.`);
   const series = [...new Set(measured.map(plot.series))];
+  // Around a lone point, Plotly would show milliseconds.
+  const hours = [-1, 1].map((n) => new Date(Date.parse(measured[0].created_at) + n * HOUR_MS));
+  const times = { include: hours.map((time) => time.toISOString()) };
   const figure = (colour) => ({
     data: series.map((name, index) => {
       const own = measured.filter((job) => plot.series(job) === name);
@@ -70,7 +74,7 @@ function plotOf(plot, jobs) {
     }),
     layout: {
       showlegend: true,
-      xaxis: { title: "Created (UTC)", type: "date", nticks: 4 },
+      xaxis: { title: "Created (UTC)", type: "date", nticks: 4, autorangeoptions: times },
       yaxis: { rangemode: "tozero", ...plot.axis },
     },
   });

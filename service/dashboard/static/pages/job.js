@@ -6,10 +6,10 @@ import { ago, attempt, deleteButton, go, link, shortId, showError } from "../app
 import { poll } from "../app/poll.js";
 import { h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { badge, button, card, disclosure, heading, notice } from "../common/widgets.js";
+import { badge, button, disclosure, heading, notice } from "../common/widgets.js";
 import { inFormWords } from "../form/words.js";
 import { optionFacts } from "../report/run.js";
-import { trialsTable } from "../report/trials.js";
+import { trialsCard } from "../report/trials.js";
 import { reportView } from "../report/view.js";
 import { progressCard } from "./progress.js";
 import { Rerun, deletedInputs, rerunBar } from "./rerun.js";
@@ -120,10 +120,6 @@ function related(relation, id) {
 function removal(job, errors) {
   const where = api.path("jobs", job.id);
   return deleteButton({ what: `job ${shortId(job.id)}`, where, errors, then: () => go("jobs") });
-}
-
-function trialsCard(trials) {
-  return trials.length > 0 && card({ title: "Trials" }, trialsTable(trials));
 }
 
 function options(job) {

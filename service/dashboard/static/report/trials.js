@@ -3,9 +3,18 @@
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
-import { badge, precisionTag } from "../common/widgets.js";
+import { badge, card, precisionTag } from "../common/widgets.js";
 
-export function trialsTable(trials) {
+const ABOUT =
+  "Plans that were built and measured whole, on the steering samples. It is the risk that must " +
+  "be within the tolerance: the loss to expect on unseen data, with a margin. A loss that is " +
+  "counted, as in accuracy, can be higher by chance.";
+
+export function trialsCard(trials) {
+  return trials.length > 0 && card({ title: "Trials", about: ABOUT }, trialsTable(trials));
+}
+
+function trialsTable(trials) {
   const figure = (title, cell) => ({ title, kind: "figure", cell });
   const columns = [
     {
@@ -18,7 +27,7 @@ export function trialsTable(trials) {
     },
     figure("Predicted", (trial) => format.number(trial.predicted_loss, 2)),
     figure("Loss", (trial) => format.number(trial.loss, 2)),
-    figure("At most", (trial) => format.number(trial.loss_upper, 2)),
+    figure("Risk", (trial) => format.number(trial.loss_upper, 2)),
     trials.some((trial) => trial.latency_ms != null) &&
       figure("Latency", (trial) => format.milliseconds(trial.latency_ms)),
     figure("Size", (trial) => format.bytes(trial.size_bytes)),

@@ -1,7 +1,6 @@
 // A whole report, as the dashboard and the standalone file both show it.
 
 import { h } from "../common/dom.js";
-import { card } from "../common/widgets.js";
 import { accuracyCard, changedSamplesCard } from "./accuracy.js";
 import { changesCard } from "./changes.js";
 import { frontierCard } from "./frontier.js";
@@ -9,11 +8,10 @@ import { generationCard } from "./generation.js";
 import { headline } from "./headline.js";
 import { opsCard } from "./ops.js";
 import { runDetails } from "./run.js";
-import { trialsTable } from "./trials.js";
+import { trialsCard } from "./trials.js";
 
 /** With a `rerun` to collect them, frontier points can be picked and ops pinned. */
 export function reportView(report, rerun = null) {
-  const about = "Plans that were built and measured whole, on the steering samples.";
   return [
     headline(report),
     report.from_plan?.changes.length > 0 && changesCard(report.from_plan),
@@ -25,7 +23,7 @@ export function reportView(report, rerun = null) {
       h(
         "div.stack",
         report.metrics.length > 0 && accuracyCard(report),
-        report.trials.length > 0 && card({ title: "Trials", about }, trialsTable(report.trials)),
+        trialsCard(report.trials),
       ),
       report.changed_samples.length > 0 && changedSamplesCard(report),
     ),
