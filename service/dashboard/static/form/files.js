@@ -7,7 +7,9 @@ const FOR_DATA = /^(classes\.txt|labels?\.\w+|[^/]*\.(csv|tsv|jsonl|parquet|npz)
 
 export function chosenFiles(input) {
   return [...input.files]
-    .map((file) => (file.webkitRelativePath ? { path: file.webkitRelativePath, file } : loose(file)))
+    .map((file) =>
+      file.webkitRelativePath ? { path: file.webkitRelativePath, file } : loose(file),
+    )
     .filter(({ path }) => !path.includes("/.")); // a clone's .git holds every weight again
 }
 
@@ -16,9 +18,7 @@ export async function droppedFiles({ items }) {
   const taken = [...items]
     .filter((item) => item.kind === "file")
     .map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  const lists = taken.map(([entry, file]) =>
-    entry?.isDirectory ? walk(entry) : [loose(file)],
-  );
+  const lists = taken.map(([entry, file]) => (entry?.isDirectory ? walk(entry) : [loose(file)]));
   return (await Promise.all(lists)).flat();
 }
 

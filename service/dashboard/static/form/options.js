@@ -56,7 +56,9 @@ const IMAGES = {
 };
 const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES, audio: LABELS };
 const NAMING = {
-  name: text("Model's name", { hint: "Uploads under one name are versions of one model: give another model its own." }),
+  name: text("Model's name", {
+    hint: "Uploads under one name are versions of one model: give another model its own.",
+  }),
 };
 const READING = { columns: TABLES.columns, ...IMAGES, ...TABLES };
 
@@ -169,7 +171,9 @@ const furtherFields = (metrics, jobs) => ({
 });
 
 /** Pairs of an option's key, such as `rules.op_type`, and the label of its field. */
-export function fieldLabels(makers = { ...NAMING, ...READING, ...goalFields([]), ...furtherFields([], []) }) {
+export function fieldLabels(
+  makers = { ...NAMING, ...READING, ...goalFields([]), ...furtherFields([], []) },
+) {
   return Object.entries(makers).flatMap(([key, { label, makers: inner = {} }]) => [
     [key, label],
     ...fieldLabels(inner).map(([name, text]) => [`${key}.${name}`, text]),
@@ -186,7 +190,8 @@ export function optionsForm(choices, jobs, initial) {
   let isTyped = initial.tolerance != null && initial.tolerance !== DEFAULT_GOAL.tolerance;
   tolerance.control.addEventListener("input", () => (isTyped = true));
   objective.element.addEventListener("input", () => {
-    if (!isTyped) tolerance.control.value = objective.read() === "accuracy" ? "" : DEFAULT_GOAL.tolerance;
+    if (!isTyped)
+      tolerance.control.value = objective.read() === "accuracy" ? "" : DEFAULT_GOAL.tolerance;
   });
   const offer = () => offered.offer(choices.precisions[target.read()]);
   target.element.addEventListener("input", offer);

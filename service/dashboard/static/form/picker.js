@@ -150,7 +150,9 @@ export class Picker {
   #describe() {
     if (!this.stored) {
       const { title } = this.#kind;
-      return this.#files.length > 0 && h("p.muted", `Waiting for the ${title.toLowerCase()} itself.`);
+      return (
+        this.#files.length > 0 && h("p.muted", `Waiting for the ${title.toLowerCase()} itself.`)
+      );
     }
     const { name, size_bytes, info } = this.stored;
     return [

@@ -29,7 +29,9 @@ export class Uploader {
     this.#made.delete(id);
     const filters = { [`${KINDS[collection].noun}_id`]: id, limit: 1 };
     // No filter finds the jobs that checked a model, so the newest of all are looked at too.
-    const lists = await Promise.all([filters, { limit: 25 }].map((f) => api.recent("jobs", null, f)));
+    const lists = await Promise.all(
+      [filters, { limit: 25 }].map((f) => api.recent("jobs", null, f)),
+    );
     const uses = (job) => [job.model_id, job.dataset_id, job.tuned_model_id].includes(id);
     if (!lists.flat().some(uses)) await api.remove(api.path(collection, id));
   };

@@ -9,7 +9,8 @@ const LABELS = new Map([
   ["data", "Data"],
 ]);
 // What is in quotation marks is the user's own. A key is told from a word by its place or its "_".
-const MENTION = /"[^"]*"|(?<!\S)--[a-z][\w-]*|(?<=^|; )[a-z][\w.]*(?=: )|(?<![\w./])[a-z]+_\w+\b(?!\.\w)/g;
+const MENTION =
+  /"[^"]*"|(?<!\S)--[a-z][\w-]*|(?<=^|; )[a-z][\w.]*(?=: )|(?<![\w./])[a-z]+_\w+\b(?!\.\w)/g;
 
 export function inFormWords(message) {
   return message.replace(MENTION, (mention) => {

@@ -96,7 +96,8 @@ export function rerunBar(rerun) {
     const pinned = [...rerun.pins.values()].filter(Boolean).length;
     const freed = rerun.pins.size - pinned;
     const parts = [
-      rerun.point && `${origin(rerun.point)}, at ${format.percent(rerun.point.size_ratio)} of the size`,
+      rerun.point &&
+        `${origin(rerun.point)}, at ${format.percent(rerun.point.size_ratio)} of the size`,
       pinned && `${format.plural(pinned, "op")} pinned`,
       freed && `${format.plural(freed, "op")} unpinned`,
     ].filter(Boolean);

@@ -44,7 +44,11 @@ export async function workersPage({ signal, show }) {
     { title: "Status", cell: status },
     { title: "Targets", cell: targets },
     { title: "Labels", cell: (worker) => worker.labels.join(", ") },
-    { title: "Memory", kind: "figure", cell: (worker) => format.bytes(worker.memory_bytes || null) },
+    {
+      title: "Memory",
+      kind: "figure",
+      cell: (worker) => format.bytes(worker.memory_bytes || null),
+    },
     { title: "Last seen", kind: "figure muted", cell: (worker) => ago(worker.last_seen_at) },
     { title: "", kind: "controls", cell: (worker) => worker.status === "away" && forget(worker) },
   ];

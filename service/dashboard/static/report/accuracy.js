@@ -30,7 +30,10 @@ export function accuracyCard({ metrics, buckets, holdout, confidence, checked_sh
     { title: "Of the tolerance", cell: interval },
     { title: "Verdict", cell: verdict },
   ];
-  const samples = format.plural(holdout.held_out_samples, checked_sha256 ? "sample" : "held-out sample");
+  const samples = format.plural(
+    holdout.held_out_samples,
+    checked_sha256 ? "sample" : "held-out sample",
+  );
   const plans = checked_sha256 ? "" : `${format.plural(holdout.candidates, "plan")} of this job, `;
   const about =
     `On ${samples}, with one-sided bounds at ${format.number(confidence * 100)}%. ` +

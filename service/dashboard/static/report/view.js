@@ -20,11 +20,7 @@ export function reportView(report, rerun = null) {
     report.ops.length > 0 && opsCard(report, rerun),
     h(
       "div.side-by-side",
-      h(
-        "div.stack",
-        report.metrics.length > 0 && accuracyCard(report),
-        trialsCard(report.trials),
-      ),
+      h("div.stack", report.metrics.length > 0 && accuracyCard(report), trialsCard(report.trials)),
       report.changed_samples.length > 0 && changedSamplesCard(report),
     ),
     runDetails(report),
