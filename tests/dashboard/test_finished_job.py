@@ -136,11 +136,12 @@ def test_a_read_only_key_finds_no_write_action_in_the_menu(page, job):
     expect(page.get_by_label("Pin second")).to_have_count(0)
 
 
-def test_the_plot_stops_at_100_percent_and_no_text_hides_a_point(page, job, report):
+def test_the_plot_stops_at_100_percent_hides_no_point_and_follows_the_colours(page, job, report):
     whole = [point.model_copy(update={"coverage": 1.0}) for point in report.frontier]
     shown = report.model_copy(update={"frontier": whole}).model_dump(mode="json")
     page.route(f"**/{job.id}/report", lambda route: route.fulfill(json=shown))
     page.set_viewport_size(PHONE)
+    page.emulate_media(color_scheme="dark")
     page.goto(f"/#/jobs/{job.id}")
     wait_for_chart(page)
     page.get_by_role("radio", name="Coverage").check()
@@ -151,6 +152,14 @@ def test_the_plot_stops_at_100_percent_and_no_text_hides_a_point(page, job, repo
         for part in (".infolayer :is(.legend, .annotation)", ".scatterlayer .point")
     )
     assert max(box["y"] + box["height"] for box in texts) <= min(box["y"] for box in points)
+
+    body, plot = page.locator("body"), page.locator(".main-svg").first
+    assert brightness(body, "color") > 0.8
+    assert brightness(body, "backgroundColor") < 0.2
+    assert brightness(plot, "backgroundColor") < 0.2
+    page.emulate_media(color_scheme="light")
+    expect(plot).to_have_css("background-color", "rgb(255, 255, 255)")
+    assert brightness(body, "color") < 0.2
 
 
 def test_an_emulated_job_shows_no_speed(page, client, job):
@@ -164,17 +173,3 @@ def test_an_emulated_job_shows_no_speed(page, client, job):
     page.get_by_role("link", name="Jobs", exact=True).click()
     row = rows(page, "Jobs").filter(has_text=emulated.id[-6:])
     expect(row).to_contain_text("emulated, latency not measured")
-
-
-def test_the_page_and_its_chart_follow_the_colour_scheme(page, job):
-    page.emulate_media(color_scheme="dark")
-    page.goto(f"/#/jobs/{job.id}")
-    wait_for_chart(page)
-    body, plot = page.locator("body"), page.locator(".main-svg").first
-    assert brightness(body, "color") > 0.8
-    assert brightness(body, "backgroundColor") < 0.2
-    assert brightness(plot, "backgroundColor") < 0.2
-
-    page.emulate_media(color_scheme="light")
-    expect(plot).to_have_css("background-color", "rgb(255, 255, 255)")
-    assert brightness(body, "color") < 0.2

@@ -5,26 +5,50 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from narrowcast.client import Client
+from narrowcast.service.jobs import lifecycle
+from narrowcast.service.storage.tables import JobRow
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import PHONE, button, overflow, region, rows, wait_for_chart
-from tests.service.samples import QUICK_JOB, write_model
+from tests.service.samples import QUICK_JOB, write_data, write_model
 
 NAME = "<b>sentiment</b>"
 
 
 @pytest.fixture(scope="module")
-def nights(client, job, tmp_path_factory):
-    """Two versions of one model with a job each. The second is deployed in another way."""
-    file = tmp_path_factory.mktemp("nights") / "model.onnx"
-    models = [client.upload_model(write_model(file, seed=seed), name=NAME) for seed in (71, 72)]
-    first = client.submit(models[0].id, job.dataset_id, Spec(**QUICK_JOB), tags="released")
-    spec = Spec(**QUICK_JOB | {"batch_size": 4, "threads": 2})
-    second = client.submit(models[1].id, job.dataset_id, spec, parent_id=job.id)
-    return [client.wait(each.id, timeout=120) for each in (first, second)]
+def local(site):
+    with Client(site.url) as client:
+        yield client
 
 
-def test_a_models_page_plots_the_jobs_of_all_its_versions(page, client, nights):
-    page.goto(f"/#/models/{nights[0].model_id}")
+@pytest.fixture(scope="module")
+def nights(site, local, job, report):
+    """Two versions of one model with a job each, which end with copies of a real job's report.
+
+    The second is deployed in another way, and its parent is a job of another model.
+    """
+    dataset_id = site.store(write_data(site.folder / "<b>data.npz"))
+
+    def night(seed, name, options, **links):
+        model_id = site.store(write_model(site.folder / "model.onnx", seed=seed))
+        sha256 = site.http.patch(f"/v1/models/{model_id}", json={"name": name}).json()["sha256"]
+        spec = Spec(**QUICK_JOB | options)
+        job_id = local.submit(model_id, dataset_id, spec, **links).id
+        loss = [report.metrics[0].model_copy(update={"loss": seed / 1000})]
+        own = report.model_copy(update={"spec": spec, "model_sha256": sha256, "metrics": loss})
+        figures = {"sha256": sha256, "speedup": 1 + seed / 10, "size_ratio": seed / 10}
+        result = job.result.model_copy(update=figures)
+        with site.database.write() as session:
+            lifecycle.succeed(session, session.get(JobRow, job_id), own, result)
+        return local.job(job_id)
+
+    parent = night(1, "other", {})
+    first = night(2, NAME, {}, tags="released")
+    return [first, night(3, NAME, {"batch_size": 4, "threads": 2}, parent_id=parent.id)]
+
+
+def test_a_models_page_plots_the_jobs_of_all_its_versions(page, site, local, nights):
+    page.goto(f"{site.url}/#/models/{nights[0].model_id}")
     expect(rows(page, "Versions")).to_have_text([re.compile("v2"), re.compile("v1")])
     expect(region(page, "History").locator(".scatterlayer .point")).to_have_count(6)
     plotted = page.locator("narrowcast-chart > div").evaluate_all(
@@ -41,7 +65,7 @@ def test_a_models_page_plots_the_jobs_of_all_its_versions(page, client, nights):
     page.get_by_label("Tags").fill("live, eu")
     page.keyboard.press("Enter")
     expect(page.get_by_role("link", name="live").first).to_be_visible()
-    assert [model.id for model in client.uploads("models", tag="eu")] == [nights[0].model_id]
+    assert [model.id for model in local.uploads("models", tag="eu")] == [nights[0].model_id]
 
     page.locator(".scatterlayer .point").first.hover(force=True)
     expect(page.locator(".hovertext")).to_contain_text(f"{NAME} v1")
@@ -54,13 +78,13 @@ def test_a_models_page_plots_the_jobs_of_all_its_versions(page, client, nights):
     assert overflow(page) == 0
 
 
-def test_the_search_narrows_the_list_and_ticks_go_with_their_rows(page, nights):
+def test_the_search_narrows_the_list_and_ticks_go_with_their_rows(page, site, nights):
     def search(label, text):
         page.get_by_role("search").get_by_label(label).fill(text)
         page.keyboard.press("Enter")
 
     first, second = (re.compile(job.id[-6:]) for job in nights)
-    page.goto("/#/jobs")
+    page.goto(f"{site.url}/#/jobs")
     search("Model's name", NAME)
     expect(rows(page, "Jobs")).to_have_text([second, first])
     for job in nights:
@@ -79,23 +103,23 @@ def test_the_search_narrows_the_list_and_ticks_go_with_their_rows(page, nights):
     expect(page.get_by_text("No job matches.")).to_be_visible()
 
 
-def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, client, job, nights):
-    page.goto(f"/#/compare?b={nights[1].id}")
-    expect(page.get_by_label("Job A")).to_have_value(job.id)
+def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, site, local, nights):
+    page.goto(f"{site.url}/#/compare?b={nights[1].id}")
+    expect(page.get_by_label("Job A")).to_have_value(nights[1].parent_id)
     warning = page.get_by_text("These jobs differ")
     expect(warning).to_contain_text("their models, batch size and threads, so")
 
-    report = client.report(nights[0].id).model_dump(mode="json")
+    report = local.report(nights[0].id).model_dump(mode="json")
     report["spec"]["target"] = "cuda"
     page.route(f"**/{nights[0].id}/report", lambda route: route.fulfill(json=report))
     page.get_by_label("Job A").select_option(nights[0].id)
     expect(warning).to_contain_text("their models, target, batch size and threads, so")
 
 
-def test_the_report_says_what_it_is_of(page, nights, tmp_path):
+def test_the_report_says_what_it_is_of(page, site, nights, tmp_path):
     job = nights[1]
     with page.expect_download() as started:
-        page.goto("/#/models")
+        page.goto(f"{site.url}/#/models")
         page.evaluate("(url) => { location = url }", f"/v1/jobs/{job.id}/report.html")
     stem = f"b-sentiment-b_v2_b-data_{job.created_at:%Y-%m-%d}_{job.id[-6:]}"
     assert started.value.suggested_filename == f"{stem}.report.html"
