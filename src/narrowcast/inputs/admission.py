@@ -45,6 +45,7 @@ def check_job(
         spec, workload.interface, has_labels=fit.has_labels, group_column=fit.group_column
     )
     notes = [*workload.notes, *fit.notes, *chosen, *_doubtful_rules(spec, model)]
+    notes += _doubtful_tolerances(requirements)
     if dataset is not None:
         notes += _check_class_labels(dataset, fit, requirements, workload.interface)
         if TOKENIZER in dataset.attachments and dataset.tokenizer is None:
@@ -83,6 +84,16 @@ def _check_class_labels(
                 f"classes: number the labels from 0 to {classes - 1}"
             )
     return []
+
+
+def _doubtful_tolerances(requirements: Sequence[Requirement]) -> Iterator[Caveat]:
+    """A tolerance of half the score or more was most likely meant as a percentage."""
+    for each in requirements:
+        if each.binds and not each.absolute and each.tolerance >= 0.5:
+            yield Caveat(
+                f"A tolerance of {each.tolerance:g} accepts a loss of {each.tolerance:.0%} in "
+                f"{each.metric.name}: for {each.tolerance:g}%, give {each.tolerance / 100:g}."
+            )
 
 
 def _doubtful_rules(spec: Spec, model: ModelInfo) -> Iterator[Caveat]:

@@ -60,5 +60,5 @@ class Generative(Workload):
         if (positions := self.config.positions) is not None and prompt + new_tokens > positions:
             raise SpecError(
                 f"{new_tokens} new tokens after {prompt} go past the model's {positions} "
-                f"positions: lower {'context or ' * bool(self._usage.spec.context)}new_tokens"
+                f"positions: lower {'--context or ' * bool(self._usage.spec.context)}--new-tokens"
             )
