@@ -121,7 +121,7 @@ def test_a_point_and_a_pin_reach_a_rerun_and_survive_back_and_the_form(page, job
     expect(region(page, "Rerun")).to_contain_text("1 op pinned")
     button(page, "More").click()
     page.get_by_role("link", name="Edit and rerun").click()
-    expect(page.get_by_text(FITS)).to_be_visible()
+    expect(page.locator(".fit .warning")).to_contain_text("names are matched as the job starts")
     again = press_for_request(page, "Start job")
     assert (again.exact_plan, again.rules) == (aim.plan, PIN)
 

@@ -91,6 +91,7 @@ def test_arrays_are_admitted_as_far_as_the_model_runs(tmp_path, counting, most):
         if cause is None:
             session.run(None, feed)
             assert admit(data, model).warnings == []
+            assert "bucket ends at 2" in admit(data, model, buckets={"short": 2}).warnings[0]
             assert "for 1%, give 0.01" in admit(data, model, tolerance=1).warnings[0]
             continue
         with pytest.raises(RUNTIME_FAULTS):

@@ -52,7 +52,7 @@ def test_every_sample_counts_and_the_tolerance_decides(files):
 
 def test_limits_and_a_confidence_level_gate(files, tmp_path):
     report = narrowcast.check(*files, metric="cosine", max_size=0.1)
-    assert report.accepted and not report.passed and "over max_size" in report.summary
+    assert report.accepted and not report.passed and "times max_size" in report.summary
     newer = build_model()
     newer.ir_version, newer.opset_import[0].version = 10, 21
     report = narrowcast.check(files[0], newer, files[2], runtime_version="1.17")

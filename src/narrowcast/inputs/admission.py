@@ -1,5 +1,6 @@
 """Checks a job before it is queued, from stored summaries: no model is loaded, no file read."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -44,7 +45,7 @@ def check_job(
     requirements, chosen = resolve_requirements(
         spec, workload.interface, has_labels=fit.has_labels, group_column=fit.group_column
     )
-    notes = [*workload.notes, *fit.notes, *chosen, *_doubtful_rules(spec, model)]
+    notes = [*workload.notes, *fit.notes, *chosen, *_unsettled_options(spec, model)]
     notes += _doubtful_tolerances(requirements)
     if dataset is not None:
         notes += _check_class_labels(dataset, fit, requirements, workload.interface)
@@ -96,8 +97,14 @@ def _doubtful_tolerances(requirements: Sequence[Requirement]) -> Iterator[Caveat
             )
 
 
-def _doubtful_rules(spec: Spec, model: ModelInfo) -> Iterator[Caveat]:
-    """A fusion may yet make a node of the type, so only the job can refuse the rule."""
+def _unsettled_options(spec: Spec, model: ModelInfo) -> Iterator[Caveat]:
+    """Only the job can refuse these: a summary lacks nodes' names, fusions and samples' lengths."""
+    if isinstance(spec.buckets, dict) and spec.buckets:
+        longest = max(spec.buckets.values())
+        if longest < (spec.preprocessing.max_length or math.inf):
+            yield Caveat(f"The last bucket ends at {longest:,}, and a longer sample stops a job.")
+    if any(rule.name or rule.pattern for rule in spec.rules):
+        yield Caveat("The rules' names are matched as the job starts, and a wrong one stops it.")
     present = {op_type for member in model.members for op_type in member.op_counts}
     for op_type in sorted({rule.op_type for rule in spec.rules if rule.op_type} - present):
         yield Caveat(f'The model has no "{op_type}" node, and a rule without a match stops a job.')

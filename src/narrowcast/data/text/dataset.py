@@ -64,7 +64,8 @@ def plan_text(
     if not has_tokenizer(info, model.config):
         raise DataError(
             f"the data is text but has no {TOKENIZER}: add the model's own with --tokenizer, or "
-            "put the two in one folder or zip"
+            "put the two in one folder or zip. For a model without one, Transformers writes it: "
+            "AutoTokenizer.from_pretrained(model).save_pretrained(folder)"
         )
     caveats = check_tokenizer(info, members[-1], model.config)
     longest, most = members[-1].fixed_length, most_tokens(members[-1].member, model.config)
