@@ -1,5 +1,6 @@
 """The process that runs one job. It sees files and its worker's pipes, but no database."""
 
+import gc
 import logging
 import os
 import queue
@@ -77,9 +78,12 @@ def _encodable(text: str) -> str:
 @explain_exhaustion()
 def _run(pipes: Pipes) -> Finished:
     # This takes seconds, during which the worker fetches the files.
+    gc.disable()
     from narrowcast.pipeline.check import run_check
     from narrowcast.pipeline.tune import run_tune
 
+    gc.freeze()  # libraries are never garbage, and each full collection would walk them
+    gc.enable()
     job = Job(
         **dict(Order.model_validate_json(pipes.receive())),
         cache=pipes,

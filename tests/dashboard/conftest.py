@@ -14,7 +14,8 @@ from tests.service.site import Site
 # Playwright keeps an event loop running in this thread, which must end before other tests start.
 @pytest.fixture(scope="package")
 def browser():
-    if (program := shutil.which("chromium")) is None:
+    # The shell has no windows to draw, and takes half the time.
+    if (program := shutil.which("chromium-headless-shell") or shutil.which("chromium")) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:

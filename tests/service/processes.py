@@ -21,7 +21,7 @@ def wait_for(condition: Callable, *, patience: float = 120):
     while not (answer := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{condition.__qualname__} never came true")
-        time.sleep(0.05)
+        time.sleep(0.1)
     return answer
 
 

@@ -25,8 +25,10 @@ def test_no_generated_request_gets_a_server_error(open_site, database):
         )
     )
     options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=15", "--no-color"]
+    # Most boundary values end in validation, and PostgreSQL is the stricter about the others.
+    phases = "coverage,fuzzing" if database else "fuzzing"
     result = subprocess.run(
-        [SCHEMATHESIS, "run", f"{site.url}/openapi.json", "--phases=coverage,fuzzing", *options],
+        [SCHEMATHESIS, "run", f"{site.url}/openapi.json", f"--phases={phases}", *options],
         cwd=site.folder,
         env=environment(),
         capture_output=True,

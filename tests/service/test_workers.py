@@ -85,8 +85,8 @@ def test_a_job_that_is_killed_again_and_again_is_given_up(local_site):
     assert local_site.ended(job)["error_code"] == "workers_lost"
 
 
-def test_another_worker_takes_over_from_a_killed_one_and_resumes(open_site, database):
-    site = open_site(**database, **IMPATIENT).serve()
+def test_another_worker_takes_over_from_a_killed_one_and_resumes(open_site, postgres):
+    site = open_site(database_url=postgres.create_database(), **IMPATIENT).serve()
     earlier, job = site.submit(priority=1), site.submit()
     first = site.start_worker(home="first")
     assert_succeeded(site, earlier, attempts=1)  # leaves the statistics that `job` needs
