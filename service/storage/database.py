@@ -1,6 +1,5 @@
 """Connections and transactions that behave alike on SQLite and PostgreSQL."""
 
-import errno
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.errors import InputError
+from narrowcast.exhaustion import FULL_DISK_ERRNOS
 from narrowcast.service.errors import StorageFullError, StorageUnavailableError
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.columns import UtcTime
@@ -116,7 +116,7 @@ def storage_faults() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in FULL_DISK_ERRNOS:
             raise StorageFullError("the disk is full: free some space and try again") from error
         raise
     except sa.exc.TimeoutError as error:

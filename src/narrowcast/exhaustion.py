@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from narrowcast.errors import DeviceError, NarrowcastError, ResourceError
 
-_FULL_DISK = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+FULL_DISK_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # NumPy and `tempfile` give no such number.
 _NO_SPACE = re.compile(r"requested and \d+ written|Not enough free space|No usable temporary dir")
 _NO_MEMORY = re.compile(
@@ -42,7 +42,7 @@ def explain_exhaustion() -> Iterator[None]:
 
 def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and (
-        error.errno in _FULL_DISK or _NO_SPACE.search(str(error)) is not None
+        error.errno in FULL_DISK_ERRNOS or _NO_SPACE.search(str(error)) is not None
     )
 
 
