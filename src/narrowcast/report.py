@@ -20,6 +20,8 @@ Stage = Literal[
 ]
 _VAGUE = 25
 """A bound this many times both the loss and the tolerance says nothing."""
+PASSING_BOUND = 2
+"""A `likely` verdict passes if its bound is within this many times the tolerance."""
 
 
 def rank(verdict: Verdict) -> int:
@@ -50,6 +52,7 @@ class MetricResult(_Record):
     output: str = Field(description="The output that was read; the worst one if several were")
     tolerance: float = Field(description="Where none binds, one that the samples bear out")
     absolute: bool
+    is_guard: bool = Field(False, description="Narrowcast added it, for what the metric cannot see")
     fp32: float | None
     tuned: float | None
     loss: float | None
@@ -67,6 +70,12 @@ class MetricResult(_Record):
     def is_bounded(self) -> bool:
         scale = max(self.tolerance, self.loss or 0) or 1 / _VAGUE
         return self.loss_upper is not None and self.loss_upper <= _VAGUE * scale
+
+    def passes(self, accept: Verdict | None = None) -> bool:
+        """Return whether the evidence is strong enough for a gate, or as strong as `accept`."""
+        is_near = self.loss_upper is not None and self.loss_upper <= PASSING_BOUND * self.tolerance
+        weakest = accept or ("likely" if is_near else "confirmed")
+        return rank(self.verdict) >= rank(weakest)
 
 
 class BucketResult(_Record):
@@ -91,12 +100,13 @@ def in_buckets(
 
 
 def nearest_limit(metrics: Sequence[MetricResult], buckets: Sequence[BucketResult]) -> int:
-    """Return the position of the metric with the weakest verdict, and then the least room."""
+    """Return the position of the metric with the weakest evidence, and then the least room."""
 
-    def room(index: int) -> tuple[int, float]:
+    def room(index: int) -> tuple[int, bool, float]:
         results = [metrics[index], *(result for _, result in in_buckets(metrics, index, buckets))]
         loss = math.inf if results[0].loss is None else results[0].loss
-        return min(rank(r.verdict) for r in results), -loss / (results[0].tolerance or 1e-300)
+        weakest = min((rank(r.verdict), r.passes()) for r in results)
+        return *weakest, -loss / (results[0].tolerance or 1e-300)
 
     return min(range(len(metrics)), key=room, default=0)
 
@@ -162,6 +172,22 @@ class Requires(_Record):
 
     onnxruntime: str = Field(description="The oldest release that runs it correctly, from 1.17 on")
     reasons: list[str] = Field([], description="What in the model the release before that lacks")
+    compute_capability: str | None = Field(None, description="Of an NVIDIA GPU, for bf16 or fp8")
+    batch_size: int | None = Field(
+        None, description="Its ranges span a batch, so the verdict holds at this batch size only"
+    )
+    graph_optimizations: bool = Field(
+        False, description="It unpacks weights as it loads, which takes the default optimizations"
+    )
+
+    def sentence(self) -> str:
+        needs = [f"ONNX Runtime {self.onnxruntime} or later"]
+        needs[0] += " with graph optimizations on" * self.graph_optimizations
+        if self.compute_capability is not None:
+            needs.append(f"a GPU of compute capability {self.compute_capability} or later")
+        if self.batch_size is not None:
+            needs.append(f"batches of {self.batch_size}, padded as in the data")
+        return f"It needs {', and '.join(needs)}."
 
 
 class OpResult(_Record):
@@ -302,6 +328,12 @@ class Report(_Record):
         return self.plan.listing(self.rewrites)
 
     @property
-    def passed(self) -> bool:
-        """Return whether a model was accepted and meets every limit."""
+    def meets_limits(self) -> bool:
+        """Return whether a model was accepted and meets every limit, whatever the evidence."""
         return self.accepted and all(limit.met for limit in self.limits)
+
+    @computed_field(description="The limits are met, on strong enough evidence: exit code 0")  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        results = [*self.metrics, *(each for bucket in self.buckets for each in bucket.metrics)]
+        return self.meets_limits and all(each.passes(self.spec.accept) for each in results)

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
-NEW_TOKENS = 64
 _MOST_RULES, _MOST_LISTED_RULES = 20_000, 2_000
 """A server takes fewer rules than a local job, since it lists each job with its options."""
 _CHARACTERS_A_RULE, _VALUES_A_RULE = 250, 25
@@ -46,6 +45,8 @@ _SEARCH_OPTIONS = {
     *("exact_plan", "from_plan", "full_range_int8", "keep_fp32_weights", "lower_io"),
 }
 _FEWEST_BYTES = 1000
+RETIRED_OPTIONS = {"require_device"}
+"""Stored jobs, reports and spec files may hold these. What they asked for is now the default."""
 
 
 def _parse_release(value: object) -> str | None:
@@ -102,7 +103,7 @@ class Plan(BaseModel):
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     lower_io: bool = False
-    runtime_version: Release = Field(None, exclude_if=lambda release: release is None)
+    runtime_version: Release = None
     rewrites: list[str] | None = Field(
         None, description="The exact rewrites to apply first. Null: those for the CPU's speed"
     )
@@ -127,63 +128,64 @@ class Spec(_Frozen):
     absolute: bool = Field(False, description="The tolerance is not relative to the fp32 score")
     output: str | None = Field(None, description="The output, or slice of one, that `metric` reads")
     metrics: tuple[MetricSpec, ...] = Field((), description="Further requirements; all must hold")
+    ignore_output: tuple[str, ...] = Field((), description="Outputs that no guard holds to fp32's")
+    accept: Literal["likely", "unverified"] | None = Field(
+        None, description="Pass with weak evidence: any `likely` verdict, or any but `rejected`"
+    )
     confidence: float | None = Field(
         None, ge=0.5, lt=1, description="Accept only a plan that is confirmed at this level"
     )
-    holdout: float = Field(0.25, gt=0, lt=1, description="Share of samples kept for the verdict")
+    holdout: float | None = Field(
+        None, gt=0, lt=1, description="Share kept for the verdict; default: all the search spares"
+    )
     objective: Objective = "latency"
     target: TargetName = "cpu"
     precisions: tuple[Precision, ...] | None = Field(None, description="Default: all the target's")
-    batch_size: int = Field(1, ge=1, le=65536, description="Of the deployment")
+    batch_size: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="Of the deployment. Only with 1 may a result need single samples; default: "
+        "timed at 1",
+    )
     threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
-    # A released `Report` refuses unknown options, so later ones are left out if unused.
     group_column: str | None = Field(
         None,
         min_length=1,
         coerce_numbers_to_str=True,
-        exclude_if=lambda column: column is None,
         description="The column or array that says which samples belong together, or `none`",
     )
     context: int | None = Field(
         None,
         ge=1,
         le=2**20,
-        exclude_if=lambda tokens: tokens is None,
         description="Tokens in a deployed prompt; default: the data's median length",
     )
-    new_tokens: int = Field(
-        NEW_TOKENS,
+    new_tokens: int | None = Field(
+        None,
         ge=1,
         le=2**16,
-        exclude_if=lambda tokens: tokens == NEW_TOKENS,
-        description="Tokens in a deployed reply; at its default, an encoder-decoder's own median",
+        description="Tokens in a deployed reply; default: 64, or an encoder-decoder's own median",
     )
     state: Literal["none"] | dict[str, str] = Field(
         {},
-        exclude_if=lambda pairs: not pairs,
         description="Each output that is fed back, with its input; a list of `OUT=IN`; or `none`",
     )
     max_size: int | float | None = Field(
         None,
-        exclude_if=lambda size: size is None,
         description="Bytes, a size such as `30MB`, or a share of the original up to 1",
     )
-    min_speedup: float | None = Field(
-        None, gt=0, allow_inf_nan=False, exclude_if=lambda ratio: ratio is None
-    )
+    min_speedup: float | None = Field(None, gt=0, allow_inf_nan=False)
     runtime_version: Release = Field(
         None,
-        exclude_if=lambda release: release is None,
         description="The oldest ONNX Runtime that must run the result, such as `1.17`",
     )
     exact_plan: Plan | None = Field(
         None,
-        exclude_if=lambda plan: plan is None,
         description="Deliver this plan with its verdict, whatever it loses; only rules change it",
     )
     from_plan: Plan | None = Field(
         None,
-        exclude_if=lambda plan: plan is None,
         description="Deliver this plan if it holds, and else search from it",
     )
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
@@ -196,9 +198,15 @@ class Spec(_Frozen):
     )
     keep_fp32_weights: bool = Field(False, description="Cast weights to half precision at run time")
     lower_io: bool = Field(False, description="Let inputs and outputs become half precision")
-    emulate: bool = Field(False, description="Emulate a GPU target even where there is a GPU")
-    require_device: bool = Field(False, description="Never emulate a GPU target")
+    emulate: bool = Field(False, description="Emulate a GPU target on the CPU; never confirmed")
     preprocessing: Preprocessing = Preprocessing()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_retired(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if name not in RETIRED_OPTIONS}
 
     @model_validator(mode="before")
     @classmethod
@@ -225,6 +233,11 @@ class Spec(_Frozen):
     def _split_commas(cls, value: object) -> object:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
+    @field_validator("ignore_output", mode="before")
+    @classmethod
+    def _list_one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
     @field_validator("state", mode="before")
     @classmethod
     def _split_pairs(cls, value: object) -> object:
@@ -250,8 +263,10 @@ class Spec(_Frozen):
                     f'target "{self.target}" cannot run {precision}: '
                     f"choose from fp32, {', '.join(offered)}, or another target"
                 )
-        if self.emulate and self.require_device:
-            raise ValueError("emulate and require_device contradict each other: give one")
+        if self.accept is not None and self.confidence is not None:
+            raise ValueError("accept and confidence contradict each other: give one")
+        if self.is_emulated and self.confidence is not None:
+            raise ValueError("emulation never confirms a plan: leave out emulate or confidence")
         for name in PLAN_OPTIONS if self.exact_plan else ():
             if (planned := getattr(self.exact_plan, name)) != getattr(self, name):
                 raise ValueError(f"exact_plan was made with {name} {planned!r}: give the same")
@@ -277,18 +292,19 @@ class Spec(_Frozen):
         """Return the options that apply to a check, which always runs on the target itself."""
         if not has_data:
             raise SpecError("a check needs samples, or its verdict would say nothing: give data")
-        options = self.model_dump(exclude=_SEARCH_OPTIONS, exclude_none=True)
-        if TARGETS[self.target].needs_gpu:
-            if self.emulate:
-                raise SpecError("a check runs the model on its real provider: leave out emulate")
-            options["require_device"] = True
-        return Spec(**options)
+        if self.is_emulated:
+            raise SpecError("a check runs the model on its real provider: leave out emulate")
+        return Spec(**self.model_dump(exclude=_SEARCH_OPTIONS, exclude_none=True))
 
     def most_bytes(self, original: int) -> float:
         """Return the limit on the size of the result, which is infinite if there is none."""
         if self.max_size is None:
             return math.inf
         return self.max_size if self.max_size > 1 else math.floor(self.max_size * original)
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.emulate and TARGETS[self.target].needs_gpu
 
     @property
     def allowed_precisions(self) -> frozenset[Precision]:

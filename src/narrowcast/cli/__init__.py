@@ -6,6 +6,7 @@ the command's function.
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -37,8 +38,20 @@ app.add_typer(uploads.commands_for("datasets"))
 app.add_typer(keys.app)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"narrowcast {version('narrowcast')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Tune the precision of each op in an ONNX model, within an accuracy tolerance."""
 
 

@@ -21,12 +21,11 @@ def check(
     timeout: Annotated[
         float | None, option("SECONDS", "Stop a run of either model that takes longer.")
     ] = None,
-    require_device: Annotated[bool | None, typer.Option("--require-device", hidden=True)] = None,
 ) -> None:
     """Judge a tuned model against its original, without a search.
 
-    Exits with 0 within the tolerance and the limits, 3 outside them, 1 for a failure, and 2 for
-    bad input.
+    Exits with 0 within the tolerance and the limits, 3 outside them, 4 when the evidence is weak,
+    1 for a failure, and 2 for bad input.
     """
     from narrowcast.cli.job_run import read_request, run_job
 

@@ -72,6 +72,12 @@ def _shared(
     also: Annotated[
         list[str] | None, option("METRIC[:T[:OUTPUT]]", "A further requirement. May be repeated.")
     ] = None,
+    ignore_output: Annotated[
+        list[str] | None, option("NAME", "Do not hold this output to fp32's. May be repeated.")
+    ] = None,
+    accept: Annotated[
+        str | None, option("likely|unverified", "Exit with 0 on evidence as weak as this.")
+    ] = None,
     confidence: Annotated[
         float | None, option("LEVEL", "Accept only a plan confirmed at this level, such as 0.95.")
     ] = None,
@@ -82,7 +88,9 @@ def _shared(
     runtime_version: Annotated[
         str | None, option("X.Y", "The oldest ONNX Runtime that must run the result.")
     ] = None,
-    batch_size: Annotated[int | None, option("N", "Of the deployment. [default: 1]")] = None,
+    batch_size: Annotated[
+        int | None, option("N", "Of the deployment. 1 rules out batches. [default: timed at 1]")
+    ] = None,
     threads: Annotated[int | None, option("N", "Of the deployment. [default: all cores]")] = None,
     context: ContextTokens = None,
     new_tokens: NewTokens = None,

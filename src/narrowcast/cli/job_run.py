@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from narrowcast.client.resources import JobState
 
 EXIT_NOT_PASSED = 3
+EXIT_WEAK_EVIDENCE = 4
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ def run_job(request: Request) -> int:
     for limit in done.report.limits:
         if not limit.met:
             print(_as_flags(limit.message), file=sys.stderr)
-    return 0 if passed else EXIT_NOT_PASSED
+    if not done.report.meets_limits:
+        return EXIT_NOT_PASSED
+    return 0 if passed else EXIT_WEAK_EVIDENCE
 
 
 def _as_flags(message: str) -> str:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from narrowcast.errors import SpecError
 from narrowcast.preprocessing import Preprocessing
-from narrowcast.spec import Plan, Spec, describe_faults, parse_spec
+from narrowcast.spec import RETIRED_OPTIONS, Plan, Spec, describe_faults, parse_spec
 from narrowcast.wording import did_you_mean
 
 
@@ -53,7 +53,7 @@ def read_spec_file(path: Path) -> dict[str, Any]:
         raise SpecError(f"{path} must map options to values, such as `tolerance: 0.01`")
     options = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
     for name in options:
-        if name not in Spec.model_fields:
+        if name not in {*Spec.model_fields, *RETIRED_OPTIONS}:
             raise SpecError(
                 f'{path}: there is no option "{name}"{did_you_mean(name, Spec.model_fields)}'
             )

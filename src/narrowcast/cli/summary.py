@@ -32,10 +32,11 @@ def _rows(report: Report) -> Iterator[list[str]]:
         times = [f"{_number(ms, 3)} ms" for ms in (latency.fp32_ms, latency.tuned_ms)]
         bounds = latency.speedup_lower, latency.speedup_upper
         interval = "" if None in bounds else " ({:.2f} to {:.2f})".format(*bounds)
+        batch_size = report.spec.batch_size or 1
         yield [
             "latency" if report.generation is None else "a reply",
             *times,
-            f"{latency.speedup:.2f}× the speed{interval} at batch {report.spec.batch_size}",
+            f"{latency.speedup:.2f}× the speed{interval} at batch {batch_size}",
         ]
     yield from _token_rows(report.generation)
     yield [

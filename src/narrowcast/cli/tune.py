@@ -30,7 +30,7 @@ def tune(
         str | None, option("P,P,...", "Of fp16, bf16, fp8, int8, int4. [default: the target's]")
     ] = None,
     holdout: Annotated[
-        float | None, option("SHARE", "Samples kept for the verdict. [default: 0.25]")
+        float | None, option("SHARE", "Kept for the verdict. [default: all the search spares]")
     ] = None,
     timeout: Annotated[float | None, option("SECONDS", "Limit the search's time.")] = None,
     max_trials: Annotated[int | None, option("N", "Plans to try at most. [default: 10]")] = None,
@@ -44,16 +44,14 @@ def tune(
         bool | None, switch("--lower-io", "Let inputs and outputs become half precision.")
     ] = None,
     emulate: Annotated[
-        bool | None, switch("--emulate", "Emulate a GPU target even where there is a GPU.")
-    ] = None,
-    require_device: Annotated[
-        bool | None, switch("--require-device", "Never emulate a GPU target.")
+        bool | None, switch("--emulate", "Emulate a GPU target on the CPU. It is never confirmed.")
     ] = None,
 ) -> None:
     """Find the fastest, smallest or most accurate model.
 
-    Exits with 0 for an accepted model, 1 for a failure, 2 for bad input, and 3 when no plan within
-    the tolerance gains enough, or a limit is missed. With 3 the model and report are still written.
+    Exits with 0 for an accepted model, 1 for a failure, 2 for bad input, 3 when no plan within
+    the tolerance gains enough or a limit is missed, and 4 when the evidence is weak. With 3 and 4
+    the model and report are still written.
     """
     from narrowcast.cli.job_run import read_request, run_job
 

@@ -57,7 +57,7 @@ def split_samples(
     rng = np.random.default_rng(spec.seed)
 
     def first_share(shuffled: Sequence[int]) -> set[int]:
-        count = min(max(round(spec.holdout * len(shuffled)), 1), len(shuffled) - 1)
+        count = min(max(round((spec.holdout or 0.25) * len(shuffled)), 1), len(shuffled) - 1)
         return set(shuffled if hold_out_all else shuffled[:count])
 
     subsets = []
@@ -76,4 +76,4 @@ def split_samples(
             steering = tuple(index for index in order if index not in held)
             held_out = tuple(index for index in order if index in held)
             subsets.append(Subset(number, steering, held_out, len(order) / len(dataset)))
-    return Split(dataset, buckets, subsets, spec.batch_size, spec.seed)
+    return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed)

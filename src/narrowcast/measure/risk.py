@@ -101,7 +101,7 @@ def _risk(
             risk = likely + (unseen(smooth[0]) - smooth[0]) + margin
             risk = max(risk, _LEAST_OF_STAND_IN * unseen(smooth[0]))
     if (level := spec.confidence) is not None:
-        scale = spec.holdout / (1 - spec.holdout)
+        scale = (spec.holdout or 0.25) / (1 - (spec.holdout or 0.25))
         likely = unseen(smooth[0] if smooth else measured.loss)
         risk = max(risk, likely + measured.upper(level, scale=scale) - measured.loss)
     return measured.loss, math.inf if math.isnan(risk) else risk

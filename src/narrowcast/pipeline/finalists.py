@@ -69,8 +69,7 @@ class Finals:
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(builder.build(choices) if use_draft else delivery.files)
-        is_emulated_half = harness.runtime.emulated and any(c.offer.is_half for c in choices)
-        findings.evidence = self.test.judge(runner, can_confirm=not is_emulated_half)
+        findings.evidence = self.test.judge(runner, can_confirm=not harness.runtime.emulated)
         findings.held_out_plans = self.test.attempts
         if not self.test.accepts(findings.evidence.verdict):
             return False

@@ -58,7 +58,7 @@ def build_report(
     from_plan = spec.from_plan and compare_plans(spec.from_plan, plan, ops, findings.plan_fault)
     sentences = [summarise(findings, goal, runtime, size.ratio)]
     if findings.has_model and findings.requires is not None:
-        sentences.append(f"It needs ONNX Runtime {findings.requires.onnxruntime} or later.")
+        sentences.append(findings.requires.sentence())
     sentences += [limit.message for limit in limits if not limit.met]
     return Report(
         accepted=findings.accepted,

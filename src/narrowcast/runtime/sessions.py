@@ -262,21 +262,18 @@ class Runtime:
 
 
 def choose_runtime(spec: Spec, device_index: int) -> Runtime:
-    """Use the real device where there is one. A GPU that is present but unusable is an error."""
+    """Use the target's real device, unless the job asks for emulation."""
     target, threads = TARGETS[spec.target], spec.threads or core_count()
     if not target.needs_gpu or spec.emulate:
         return Runtime(target, None, threads)
     kind = target.device_kind
-    gpus = kind.discover()
-    if device_index < len(gpus):
+    if device_index < len(gpus := kind.discover()):
         return Runtime(target, gpus[device_index], threads).activate()
-    if spec.require_device:
-        lack = f"this machine has only {len(gpus)}" if gpus else kind.if_absent
-        raise DeviceError(
-            f'target "{target.name}" needs {kind.address(device_index)}, and require_device '
-            f"forbids emulation, but {lack}"
-        )
-    return Runtime(target, None, threads)
+    lack = f"this machine has only {len(gpus)}" if gpus else kind.if_absent
+    raise DeviceError(
+        f'target "{target.name}" needs {kind.address(device_index)}, but {lack}: run where there '
+        "is one, or tune with --emulate for a verdict that is never confirmed"
+    )
 
 
 @contextmanager

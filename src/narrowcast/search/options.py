@@ -81,7 +81,7 @@ def list_choices(
         if each.choices and not each.pinned and not runs(each.op):
             each.choices, each.reason = [], "no sample runs it, so its error is unknown"
         for choice in list(each.choices):
-            doubt = None if each.pinned else _doubt(choice, context, spec)
+            doubt = None if each.pinned else _doubt(choice, context)
             if reason := doubt or why_no_kernel(choice):
                 each.drop(choice, reason)
         if each.pinned:  # a pin asks for low-precision arithmetic, where there is any
@@ -152,10 +152,8 @@ def _choices_for(
     return found
 
 
-def _doubt(choice: Choice, context: Context, spec: Spec) -> str | None:
+def _doubt(choice: Choice, context: Context) -> str | None:
     """Return why a possible half-precision choice cannot be trusted, or None if it can."""
-    if choice.offer.is_half and context.emulated and spec.confidence is not None:
-        return "emulation cannot confirm half precision, and the job demands that"
     kind = class_of(choice.op.node)
     if kind not in PRONE_TO_OVERFLOW or not choice.offer.is_half:
         return None

@@ -15,6 +15,7 @@ from narrowcast.workloads.generative import Generative
 _STEPS, _PROBE_STEPS = 8, 1
 """So many of a text's last tokens are run singly. Each costs as much as a dozen in a prompt."""
 _EXAMPLE_PROMPT, _EXAMPLE_TOKENS = 16, 24
+_NEW_TOKENS = 64
 
 
 class Decoder(Generative):
@@ -36,7 +37,7 @@ class Decoder(Generative):
         graphs.empty_cache(1)  # an unknown size is refused before a job is queued
         given = [value for value in graphs.first.inputs if value.name in (TOKENS, MASK)]
         self.interface = self.offer(graphs.first, given, outputs=[self.logits], is_causal=True)
-        self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens
+        self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens or _NEW_TOKENS
         self._takes_positions = any(value.name == POSITIONS for value in graphs.first.inputs)
         self.check_fits(self._context or 1, self._new_tokens)
 

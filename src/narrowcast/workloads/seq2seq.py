@@ -11,7 +11,6 @@ from narrowcast.data.implied import MASK
 from narrowcast.data.settings import TOKENIZER
 from narrowcast.errors import ModelError, SpecError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.spec import NEW_TOKENS
 from narrowcast.wording import quoted
 from narrowcast.workloads.base import Phase, RunGraph, Usage
 from narrowcast.workloads.decoding import Array, DecoderGraphs, Decoding
@@ -61,12 +60,13 @@ class Seq2Seq(Generative):
         )
         self.links[_ENCODED] = self._encoder.outputs[0].name
         self._start, self._new_tokens = len(self.config.decoder_prompt), usage.spec.new_tokens
-        if self._new_tokens != NEW_TOKENS:
+        if self._new_tokens is not None:
             self.check_fits(self._start, self._new_tokens)
         if usage.spec.context is not None:
             self.notes.append("The encoder is timed on the data's lengths, so context is not used.")
         self._most = min(
-            max(_LONGEST_TEXT, self._new_tokens), (self.config.positions or 2**31) - self._start
+            max(_LONGEST_TEXT, self._new_tokens or 0),
+            (self.config.positions or 2**31) - self._start,
         )
         self._tokens: dict[tuple[int, int], Array] = {}
         """The original's prompt and text for each row of each sample, with the end token."""
@@ -82,8 +82,7 @@ class Seq2Seq(Generative):
     def reply(self) -> tuple[None, int]:
         """Unless another length is asked for, it is that of the original's median text."""
         written = [len(tokens) - self._start - 1 for tokens in self._tokens.values()]
-        is_asked = self._new_tokens != NEW_TOKENS
-        steps = self._new_tokens if is_asked else median_high(written)
+        steps = self._new_tokens or median_high(written)
         return None, min(max(steps, 1), self._most)
 
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
