@@ -64,6 +64,9 @@ class MetricResult(_Record):
     samples_to_confirm: int | None = Field(
         None, description="Held-out samples that would settle a verdict short of confirmed"
     )
+    samples_to_pass: int | None = Field(
+        None, description="Held-out samples that would bring the bound to twice the tolerance"
+    )
 
     @computed_field(description="False: the samples are too few or too uneven to bound the loss")  # type: ignore[prop-decorator]
     @property

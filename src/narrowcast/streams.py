@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 
 _STDOUT, _STDERR = 1, 2
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -16,13 +17,26 @@ _ONE_THREAD = threading.RLock()
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Divert what Python and native code print, for the whole process."""
+    with _diverted(_STDERR), redirect_stdout(sys.stderr):
+        yield
+
+
+@contextmanager
+def stdout_silenced() -> Iterator[None]:
+    """Drop what native code prints, for the whole process."""
+    with Path(os.devnull).open("wb") as nowhere, _diverted(nowhere.fileno()):
+        yield
+
+
+@contextmanager
+def _diverted(descriptor: int) -> Iterator[None]:
     if sys.__stdout__ is None or sys.__stderr__ is None:  # the descriptors may be other files
         yield
         return
-    with _ONE_THREAD, redirect_stdout(sys.stderr):
+    with _ONE_THREAD:
         _C_LIBRARY.fflush(None)
         saved = os.dup(_STDOUT)
-        os.dup2(_STDERR, _STDOUT)
+        os.dup2(descriptor, _STDOUT)
         try:
             yield
         finally:

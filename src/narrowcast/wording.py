@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from decimal import ROUND_CEILING, Context
 
 MOST_LISTED = 8
 EMULATED = "emulated, latency not measured"
@@ -41,6 +42,11 @@ def bytes_text(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def rounded_up(number: float) -> float:
+    """Round up to two digits."""
+    return float(Context(2, ROUND_CEILING).create_decimal(number))
 
 
 def share_text(share: float) -> str:

@@ -8,7 +8,7 @@ import narrowcast
 from narrowcast.graph import save
 from narrowcast.measure import calibration, clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.recipes.dynamic import Dynamic
+from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
 from tests.engine import checks, hard_graphs, models

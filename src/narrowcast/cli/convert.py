@@ -76,6 +76,7 @@ def convert(
         print(json.dumps(answer | {"relative_l2": converted.distance}))
         return
     print(f"Lowered {converted.lowered} ops. The accuracy is not verified.")
+    print(converted.requires.sentence())
     if converted.distance is not None:
         print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")
     print(f"Wrote {list_written(files, destination)}")

@@ -76,7 +76,11 @@ def _details(report: Report) -> Iterator[str]:
     counts = Counter(op.precision for op in report.ops).most_common()
     if counts:
         listed = ", ".join(f"{count} {precision}" for precision, count in counts)
-        yield f"Ops: {listed}; {report.coverage:.0%} of the arithmetic is in low precision."
+        share = f"{report.coverage:.0%} of the arithmetic is in low precision"
+        is_stored_only = report.coverage < 0.005 and any(
+            op.precision != "fp32" for op in report.ops
+        )
+        yield f"Ops: {listed}; {'only the weights are narrow' if is_stored_only else share}."
     if (requires := report.requires) is not None and requires.reasons:
         yield f"ONNX Runtime {requires.onnxruntime} is needed for {'; '.join(requires.reasons)}."
     if report.environment.gpu is not None:
@@ -94,8 +98,6 @@ def _details(report: Report) -> Iterator[str]:
         yield f"Changed: {change.op}, from {change.before} to {change.after}."
     if len(changes) > MOST_LISTED:
         yield f"The report lists {len(changes) - MOST_LISTED} more changes."
-    if needed := [r.samples_to_confirm for r in report.metrics if r.samples_to_confirm]:
-        yield f"About {max(needed):,} held-out samples would settle the verdict."
     yield from (f"Note: {note}" for note in report.notes)
     yield from (f"Warning: {warning}" for warning in report.warnings)
 

@@ -1,6 +1,6 @@
 """Groups samples of similar length, so that a plan must hold on short and long inputs alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,18 +19,22 @@ class Bucket:
 
 
 def make_buckets(
-    dataset: Dataset, wanted: Literal["auto", "none"] | Mapping[str, int], *, fewest: int
+    dataset: Dataset,
+    samples: Sequence[int],
+    wanted: Literal["auto", "none"] | Mapping[str, int],
+    *,
+    fewest: int,
 ) -> list[Bucket]:
     """Return buckets from short to long, each of at least `fewest` unless it is the only one.
 
     Samples with the same group id count as one, and all go where the longest of them belongs.
     """
     ids = range(len(dataset)) if dataset.grouping is None else dataset.grouping.ids.tolist()
-    longest = {ids[index]: index for index in sorted(range(len(dataset)), key=dataset.length)}
+    longest = {ids[index]: index for index in sorted(samples, key=dataset.length)}
     places: dict[tuple[int, str], list[int]] = {}
-    for index, own in enumerate(ids):
-        places.setdefault(_place(dataset, longest[own], wanted), []).append(index)
-    buckets = [Bucket(name, tuple(samples)) for (_, name), samples in sorted(places.items())]
+    for index in samples:
+        places.setdefault(_place(dataset, longest[ids[index]], wanted), []).append(index)
+    buckets = [Bucket(name, tuple(own)) for (_, name), own in sorted(places.items())]
     while len(buckets) > 1:
         sizes = [len({ids[index] for index in bucket.samples}) for bucket in buckets]
         small = sizes.index(min(sizes))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from narrowcast.data.summary import ColumnInfo, DatasetInfo
 from narrowcast.data.tables.roles import NO_COLUMN, find_column, first_named
+from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
 from narrowcast.spec import Spec
 
@@ -42,6 +43,19 @@ def find_group_column(info: DatasetInfo, spec: Spec) -> str | None:
                 f"sample its group, or pass --group-column {NO_COLUMN}"
             )
     return found.name
+
+
+def without_group(info: DatasetInfo, spec: Spec) -> list[ColumnInfo]:
+    """Return the columns that are left to hold the labels of image or audio files."""
+    group = find_group_column(info, spec)
+    return [column for column in info.columns if column.name != group]
+
+
+def group_files(table: Table | None, column: str | None, names: Sequence[str]) -> Grouping | None:
+    """Group image or audio files by a column of the table that has a row for each."""
+    if table is None or column is None:
+        return None
+    return read_grouping(column, table.cells(column), names.__getitem__)
 
 
 def _repeated_query(columns: Sequence[ColumnInfo]) -> ColumnInfo | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -9,6 +10,10 @@ from narrowcast.batch import Batch
 from narrowcast.data.buckets import Bucket
 from narrowcast.data.dataset import Dataset
 from narrowcast.spec import Spec
+
+_FEWEST_STEERING, _MOST_STEERING = 128, 2048
+"""With fewer, trials are too noisy to steer by. Calibration has no use for more."""
+_STEERING_SHARE, _MOST_STEERING_SHARE = 3 / 8, 2 / 3
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,26 @@ class Split:
     batch_size: int
     seed: int
 
+    @property
+    def size(self) -> int:
+        """Return the number of samples that count."""
+        return sum(len(bucket.samples) for bucket in self.buckets)
+
     def batches(self, samples: Sequence[int], size: int | None = None) -> Iterator[Batch]:
         batches = self.dataset.batches(samples, size or self.batch_size)
         if (grouping := self.dataset.grouping) is None:
             return batches
         return (replace(batch, group_ids=grouping.ids[list(batch.samples)]) for batch in batches)
 
-    def by_group_id(self, samples: Sequence[int]) -> Sequence[int]:
-        """Put samples with the same group id next to each other, as a deployment batches them."""
-        grouping = self.dataset.grouping
-        return samples if grouping is None else sorted(samples, key=lambda at: grouping.ids[at])
+    def in_turns(self, subsets: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        """Alternate between the subsets' batches, so that the first few are of every kind.
+
+        Samples with the same group id come together, as a deployment batches them.
+        """
+        if (grouping := self.dataset.grouping) is not None:
+            subsets = [sorted(subset, key=lambda at: grouping.ids[at]) for subset in subsets]
+        turns = zip_longest(*(self.batches(subset) for subset in subsets if subset))
+        return filter(None, chain.from_iterable(turns))
 
     def typical_batch(self, subset: Subset) -> Batch:
         """Return samples of middling length, repeated to fill a batch. They steer, if any do."""
@@ -50,15 +65,19 @@ class Split:
         return batches[len(batches) // 2]
 
 
-def split_samples(
-    dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, *, hold_out_all: bool = False
-) -> Split:
-    """Hold out the job's share of each bucket, or everything if no search is to be steered."""
-    rng = np.random.default_rng(spec.seed)
+def held_out_share(spec: Spec, samples: int) -> float:
+    """Return the job's own share, or else all that the search does not need."""
+    needed = min(max(_STEERING_SHARE * samples, _FEWEST_STEERING), _MOST_STEERING)
+    return spec.holdout or 1 - min(needed / samples, _MOST_STEERING_SHARE)
+
+
+def split_samples(dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, share: float) -> Split:
+    """Hold out this share of each bucket. At 1, nothing is left to steer a search."""
+    rng, size = np.random.default_rng(spec.seed), sum(len(bucket.samples) for bucket in buckets)
 
     def first_share(shuffled: Sequence[int]) -> set[int]:
-        count = min(max(round((spec.holdout or 0.25) * len(shuffled)), 1), len(shuffled) - 1)
-        return set(shuffled if hold_out_all else shuffled[:count])
+        count = min(max(round(share * len(shuffled)), 1), len(shuffled) - 1)
+        return set(shuffled if share == 1 else shuffled[:count])
 
     subsets = []
     for number, bucket in enumerate(buckets):
@@ -75,5 +94,5 @@ def split_samples(
         for order in orders:
             steering = tuple(index for index in order if index not in held)
             held_out = tuple(index for index in order if index in held)
-            subsets.append(Subset(number, steering, held_out, len(order) / len(dataset)))
+            subsets.append(Subset(number, steering, held_out, len(order) / size))
     return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed)

@@ -9,10 +9,23 @@ from narrowcast.vocabulary import Vocabulary
 
 Span = tuple[float, float]
 """The least value and the greatest."""
+ROW_SUMS = " (row sums)"
+"""With this after its name, an array of labels has a second span, which shows if it is one-hot."""
 
 
 class Caveat(str):
     """A note that says why a job may fail, or measure something else than was meant."""
+
+
+class Guess(Caveat):
+    """A caveat that the inputs may not be made as the model's real ones are.
+
+    The verdict is then unverified, unless labels bear the guess out.
+    """
+
+    @property
+    def doubt(self) -> str:
+        return self[:1].lower() + self[1:].removesuffix(".")
 
 
 class _Record(BaseModel):

@@ -33,15 +33,26 @@ class Flow:
         return self._sources.get(value, [])
 
     def leading_to(self, value: ir.Value) -> list[ir.Node]:
-        return _producers(_reach(value, self._sources))
+        return _producers(_reach([value], self._sources))
+
+    def following(self, values: Iterable[ir.Value]) -> set[ir.Value]:
+        return _reach(values, self._readers)
 
     def cycling_through(self, value: ir.Value) -> list[ir.Node]:
         """Return the nodes that both depend on the value and lead back to it."""
-        return _producers(_reach(value, self._sources) & _reach(value, self._readers))
+        return _producers(_reach([value], self._sources) & _reach([value], self._readers))
 
 
-def _reach(start: ir.Value, links: Mapping[ir.Value, list[ir.Value]]) -> set[ir.Value]:
-    reached, waiting = {start}, [start]
+def routed_values(graph: ir.Graph) -> set[ir.Value]:
+    """Return the values that may hold only some rows, which the data selects, as for an expert."""
+    selectors = [
+        node.outputs[0] for node in graph.all_nodes() if is_op(node, "NonZero", "Compress")
+    ]
+    return Flow(graph).following(selectors) if selectors else set()
+
+
+def _reach(starts: Iterable[ir.Value], links: Mapping[ir.Value, list[ir.Value]]) -> set[ir.Value]:
+    reached = set(waiting := list(starts))
     while waiting:
         found = set(links.get(waiting.pop(), ())) - reached
         reached |= found

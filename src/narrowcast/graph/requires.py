@@ -9,19 +9,22 @@ from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.load import load_graph
 from narrowcast.graph.quantized import is_computed_once, precision_of
 from narrowcast.graph.types import infer_types, schema_of, tensor_type
-from narrowcast.graph.walk import input_at, is_op, made_by, sole_reader
+from narrowcast.graph.walk import input_at, inputs_of, is_op, made_by, sole_reader
+from narrowcast.graph.weights import constant_of
 from narrowcast.report import Requires
 from narrowcast.targets.base import Target
 from narrowcast.targets.releases import AFTER_DEQUANTIZE, OLDEST, first_release, release_order
 
 METADATA_KEY = "narrowcast.requires"
 _NEWEST_NUMBER = 100
+_UNPACKS, _SPANS_BATCH = "weights computed as it loads", "ranges that span a batch"
+_LARGE_WEIGHT = 1024
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 
-def required_runtime(*models: Path | ir.Model, target: Target) -> Requires:
-    """Return the oldest release that runs all of these models correctly on the target."""
-    return requirement_of(features_of(models), target)
+def required_runtime(*models: Path | ir.Model, target: Target, batch_size: int = 1) -> Requires:
+    """Return what all of these models need to run on the target as they were judged."""
+    return requirement_of(features_of(models), target, batch_size)
 
 
 def why_too_new(features: Iterable[str], target: Target, allowed: str | None) -> str | None:
@@ -60,11 +63,18 @@ def follows_dequantize(node: ir.Node) -> bool:
     )
 
 
-def requirement_of(features: Iterable[str], target: Target) -> Requires:
+def requirement_of(features: Iterable[str], target: Target, batch_size: int = 1) -> Requires:
     firsts = {feature: first_release(feature, target) for feature in set(features)}
     release = max(firsts.values(), key=release_order, default=OLDEST)
     reasons = [feature for feature, first in firsts.items() if first == release != OLDEST]
-    return Requires(onnxruntime=release, reasons=sorted(reasons))
+    capabilities = [least for feature, least in target.capabilities.items() if feature in firsts]
+    return Requires(
+        onnxruntime=release,
+        reasons=sorted(reasons),
+        compute_capability=max(capabilities, key=release_order, default=None),
+        batch_size=batch_size if _SPANS_BATCH in firsts else None,
+        graph_optimizations=_UNPACKS in firsts,
+    )
 
 
 def _model_features(model: ir.Model) -> Iterator[str]:
@@ -92,6 +102,11 @@ def _node_features(node: ir.Node, opset: int) -> Iterator[str]:
     else:
         return
     yield op
+    if node.op_type.startswith("DynamicQuantize"):
+        yield _SPANS_BATCH
+    stored = list(map(constant_of, inputs_of(node)))
+    if None not in stored and any(each and each.size > _LARGE_WEIGHT for each in stored):
+        yield _UNPACKS
     if follows_dequantize(node):
         yield AFTER_DEQUANTIZE
     for direction, values in (("from", node.inputs), ("to", node.outputs)):
@@ -112,7 +127,7 @@ def _without_weights(model: ir.Model) -> ir.Model:
     """Return a copy whose large weights lie nowhere, since inferring types would copy them."""
     model = model.clone()
     for name, value in model.graph.initializers.items():
-        if (tensor := value.const_value) is not None and tensor.size > 1024:
+        if (tensor := value.const_value) is not None and tensor.size > _LARGE_WEIGHT:
             value.const_value = ir.ExternalTensor(
                 "nowhere", None, None, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )

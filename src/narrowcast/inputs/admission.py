@@ -9,12 +9,15 @@ from narrowcast.data.binding import find_label
 from narrowcast.data.formats.base import Fit
 from narrowcast.data.labels import class_count
 from narrowcast.data.settings import TOKENIZER
-from narrowcast.data.summary import Caveat, DatasetInfo
+from narrowcast.data.summary import ROW_SUMS, Caveat, DatasetInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.classes import IGNORED_LABEL, OfLogits
-from narrowcast.metrics.requirements import Requirement, resolve_requirements
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.metrics.resolve import resolve_requirements
+from narrowcast.metrics.tags import TagF1
 from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
@@ -42,8 +45,9 @@ def check_job(
         pair_members(model, tuned)
     workload = choose_workload(Usage(model, spec, dataset))
     fit = workload.fit()
+    labels = _label_form(dataset, fit) if dataset is not None and fit.has_labels else None
     requirements, chosen = resolve_requirements(
-        spec, workload.interface, has_labels=fit.has_labels, group_column=fit.group_column
+        spec, workload.interface, labels=labels, group_column=fit.group_column
     )
     notes = [*workload.notes, *fit.notes, *chosen, *_unsettled_options(spec, model)]
     notes += _doubtful_tolerances(requirements)
@@ -58,6 +62,21 @@ def check_job(
     return Admission(metric=requirements[0].metric.name, notes=notes, warnings=warnings)
 
 
+def _label_form(dataset: DatasetInfo, fit: Fit) -> LabelForm:
+    if (column := fit.label_column) is not None:
+        return LabelForm(has_fractions=column.numeric and not column.whole)
+    arrays = dataset.layouts[0].arrays if dataset.layouts else {}
+    if (name := find_label(list(arrays))) is None:
+        return LabelForm()
+    (low, high), sums = dataset.spans.get(name, (0, 1)), dataset.spans.get(name + ROW_SUMS, (1, 1))
+    return LabelForm(
+        arrays[name].shape,
+        are_binary={low, high} <= {0, 1},
+        sum_to_one=0 <= low <= high <= 1 and all(abs(end - 1) < 1e-3 for end in sums),
+        has_fractions=bool(low % 1 or high % 1),
+    )
+
+
 def _check_class_labels(
     dataset: DatasetInfo, fit: Fit, requirements: Sequence[Requirement], model: ModelInfo
 ) -> list[Caveat]:
@@ -67,7 +86,9 @@ def _check_class_labels(
     for requirement in requirements:
         metric, read = requirement.metric, requirement.output or outputs[0].name
         classes = next((class_count(value) for value in outputs if value.name == read), None)
-        if not (classes and metric.needs_labels and isinstance(metric, OfLogits)):
+        if isinstance(metric, TagF1) or not (
+            classes and metric.needs_labels and isinstance(metric, OfLogits)
+        ):
             continue
         if column and not column.numeric:  # names were numbered for this model
             break

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from narrowcast.data.split import Split
 from narrowcast.measure.clock import Clock
+from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles, Runner
 from narrowcast.measure.store import Store
 from narrowcast.metrics.custom import CustomMetric
@@ -35,6 +37,9 @@ class Harness:
     def reference(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, self.runtime.for_reference)
 
+    def kept_reference(self, files: ModelFiles) -> Reference:
+        return Reference(partial(self.reference, files), self.split.dataset, self.work_dir)
+
     def deployed(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, self.runtime.for_accuracy)
 
@@ -44,6 +49,6 @@ class Harness:
         is_custom = any(isinstance(each.metric, CustomMetric) for each in self.requirements)
         if is_custom or context.calibration.key is None:
             return replace(self.store, scope=None)
-        metrics = [(each.metric.name, each.output, each.absolute) for each in self.requirements]
+        metrics = [each.key for each in self.requirements]
         options = context.full_range_int8, context.keep_fp32_weights
         return self.store.within(metrics, context.calibration.key, options)

@@ -5,7 +5,7 @@ probed block by block: one run disturbs a tensor in every block, and reads the e
 blocks' ends. A bounded number of further runs tells what such an error does to the outputs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import zip_longest
@@ -21,7 +21,7 @@ from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.probe_model import ProbeModel
-from narrowcast.measure.probe_samples import ProbeBatch
+from narrowcast.measure.probe_samples import ProbeBatch, further_probe_batches
 from narrowcast.measure.sites import Site
 from narrowcast.metrics.base import TINY
 from narrowcast.recipes.context import Context
@@ -30,6 +30,8 @@ from narrowcast.runtime.threads import parallel_map
 _BLOCK_SITES = 8
 _MOST_TRACED_BLOCKS = 16
 """So many of a graph's blocks are followed to the outputs. The others lie between them."""
+_FURTHER_RUNS = 256
+"""So many runs may look for rows that reach the sites which the first batches missed."""
 
 
 class _Probe(NamedTuple):
@@ -42,6 +44,11 @@ class _Probe(NamedTuple):
 class NoiseProbe(NamedTuple):
     sizes: dict[str, float]
     blocks: tuple[Block, ...]
+    samples: tuple[int, ...]
+
+
+class Reach(NamedTuple):
+    sites: list[str]
     samples: tuple[int, ...]
 
 
@@ -70,17 +77,19 @@ class Schedule:
         return probes
 
     def drifts(self, found: Mapping[_Probe, Array]) -> dict[str, Array]:
+        """Return each site's drifts, and last the share of rows that changed."""
         drifts = {name: found[_Probe((name,))] for name in self._loose}
         for chain in self.chains:
             by_round = np.array([found[probe] for probe in _rounds(chain)]).T
             errors = [own[: len(block.members)] for block, own in zip(chain, by_round, strict=True)]
             traced = _traced(chain)
-            gains = [found[_Probe(chain[n].members)] / (errors[n].sum() + TINY) for n in traced]
+            whole = [found[_Probe(chain[n].members)][:-1] for n in traced]
+            gains = [own / (errors[n].sum() + TINY) for n, own in zip(traced, whole, strict=True)]
             logs = np.log(np.array(gains).T + TINY)
             for number, block in enumerate(chain):
                 gain = np.exp([np.interp(number, traced, own) for own in logs])
                 own = np.nan_to_num(np.outer(errors[number], gain), nan=np.inf, posinf=np.inf)
-                drifts |= zip(block.members, own, strict=True)
+                drifts |= zip(block.members, np.c_[own, np.ones(len(own))], strict=True)
         return drifts
 
     @property
@@ -89,20 +98,23 @@ class Schedule:
         return [name for name in self.sites if name not in placed]
 
 
+class Gain(NamedTuple):
+    drifts: Array
+    """These are for each constraint, per unit of the site's size, as if every row reached it."""
+    reach: float
+    """This share of the rows does."""
+
+
 def probe_sites(
     harness: Harness, context: Context, schedule: Schedule, batches: Sequence[ProbeBatch]
-) -> dict[str, Array]:
-    """Return each site's drift for each constraint, per unit of the site's size."""
-    store, clock, sites, probes = (
-        harness.store_for(context),
-        harness.clock,
-        schedule.sites,
-        schedule.probes,
-    )
+) -> dict[str, Gain]:
+    """Probe each site on the batches, and on further ones while no row has reached it."""
+    store, clock, sites = harness.store_for(context), harness.clock, schedule.sites
     exits = [tensor for chain in schedule.chains for block in chain for tensor in block.exits]
     model = cache(partial(ProbeModel, harness, context.network, sites, exits))
     totals = {name: np.zeros(harness.constraints) for name in sites}
-    covered = np.zeros(harness.constraints)
+    reached = {name: np.zeros(harness.constraints) for name in sites}
+    covered, ones = np.zeros(harness.constraints), np.ones(len(harness.requirements))
 
     def task(batch: Batch, probe: _Probe) -> NoiseProbe:
         return NoiseProbe({n: sites[n].size for n in probe.sites}, probe.blocks, batch.samples)
@@ -115,24 +127,44 @@ def probe_sites(
 
         return np.array(store.result(task(batch, probe), measure))
 
+    def add(each: ProbeBatch, own: Schedule, advance: Callable[[float], None]) -> None:
+        probes, reach = own.probes, Reach(sorted(own.sites), each.batch.samples)
+        if reach not in store or not all(task(each.batch, probe) in store for probe in probes):
+            model().run_silently(each.batch)
+        shares = store.result(reach, lambda: {name: model().reach(name) for name in own.sites})
+        found: dict[_Probe, Array] = {}
+        results = parallel_map(partial(run, each.batch), probes)
+        for probe, result in zip(probes, results, strict=True):
+            clock.check()
+            if len(found) % 16 == 0:
+                advance(len(found) / len(probes))
+            found[probe] = result
+        for name, (*drifts, changed) in own.drifts(found).items():
+            totals[name] += each.weigh(np.array(drifts))
+            reached[name] += each.weigh(ones * min(shares[name], changed))
+        covered[:] += each.weigh(ones)
+
+    def advance(number: int, done: float) -> None:
+        clock.advance(0.9 * (number + done) / len(batches), f"probing {len(sites)} tensors")
+
     for number, each in enumerate(batches):
         if number >= len(harness.split.subsets) and clock.is_past(0.5):
             break
-        if not all(task(each.batch, probe) in store for probe in probes):
-            model().run_silently(each.batch)
-        found: dict[_Probe, Array] = {}
-        for probe, result in zip(
-            probes, parallel_map(partial(run, each.batch), probes), strict=True
-        ):
-            clock.check()
-            if len(found) % 16 == 0:
-                done = (number + len(found) / len(probes)) / len(batches)
-                clock.advance(0.9 * done, f"probing {len(sites)} tensors")
-            found[probe] = result
-        for name, drifts in schedule.drifts(found).items():
-            totals[name] += each.weigh(drifts)
-        covered += each.weigh(np.ones(len(harness.requirements)))
-    return {name: total / covered / sites[name].size for name, total in totals.items()}
+        add(each, schedule, partial(advance, number))
+    runs_left = _FURTHER_RUNS
+    for each in further_probe_batches(harness.split):
+        missed = {name: site for name, site in sites.items() if not reached[name].any()}
+        if not missed or runs_left <= 0 or clock.is_past(0.5):
+            break
+        add(each, Schedule(missed), lambda done: None)
+        runs_left -= 1 + len(missed)
+
+    def gain(name: str) -> Gain:
+        seen = reached[name]
+        drifts = np.divide(totals[name], seen, out=np.zeros_like(seen), where=seen > 0)
+        return Gain(drifts / sites[name].size, float(np.max(seen / covered.clip(min=TINY))))
+
+    return {name: gain(name) for name in sites}
 
 
 def _rounds(chain: tuple[Block, ...]) -> list[_Probe]:

@@ -3,9 +3,11 @@
 The probe model adds an input to each tensor of interest. It is fed zero unless it is probed.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from narrowcast.graph.blocks import Block
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.expose import expose
 from narrowcast.graph.network import Network
+from narrowcast.graph.signature import ValueInfo
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
@@ -54,25 +57,42 @@ class ProbeModel:
         self._runner = harness.reference(drafts).load()
         self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
         self._fp32: Outputs = {}
-        self._silent_runs: list[Outputs] = []
+        self._floats: list[tuple[ValueInfo, Array]] = []
+        self._silent_runs: list[tuple[str, Outputs]] = []
 
     def run_silently(self, batch: Batch) -> None:
         """Run a batch without noise. The probes that follow must be of this batch."""
         runs = self._silent_runs = []
 
         def run_graph(graph: str, feed: Feed) -> Outputs:
-            runs.append(self._runner.run_draft(graph, feed, None, self._silence(graph)))
-            return self._runner.as_declared(graph, runs[-1])
+            runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
+            return self._runner.as_declared(graph, runs[-1][1])
 
-        self._fp32 = self._runner.probe(batch, run_graph)
+        fp32 = self._fp32 = self._runner.probe(batch, run_graph)
+        declared = self._harness.workload.interface.member(batch.member).outputs
+        floats = (v for v in declared if v.is_float and isinstance(fp32.get(v.name), np.ndarray))
+        self._floats = [(value, fp32[value.name]) for value in floats]
+
+    def reach(self, name: str) -> float:
+        """Return the share of the outputs' rows that passed through a site in the silent run."""
+        site, rows = self._sites[name], 0
+        for graph, silent in self._silent_runs:
+            if (tap := self._taps[graph].sites.get(name)) and (seen := silent[tap.outlet]).size:
+                if not (isinstance(site, NoiseSite) and site.op.is_routed and site.op.linear):
+                    return 1.0
+                rows += math.prod(seen[:-1])
+        return min(rows / max([1, *(math.prod(own.shape[:-1]) for _, own in self._floats)]), 1)
 
     def drifts(self, batch: Batch, names: Sequence[str]) -> Array:
-        """Return each requirement's drift when these sites are disturbed together."""
+        """Disturb these sites together. Return each requirement's drift, and last the share of
+        the samples or tokens that changed, which a gate may keep small."""
         try:
             outputs = self._run(batch, names)
         except RUNTIME_FAULTS:
-            return np.full(len(self._harness.requirements), np.inf)
-        return drifts_of(self._harness.requirements, outputs, self._fp32, batch)
+            return np.append(np.full(len(self._harness.requirements), np.inf), 1)
+        drifts = drifts_of(self._harness.requirements, outputs, self._fp32, batch)
+        changes = (_changed_share(outputs[v.name], own, v) for v, own in self._floats)
+        return np.append(drifts, max(changes, default=1) or drifts.any())
 
     def exit_errors(self, batch: Batch, names: Sequence[str], blocks: Sequence[Block]) -> Array:
         """Return the error at the end of each block, when each starts from fp32's values."""
@@ -97,7 +117,7 @@ class ProbeModel:
     ) -> Outputs:
         seed = [self._harness.split.seed, batch.samples[0]]
         rngs = {name: np.random.default_rng([*seed, zlib.crc32(name.encode())]) for name in names}
-        silent_runs, is_disturbed = iter(self._silent_runs), False
+        silent_runs, is_disturbed = (run for _, run in self._silent_runs), False
 
         def run_graph(graph: str, feed: Feed) -> Outputs:
             nonlocal is_disturbed
@@ -125,6 +145,15 @@ class ProbeModel:
         taps = self._taps[graph]
         inlets = (tap.inlet for tap in (*taps.sites.values(), *taps.exits.values()))
         return dict.fromkeys(inlets, _SILENCE) | {taps.switch: np.array(False)}
+
+
+def _changed_share(noisy: Array, clean: Array, declared: ValueInfo) -> float:
+    """Return the share of an output's rows that changed. Rows run along its leading free axes."""
+    if noisy.shape != clean.shape or not clean.size:
+        return 1.0
+    free = takewhile(lambda dim: not isinstance(dim, int), (declared.shape or [])[:-1])
+    rows = math.prod(clean.shape[: len(list(free))])
+    return float((noisy != clean).reshape(rows, -1).any(1).mean())
 
 
 def _row_errors(noisy: Array, clean: Array) -> float:

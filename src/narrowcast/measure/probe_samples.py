@@ -1,6 +1,7 @@
 """Choose the few steering samples that probes run on."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ class ProbeBatch:
 
 def samples_per_probe(split: Split, operations: float, probes: int) -> float:
     """Return how many samples, at `operations` each, keep all probes to about 1.5 passes."""
-    return max(_PASSES * len(split.dataset), _FREE_OPERATIONS / operations) / max(probes, 1)
+    return max(_PASSES * split.size, _FREE_OPERATIONS / operations) / max(probes, 1)
 
 
 def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:
@@ -38,9 +39,18 @@ def choose_probe_batches(split: Split, operations: float, probes: int) -> list[P
     chosen = []
     for subset in split.subsets:
         samples = subset.steering[-count:]  # calibration takes the first ones
-        share = subset.share * len(split.dataset) / len(split.buckets[subset.bucket].samples)
+        share = subset.share * split.size / len(split.buckets[subset.bucket].samples)
         for number, batch in enumerate(split.batches(samples)):
             weights = np.zeros(len(split.buckets))
             weights[subset.bucket] = share * len(batch.samples) / len(samples)
             chosen.append((number, ProbeBatch(batch, weights)))
     return [probe for _, probe in sorted(chosen, key=lambda pair: pair[0])]
+
+
+def further_probe_batches(split: Split) -> Iterator[ProbeBatch]:
+    """Yield the steering samples in calibration's order, each batch with its share of a bucket."""
+    buckets = {sample: subset.bucket for subset in split.subsets for sample in subset.steering}
+    for batch in split.in_turns([subset.steering for subset in split.subsets]):
+        weights = np.zeros(len(split.buckets))
+        weights[buckets[batch.samples[0]]] = len(batch.samples) / _MOST_SAMPLES
+        yield ProbeBatch(batch, weights)

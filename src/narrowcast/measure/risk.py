@@ -9,8 +9,16 @@ from narrowcast.data.buckets import Bucket
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import SampleScores, Scores
 from narrowcast.metrics.base import TINY
-from narrowcast.metrics.bounds import estimate, number_groups
+from narrowcast.metrics.bounds import (
+    DEFAULT_CONFIDENCE,
+    FEWEST_TO_CONFIRM,
+    Estimate,
+    estimate,
+    level_for,
+    number_groups,
+)
 from narrowcast.metrics.requirements import Requirement
+from narrowcast.report import PASSING_BOUND
 from narrowcast.search.evaluator import Assessment
 from narrowcast.spec import Spec
 
@@ -20,6 +28,8 @@ _STAND_IN_SPREAD = 0.5
 """A true loss lies within about this share of its stand-in."""
 _LEAST_OF_STAND_IN = 1 / 3
 """Rounding can flatter a model on some data, as by tempering its logits. That does not carry."""
+_ROOM_TO_CONFIRM = 4
+"""A bound is aimed at only if it is this many times a lossless plan's, or little would pass."""
 
 
 def stand_in(
@@ -61,7 +71,9 @@ def assess(
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
     worst: list[list[int]] = [[] for _ in range(harness.constraints)]
     for index, bucket, _, tuned, reference in by_bucket(harness.split.buckets, scores, fp32):
-        loss, risk = _risk(spec, harness.requirements[index], tuned, reference, calibrated)
+        subsets = [subset for subset in harness.split.subsets if subset.bucket == bucket]
+        scale = sum(len(each.held_out) for each in subsets) / sum(len(s.steering) for s in subsets)
+        loss, risk = _risk(spec, harness.requirements[index], tuned, reference, calibrated, scale)
         place = index, bucket
         losses[place], risks[place] = max(losses[place], loss), max(risks[place], risk)
         if tuned.drifts.mean() >= drifts[place]:
@@ -78,7 +90,9 @@ def _risk(
     tuned: SampleScores,
     fp32: SampleScores,
     calibrated: Collection[int],
+    scale: float,
 ) -> tuple[float, float]:
+    """Return the loss and its risk. The held-out samples are `scale` times as many as these."""
     measured, smooth = (
         estimate(requirement, tuned.terms, fp32.terms, tuned.group_ids),
         stand_in(requirement, tuned, fp32),
@@ -90,21 +104,39 @@ def _risk(
 
     if requirement.metric.counts_labels:  # a count is too noisy to steer by, unless it is clear
         loss, error = smooth or (measured.loss, measured.error)
-        risk = max(unseen(loss) + _Z * error, measured.lower(_LEVEL))
+        likely = unseen(loss)
+        risk = max(likely + _Z * error, measured.lower(_LEVEL))
     else:
         margin = (
             measured.plain_upper(_LEVEL) - measured.loss if measured.groups > 1 else measured.loss
         )
-        risk = unseen(measured.loss) + margin
+        likely, least = unseen(measured.loss), 0.0
         if smooth is not None:
-            likely = _blend(measured.loss, margin / _Z, smooth[0])
-            risk = likely + (unseen(smooth[0]) - smooth[0]) + margin
-            risk = max(risk, _LEAST_OF_STAND_IN * unseen(smooth[0]))
-    if (level := spec.confidence) is not None:
-        scale = (spec.holdout or 0.25) / (1 - (spec.holdout or 0.25))
-        likely = unseen(smooth[0] if smooth else measured.loss)
-        risk = max(risk, likely + measured.upper(level, scale=scale) - measured.loss)
+            likely = _blend(measured.loss, margin / _Z, smooth[0]) + unseen(smooth[0]) - smooth[0]
+            least = _LEAST_OF_STAND_IN * unseen(smooth[0])
+        risk = max(likely + margin, least)
+    risk = max(risk, _risk_of_weak_evidence(spec, requirement.tolerance, measured, likely, scale))
     return measured.loss, math.inf if math.isnan(risk) else risk
+
+
+def _risk_of_weak_evidence(
+    spec: Spec, tolerance: float, measured: Estimate, likely: float, scale: float
+) -> float:
+    """Return a risk that meets the tolerance where the held-out bound would meet its aim.
+
+    The aim is a confirmed verdict, or with fewer samples one that passes. Where they are too few
+    even for that, there is none, and the job ends by asking for more.
+    """
+    level = level_for(0, spec.confidence or DEFAULT_CONFIDENCE)
+    least, aim = measured.least_upper(level, scale=scale), tolerance
+    if spec.confidence is None:
+        if spec.accept is not None or least > tolerance:
+            return 0.0
+        aim = PASSING_BOUND * tolerance
+        if measured.groups * scale >= FEWEST_TO_CONFIRM and not spec.is_emulated:
+            aim = min(max(_ROOM_TO_CONFIRM * least, tolerance), aim)
+    bound = likely + measured.upper(level, scale=scale) - measured.loss
+    return tolerance * (bound - least) / (aim - least) if aim > least and bound < math.inf else 0.0
 
 
 def _blend(loss: float, error: float, smooth: float) -> float:

@@ -1,25 +1,22 @@
 """Compare a model with fp32 over many samples. Only a few numbers per sample stay in memory."""
 
 import math
-import pickle
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import compress
 
 import numpy as np
 
 from narrowcast.batch import Batch, Outputs
-from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.reference import Reference
+from narrowcast.measure.runner import Runner
 from narrowcast.metrics.base import Array, Metric, MismatchError, Pair
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.threads import parallel_map
 
 OnProgress = Callable[[float], None]
-_MOST_KEPT_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -79,27 +76,22 @@ def drifts_of(
 
 
 class Scorer:
-    """Score models on fixed samples. fp32's outputs are kept on disk for as long as they fit."""
+    """Score models against fp32 on fixed samples."""
 
     def __init__(
         self,
         harness: Harness,
-        original: ModelFiles,
+        reference: Reference,
         subsets: Sequence[Sequence[int]],
         on_progress: OnProgress = lambda done: None,
     ) -> None:
-        self._harness = harness
-        self._subsets = [harness.split.by_group_id(subset) for subset in subsets if subset]
-        self._folder = Path(tempfile.mkdtemp(prefix="outputs-", dir=harness.work_dir))
-        self._kept_bytes, self.samples = 0, sum(map(len, subsets))
-        try:
-            self._original = harness.reference(original).load()
-        except RUNTIME_FAULTS as error:
-            raise ModelError(
-                f"ONNX Runtime cannot load the model: {explain_fault(error)}"
-            ) from None
-        self.fp32 = self._collect(self._record, on_progress)
-        self._original = harness.reference(original)  # this frees its memory until it is needed
+        self._harness, self._reference, self._subsets = harness, reference, subsets
+        self.samples = sum(map(len, subsets))
+        self.nan_samples: set[int] = set()
+        """The original gives a NaN for these."""
+        reference.load()
+        self.fp32 = self._collect(self._score_original, on_progress)
+        reference.release()
 
     def score(
         self,
@@ -107,13 +99,13 @@ class Scorer:
         on_progress: OnProgress = lambda done: None,
         on_pair: Callable[[Pair], None] = lambda pair: None,
     ) -> Scores:
-        def compare(number: int, batch: Batch) -> Scores:
+        def compare(batch: Batch) -> Scores:
             try:
                 tuned = runner.run(batch)
             except RUNTIME_FAULTS as error:
                 raise BrokenOutputError(f"it fails: {explain_fault(error)}", batch) from None
             try:
-                return self._score_batch(tuned, self._recall(number, batch), batch, on_pair)
+                return self._score_batch(tuned, self._reference.outputs(batch), batch, on_pair)
             except MismatchError as error:
                 sample = self._harness.split.dataset.name(batch.samples[0])
                 raise BrokenOutputError(
@@ -124,15 +116,15 @@ class Scorer:
 
     def examples(self) -> Iterator[tuple[Batch, Outputs]]:
         """Yield the batches in order, each with fp32's outputs."""
-        return ((batch, self._recall(number, batch)) for number, batch in self._batches())
+        return ((batch, self._reference.outputs(batch)) for batch in self._batches())
 
-    def _batches(self) -> Iterator[tuple[int, Batch]]:
-        return enumerate(b for subset in self._subsets for b in self._harness.split.batches(subset))
+    def _batches(self) -> Iterator[Batch]:
+        return self._harness.split.in_turns(self._subsets)
 
-    def _collect(self, work: Callable[[int, Batch], Scores], on_progress: OnProgress) -> Scores:
+    def _collect(self, work: Callable[[Batch], Scores], on_progress: OnProgress) -> Scores:
         parts: dict[tuple[int, str], list[SampleScores]] = {}
         done = 0
-        for scores in parallel_map(lambda numbered: work(*numbered), self._batches()):
+        for scores in parallel_map(work, self._batches()):
             self._harness.clock.check()
             done += max((len(part.samples) for part in scores.values()), default=0)
             on_progress(done / self.samples)
@@ -140,29 +132,10 @@ class Scorer:
                 parts.setdefault(key, []).append(part)
         return {key: SampleScores.join(own) for key, own in parts.items()}
 
-    def _record(self, number: int, batch: Batch) -> Scores:
-        outputs = self._recall(number, batch)
-        if self._kept_bytes <= _MOST_KEPT_BYTES:
-            # Private scratch, written and read by this process alone.
-            with (self._folder / str(number)).open("wb") as file:
-                pickle.dump(outputs, file, protocol=5)
-                self._kept_bytes += file.tell()
+    def _score_original(self, batch: Batch) -> Scores:
+        outputs = self._reference.outputs(batch)
+        self.nan_samples.update(_nan_samples(outputs, batch))
         return self._score_batch(outputs, outputs, batch, lambda pair: None)
-
-    def _recall(self, number: int, batch: Batch) -> Outputs:
-        if (path := self._folder / str(number)).exists():
-            with path.open("rb") as file:
-                outputs: Outputs = pickle.load(file)
-            return outputs
-        try:
-            return self._original.lead(batch)
-        except RUNTIME_FAULTS as error:
-            raise DataError(
-                f"the original model fails on the batch that starts with sample "
-                f"{self._harness.split.dataset.name(batch.samples[0])}: {explain_fault(error)}. "
-                "Check that the data is prepared for this model: its tokenizer, its longest "
-                "input, its image size"
-            ) from None
 
     def _score_batch(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, on_pair: Callable[[Pair], None]
@@ -175,3 +148,14 @@ class Scorer:
                 )
                 on_pair(pair)
         return scores
+
+
+def _nan_samples(outputs: Outputs, batch: Batch) -> Iterator[int]:
+    """Yield the samples for which some output is nothing but NaN."""
+    rows = len(batch.samples) + batch.filler_rows
+    for value in outputs.values():
+        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size
+        if is_float and np.isnan(value.max()):
+            by_row = value.reshape(rows if value.ndim and len(value) == rows else 1, -1)
+            is_nan = np.broadcast_to(np.isnan(by_row).all(1), rows)
+            yield from compress(batch.samples, is_nan)

@@ -10,13 +10,14 @@ import numpy as np
 from narrowcast.graph.walk import name_of
 from narrowcast.measure.group_probes import GroupProber
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.noise_probes import Schedule, probe_sites
+from narrowcast.measure.noise_probes import Gain, Schedule, probe_sites
 from narrowcast.measure.probe_samples import choose_probe_batches, samples_per_probe
 from narrowcast.measure.sites import NoiseSite, RoundingSite, Site
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
+from narrowcast.recipes.ops import Op
 from narrowcast.recipes.static import levels_of, roundings_of
 from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.attribution import MOST_PROBES, attribute
@@ -25,6 +26,8 @@ from narrowcast.search.program import Sensitivities
 
 _FEWEST_SAMPLES = 4
 """Where probing each op by itself affords fewer samples, the model is probed block by block."""
+_RARE, _MOST_RARE = 0.25, 0.5
+"""An op that under this share of the rows reaches may take only so much of their tolerance."""
 
 
 class LocalError(NamedTuple):
@@ -57,18 +60,30 @@ def measure_sensitivities(
 
     own: dict[Choice, Array] = {}
     by_recipe: dict[Recipe, list[Choice]] = {}
+    binds = np.repeat([each.binds for each in harness.requirements], len(harness.split.buckets))
     for choice in choices:
         if (size := local[choice]) is None:
             by_recipe.setdefault(choice.recipe, []).append(choice)
         else:
-            own[choice] = size * gains[choice.op.name] if size else np.zeros_like(budgets)
+            gain = gains[choice.op.name] if size else Gain(np.zeros_like(budgets), 1)
+            own[choice] = size * gain.drifts
+            if _is_hidden_from_trials(
+                choice.op, gain, (own[choice] > _MOST_RARE * budgets) & binds
+            ):
+                own[choice] = np.full_like(budgets, np.inf)
     harness.clock.advance(0.9, "probing groups of ops")
     batches = choose_probe_batches(harness.split, operations, MOST_PROBES)
     prober = GroupProber(harness, context, batches, emulate=True)
     own |= attribute(
         by_recipe.values(), prober.drifts, budgets, partial(harness.clock.is_past, 0.6)
     )
-    return Sensitivities(own, {(t, form): gains[f"{form} {t}"] for t, form in roundings})
+    return Sensitivities(own, {(t, form): gains[f"{form} {t}"].drifts for t, form in roundings})
+
+
+def _is_hidden_from_trials(op: Op, gain: Gain, is_over: Array) -> bool:
+    """Return whether a choice could harm the few rows that reach it, which no average shows."""
+    is_unprobed = not gain.reach and (op.is_routed or op.in_body)
+    return is_unprobed or (gain.reach < _RARE and bool(is_over.any()))
 
 
 def _typical_choices(op: OpChoices) -> list[Choice]:

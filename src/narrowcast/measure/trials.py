@@ -20,7 +20,8 @@ from narrowcast.search.evaluator import Assessment, Breakage, Measurement
 
 class TrialTask(NamedTuple):
     recipes: dict[str, str]
-    confidence: float | None
+    aim: dict[str, object]
+    """A risk depends on the evidence that the job wants."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class TrialRunner(Builder):
     _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
 
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
-        task = TrialTask(recipe_names(choices), self.spec.confidence)
+        tolerances = [each.tolerance for each in self.harness.requirements]
+        aim = self.spec.model_dump(include={"confidence", "accept"}) | {"tolerances": tolerances}
+        task = TrialTask(recipe_names(choices), aim)
         store, measure = (
             self.harness.store_for(self.context),
             partial(self._measure, number, choices),

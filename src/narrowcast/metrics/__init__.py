@@ -19,6 +19,7 @@ from narrowcast.metrics.ranks import Auc, Spearman
 from narrowcast.metrics.regression import MeanError
 from narrowcast.metrics.relative_l2 import RelativeL2
 from narrowcast.metrics.retrieval import MEASURES, Ranking
+from narrowcast.metrics.tags import TagF1, TagIou
 from narrowcast.wording import did_you_mean
 
 METRICS: dict[str, Metric] = {
@@ -33,6 +34,8 @@ METRICS: dict[str, Metric] = {
         Accuracy(),
         Accuracy(k=5),
         F1(),
+        TagF1(),
+        TagIou(),
         Auc(),
         MeanError("mae", power=1),
         MeanError("rmse", power=2),

@@ -27,15 +27,15 @@ class Agreement(HitRate):
         return hit_terms(hits, decisions.margins(chosen), decisions.counted)
 
     def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array:
-        return per_sample(flip_chances(kept_margins(terms), kept_margins(fp32_terms)), terms[:, 1])
+        tuned, fp32 = kept_margins(terms), kept_margins(fp32_terms)
+        return per_sample(flip_chances(tuned, fp32, near_width(fp32)), terms[:, 1])
 
 
-def flip_chances(tuned: Array, fp32: Array) -> Array:
+def flip_chances(tuned: Array, fp32: Array, width: float) -> Array:
     """From margins of fp32's class: how likely each row was to flip.
 
-    Close margins are spread about evenly, so one that falls by a tenth of that range stands for
-    a tenth of a flip.
+    Close margins are spread about evenly, so one that falls by a tenth of their `width` stands
+    for a tenth of a flip.
     """
-    width = near_width(fp32)
     chances = np.where(fp32 < width, np.clip((fp32 - tuned) / width, 0, 1), tuned < 0)
     return np.where(np.isnan(fp32), np.nan, chances)

@@ -77,6 +77,8 @@ class Metric(ABC):
     """The score is of the text that a workload writes."""
     always_absolute: bool = False
     """fp32 scores 0, so the tolerance is a plain upper bound."""
+    has_unit: ClassVar[bool] = False
+    """An absolute tolerance is in a unit of this metric's own, which suits no other."""
     counts_labels: ClassVar[bool] = False
     """The score moves in jumps, so the search steers by `stand_in`."""
     is_proportion: ClassVar[bool] = False
@@ -91,6 +93,10 @@ class Metric(ABC):
     def against_fp32(self) -> "Metric | None":
         """For data without labels: this metric with fp32's own output as the truth."""
         return None
+
+    def reads(self, outputs: Sequence[str], named: str | None) -> Sequence[str]:
+        """Those of a model's outputs that the score is about."""
+        return [named] if named else outputs[: None if self.reads_every_output else 1]
 
     def own_pairs(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
@@ -121,6 +127,10 @@ class Metric(ABC):
     def stand_in(self, terms: Array, fp32_terms: Array, drifts: Array) -> Array | None:
         """Per sample, a smooth estimate of the absolute loss, with less noise than the score."""
         return None
+
+    def witnesses(self, fp32_terms: Array) -> Array:
+        """Per sample, whether it holds anything that the score could lose."""
+        return np.ones(len(fp32_terms), bool)
 
 
 def uneven_terms(rows: Sequence[object]) -> Array:

@@ -1,6 +1,7 @@
 """Paired one-sided bounds on a loss. The unit of chance is a whole sample, or a group of them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,10 +10,21 @@ from scipy import special
 from narrowcast.metrics.base import TINY, Array
 from narrowcast.metrics.requirements import Requirement
 
+DEFAULT_CONFIDENCE = 0.95
+ERROR_SHARES = (0.8, 0.1, 0.05, 0.05)
+"""Each candidate that meets the held-out samples spends this share of the error rate, so that
+`confirmed` keeps its level however many it takes (Bonferroni)."""
+FEWEST_TO_CONFIRM = 30
+FEWEST_TO_BOUND = 5
+"""Fewer samples cannot even bound their median at 95%, whatever their spread."""
 _MOST_BLOCKS = 100
 _MOST_SAMPLES = 10**7
 _LARGEST_EXPONENT = 50.0
 _HIDDEN_TAIL = 1.5
+
+
+def level_for(attempt: int, confidence: float, shares: Sequence[float] = ERROR_SHARES) -> float:
+    return 1 - (1 - confidence) * shares[attempt]
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,8 @@ class Estimate:
     samples: int
     groups: int
     """This many were drawn independently. It equals `samples` if each stands alone."""
+    witnesses: int
+    """This many of those hold anything that the score could lose."""
     unit: float
     """The change of the score that is a loss of 1."""
     error: float = 0.0
@@ -55,6 +69,8 @@ class Estimate:
 
     def upper(self, level: float, *, scale: float = 1.0) -> float:
         """The bound at `level`, had there been `scale` times as many such samples."""
+        if round(self.groups * scale, 6) < FEWEST_TO_BOUND:
+            return math.inf
         bound = self.loss + self._margin(level, self.skew, scale)
         if self.one_sided:  # such losses scatter by a factor, so the bound is on their logarithm
             bound = self.loss * math.exp(min(bound / self.loss - 1, _LARGEST_EXPONENT))
@@ -63,9 +79,15 @@ class Estimate:
             return counted if self.flips.tries <= self.samples else max(bound, counted)
         if self.jumps:
             # A share of samples too small to have been drawn may each be wholly wrong.
-            unseen = 1 - (1 - level) ** (1 / (self.groups * scale))
+            unseen = 1 - (1 - level) ** (1 / (max(self.witnesses, 1) * scale))
             return float(max(bound, self.loss + unseen / self.unit))
         return bound
+
+    def least_upper(self, level: float, *, scale: float = 1.0) -> float:
+        """The bound that a model without any loss would get."""
+        flips = self.flips and Flips(0, 0, self.flips.tries)
+        lossless = replace(self, loss=0.0, error=0.0, flips=flips, one_sided=False)
+        return lossless.upper(level, scale=scale)
 
     def plain_upper(self, level: float) -> float:
         """Student's bound, without the safeguards that a verdict needs."""
@@ -78,10 +100,10 @@ class Estimate:
         counted = self.flips.lower(level) / self.unit
         return counted if self.flips.tries <= self.samples else min(bound, counted)
 
-    def samples_to_confirm(self, tolerance: float, level: float, presumed: float) -> int | None:
-        """How many samples would bring the bound within `tolerance` if the loss is `presumed`."""
+    def samples_within(self, bound: float, level: float, presumed: float) -> int | None:
+        """How many samples would bring the bound down to `bound` if the loss is `presumed`."""
         samples = self.samples
-        while self.upper(level, scale=samples / self.samples) - self.loss + presumed > tolerance:
+        while self.upper(level, scale=samples / self.samples) - self.loss + presumed > bound:
             samples = math.ceil(samples * 1.05)
             if samples > _MOST_SAMPLES:
                 return None
@@ -115,7 +137,8 @@ def estimate(
     fp32, tuned = metric.score(fp32_terms), metric.score(terms)
     # Rounding makes 2 in 200 exactly 0.01, and adding zero takes the sign off -0.
     loss = round(sign * (fp32 - tuned) / unit_of(fp32), 15) + 0.0
-    result = Estimate(fp32, tuned, loss, samples, groups, unit_of(fp32), jumps=metric.counts_labels)
+    counts = samples, groups, len(np.unique(numbers[metric.witnesses(fp32_terms)]))
+    result = Estimate(fp32, tuned, loss, *counts, unit_of(fp32), jumps=metric.counts_labels)
     if not math.isfinite(loss):
         return replace(result, loss=math.inf)
     # The flips of one group come together, so they cannot be counted as separate draws.

@@ -15,7 +15,7 @@ IGNORED_LABEL = -100
 RULED_OUT = np.float32(-1e30)
 NEAR_PERCENTILE = 15
 KEPT_MARGINS = 32
-_SQUASHING_OPS = {"Sigmoid", "HardSigmoid", "Softmax"}
+SQUASHING_OPS = {"Sigmoid", "HardSigmoid", "Softmax"}
 _SMALLEST_PROBABILITY = 1e-12
 
 
@@ -67,7 +67,7 @@ def read_decisions(pair: Pair, *, labelled: bool = False) -> Decisions:
         return array.reshape(samples, array.size // (samples * classes), classes)
 
     tuned, fp32 = by_rows(pair.tuned), by_rows(pair.fp32)
-    squashed = pair.declared is not None and pair.declared.producer in _SQUASHING_OPS
+    squashed = pair.declared is not None and pair.declared.producer in SQUASHING_OPS
     threshold = None
     if fp32.shape[-1] == 1:
         threshold = 0.5 if squashed else 0.0
@@ -152,7 +152,7 @@ def _from_one_hot(labels: Array) -> Array:
     if labels.dtype.kind not in "fiub" or not np.allclose(labels.sum(-1), 1, atol=1e-3):
         raise DataError(
             "the labels have the output's shape but are not one-hot: "
-            "give class indexes, or choose a metric for numbers, such as rmse"
+            "give class indexes, or choose tag_f1 for tags or rmse for numbers"
         )
     return np.asarray(labels.argmax(-1))
 
@@ -176,8 +176,11 @@ def _class_indexes(labels: Array, classes: int | None) -> Array:
 class OfLogits(Metric):
     """A metric that reads class scores, and so takes its drift from the logits."""
 
+    def decisions(self, pair: Pair) -> Decisions:
+        return read_decisions(pair, labelled=self.needs_labels)
+
     def drift(self, pair: Pair) -> Array:
-        decisions = read_decisions(pair, labelled=self.needs_labels)
+        decisions = self.decisions(pair)
         if decisions.has_scores:
             error = decisions.tuned - decisions.fp32
             error -= error.mean(-1, keepdims=True)

@@ -17,6 +17,8 @@ class CustomMetric(Metric):
     The function sees one sample at a time, with its batch axis, and from one thread at a time.
     """
 
+    has_unit = True
+
     def __init__(self, function: Callable[..., float], *, higher_is_better: bool = True) -> None:
         self._function, self._lock = function, threading.Lock()
         self.name = getattr(function, "__name__", type(function).__name__).strip("<>")

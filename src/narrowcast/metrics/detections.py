@@ -78,11 +78,24 @@ def read_detections(
         return _from_parts(boxes, outputs, fp32, heads)
     if boxes.shape[2] == 6 and _ends_in_classes(np.asarray(fp32[heads.boxes]), boxes.shape[1]):
         return [best_first(image[image[:, 4] >= _FAINTEST]) for image in boxes]
-    if 4 < boxes.shape[1] < boxes.shape[2]:  # YOLOv8 and later
-        return [_from_scores(corners(image.T), image.T[:, 4:]) for image in boxes]
+    axis, end = end_of_scores(np.asarray(fp32[heads.boxes]))
+    if axis == -2:  # YOLOv8 and later
+        return [_from_scores(corners(image.T), image.T[:, 4:end]) for image in boxes]
     if boxes.shape[2] > 5:  # YOLOv5, whose fifth value is the chance of any object
-        return [_from_scores(corners(image), image[:, 5:] * image[:, 4:5]) for image in boxes]
+        return [_from_scores(corners(image), image[:, 5:end] * image[:, 4:5]) for image in boxes]
     raise _unknown_layout(heads.boxes, boxes)
+
+
+def end_of_scores(raw: Array) -> tuple[int, int]:
+    """Return the axis of a YOLO head's values, and where key points or the like follow the scores.
+
+    Scores are the values after the box that stay between 0 and 1.
+    """
+    axis = -2 if 4 < raw.shape[-2] < raw.shape[-1] else -1
+    values, first = np.moveaxis(raw, axis, 0), 4 if axis == -2 else 5
+    others = ((values < 0) | (values > 1)).reshape(len(values), -1)[first:].any(1)
+    scores = int(others.argmax())
+    return axis, first + scores if scores else len(values)
 
 
 def _from_parts(

@@ -69,6 +69,9 @@ class ErrorRate(Metric):
             return None
         return "it needs the folder of an encoder-decoder or a CTC model, which writes text"
 
+    def reads(self, outputs: Sequence[str], named: str | None) -> Sequence[str]:
+        return LOGITS, TEXT
+
     def own_pairs(
         self, tuned: Outputs, fp32: Outputs, batch: Batch, output: str | None
     ) -> dict[str, Pair]:

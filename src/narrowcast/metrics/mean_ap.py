@@ -51,6 +51,9 @@ class MeanAveragePrecision(Metric):
         fits = output.kind == "tensor" and (len(shape) == 3 or is_rows_of_six)
         return None if fits or len(heads.names) > 1 else LAYOUTS
 
+    def reads(self, outputs: Sequence[str], named: str | None) -> Sequence[str]:
+        return find_heads(outputs, named).names
+
     def own_pairs(
         self, tuned: Mapping[str, Any], fp32: Mapping[str, Any], batch: Batch, output: str | None
     ) -> dict[str, Pair]:

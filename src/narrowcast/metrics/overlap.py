@@ -1,6 +1,6 @@
 """F1 and mean IoU: for each class, how far the rows chosen overlap the rows labelled."""
 
-from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ from narrowcast.metrics.classes import (
     Decisions,
     LabelCounting,
     near_width,
-    read_decisions,
     read_labelled,
     soft_hits,
     thin,
@@ -31,22 +30,26 @@ class _Sample:
     is_binary: bool
 
 
-class _Overlap(LabelCounting):
+class Overlap(LabelCounting):
     needs_labels = True
     ignored_label = IGNORED_LABEL
 
-    @abstractmethod
     def by_class(self, hits: Array, totals: Array) -> Array:
         """Each class's score, where `totals` counts its choices plus its labels."""
+        return np.asarray(hits / (totals - hits))
 
-    def weights(self, classes: Array, is_binary: bool) -> Array:
-        return np.full(len(classes), 1 / max(len(classes), 1))
+    def weights(self, classes: Array, unions: Array, is_binary: bool) -> Array:
+        """Each class's weight in the score, up to a factor."""
+        return np.ones(len(classes))
+
+    def labelled(self, pair: Pair) -> tuple[Decisions, Array]:
+        return read_labelled(pair, ignored=self.ignored_label)
 
     def terms(self, pair: Pair) -> Array:
         if self.needs_labels:
-            decisions, labels = read_labelled(pair, ignored=self.ignored_label)
+            decisions, labels = self.labelled(pair)
         else:
-            decisions = read_decisions(pair)
+            decisions = self.decisions(pair)
             labels = decisions.choices(decisions.fp32)
         return uneven_terms([_sample(decisions, labels, at) for at in range(len(labels))])
 
@@ -60,11 +63,12 @@ class _Overlap(LabelCounting):
         tuned, fp32 = (np.concatenate([s.close_ups for s in each]) for each in (terms, fp32_terms))
         if not len(fp32):
             return np.zeros(len(terms))
+        # Most margins of a class that does not count lie far from the decisions that do.
+        width = near_width(fp32[_look_up(classes, weights, fp32[:, 0]) > 0, 2])
         if self.needs_labels:
-            width = near_width(fp32[:, 2])
             chances = soft_hits(fp32[:, 2], width) - soft_hits(tuned[:, 2], width)
         else:
-            chances = flip_chances(tuned[:, 2], fp32[:, 2])
+            chances = flip_chances(tuned[:, 2], fp32[:, 2], width)
         now = self.by_class(hits, totals)
         missing = weights * (
             now - self.by_class(np.maximum(hits - 1, 0), np.maximum(totals - 1, 1))
@@ -74,14 +78,20 @@ class _Overlap(LabelCounting):
         owners = np.repeat(np.arange(len(terms)), [len(sample.close_ups) for sample in terms])
         return np.bincount(owners, chances * costs * fp32[:, 3], len(terms)) * len(terms)
 
+    def witnesses(self, fp32_terms: Array) -> Array:
+        classes, _, _, weights = self._totals(fp32_terms)
+        scored = set(classes[weights > 0].tolist())
+        return np.array([not scored.isdisjoint(each.counts[:, 0].tolist()) for each in fp32_terms])
+
     def _totals(self, terms: Array) -> tuple[Array, Array, Array, Array]:
         counts = np.concatenate([sample.counts for sample in terms])
         classes, places = np.unique(counts[:, 0], return_inverse=True)
         hits, totals = (np.bincount(places, column) for column in counts[:, 1:].T)
-        return classes, hits, totals, self.weights(classes, all(s.is_binary for s in terms))
+        weights = self.weights(classes, totals - hits, all(s.is_binary for s in terms))
+        return classes, hits, totals, weights / (weights.sum() or 1)
 
 
-class F1(_Overlap):
+class F1(Overlap):
     """Of class 1 where there are two classes; else the mean over the classes that occur."""
 
     name = "f1"
@@ -89,11 +99,11 @@ class F1(_Overlap):
     def by_class(self, hits: Array, totals: Array) -> Array:
         return np.asarray(2 * hits / totals)
 
-    def weights(self, classes: Array, is_binary: bool) -> Array:
-        return np.asarray(classes == 1, float) if is_binary else super().weights(classes, False)
+    def weights(self, classes: Array, unions: Array, is_binary: bool) -> Array:
+        return np.asarray((classes == 1) | (not is_binary), float)
 
 
-class MeanIou(_Overlap):
+class MeanIou(Overlap):
     """Intersection over union of all samples together, averaged over the classes that occur."""
 
     name = "miou"
@@ -105,8 +115,23 @@ class MeanIou(_Overlap):
     def against_fp32(self) -> Metric:
         return MeanIou(labelled=False)
 
-    def by_class(self, hits: Array, totals: Array) -> Array:
-        return np.asarray(hits / (totals - hits))
+
+class RareIou(Overlap):
+    """Of the rows where either model chooses a rare class, the share where both choose alike."""
+
+    name = "rare_iou"
+    needs_labels = False
+    drift_power = 0.5
+
+    def __init__(self, rare: Sequence[int], decisions: Callable[[Pair], Decisions]) -> None:
+        """`decisions` reads an output's classes, as the metric that this one guards does."""
+        self._rare, self._decisions = rare, decisions
+
+    def decisions(self, pair: Pair) -> Decisions:
+        return self._decisions(pair)
+
+    def weights(self, classes: Array, unions: Array, is_binary: bool) -> Array:
+        return np.where(np.isin(classes, self._rare), unions, 0)
 
 
 def _sample(decisions: Decisions, labels: Array, at: int) -> _Sample:

@@ -20,6 +20,7 @@ class Perplexity(Metric):
 
     name = "perplexity"
     higher_is_better = False
+    has_unit = True
 
     def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:
         if model.writes_text:

@@ -11,6 +11,7 @@ class MeanError(Metric):
     """The mean absolute error for power 1, and the root of the mean squared error for power 2."""
 
     higher_is_better = False
+    has_unit = True
 
     def __init__(self, name: str, *, power: int, labelled: bool = True) -> None:
         self.name, self._power, self.needs_labels = name, power, labelled

@@ -103,10 +103,9 @@ class Ranking(Metric):
         return float(self._by_query(table[:, _TUNED], queries, gains).mean())
 
     def score_range(self, terms: Array) -> list[float]:
-        """Return the scores of the worst order, of a random one and of the best."""
+        """Return the scores of the worst order and of the best."""
         _, queries, gains = self._candidates(terms)
-        orders = -gains, np.random.default_rng(0).random(len(gains)), gains
-        return [float(self._by_query(scores, queries, gains).mean()) for scores in orders]
+        return [float(self._by_query(each, queries, gains).mean()) for each in (-gains, gains)]
 
     def drift(self, pair: Pair) -> Array:
         tuned, fp32 = _read_scores(pair)

@@ -11,6 +11,7 @@ from narrowcast.graph.requires import required_runtime
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.placement import rehearse_benchmark
+from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.pipeline.intake import take_in
 from narrowcast.pipeline.job import Job
@@ -22,6 +23,7 @@ from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
 from narrowcast.validate.holdout import Evidence, HeldOutTest, count_use
+from narrowcast.validate.survey import with_guards
 
 _SAME_MODEL = (
     "The tuned model is the original itself. Of several builds in a folder or a repository, the "
@@ -38,7 +40,9 @@ def run_check(job: Job) -> Report:
     loaded = load_models(job.tuned, job.work_dir)
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
-    findings.requires = required_runtime(*loaded.models.values(), target=harness.runtime.target)
+    findings.requires = required_runtime(
+        *loaded.models.values(), target=harness.runtime.target, batch_size=harness.split.batch_size
+    )
     paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
     if loaded.graphs_sha256 == intake.loaded.graphs_sha256:
         findings.warnings.append(_SAME_MODEL)
@@ -53,7 +57,10 @@ def run_check(job: Job) -> Report:
         harness.clock.scheduled({"confirm": 0.06}, end=0.95),
     ):
         watchdog.allow_overtime()
-        _examine(harness, spec, original, tuned, findings)
+        harness.clock.enter("confirm", "checking the samples")
+        reference = harness.kept_reference(original)
+        harness = with_guards(harness, reference, spec.ignore_output)
+        _examine(harness, spec, original, reference, tuned, findings)
     findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
     harness.store.journals.save()
     harness.clock.advance(1, "done")
@@ -61,20 +68,25 @@ def run_check(job: Job) -> Report:
 
 
 def _examine(
-    harness: Harness, spec: Spec, original: ModelFiles, tuned: ModelFiles, findings: Findings
+    harness: Harness,
+    spec: Spec,
+    original: ModelFiles,
+    reference: Reference,
+    tuned: ModelFiles,
+    findings: Findings,
 ) -> None:
-    harness.clock.enter("confirm", "checking the samples")
     try:
         runner = harness.deployed(tuned).load()
     except RUNTIME_FAULTS as error:
         fault = explain_fault(error)
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
-    test = HeldOutTest(harness, original, spec.confidence, error_shares=[1.0])
-    findings.warnings += review_baseline(harness, test.scorer)[0]
+    test = HeldOutTest(harness, reference, spec.confidence, error_shares=[1.0])
+    findings.baseline = review_baseline(harness, test.scorer)
     findings.warnings += filter(None, [harness.workload.unmeasured(harness.split).warning])
     if harness.runtime.gpu is not None:
         rehearse_benchmark(harness, original)
-    findings.evidence, findings.held_out_plans = test.judge(runner), 1
+    findings.evidence = test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
+    findings.held_out_plans = 1
     # No trial speaks for this model, so a loss over the tolerance is never excused.
     verdict = findings.evidence.verdict
     findings.accepted = test.accepts(verdict) and verdict != "inconclusive"

@@ -15,6 +15,7 @@ from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.report import Requires
 from narrowcast.results.deliver import deliver
 from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.watchdog import watch_runs
@@ -31,6 +32,7 @@ class Converted:
     lowered: int
     distance: float | None
     """This is the relative L2 distance from fp32 on a few samples, or None without data."""
+    requires: Requires
 
 
 def convert(job: Job, plan: Plan) -> Converted:
@@ -43,7 +45,7 @@ def convert(job: Job, plan: Plan) -> Converted:
         wanted = read_plan(plan, context)
         harness.clock.enter("observe", "running the original model")
         subsets = [subset.held_out[:_CHECKED_SAMPLES] for subset in harness.split.subsets]
-        scorer = Scorer(harness, prepared.original, subsets)
+        scorer = Scorer(harness, prepared.reference, subsets)
         recipes = list(dict.fromkeys(recipe for named in wanted.values() for recipe in named))
         try:
             traces = trace_shapes(harness, context.network)
@@ -57,11 +59,17 @@ def convert(job: Job, plan: Plan) -> Converted:
         harness.clock.enter("verify", "converting")
         choices = [choose(op, named, context) for op, named in wanted.items()]
         distance = _check(harness, scorer, choices, context)
-        links, folder = harness.workload.links, prepared.folder
-        root = deliver(
-            context, choices, job.work_dir, lower_io=plan.lower_io, links=links, folder=folder
-        ).root
-    return Converted(root, len(choices), None if harness.split.dataset.generated else distance)
+        delivery = deliver(
+            context,
+            choices,
+            job.work_dir,
+            lower_io=plan.lower_io,
+            batch_size=harness.split.batch_size,
+            links=harness.workload.links,
+            folder=prepared.folder,
+        )
+    measured = None if harness.split.dataset.generated else distance
+    return Converted(delivery.root, len(choices), measured, delivery.requires)
 
 
 def _check(harness: Harness, scorer: Scorer, choices: Sequence[Choice], context: Context) -> float:

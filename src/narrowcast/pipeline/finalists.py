@@ -22,7 +22,7 @@ class Finals:
         spec = job.spec
         self.goal = GOALS[spec.objective]
         self.limits = Limits(spec.most_bytes(prepared.original.size), spec.min_speedup or 0)
-        self.test = HeldOutTest(prepared.harness, prepared.original, spec.confidence)
+        self.test = HeldOutTest(prepared.harness, prepared.reference, spec.confidence)
 
     def confirm_best(self, search: PlanSearch, trials: TrialRunner) -> None:
         """Check the best plan, and try safer ones while the held-out samples reject it."""
@@ -63,15 +63,17 @@ class Finals:
             choices,
             job.work_dir,
             lower_io=job.spec.lower_io,
+            batch_size=harness.split.batch_size,
             links=harness.workload.links,
             folder=prepared.folder,
         )
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(builder.build(choices) if use_draft else delivery.files)
-        findings.evidence = self.test.judge(runner, can_confirm=not harness.runtime.emulated)
+        findings.evidence = self.test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
         findings.held_out_plans = self.test.attempts
-        if not self.test.accepts(findings.evidence.verdict):
+        is_wanted = job.spec.exact_plan is not None and findings.evidence.fault is None
+        if not (is_wanted or self.test.accepts(findings.evidence.verdict)):
             return False
         findings.record_runs(harness, prepared.original, runner, finalist.timing)
         del runner

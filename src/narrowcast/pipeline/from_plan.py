@@ -41,7 +41,7 @@ def why_plan_fails(
 def _judge(plan: Plan, prepared: Prepared, finals: Finals, findings: Findings) -> str | None:
     harness, context, spec = prepared.harness, prepared.context, prepared.provenance.spec
     harness.clock.enter("observe", "calibrating the given plan")
-    on_data = review_baseline(harness, finals.test.scorer)[0]
+    findings.baseline = review_baseline(harness, finals.test.scorer)
     named, traces = {*plan.recipes.values()}, trace_shapes(harness, context.network)
     recipes = [each for each in usable_recipes(spec) if {each.name, each.precision} & named]
     calibration = calibrate(harness, context, recipes, traces)
@@ -68,6 +68,6 @@ def _judge(plan: Plan, prepared: Prepared, finals: Finals, findings: Findings) -
     if finals.limits.shortfall(Footprint(finalist.size, finalist.speedup)):
         return "it misses a limit"
     if not finals.confirm(finalist, builder):
-        return findings.evidence.fault or describe_loss(findings.evidence)
-    findings.ops, findings.solver, findings.warnings = ops, solver, [*on_data, *on_rules]
+        return findings.evidence.fault or describe_loss(findings)
+    findings.ops, findings.solver, findings.warnings = ops, solver, on_rules
     return None

@@ -1,12 +1,15 @@
 """Load a job's model and split its samples, as the first steps of every command."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.data.buckets import make_buckets
+from narrowcast.data.dataset import Dataset
+from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import fingerprint, read_source
-from narrowcast.data.split import split_samples
+from narrowcast.data.split import held_out_share, split_samples
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.save import save_mapped
@@ -14,7 +17,11 @@ from narrowcast.measure.clock import Clock
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.measure.store import Journals, Store
-from narrowcast.metrics.requirements import Requirement, resolve_requirements
+from narrowcast.metrics.bounds import FEWEST_TO_BOUND
+from narrowcast.metrics.choice import LabelForm
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.metrics.resolve import resolve_requirements
+from narrowcast.metrics.retrieval import Ranking
 from narrowcast.pipeline.job import Job
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
@@ -35,8 +42,11 @@ SAMPLING_OPTIONS = {
     "state",
 }
 """These options decide which runs a job makes of its data."""
-_FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_COUNTED = 8, 16, 120
+_FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_LABELLED = 8, 16, 120
 """A bucket needs this many samples: if the user named it, or else by its kind of metric."""
+_RULE_OF_THREE = 3.2
+"""If none of n labels changes, the bound on the share that could is about this over n."""
+_LABEL_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -60,14 +70,22 @@ def take_in(job: Job) -> Intake:
     requirements, notes = resolve_requirements(
         spec,
         workload.interface,
-        has_labels=dataset.has_labels,
+        labels=_label_form(dataset),
         group_column=None if dataset.grouping is None else dataset.grouping.column,
         custom=job.custom_metric,
     )
 
     clock.enter("split", f"splitting {len(dataset)} samples")
-    buckets = make_buckets(dataset, spec.buckets, fewest=_fewest_samples(spec, requirements))
-    split = split_samples(dataset, buckets, spec, hold_out_all=job.tuned is not None)
+    by_group = any(isinstance(each.metric, Ranking) for each in requirements)
+    samples = distinct_samples(dataset, by_group=by_group)
+    if len(samples) < len(dataset):
+        notes.append(
+            f"Equal samples count once, which leaves {len(samples):,} of {len(dataset):,}."
+        )
+    share = 1.0 if job.tuned is not None else held_out_share(spec, len(samples))
+    fewest = _fewest_samples(spec, requirements, share)
+    buckets = make_buckets(dataset, samples, spec.buckets, fewest=fewest)
+    split = split_samples(dataset, buckets, spec, share)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment = describe_environment(runtime.gpu)
     options = {"target", "runtime_version", *SAMPLING_OPTIONS}
@@ -91,8 +109,20 @@ def for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:
     return ModelFiles(paths, loaded.size_bytes)
 
 
-def _fewest_samples(spec: Spec, requirements: Sequence[Requirement]) -> int:
+def _label_form(dataset: Dataset) -> LabelForm | None:
+    if not dataset.has_labels:
+        return None
+    spread = range(0, len(dataset), math.ceil(len(dataset) / _LABEL_EXAMPLES))
+    return LabelForm.of([b.labels for b in dataset.batches(spread, 1) if b.labels is not None])
+
+
+def _fewest_samples(spec: Spec, requirements: Sequence[Requirement], held_out: float) -> int:
+    """Return the size from which a bucket's own verdict can pass."""
     if isinstance(spec.buckets, dict):
         return _FEWEST_NAMED
-    noisy = any(r.metric.counts_labels or r.metric.needs_labels for r in requirements)
-    return _FEWEST_COUNTED if noisy else _FEWEST_SMOOTH
+    sizes = [_FEWEST_SMOOTH, FEWEST_TO_BOUND / held_out]
+    for each in requirements:
+        sizes += [_FEWEST_LABELLED] * (each.metric.needs_labels or each.metric.counts_labels)
+        if each.metric.counts_labels and each.tolerance:
+            sizes.append(_RULE_OF_THREE / each.tolerance / held_out)
+    return math.ceil(max(sizes))

@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from narrowcast.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import WIDENED, fuse
 from narrowcast.graph.requires import features_of, why_too_new
+from narrowcast.graph.signature import MemberInfo, ModelInfo
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
+from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
 from narrowcast.pipeline.intake import for_runs, take_in
@@ -28,7 +31,7 @@ from narrowcast.recipes.rules import Restriction, match_rules
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.search.options import wanted_resources
-from narrowcast.spec import Plan
+from narrowcast.spec import Plan, Spec
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Prepared:
     context: Context
     original: ModelFiles
     """These files run as the user's do."""
+    reference: Reference
     given: ModelFiles
     """These are the user's own files."""
     rules: dict[str, Restriction]
@@ -102,6 +106,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         keep_fp32_weights=spec.keep_fp32_weights,
         runtime_version=spec.runtime_version,
         emulated=runtime.emulated,
+        single_samples=_takes_single_samples(spec, workload.model, typical),
     )
     workload.run_original = harness.reference(original).run_graph
     # NumPy's threads are limited, so that parallel tasks share the cores.
@@ -109,6 +114,18 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         resources.callback(harness.store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
         given = ModelFiles(loaded.paths, loaded.size_bytes)
+        fp32 = original, harness.kept_reference(original)
         yield Prepared(
-            harness, context, original, given, rules, origin, notes, resources, loaded.folder
+            harness, context, *fp32, given, rules, origin, notes, resources, loaded.folder
         )
+
+
+def _takes_single_samples(spec: Spec, model: ModelInfo, typical: Batch) -> bool:
+    """Return whether the user or the model's own shapes rule out batches of several samples."""
+
+    def is_fixed_at_one(member: MemberInfo) -> bool:
+        sizes = [value.shape[value.batch_axis] for value in member.inputs if value.shape]
+        return sizes[:1] == [1] and all(isinstance(size, int) for size in sizes)
+
+    is_declared = spec.batch_size == 1 and not typical.filler_rows
+    return is_declared or all(map(is_fixed_at_one, model.members))

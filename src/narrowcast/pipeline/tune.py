@@ -34,11 +34,15 @@ from narrowcast.search.pruning import prune
 from narrowcast.search.solver import Solver
 from narrowcast.validate.baseline import review_baseline
 from narrowcast.validate.holdout import cannot_confirm
+from narrowcast.validate.survey import with_guards
 
 
 def run_tune(job: Job) -> Outcome:
     with watch_runs(job.spec.timeout) as watchdog, prepare(job, job.spec.exact_plan) as prepared:
-        harness, original, findings = prepared.harness, prepared.original, Findings(prepared.notes)
+        prepared.harness.clock.enter("observe", "running the original model")
+        harness = with_guards(prepared.harness, prepared.reference, job.spec.ignore_output)
+        prepared = replace(prepared, harness=harness)
+        original, findings = prepared.original, Findings(prepared.notes)
         finals, trials = Finals(job, prepared, findings), None
         try:
             if (plan := job.spec.from_plan) is not None:
@@ -50,6 +54,7 @@ def run_tune(job: Job) -> Outcome:
             if findings.search is not None:
                 harness.clock.enter("verify", "trying plans on the real model")
                 findings.search.run()
+                findings.obstacle = _why_cut_short(findings.search)
         except OutOfTimeError:
             findings.obstacle = f"the timeout of {job.spec.timeout:g} s ended the search"
         except RunStoppedError:
@@ -78,12 +83,12 @@ def _set_up_search(
     spec, harness, context = job.spec, prepared.harness, prepared.context
     clock, split = harness.clock, harness.split
 
-    clock.enter("observe", "running the original model")
+    clock.enter("observe", "scoring the original model")
     steering = [subset.steering for subset in split.subsets]
     progress = clock.reporter("running the original", 0.4)
-    scorer = Scorer(harness, prepared.original, steering, progress)
-    findings.warnings, findings.baselines = review_baseline(harness, scorer)
-    if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32):
+    scorer = Scorer(harness, prepared.reference, steering, progress)
+    findings.baseline = review_baseline(harness, scorer)
+    if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32, findings.baseline.doubt):
         findings.obstacle = obstacle
         return None
     if harness.runtime.gpu is not None:
@@ -95,8 +100,8 @@ def _set_up_search(
 
     clock.enter("list", "listing each op's recipes")
     latencies = LatencyTable(harness, context, traces)
-    ops, warnings = list_guarded_choices(prepared, context, traces, latencies, scorer)
-    findings.ops, findings.warnings = ops, [*findings.warnings, *warnings]
+    ops, findings.warnings = list_guarded_choices(prepared, context, traces, latencies, scorer)
+    findings.ops = ops
     constraints = Constraints.of(harness.requirements, len(split.buckets))
     aim = Aim(finals.goal, constraints, finals.limits, spec.max_trials or DEFAULT_TRIALS)
     if spec.exact_plan is not None:
@@ -122,6 +127,18 @@ def _set_up_search(
     findings.solver = Solver(build_problem(context, ops, latencies, sensitivities, trials.size(())))
     findings.search = PlanSearch(findings.solver, aim, budgets, trials, job.on_trial)
     return trials
+
+
+def _why_cut_short(search: PlanSearch) -> str | None:
+    tried = [each for each in search.candidates if each.solution.choices]
+    if not search.ran_out or any(
+        each.trial.passed or each.assessment is None for each in tried[-1:]
+    ):
+        return None
+    return (
+        f"the trials ran out before a plan was within the tolerance (the last lost "
+        f"{tried[-1].trial.loss or 0:.2g}): raise --max-trials"
+    )
 
 
 def _fp32_may_do(prepared: Prepared, trials: TrialRunner, wanted: Collection[Resource]) -> bool:

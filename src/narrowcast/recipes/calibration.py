@@ -85,6 +85,10 @@ class Calibration:
         if self._zip is not None:
             self._zip.close()
 
+    def misses(self, key: str) -> bool:
+        """Return whether other products' inputs were observed, but no row of this one."""
+        return bool(self._inputs) and key not in self._inputs
+
     def feedback(self, key: str) -> Feedback | None:
         arrays = self._record(key, Feedback)
         return None if arrays is None else Feedback(**arrays)

@@ -48,6 +48,8 @@ class Context:
     keep_fp32_weights: bool = False
     runtime_version: str | None = None
     emulated: bool = False
+    single_samples: bool = False
+    """Every deployed batch is one sample."""
     draft: bool = False
     """If this is True, weights are left blank, since the model is only to be timed."""
     memo: Memo = field(default_factory=Memo)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.expose import visible_graphs
 from narrowcast.graph.network import Network
+from narrowcast.graph.paths import routed_values
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import (
     SHAPE_READERS,
@@ -98,6 +99,8 @@ class Op:
     in_body: bool
     in_loop: bool
     """This is True inside a body other than If's, where values cannot be observed."""
+    is_routed: bool = False
+    """The data selects which rows reach it."""
 
     @property
     def name(self) -> str:
@@ -153,6 +156,7 @@ def list_ops(network: Network, *, absorb: bool) -> list[Op]:
     """Return an op for every node that reads or makes values at run time, in graph order."""
     ops, absorbed = [], set[ir.Node | None]()
     visible = {graph for model in network.models.values() for graph in visible_graphs(model.graph)}
+    routed = {value for model in network.models.values() for value in routed_values(model.graph)}
     for member, node in network.nodes():
         is_tie = len(node.outputs) == 1 and stored_behind(node.outputs[0]) is not None
         if node in absorbed or is_tie or is_op(node, *SHAPE_READERS):
@@ -160,7 +164,8 @@ def list_ops(network: Network, *, absorb: bool) -> list[Op]:
         tail = _tail(node) if absorb else None
         absorbed.add(tail)
         in_body = node.graph is not network.models[member].graph
-        ops.append(Op(member, node, tail, _product(node, tail), in_body, node.graph not in visible))
+        place = in_body, node.graph not in visible, not routed.isdisjoint(node.outputs)
+        ops.append(Op(member, node, tail, _product(node, tail), *place))
     return _pool_twins(ops)
 
 

@@ -16,6 +16,7 @@ _INPUTS = 8
 class DynamicLstm(Recipe):
     name = family = "int8-lstm"
     precision = "int8"
+    spans_batch = True
 
     def offer(self, op: Op, context: Context) -> Offer | str | None:
         if not (weights := _weights(op)):

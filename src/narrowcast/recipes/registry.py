@@ -1,28 +1,31 @@
 """Register every recipe under the name that plans and reports use."""
 
+from typing import get_args
+
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.blocks import Blocks
-from narrowcast.recipes.dynamic import Dynamic
 from narrowcast.recipes.half import Half
+from narrowcast.recipes.int8_products import Int8Product, Ranges
 from narrowcast.recipes.recurrent import DynamicLstm
 from narrowcast.recipes.static import Static
 from narrowcast.recipes.storage import HalfStorage, Int8Storage
 from narrowcast.targets.base import Target
 
+_ONE_RANGE: tuple[Ranges, ...] = ("fixed", "batch")
 _INT4 = Blocks(4, 128)
 _INT4_HALF = Blocks(4, 128, half=True)
 
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
     for recipe in (
-        Dynamic(),
-        Dynamic(smooth=True),
-        Dynamic(rows=True),
-        Dynamic(smooth=True, rows=True),
-        Dynamic(split=True),
-        Dynamic(rotated=True),
-        Dynamic(outliers=True),
-        Dynamic(outliers=True, rows=True),
+        Int8Product("row"),  # a plan that names only the precision gets the first that fits
+        Int8Product("row", smooth=True),
+        Int8Product("row", outliers=True),
+        *(Int8Product(ranges) for ranges in _ONE_RANGE),
+        *(Int8Product(ranges, smooth=True) for ranges in _ONE_RANGE),
+        *(Int8Product(ranges, split=True) for ranges in _ONE_RANGE),
+        *(Int8Product(ranges, rotated=True) for ranges in _ONE_RANGE),
+        *(Int8Product(ranges, outliers=True) for ranges in _ONE_RANGE),
         DynamicLstm(),
         Static("int8"),
         Static("fp8"),
@@ -39,9 +42,8 @@ RECIPES: dict[str, Recipe] = {
         HalfStorage(),
         *(Blocks(bits, 64, smooth=smooth) for bits in (6, 5, 3) for smooth in (False, True)),
         *(Blocks(bits, 64, smooth=True, frequent=True) for bits in (5, 4, 3)),
-        *(Dynamic(smooth=True, bits=bits) for bits in (6, 5, 4)),
-        *(Dynamic(smooth=True, rows=True, bits=bits) for bits in (6, 5, 4)),
-        *(Dynamic(outliers=True, bits=bits) for bits in (6, 5, 4)),
+        *(Int8Product(r, smooth=True, bits=bits) for r in get_args(Ranges) for bits in (6, 5, 4)),
+        *(Int8Product(r, outliers=True, bits=bits) for r in _ONE_RANGE for bits in (6, 5, 4)),
     )
 }
 

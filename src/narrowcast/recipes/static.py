@@ -159,8 +159,8 @@ class Static(Recipe):
             return [], []
         has_regions = context.target.int8.integer_regions
         if _weight(op) is not None:
-            # For products alone, ranges found at run time are as fast and safer.
-            if op.linear and has_regions and not _region(context):
+            # Where no integers arrive, `Int8Product` has fixed ranges too, with its repairs.
+            if op.linear and has_regions and not has_region(context):
                 return [], []
             return inputs_of(op.node)[:1], [op.result] if has_regions and not op.linear else []
         if has_regions and op.name in _region(context):
@@ -225,6 +225,10 @@ def roundings_of(offer: Offer, context: Context) -> list[Rounding]:
     """Return the roundings in an integer region that an offer relies on. Ops may share them."""
     narrow = [(tensor, form) for tensor, form in offer.forms.items() if form in ("int8", "fp8")]
     return [(rounded_at(t, context), form) for t, form in narrow if t in region_tensors(context)]
+
+
+def has_region(context: Context) -> bool:
+    return bool(_region(context))
 
 
 def region_tensors(context: Context) -> frozenset[str]:

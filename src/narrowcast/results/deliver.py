@@ -42,6 +42,7 @@ def deliver(
     work_dir: Path,
     *,
     lower_io: bool,
+    batch_size: int,
     links: Mapping[str, str],
     folder: ModelFolder | None = None,
 ) -> Delivery:
@@ -52,7 +53,7 @@ def deliver(
     # The search offers nothing that is too new, but a plan may be written by hand.
     if fault := why_too_new(features, context.target, context.runtime_version):
         raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
-    requires = requirement_of(features, context.target)
+    requires = requirement_of(features, context.target, batch_size)
     if lower_io:
         graphs = [model.graph for model in models.values()]
         lowered = lower_interfaces(graphs, links, context.network.original_name)

@@ -13,6 +13,7 @@ from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
 from narrowcast.search.solver import Solver
 from narrowcast.targets.base import CPU_PROVIDER, Precision
+from narrowcast.validate.baseline import Baseline
 from narrowcast.validate.holdout import Evidence
 
 
@@ -22,7 +23,7 @@ class Findings:
     is_check: bool = False
     accepted: bool = False
     warnings: list[str] = field(default_factory=list)
-    baselines: list[str] = field(default_factory=list)
+    baseline: Baseline = field(default_factory=Baseline)
     ops: Sequence[OpChoices] = ()
     solver: Solver | None = None
     search: PlanSearch | None = None

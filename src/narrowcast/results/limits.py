@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.goals.base import Resource
+from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.report import LimitResult, Size, in_buckets
 from narrowcast.results.findings import Findings
@@ -15,7 +16,7 @@ from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.solver import Cost, Demands
 from narrowcast.spec import Spec
 from narrowcast.targets.releases import release_order
-from narrowcast.wording import bytes_text, share_text
+from narrowcast.wording import bytes_text, rounded_up, share_text
 
 
 def review_limits(
@@ -55,10 +56,10 @@ def review_limits(
         )
     results, buckets = findings.evidence.metrics, findings.evidence.buckets
     for index, wanted in enumerate(requirements[: len(results)] if findings.winner else ()):
-        if wanted.is_given and (found := results[index]).tolerance != wanted.tolerance:
-            losses = [found.loss, *(each.loss for _, each in in_buckets(results, index, buckets))]
-            miss = f"The {found.name} loss is over the job's tolerance of {wanted.tolerance:g}"
-            yield result("tolerance", wanted.tolerance, max(loss or 0 for loss in losses), miss)
+        own = [results[index], *(each for _, each in in_buckets(results, index, buckets))]
+        if any(each.verdict == "rejected" for each in own):  # only a given plan is delivered so
+            miss = f"The {own[0].name} loss is over the job's tolerance of {wanted.tolerance:g}"
+            yield result("tolerance", wanted.tolerance, max(each.loss or 0 for each in own), miss)
 
 
 def _cause(
@@ -79,22 +80,31 @@ def _cause(
     if limit.shortfall(furthest := forecast.footprint(best(replace(alone, binds=False)))):
         reach = _amount(furthest, resource)
         return "recipes", f", and at any loss the allowed recipes reach only about {reach}"
-    if limit.shortfall(forecast.footprint(best(alone))):
-        safest = Demands(goal.towards("errors"), budgets, False, limit.caps(forecast), alone.banned)
-        constraints = search.constraints
-        losses = constraints.predicted_losses(best(safest).errors, budgets)
-        place = int(np.argmax(np.nan_to_num(losses / constraints.tolerances) * constraints.binds))
-        name, needed = requirements[place // constraints.buckets].metric.name, losses[place]
-        if not constraints.tolerances[place] < needed < np.inf:
-            return "tolerance", f": the tolerance of {name} binds"
-        return "tolerance", f": the tolerance binds, and {name} would need about {needed:.2g}"
     others = search.given_limits.apart_from(resource)
+    reaching = [c for c in search.candidates if c.risks is not None and not search.misses(c, limit)]
+    if reaching and not any(each.trial.passed for each in reaching):
+        constraints = search.constraints
+
+        def overruns(risks: Array) -> Array:
+            return np.asarray(np.nan_to_num(risks / constraints.tolerances) * constraints.binds)
+
+        risks = min(
+            (c.risks for c in reaching if c.risks is not None), key=lambda r: max(overruns(r))
+        )
+        place = int(np.argmax(overruns(risks)))
+        name = requirements[place // constraints.buckets].metric.name
+        if not risks[place] < np.inf:
+            return "tolerance", f": the tolerance of {name} binds"
+        needed = rounded_up(risks[place])
+        return "tolerance", f": the tolerance binds, and {name} would need about {needed:g}"
     if others.resources and limit.shortfall(
         forecast.footprint(best(replace(alone, caps=others.caps(forecast))))
     ):
         other = "min_speedup" if resource == "size" else "max_size"
         return other, f": {other} binds, and within the tolerance only one of the two can be met"
-    return None, ""
+    if reaching:
+        return "tolerance", ": the tolerance binds, since the held-out samples rejected such a plan"
+    return None, ", and the search ended before it tried such a plan: allow more trials or time"
 
 
 def _amount(footprint: Footprint, resource: Resource) -> str:

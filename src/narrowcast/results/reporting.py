@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from narrowcast.goals import GOALS
 from narrowcast.measure.harness import Harness
+from narrowcast.metrics.bounds import DEFAULT_CONFIDENCE
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, recipe_names
 from narrowcast.report import Environment, HoldoutUse, Latency, Report, Size
@@ -13,9 +14,8 @@ from narrowcast.results.explain import explain_ops
 from narrowcast.results.findings import Findings
 from narrowcast.results.frontier import trace_frontier
 from narrowcast.results.limits import review_limits
-from narrowcast.results.summary import list_notes, list_warnings, summarise
+from narrowcast.results.summary import describe_evidence, list_notes, list_warnings, summarise
 from narrowcast.spec import PLAN_OPTIONS, Plan, Spec
-from narrowcast.validate.verdicts import DEFAULT_CONFIDENCE
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def build_report(
 
     plan = plan_of(() if winner is None else winner.solution.choices, rewrites)
     from_plan = spec.from_plan and compare_plans(spec.from_plan, plan, ops, findings.plan_fault)
-    sentences = [summarise(findings, goal, runtime, size.ratio)]
+    sentences = [summarise(findings, goal, harness, size.ratio)]
+    sentences += filter(None, [describe_evidence(findings, harness.split, spec)])
     if findings.has_model and findings.requires is not None:
         sentences.append(findings.requires.sentence())
     sentences += [limit.message for limit in limits if not limit.met]
@@ -65,7 +66,7 @@ def build_report(
         verdict=evidence.verdict if findings.has_model else None,
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
         warnings=list(list_warnings(findings, harness, spec)),
-        notes=list(list_notes(findings, harness.split, lower_io=spec.lower_io)),
+        notes=list(list_notes(findings, harness, lower_io=spec.lower_io)),
         emulated=runtime.emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,
         metrics=evidence.metrics,

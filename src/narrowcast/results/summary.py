@@ -1,26 +1,28 @@
 """Put a job's outcome into words."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
+from itertools import compress
 
-from narrowcast.data.split import Split
+from narrowcast.data.split import Split, held_out_share
 from narrowcast.goals.base import Goal
 from narrowcast.measure.harness import Harness
-from narrowcast.report import in_buckets, nearest_limit
+from narrowcast.metrics.bounds import FEWEST_TO_CONFIRM
+from narrowcast.report import in_buckets, nearest_limit, rank
 from narrowcast.results.findings import Findings
-from narrowcast.runtime.sessions import Runtime
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
-from narrowcast.validate.holdout import Evidence
-from narrowcast.wording import EMULATED, SOFTWARE, quoted
+from narrowcast.wording import EMULATED, SOFTWARE, listed, quoted, rounded_up
 
 _BUSY = 0.15
 
 
-def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: float) -> str:
+def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: float) -> str:
+    runtime = harness.runtime
     cause = EMULATED if runtime.emulated else SOFTWARE
     notice, evidence = "" if runtime.is_timed else f" ({cause})", findings.evidence
     if not findings.has_model:
-        return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, runtime)}."
+        return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, harness)}."
     if evidence.fault is not None:
         return f"The tuned model is broken: {evidence.fault.rstrip('.')}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
@@ -29,14 +31,15 @@ def summarise(findings: Findings, goal: Goal, runtime: Runtime, size_ratio: floa
     if findings.winner is not None and (timing is None or goal.needs_low_arithmetic):
         gains = {"uncovered": f"{findings.coverage:.0%} of the arithmetic in low precision"} | gains
     *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
-    listed = " and ".join(filter(None, [", ".join(first), last]))
-    return f"The tuned model has {listed}{notice}; {describe_loss(evidence)}."
+    gained = " and ".join(filter(None, [", ".join(first), last]))
+    return f"The tuned model has {gained}{notice}; {describe_loss(findings)}."
 
 
-def describe_loss(evidence: Evidence) -> str:
+def describe_loss(findings: Findings) -> str:
     """Give the verdict on the metric that is nearest its limit."""
+    evidence = findings.evidence
     if evidence.verdict == "unverified" or not evidence.metrics:
-        return "without data its accuracy is unverified"
+        return f"its accuracy is unverified, since {findings.baseline.doubt}"
     index = nearest_limit(evidence.metrics, evidence.buckets)
     result, verdict, where = evidence.metrics[index], evidence.verdict, ""
     if verdict in ("confirmed", "likely"):
@@ -47,7 +50,7 @@ def describe_loss(evidence: Evidence) -> str:
         where = f' in bucket "{name}"'
     standing = {"rejected": "over the tolerance of", "inconclusive": "inconclusive against"}
     loss = "unbounded" if result.loss is None else f"{result.loss:.2g}"
-    is_shared = sum(each.name == result.name for each in evidence.metrics) > 1
+    is_shared = result.is_guard or sum(each.name == result.name for each in evidence.metrics) > 1
     output = f' on "{result.output}"' if is_shared else ""
     return (
         f"its {result.name} loss{output} is {loss}, "
@@ -55,10 +58,46 @@ def describe_loss(evidence: Evidence) -> str:
     )
 
 
-def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[str]:
+def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | None:
+    """Say what would settle a verdict short of confirmed, in the samples that a user gives."""
+    evidence = findings.evidence
+    if not findings.has_model or evidence.verdict in ("confirmed", "rejected"):
+        return None
+    results = [(f' in bucket "{b.name}"', each) for b in evidence.buckets for each in b.metrics]
+    results += [("", each) for each in evidence.metrics]
+
+    def in_all(held_out: int) -> int:
+        samples = held_out
+        while not findings.is_check and samples * held_out_share(spec, samples) < held_out:
+            samples = math.ceil(samples * 1.02)
+        return int(rounded_up(samples))
+
+    def most(counts: Iterable[tuple[int | None, str]]) -> str | None:
+        count, where = max(((n or math.inf, where) for n, where in counts), default=(math.inf, ""))
+        return None if count == math.inf else f"{in_all(int(count)):,} samples{where}"
+
+    if not (weak := [(where, each) for where, each in results if not each.passes(spec.accept)]):
+        unsettled = (pair for pair in results if pair[1].verdict != "confirmed")
+        needed = most((each.samples_to_confirm, where) for where, each in unsettled)
+        return needed and f"About {needed} would confirm it."
+    level = "likely" if rank(evidence.verdict) >= rank("likely") else "unverified"
+    remedy = "give more samples or a looser tolerance"
+    if evidence.verdict == "unverified":
+        needed = f"{in_all(FEWEST_TO_CONFIRM):,} real samples or more"
+        remedy = f"give {needed}" if split.dataset.generated else "see to that"
+    elif needed := most((each.samples_to_pass, where) for where, each in weak):
+        remedy = f"about {needed} would do"
+    return f"That is too little evidence to pass: {remedy}, or accept it with --accept {level}."
+
+
+def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Iterator[str]:
+    split = harness.split
     yield from findings.notes
-    if findings.baselines and not findings.evidence.metrics:
-        yield f"On the steering samples, fp32 scores {', '.join(findings.baselines)}."
+    if guards := [each for each in findings.evidence.metrics if each.is_guard]:
+        held = listed([f'"{each.output}" by {each.name}' for each in guards])
+        yield f"Guards also hold {held} to fp32's. --ignore-output waives those of an output."
+    if findings.baseline.scores and not findings.evidence.metrics:
+        yield f"On the steering samples, fp32 scores {', '.join(findings.baseline.scores)}."
     if lower_io and findings.delivery is not None:
         yield f"Now in half precision at the interface: {quoted(findings.delivery.lowered_io)}."
     if fallen := findings.ops_on_cpu:
@@ -70,18 +109,13 @@ def list_notes(findings: Findings, split: Split, *, lower_io: bool) -> Iterator[
 
 def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[str]:
     runtime = harness.runtime
-    yield from findings.warnings
+    yield from (*findings.baseline.warnings, *findings.warnings)
     if runtime.emulated:
         yield (
             f'Target "{runtime.target.name}" was {EMULATED}: accuracy was checked on the CPU with '
-            "true rounding, and costs were estimated. Time the model on your GPU."
+            "true rounding, and costs were estimated. The GPU's kernels may add to the loss, so "
+            "tune or check on the device to confirm it."
         )
-        choices = [] if findings.winner is None else findings.winner.solution.choices
-        if spec.confidence is not None or any(choice.offer.is_half for choice in choices):
-            yield (
-                "The GPU's kernels may add to the loss of half precision, so emulation never "
-                "confirms it. Tune on the device for a verdict to rely on."
-            )
     elif runtime.gpu is not None and runtime.gpu.is_software:
         yield (
             f"The job ran on {runtime.gpu.name}. The accuracy is that of the provider's own "
@@ -110,8 +144,6 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
         yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
     if spec.from_plan and findings.plan_fault is None and spec.tolerance is None:
         yield "The job has no tolerance, so the given plan would hold at any loss: give one."
-    if findings.evidence.verdict == "unverified":
-        yield "No data was given, so nothing is known about the accuracy on real inputs."
 
 
 def _unjudged_members(harness: Harness) -> list[str]:
@@ -135,18 +167,39 @@ def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:
         yield f"The speed-up is {interval}, so min_speedup {gate:g} is too close to call."
 
 
-def _why_unchanged(findings: Findings, goal: Goal, runtime: Runtime) -> str:
-    gain = goal.comparative
-    if findings.obstacle is not None and not (findings.held_out_plans and findings.search):
+def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
+    gain, search = goal.comparative, findings.search
+    if findings.obstacle is not None and not (findings.held_out_plans and search):
         return findings.obstacle
     if findings.held_out_plans:
-        return "the held-out samples did not bear out any plan"
-    if findings.search is not None and findings.search.passed():
+        last = findings.evidence.fault or describe_loss(findings)
+        return f"the held-out samples did not bear out any plan (of the last, {last})"
+    lowered = [each for each in (search.candidates if search else ()) if each.solution.choices]
+    if any(each.trial.passed for each in lowered) or (search and search.passed() and not lowered):
+        within = "" if goal.needs_limits else " within the tolerance"
+        return f"no plan{within} was measurably {gain}"
+    if (sample := findings.baseline.nan_sample) and any(c.assessment is None for c in lowered):
         return (
-            f"no plan{'' if goal.needs_limits else ' within the tolerance'} was measurably {gain}"
+            f"the original gives only NaN for {sample}, which a quantized op does not pass on: "
+            "remove or mend such samples"
         )
-    if any(each.pinned for each in findings.ops):
-        return f"no plan that follows the rules was both within the tolerance and {gain}"
-    if any(each.choices for each in findings.ops):
-        return f"no plan was both within the tolerance and {gain}"
-    return f'no allowed recipe makes any op {gain} on target "{runtime.target.name}"'
+    pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
+    if pinned or any(each.choices for each in findings.ops):
+        cause = _binding_guard(findings, harness)
+        return f"no plan{pinned} was both within the tolerance and {gain}{cause}"
+    return f'no allowed recipe makes any op {gain} on target "{harness.runtime.target.name}"'
+
+
+def _binding_guard(findings: Findings, harness: Harness) -> str:
+    """Name the guard that the last trial failed, if it met the user's own requirements."""
+    search = findings.search
+    risks = [c.risks for c in search.candidates if c.solution.choices] if search else []
+    if search is None or not risks or risks[-1] is None:
+        return ""
+    failed = search.constraints.exceeded(risks[-1]).reshape(len(harness.requirements), -1)
+    missed = list(compress(harness.requirements, map(any, failed)))
+    if not missed or not all(each.is_guard for each in missed):
+        return ""
+    members = harness.workload.interface.members
+    outputs = dict.fromkeys(name for each in missed for m in members for name in each.reads(m))
+    return f", because of the guard on {quoted(outputs)}: --ignore-output waives it"

@@ -25,21 +25,27 @@ class Forecast:
     size: float
     known_seconds: float
     speedup: float
+    op_seconds: float
     fp32_seconds: float
-    """This is the whole model's time. Costs hold only that of the ops that have a choice."""
+    """These are fp32's times: of the ops that have a choice, as costs hold them, and in all."""
 
     @classmethod
     def of_fp32(cls, cost: Cost, size: float) -> Self:
-        return cls(cost, size, cost.seconds, 1.0, cost.seconds or 1.0)
+        return cls(cost, size, cost.seconds, 1.0, cost.seconds, cost.seconds or 1.0)
 
     def after(self, cost: Cost, size: float, timing: Timing | None) -> Self:
         """Return the forecast that starts from this measured plan."""
         sized = replace(self, known=cost, size=size)
         if timing is None:
             return sized
-        whole = max(self.fp32_seconds, timing.fp32_ms / 1000)
+        # Ops' times are best cases, and a busy machine stretches fp32's. What the plan saves in
+        # the first, over the share that it really saves, does not depend on the second.
+        whole = max(self.op_seconds, timing.fp32_ms / 1000 * (1 - timing.waiting))
+        saved, share = self.op_seconds - cost.seconds, 1 - 1 / timing.speedup
+        if saved * share > 0:
+            whole = min(max(saved / share, self.op_seconds), whole)
         return replace(
-            sized, known_seconds=cost.seconds, speedup=timing.speedup, fp32_seconds=whole
+            sized, known_seconds=cost.seconds, speedup=timing.speedup, fp32_seconds=whole or 1.0
         )
 
     def footprint(self, cost: Cost) -> Footprint:

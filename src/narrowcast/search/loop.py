@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 
 import numpy as np
@@ -26,6 +26,8 @@ DEFAULT_TRIALS = 10
 _SURPRISE = 2.0
 """A trial that overruns its predicted drift this many times more than others has misjudged ops."""
 _MOST_CORRECTIONS = 4
+_MOST_REACHES, _RESOLVED = 2, 100
+"""So many further trials go to the limits, with the cheapest plan at so many times the budgets."""
 _FIRST_STEP_BACK = 0.75
 _NEARER = 0.01
 """A plan that still misses a limit must come this much nearer to it to be worth a trial."""
@@ -83,6 +85,8 @@ class PlanSearch:
         self._steps_back = chain([_FIRST_STEP_BACK], repeat(0.5))
         self.candidates: list[Candidate] = []
         self.banned: dict[Choice, str] = {}
+        self.ran_out = False
+        """The trials were used up before one had passed."""
 
     @property
     def budgets(self) -> Array:
@@ -113,8 +117,40 @@ class PlanSearch:
             if not self._is_worth_trying(solution, best or self.solver.fp32):
                 break
             self._try(solution)
+        self.ran_out = not left and not self.passed()
+        self._reach_limits()
         if not self.passed():
             self._try_fp32()
+
+    def misses(self, candidate: Candidate, limits: Limits) -> bool:
+        predicted = self.forecast.footprint(candidate.solution.cost).speedup
+        return bool(limits.shortfall(Footprint(candidate.size, candidate.speedup or predicted)))
+
+    def _reach_limits(self) -> None:
+        """If no passing plan meets the limits, try the safest that does, whatever it may lose.
+
+        Far from the trials, predictions are poor: it may pass, or else it shows what it takes.
+        """
+        limits = self.given_limits
+        for _ in range(_MOST_REACHES if limits.resources else 0):
+            if not all(self.misses(each, limits) for each in self.passed()):
+                return
+            if (best := next(iter(self.passed()), None)) is not None and limits.speedup:
+                self._weigh(best.solution)
+            goal, caps = replace(self.goal, tie_breaks={}), limits.caps(self.forecast)
+            demands = Demands(
+                goal.towards(limits.resources[0]), self.budgets, False, {}, self.banned
+            )
+            # The solver clips errors far over their budgets, and could then not tell them apart.
+            scale = np.max(self.solver.solve(demands, roughly=True).cost.errors / self.budgets)
+            budgets = self.budgets * np.nan_to_num(max(scale / _RESOLVED, 1), posinf=1)
+            safest = replace(demands, goal=goal.towards("errors"), budgets=budgets, caps=caps)
+            solution = self.solver.solve(safest)
+            is_new = all(each.solution.picks != solution.picks for each in self.candidates)
+            if not is_new or limits.shortfall(self.forecast.footprint(solution.cost)):
+                return
+            self._weigh(solution)
+            self._try(solution)
 
     def _options_for(self, recipes: Mapping[Op, Recipe | None]) -> dict[Op, Option]:
         return {

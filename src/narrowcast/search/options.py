@@ -78,7 +78,7 @@ def list_choices(
     recipes = usable_recipes(spec)
     ops = [_choices_for(op, context, spec, rules, recipes) for op in context.ops]
     for each in ops:
-        if each.choices and not each.pinned and not runs(each.op):
+        if each.choices and not each.pinned and not _is_reached(each.op, context, runs):
             each.choices, each.reason = [], "no sample runs it, so its error is unknown"
         for choice in list(each.choices):
             doubt = None if each.pinned else _doubt(choice, context)
@@ -94,6 +94,12 @@ def list_choices(
     for each in ops:
         each.listed = tuple(each.choices)
     return ops
+
+
+def _is_reached(op: Op, context: Context, runs: Callable[[Op], float]) -> bool:
+    if op.is_routed and op.product and not op.in_loop:  # it runs even when it gets no row
+        return not context.calibration.misses(op.product.rows_key)
+    return bool(runs(op))
 
 
 def tied_ops(ops: Sequence[OpChoices]) -> list[list[OpChoices]]:
@@ -141,6 +147,9 @@ def _choices_for(
     for recipe in recipes:
         offer = recipe.offer(op, context)
         offer = offer and (context.lacks(f"{recipe.precision} tensors") or offer)
+        is_planned = spec.exact_plan and spec.exact_plan.recipes.get(op.name) == recipe.name
+        if offer and recipe.spans_batch and not (context.single_samples or is_planned):
+            offer = "its range would span a whole batch, which only a batch size of 1 allows"
         if isinstance(offer, str) and recipe.precision in allowed:
             found.reason = found.reason or offer
         if offer is None or isinstance(offer, str):

@@ -6,7 +6,7 @@ all if the chosen option of the tensor's producer provides it.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,7 @@ from narrowcast.goals.base import Goal, Resource
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.streams import stdout_to_stderr
+from narrowcast.streams import stdout_silenced
 
 _OVERRUN = 1e3
 """Pins may leave no plan within a budget. This penalty then makes the least overrun win."""
@@ -106,13 +106,19 @@ class Solver:
 
     def solve(self, demands: Demands, *, roughly: bool = False) -> Solution:
         """Find the best plan. `roughly` rounds the linear relaxation, which is near and fast."""
-        amounts = self._optimise(demands, whole=not roughly)
-        return self.evaluate(
-            {
-                op: max(options, key=lambda option: float(amounts[self._column[option]]))
-                for op, options in self.problem.options.items()
-            }
-        )
+        amounts = None if roughly else self._optimise(demands, whole=True)
+        if amounts is not None:
+            return self._rounded(amounts)
+        amounts = self._optimise(demands, whole=False)  # asked for, or the solver ran out of time
+        if amounts is None:
+            return self.fp32
+        rounded = self._rounded(amounts)
+        if roughly:
+            return rounded
+        # Rounding may overrun a budget, so the few ops that it leaves split are solved exactly.
+        settled = {op: o for op, o in rounded.picks.items() if amounts[self._column[o]] > 1 - 1e-6}
+        exact = self._optimise(replace(demands, fixed=settled), whole=True)
+        return self.fp32 if exact is None else self._rounded(exact)
 
     def evaluate(self, picks: Mapping[Op, Option]) -> Solution:
         provided = {need for option in picks.values() for need in option.provides}
@@ -145,11 +151,19 @@ class Solver:
             np.clip(self.fp32.cost.uncovered + self.problem.covered - cost.uncovered, 0, 1)
         )
 
+    def _rounded(self, amounts: Array) -> Solution:
+        return self.evaluate(
+            {
+                op: max(options, key=lambda option: float(amounts[self._column[option]]))
+                for op, options in self.problem.options.items()
+            }
+        )
+
     def _total(self, amounts: Array) -> Cost:
         used = amounts > 1e-9
         return Cost(amounts[used] @ self._errors[used], *map(float, amounts @ self._amounts))
 
-    def _optimise(self, demands: Demands, *, whole: bool) -> Array:
+    def _optimise(self, demands: Demands, *, whole: bool) -> Array | None:
         with np.errstate(over="ignore"):
             shares = np.minimum(self._errors / demands.budgets, _LARGEST_SHARE).T
         # Each resource counts as a share of what fp32 takes.
@@ -169,9 +183,7 @@ class Solver:
             found = run(objective, overruns)
         elif (found := run(objective, None)) is None:
             found = run(objective * _OVER_CAP[1] / max(np.max(objective), 1), overruns)
-        if found is None and whole:  # out of time: rounding the relaxed plan comes close
-            return self._optimise(demands, whole=False)
-        return np.zeros(len(self._column)) if found is None else found
+        return found
 
     def _run(
         self,
@@ -197,7 +209,7 @@ class Solver:
         rows = sparse.vstack([padded, sparse.csr_array(np.c_[limited, -np.eye(limits)])])
         bounds = np.r_[low, np.full(limits, -np.inf)], np.r_[high, most]
         # Scaled up, because the solver's absolute tolerances would hide the smallest ops.
-        with stdout_to_stderr():  # HiGHS sometimes prints, whatever it is told
+        with stdout_silenced():  # HiGHS sometimes prints, whatever it is told
             result = optimize.milp(
                 1e4 * np.r_[objective, overruns or np.zeros(limits)],
                 constraints=optimize.LinearConstraint(rows, *bounds),

@@ -7,7 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
 CPU_PROVIDER = "CPUExecutionProvider"
-COMMON_PASSES = ("Einsum as MatMul", "fp64 products in fp32", "unpacked weights")
+COMMON_PASSES = (
+    "unstacked weights",
+    "Einsum as MatMul",
+    "fp64 products in fp32",
+    "unpacked weights",
+)
 COMMON_FUSIONS = (
     "folded shape arithmetic",
     "widened to fp32",
@@ -111,6 +116,8 @@ class Target:
     first_releases: Mapping[str, str] = field(default_factory=dict)
     """The provider got these features right in these releases, later than the CPU's: see
     `targets.releases`."""
+    capabilities: Mapping[str, str] = field(default_factory=dict)
+    """These features need an NVIDIA GPU of at least these compute capabilities."""
     emulation_config: Mapping[str, str] = field(default_factory=dict)
     """These session settings make the CPU provider compute as this target does."""
     remedy: str = ""

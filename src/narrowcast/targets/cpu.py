@@ -38,7 +38,7 @@ CPU = Target(
     providers={CPU_PROVIDER: {}},
     precisions=("fp16", "int8", "int4"),  # fp16 is only stored: the arithmetic stays fp32
     recipes=(
-        *("int8-dynamic", "int8-lstm", "int8-static"),
+        *("int8-products", "int8-lstm", "int8-static"),
         *("blocks", "packed blocks", "int8-weights", "fp16-weights"),
     ),
     passes=(

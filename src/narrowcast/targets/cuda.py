@@ -73,5 +73,6 @@ CUDA = Target(
     kernel_types=kernel_types,
     # bf16 kernels came one by one, and the table of kernels shows only this release's.
     first_releases={"bf16 tensors": "1.30"},
+    capabilities={"bf16 tensors": "8.0", "fp8 tensors": "8.9"},  # Ampere and Ada
     remedy="install Narrowcast's `cuda` extra, which brings CUDA 13, and a driver from 580 on",
 )

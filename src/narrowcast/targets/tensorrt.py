@@ -53,6 +53,7 @@ TENSORRT = Target(
     compiles_graph=True,
     # bf16 came with ONNX Runtime's pull request 24743, and fp8 with its move to TensorRT 10.
     first_releases={"bf16 tensors": "1.23", "fp8 tensors": "1.18"},
+    capabilities=CUDA.capabilities,
     engine_options=engine_options,
     load_libraries=_load_libraries,
     # The CPU's integer kernels may saturate, which TensorRT's do not. The rewrites of Q/DQ that

@@ -1,45 +1,123 @@
-"""Look at fp32's own scores for signs that the data or the metric does not suit the model."""
+"""Look at fp32's own scores for signs that the data does not suit the model."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import islice
 
+from narrowcast.data.summary import Guess
+from narrowcast.errors import DataError
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import Scorer
-from narrowcast.metrics.base import Pair
+from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.metrics.warnings import blind_spots, preprocessing_warning
+from narrowcast.metrics.retrieval import Ranking
+from narrowcast.validate.chance import CLEAR_OF_CHANCE, Skill, measure_skill
 
-_MOST_BATCHES, _MOST_VALUES = 32, 10**7
-
-
-def review_baseline(harness: Harness, scorer: Scorer) -> tuple[list[str], list[str]]:
-    """Return warnings, and those of fp32's scores that mean something by themselves."""
-    if harness.split.dataset.generated:
-        return [], []
-    warnings: list[str | None] = []
-    requirements, scores = harness.requirements, []
-    for index, requirement in enumerate(requirements):
-        examples, metric = _examples(requirement, scorer), requirement.metric
-        for output, pairs in examples.items():
-            warnings += blind_spots(requirement, output, pairs, requirements)
-        for output, pairs in islice(examples.items(), 1):
-            terms = scorer.fp32[index, output].terms
-            warnings.append(preprocessing_warning(requirement, terms, pairs[0]))
-            if metric.needs_labels or metric.name == "perplexity":
-                scores.append(f"{metric.name} {metric.score(terms):.4g}")
-    return list(filter(None, warnings)), scores
+_MOST_SAMPLES, _MOST_VALUES = 512, 10**7
+_BORNE_OUT = 0.5
+"""Labels bear out a guess if fp32 covers this share of the way from chance to a perfect score."""
+_UNREAD_TEXT, _LEAST_UNREAD_PERPLEXITY = 0.1, 100
+"""A model cannot read a text whose perplexity is this share of its vocabulary, and so large."""
+_CHECK = "the preprocessing (scaling, channel order, tokenizer) and the labels' order and numbering"
 
 
-def _examples(requirement: Requirement, scorer: Scorer) -> dict[str, list[Pair]]:
-    """Return, for each output that the requirement reads, fp32's pairs in the first batches."""
-    examples: dict[str, list[Pair]] = {}
-    values = 0
-    for batch, outputs in islice(scorer.examples(), _MOST_BATCHES):
+@dataclass(frozen=True)
+class Baseline:
+    doubt: str | None = None
+    """This says why the samples may not be like real inputs, which leaves a verdict unverified."""
+    warnings: list[str] = field(default_factory=list)
+    scores: list[str] = field(default_factory=list)
+    """These are those of fp32's scores that mean something by themselves."""
+    nan_sample: str | None = None
+    """The original gives only NaN for this sample."""
+
+
+def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
+    """Raise `DataError` for data that is plainly wrong."""
+    dataset = harness.split.dataset
+    if dataset.generated:
+        return Baseline("no data was given")
+    nan_sample = dataset.name(min(scorer.nan_samples)) if scorer.nan_samples else None
+    if len(scorer.nan_samples) == scorer.samples:
+        raise DataError(
+            f"the original model gives only NaN, for {nan_sample} and every other sample: check "
+            "the samples for a NaN or an infinity, their scaling, and the model's weights"
+        )
+    doubts = [note.doubt for note in dataset.notes if isinstance(note, Guess)]
+    warnings, scores, unread = [], [], []
+    for index, requirement in enumerate(harness.requirements):
+        metric = requirement.metric
+        output = next((output for own, output in scorer.fp32 if own == index), None)
+        if output is None:
+            continue
+        score = _checked_score(requirement, scorer.fp32[index, output].terms)
+        if metric.name == "perplexity":
+            vocabulary = _examples(requirement, output, scorer, most=1)[0].fp32.shape[-1]
+            if score >= max(_UNREAD_TEXT * vocabulary, _LEAST_UNREAD_PERPLEXITY):
+                unread.append(
+                    f"the original's perplexity is {score:,.0f} among {vocabulary:,} tokens, so "
+                    "the tokenizer may not be the model's own"
+                )
+        elif not metric.needs_labels:
+            continue
+        elif not isinstance(metric, CustomMetric) and not metric.reads_text:
+            skill = measure_skill(metric, _examples(requirement, output, scorer))
+            warnings += _judge_skill(requirement, skill)
+            doubts = [] if skill is not None and skill.share >= _BORNE_OUT else doubts
+        scores.append(f"{metric.name} {score:.4g}")
+    return Baseline(next(iter([*unread, *doubts]), None), warnings, scores, nan_sample)
+
+
+def _checked_score(requirement: Requirement, terms: Array) -> float:
+    metric = requirement.metric
+    if math.isnan(score := metric.score(terms)):
+        lacking = "only one class" if metric.name == "auc" else "no object to detect"
+        raise DataError(
+            f"the samples hold {lacking}, so {metric.name} cannot judge any plan: give other data, "
+            "or choose another metric"
+        )
+    if metric.reads_text and score >= 1 - CLEAR_OF_CHANCE:
+        raise DataError(
+            f"the original model's {metric.name} is {score:.3g} on this data, and writing nothing "
+            "scores 1: check the references, their language and the preprocessing, or leave the "
+            "references out to compare with fp32's text"
+        )
+    if isinstance(metric, Ranking) and len({*metric.score_range(terms)}) == 1:
+        raise DataError(
+            f"every order of the candidates has the same {metric.name} ({score:.3g}) on this data, "
+            "so it cannot judge any plan: check --group-column, give each query candidates of "
+            f"different relevance, or choose a cutoff below {metric.k}"
+        )
+    return score
+
+
+def _judge_skill(requirement: Requirement, skill: Skill | None) -> list[str]:
+    """Refuse labels that have nothing to do with the outputs. A weak model may be a real one."""
+    if skill is None or skill.share >= CLEAR_OF_CHANCE:
+        return []
+    found = (
+        f"original model's {requirement.metric.name} is {skill.score:.3g} on this data, and "
+        f"{skill.chance:.3g} with the labels shuffled"
+    )
+    if skill.is_luck:
+        raise DataError(
+            f"the {found}, so it does no better than chance: check {_CHECK}, or choose a metric "
+            "that compares with fp32, such as agreement"
+        )
+    return [f"The {found}. Unless it is that weak, check {_CHECK}."]
+
+
+def _examples(
+    requirement: Requirement, output: str, scorer: Scorer, most: int = _MOST_SAMPLES
+) -> list[Pair]:
+    """Return fp32's pairs of one output in the first batches."""
+    pairs, samples, values = [], 0, 0
+    for batch, outputs in scorer.examples():
         whole = replace(batch, late_share=Fraction(0))
-        for output, pair in requirement.pairs(outputs, outputs, whole).items():
-            examples.setdefault(output, []).append(pair)
-            values += pair.fp32.size
-        if values > _MOST_VALUES:
+        if (pair := requirement.pairs(outputs, outputs, whole).get(output)) is not None:
+            pairs.append(replace(pair, batch=replace(pair.batch, feed={})))
+            samples, values = samples + len(batch.samples), values + pair.fp32.size
+        if samples >= most or values > _MOST_VALUES:
             break
-    return examples
+    return pairs

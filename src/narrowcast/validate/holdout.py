@@ -11,13 +11,28 @@ import numpy as np
 
 from narrowcast.measure.cache import OF_DATA
 from narrowcast.measure.harness import Harness
+from narrowcast.measure.reference import Reference
 from narrowcast.measure.risk import by_bucket, stand_in
-from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.runner import Runner
 from narrowcast.measure.scoring import BrokenOutputError, Scorer, Scores
 from narrowcast.measure.store import cache_key
 from narrowcast.metrics.base import TINY, Pair
-from narrowcast.metrics.bounds import Estimate, estimate
-from narrowcast.report import BucketResult, ChangedSample, MetricResult, Verdict, finite, rank
+from narrowcast.metrics.bounds import (
+    DEFAULT_CONFIDENCE,
+    ERROR_SHARES,
+    Estimate,
+    estimate,
+    level_for,
+)
+from narrowcast.report import (
+    PASSING_BOUND,
+    BucketResult,
+    ChangedSample,
+    MetricResult,
+    Verdict,
+    finite,
+    rank,
+)
 from narrowcast.validate import verdicts
 
 _CHANGED_SAMPLES = 10
@@ -49,17 +64,17 @@ class HeldOutTest:
     def __init__(
         self,
         harness: Harness,
-        original: ModelFiles,
+        reference: Reference,
         confidence: float | None,
-        error_shares: Sequence[float] = verdicts.ERROR_SHARES,
+        error_shares: Sequence[float] = ERROR_SHARES,
     ) -> None:
-        self._harness, self._original, self._confidence = harness, original, confidence
+        self._harness, self._reference, self._confidence = harness, reference, confidence
         self._error_shares, self.attempts = error_shares, 0
 
     @cached_property
     def scorer(self) -> Scorer:
         subsets = [subset.held_out for subset in self._harness.split.subsets]
-        return Scorer(self._harness, self._original, subsets, lambda done: self._advance(done / 2))
+        return Scorer(self._harness, self._reference, subsets, lambda done: self._advance(done / 2))
 
     @property
     def is_spent(self) -> bool:
@@ -68,11 +83,13 @@ class HeldOutTest:
     def accepts(self, verdict: Verdict) -> bool:
         return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
 
-    def judge(self, runner: Runner, *, can_confirm: bool = True) -> Evidence:
-        """Judge a model. `can_confirm` is False if the real one may lose more than this one."""
-        self._can_confirm = can_confirm
-        confidence = self._confidence or verdicts.DEFAULT_CONFIDENCE
-        level = verdicts.level_for(self.attempts, confidence, self._error_shares)
+    def judge(self, runner: Runner, *, is_doubtful: bool) -> Evidence:
+        """Judge a model. With `is_doubtful`, the samples may not be like its real inputs."""
+        # A GPU's own kernels may add to the loss that emulation shows.
+        best: Verdict = "likely" if self._harness.runtime.emulated else "confirmed"
+        best = "unverified" if is_doubtful else best
+        confidence = self._confidence or DEFAULT_CONFIDENCE
+        level = level_for(self.attempts, confidence, self._error_shares)
         self.attempts += 1
         changes: dict[int, float] = {}
 
@@ -90,7 +107,7 @@ class HeldOutTest:
             return Evidence("rejected", fault=str(error))
         split, parts = self._harness.split, list(self._parts(scores))
         tolerances = {i: self._tolerance(i, parts, level) for i in {i for i, _ in scores}}
-        results = [self._result(part, tolerances[part.requirement], level) for part in parts]
+        results = [self._result(part, tolerances[part.requirement], level, best) for part in parts]
 
         def worst(bucket: int | None) -> list[MetricResult]:
             """Return each requirement's result on its worst output."""
@@ -104,7 +121,7 @@ class HeldOutTest:
             BucketResult(
                 name=bucket.name,
                 samples=len(bucket.samples),
-                share=len(bucket.samples) / len(split.dataset),
+                share=len(bucket.samples) / split.size,
                 pooled=list(bucket.pooled),
                 metrics=own,
             )
@@ -133,24 +150,22 @@ class HeldOutTest:
             yield _Part(index, bucket, output, measured, smooth)
 
     def _tolerance(self, index: int, parts: Sequence[_Part], level: float) -> float:
-        """Where the job's tolerance does not bind, return one that every part bears out."""
-        requirement = self._harness.requirements[index]
-        own = [part.measured for part in parts if part.requirement == index]
-        is_over = any(each.loss > requirement.tolerance for each in own)
-        if requirement.is_given and (requirement.binds or not is_over):
+        """Where the job has no tolerance, return one that every part bears out."""
+        if (requirement := self._harness.requirements[index]).is_given:
             return requirement.tolerance
+        own = (part.measured for part in parts if part.requirement == index)
         return max(verdicts.borne_out(each, level) for each in own)
 
-    def _result(self, part: _Part, tolerance: float, level: float) -> MetricResult:
+    def _result(self, part: _Part, tolerance: float, level: float, best: Verdict) -> MetricResult:
         index, _, output, measured, smooth = part
         requirement = self._harness.requirements[index]
-        verdict = verdicts.judge(measured, tolerance, level, smooth)
-        if self._harness.split.dataset.generated and verdict != "rejected":
-            verdict = "unverified"
-        if verdict == "confirmed" and not self._can_confirm:
-            verdict = "likely"
-        is_asked = tolerance == requirement.tolerance
-        is_open = is_asked and self._can_confirm and verdict in ("likely", "inconclusive")
+        found = verdicts.judge(measured, tolerance, level, smooth)
+        is_open = requirement.is_given and found in ("likely", "inconclusive")
+
+        def samples_within(bound: float) -> int | None:
+            return verdicts.samples_within(measured, bound, level, smooth) if is_open else None
+
+        to_confirm = samples_within(tolerance) if best == "confirmed" else None
         return MetricResult(
             name=requirement.metric.name,
             output=output,
@@ -163,20 +178,22 @@ class HeldOutTest:
             loss_upper=finite(measured.upper(level)),
             samples=measured.samples,
             groups=measured.groups if self._harness.split.dataset.grouping else None,
-            verdict=verdict,
-            samples_to_confirm=(
-                verdicts.samples_to_confirm(measured, tolerance, level, smooth) if is_open else None
-            ),
+            is_guard=requirement.is_guard,
+            verdict=verdicts.weakest([found, best]),
+            samples_to_confirm=to_confirm and max(to_confirm, verdicts.fewest_samples(measured)),
+            samples_to_pass=samples_within(PASSING_BOUND * tolerance),
         )
 
 
-def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> str | None:
+def cannot_confirm(
+    harness: Harness, confidence: float | None, fp32: Scores, doubt: str | None
+) -> str | None:
     """Return why even a lossless plan could not reach the demanded confidence, or None."""
     if confidence is None:
         return None
-    if harness.split.dataset.generated:
-        return "generated inputs cannot confirm a plan: give data, or drop the confidence level"
-    level = verdicts.level_for(0, confidence)
+    if doubt is not None:
+        return f"no plan can be confirmed at the confidence level, since {doubt}"
+    level = level_for(0, confidence)
     for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
         requirement = harness.requirements[index]
         held = sum(
@@ -186,7 +203,8 @@ def cannot_confirm(harness: Harness, confidence: float | None, fp32: Scores) -> 
         lossless = estimate(requirement, rows.terms, rows.terms, rows.group_ids)
         tolerance = requirement.tolerance if requirement.is_given else math.inf
         if verdicts.judge(lossless, tolerance, level, None) != "confirmed":
-            needed = verdicts.samples_to_confirm(lossless, tolerance, level, None)
+            needed = verdicts.samples_within(lossless, tolerance, level, None)
+            needed = needed and max(needed, verdicts.fewest_samples(lossless))
             within = f" within {tolerance:g}" if requirement.is_given else ""
             remedy = f"it takes at least {needed}" if needed else "no number can"
             return (
@@ -207,5 +225,9 @@ def count_use(harness: Harness, model_sha256: str, data_sha256: str | None) -> i
     return jobs
 
 
-def _badness(result: MetricResult) -> tuple[int, float]:
-    return rank(result.verdict), -(math.inf if result.loss is None else result.loss)
+def _badness(result: MetricResult) -> tuple[int, bool, float]:
+    return (
+        rank(result.verdict),
+        result.passes(),
+        -(math.inf if result.loss is None else result.loss),
+    )

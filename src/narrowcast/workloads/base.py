@@ -20,7 +20,7 @@ from narrowcast.data.open import open_dataset
 from narrowcast.data.split import Split
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.signature import NOISE, ModelInfo
-from narrowcast.metrics.requirements import needs_labels
+from narrowcast.metrics.resolve import needs_labels
 from narrowcast.spec import Spec
 
 RunGraph = Callable[[str, Feed], Outputs]

@@ -254,7 +254,7 @@ def _check_metrics(spec: Spec, model: ModelInfo) -> None:
     names = [spec.metric, *(each.name for each in spec.metrics)]
     if names == [None]:
         member = model.members[0]
-        names = [choose_metric(member, member.outputs[0], has_labels=False)[0]]
+        names = [choose_metric(member, member.outputs[0], None)[0]]
     if "perplexity" in names:
         raise SpecError(
             "perplexity reads whole texts, but a stream's outputs come step by step: choose kl, "

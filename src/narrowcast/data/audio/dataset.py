@@ -10,6 +10,7 @@ from narrowcast.batch import Batch
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.audio.plan import AudioPlan
 from narrowcast.data.batching import chunks, fixed_batch_size
+from narrowcast.data.grouping import Grouping
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class AudioDataset:
     labels: NDArray[Any] | None
     member_name: str | None
     notes: Sequence[str]
+    grouping: Grouping | None
     generated = False
-    grouping = None
 
     @property
     def has_labels(self) -> bool:

@@ -8,6 +8,7 @@ from narrowcast.data.batching import member_name, unfed_notes
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, Files
 from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.grouping import find_group_column, group_files, without_group
 from narrowcast.data.labels import Labels, plan_labels
 from narrowcast.data.settings import (
     CLASS_LIST,
@@ -65,7 +66,7 @@ class Audio(Format):
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
         _, labels, notes = _plan(info, model, spec)
-        return Fit.labelled(info.samples, labels, notes)
+        return Fit.labelled(info.samples, labels, notes, find_group_column(info, spec))
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         from narrowcast.data.audio.decode import decode_clip
@@ -80,20 +81,22 @@ class Audio(Format):
             if silent := [name for name, cell in zip(names, cells, strict=True) if not cell]:
                 notes.append(f"An empty transcript counts as silence: {quoted(silent)}.")
         member = member_name(model, model.members[0])
-        return AudioDataset(plan, waves, names, encoded, member, notes)
+        grouping = group_files(self._table, find_group_column(self.info, spec), names)
+        return AudioDataset(plan, waves, names, encoded, member, notes, grouping)
 
 
 def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[AudioPlan, Labels, list[str]]:
     assert info.audio is not None
     options, member = choose_options(spec.preprocessing, info, model.config), model.members[0]
     plan = plan_audio(info.audio, model)
-    column = (transcript_column if member.writes_text else named_label)(info.columns, options)
+    columns = without_group(info, spec)
+    column = (transcript_column if member.writes_text else named_label)(columns, options)
     labels = plan_labels(column, options.classes, member)
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
     role = "transcripts" if member.writes_text else "labels"
     if column is not None and len(info.columns) > 1:
         notes.append(f'The {role} are in column "{column.name}".')
-    elif column is None and info.columns and options.label_column is None:
-        names = quoted(each.name for each in info.columns)
+    elif column is None and columns and options.label_column is None:
+        names = quoted(each.name for each in columns)
         notes.append(Caveat(f"No {role} were read: name one of {names} with --label-column."))
     return plan, labels, notes

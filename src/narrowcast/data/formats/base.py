@@ -30,10 +30,11 @@ class Fit:
     label_column: ColumnInfo | None = None
 
     @classmethod
-    def labelled(cls, samples: int, labels: Labels, notes: Sequence[str]) -> Self:
-        return cls(
-            samples, labels.column is not None, notes, labels.obstacle, label_column=labels.column
-        )
+    def labelled(
+        cls, samples: int, labels: Labels, notes: Sequence[str], group_column: str | None = None
+    ) -> Self:
+        column = labels.column
+        return cls(samples, column is not None, notes, labels.obstacle, group_column, column)
 
 
 class Format(ABC):

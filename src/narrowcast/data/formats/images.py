@@ -15,6 +15,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.feeds import FeedDataset, FeedIndex
 from narrowcast.data.files import IMAGE_SUFFIXES, Files
 from narrowcast.data.formats.base import Fit, Format
+from narrowcast.data.grouping import find_group_column, group_files, without_group
 from narrowcast.data.images.labelling import read_images
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.images.settings import ImageSettings, read_image_settings
@@ -75,7 +76,7 @@ class Images(Format):
     @staticmethod
     def fit(info: DatasetInfo, model: ModelInfo, spec: Spec) -> Fit:
         _, labels, notes = _plan(info, model, spec)
-        return Fit.labelled(info.samples, labels, notes)
+        return Fit.labelled(info.samples, labels, notes, find_group_column(info, spec))
 
     def open(self, model: ModelInfo, spec: Spec) -> Dataset:
         plan, labels, notes = _plan(self.info, model, spec)
@@ -83,6 +84,19 @@ class Images(Format):
         names, encoded = [image.name for image in self._images], None
         if self._table is not None and labels.column is not None:
             encoded = labels.encode(self._table.cells(labels.column.name), self._table.number)
+        dataset = self._as_dataset(model, plan, pixels, encoded, notes)
+        dataset.grouping = group_files(self._table, find_group_column(self.info, spec), names)
+        return dataset
+
+    def _as_dataset(
+        self,
+        model: ModelInfo,
+        plan: ImagePlan,
+        pixels: ArrayFile,
+        encoded: NDArray[Any] | None,
+        notes: list[str],
+    ) -> FeedDataset | StackedDataset:
+        names = [image.name for image in self._images]
         if plan.size is None:
             return FeedDataset(_index_feeds(pixels, plan, names, encoded), model, notes=notes)
         shape = len(pixels), *plan.shape(plan.size)
@@ -111,10 +125,11 @@ def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, L
     config = info.image_settings if PREPROCESSOR in info.attachments else model.config.preprocessor
     settings = read_image_settings(config) if config else ImageSettings(info.defaults)
     plan = plan_images(member, spec.preprocessing, settings)
-    column = _label_column(info.columns, options)
+    columns = without_group(info, spec)
+    column = _label_column(columns, options)
     labels = plan_labels(column, options.classes, member)
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
-    return plan, labels, notes if column else notes + unread_labels(info.columns, options)
+    return plan, labels, notes if column else notes + unread_labels(columns, options)
 
 
 def _label_column(columns: list[ColumnInfo], options: Preprocessing) -> ColumnInfo | None:

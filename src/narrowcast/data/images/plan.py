@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from narrowcast.data.images.settings import ImageSettings
 from narrowcast.data.images.sizing import Size, Sizing
 from narrowcast.data.settings import PREPROCESSOR
-from narrowcast.data.summary import Caveat
+from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.preprocessing import Preprocessing
@@ -83,13 +83,18 @@ def plan_images(member: MemberInfo, given: Preprocessing, settings: ImageSetting
     elif _fed_size(options, sizing) is None and any(isinstance(side, int) for side in sides):
         sizing, unfollowed = Sizing(), (*sizing.settings, *unfollowed)  # the input's size decides
     size = _final_size(value, sides, options, sizing)
-    options, colour_note = _colours(member, value, options, channels, channels_last)
+    is_guess = value.is_float and (options.scale, options.mean, options.std) == (None, None, None)
+    if is_guess and _is_for_imagenet(member) and channels == 3 and not channels_last:
+        options = options.model_copy(update=_IMAGENET)
     geometry = _geometry_text(options, size if options.crop or sizing == Sizing() else None)
-    notes = [f"Images are {geometry}{sizing.text()}, and {colour_note}."]
+    notes = [f"Images are {geometry}{sizing.text()}, and {_colours(value, options, channels)}."]
+    if is_guess:
+        remedy = f"give {PREPROCESSOR}, or --scale, --mean and --std"
+        notes.append(Guess(f"The pixels' scaling is only a guess: {remedy}."))
     if unfollowed:
         found = f"Of {PREPROCESSOR}, {quoted(unfollowed)} may change the pixels in ways that"
         remedy = "if so, give the arrays that the processor makes instead"
-        notes.append(Caveat(f"{found} are not followed: {remedy}."))
+        notes.append(Guess(f"{found} are not followed: {remedy}."))
     return ImagePlan(value, mask, channels, channels_last, size, options, sizing, notes)
 
 
@@ -151,11 +156,13 @@ def _final_size(
     return size
 
 
-def _colours(
-    member: MemberInfo, value: ValueInfo, options: Preprocessing, channels: int, channels_last: bool
-) -> tuple[Preprocessing, str]:
+def _is_for_imagenet(member: MemberInfo) -> bool:
+    return (member.outputs[0].shape or [None])[-1] == _IMAGENET_CLASSES
+
+
+def _colours(value: ValueInfo, options: Preprocessing, channels: int) -> str:
     if not value.is_float:
-        return options, f"stay 0..255, since the input is {value.dtype}"
+        return f"stay 0..255, since the input is {value.dtype}"
     for name, numbers in (("mean", options.mean), ("std", options.std)):
         if len(numbers or ()) not in (0, 1, channels):
             raise DataError(
@@ -167,19 +174,13 @@ def _colours(
             f"the mean {list(options.mean or ())} is for pixels of 0..255, but they are scaled to "
             "0..1 first: add --scale 1, or divide the mean and std by 255"
         )
-    advice = ""
-    if (options.scale, options.mean, options.std) == (None, None, None):
-        advice = ". That is a guess: give preprocessor_config.json, or --mean and --std"
-        classes = (member.outputs[0].shape or [None])[-1]
-        if classes == _IMAGENET_CLASSES and channels == 3 and not channels_last:
-            options = options.model_copy(update=_IMAGENET)
     text = f"scaled to 0..{255 * (options.scale or 1 / 255):.4g}"
     if options.mean or options.std:
         mean, std = (
             ",".join(f"{n:g}" for n in each) for each in (options.mean or [0], options.std or [1])
         )
         text += f" with mean {mean} and std {std}"
-    return options, text + advice
+    return text
 
 
 def _geometry_text(options: Preprocessing, size: Size | None) -> str:

@@ -1,6 +1,6 @@
 """These rewrites keep the arithmetic. Each edits a model and returns how many places it changed.
 
-The first four bring weights within the recipes' reach. The others make ONNX Runtime's CPU provider
+The first five bring weights within the recipes' reach. The others make ONNX Runtime's CPU provider
 faster: once the products are int8, the ops around them take up to half of the time.
 """
 
@@ -14,12 +14,14 @@ from narrowcast.graph.passes.in_fp32 import narrow_products, widen
 from narrowcast.graph.passes.residual import separate_residuals
 from narrowcast.graph.passes.rms_norm import expose_rms_norm
 from narrowcast.graph.passes.unpack import unpack_weights
+from narrowcast.graph.passes.unstack import unstack_weights
 from narrowcast.graph.weights import WeightFile
 
 RESIDUAL = "separate residual sum"
 FROM_FP64, FROM_FP16 = "fp64 products in fp32", "fp16 ops in fp32"
 """These two change how values are rounded, so the pipeline checks them against the original."""
 PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
+    "unstacked weights": unstack_weights,
     "Einsum as MatMul": lambda editor, _: einsums_as_products(editor),
     FROM_FP64: narrow_products,
     FROM_FP16: widen,

@@ -12,6 +12,7 @@ import numpy as np
 
 from narrowcast.graph.weights import Array
 from narrowcast.recipes.maths.inputs import InputStats
+from narrowcast.recipes.maths.ranges import Levels, spanning_levels
 
 OUTLIERS = 16
 SPLIT_CHANNELS = 8
@@ -19,12 +20,18 @@ _STRENGTHS = (0.25, 0.5, 0.75)
 _WIDEST_FACTOR = 1e3
 
 
-def batch_noise(stats: InputStats, factor: Array, copies: Array | None = None) -> Array:
-    """Return each channel's squared rounding error with one range per batch."""
+def fixed_levels(stats: InputStats, factor: Array) -> Levels:
+    """Return the levels that span all calibration rows, once those are divided by `factor`."""
+    inverse = _inverse(factor)
+    low, high = (stats.lows * inverse).min(initial=0), (stats.highs * inverse).max(initial=0)
+    return spanning_levels(float(low), float(high), symmetric=False)
+
+
+def batch_step(stats: InputStats, factor: Array) -> float:
+    """Return the mean squared step with one range per batch."""
     inverse = _inverse(factor)
     spans = (stats.highs * inverse).max(1, initial=0) - (stats.lows * inverse).min(1, initial=0)
-    finer = factor if copies is None else factor / copies
-    return step_noise(stats, np.mean(np.square(spans / 255, dtype=np.float64)) * finer**2)
+    return float(np.mean(np.square(spans / 255, dtype=np.float64)))
 
 
 def row_noise(stats: InputStats, factor: Array, block: int | None = None) -> Array:

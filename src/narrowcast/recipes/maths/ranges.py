@@ -88,7 +88,7 @@ def int8_levels(observed: Distribution, *, symmetric: bool) -> Levels:
     """Choose the int8 range of least error among the full one, shrunken ones and percentiles."""
     values, shares = observed.histogram()
     if not len(values):
-        return _levels(observed.low, observed.high, symmetric)
+        return spanning_levels(observed.low, observed.high, symmetric)
     below, above = np.cumsum(shares), np.cumsum(shares[::-1])
     ranges = [(observed.low * part, observed.high * part) for part in np.geomspace(1, 0.25, 9)]
     for percentile in _PERCENTILES:
@@ -97,16 +97,16 @@ def int8_levels(observed: Distribution, *, symmetric: bool) -> Levels:
         ranges.append((min(low, 0), max(high, 0)))
 
     def error(bounds: tuple[float, float]) -> float:
-        levels = _levels(*bounds, symmetric)
+        levels = spanning_levels(*bounds, symmetric)
         reach = 127 * levels.scale
         excess = values - values.clip(*((-reach, reach) if symmetric else bounds))
         inside = np.minimum(levels.scale**2 / 12, values**2)
         return float(shares @ (inside + _CLIPPING_WEIGHT * excess**2))
 
-    return _levels(*min(ranges, key=error), symmetric)
+    return spanning_levels(*min(ranges, key=error), symmetric)
 
 
-def _levels(low: float, high: float, symmetric: bool) -> Levels:
+def spanning_levels(low: float, high: float, symmetric: bool) -> Levels:
     if symmetric:
         return Levels(max(-low, high, 1e-20) / 127, 0, np.dtype(np.int8))
     scale = max(high - low, 1e-20) / 255

@@ -1,12 +1,14 @@
-"""Quantize products to int8 with activation ranges found at run time, and handle outliers."""
+"""Quantize products to int8, with one of three kinds of range for their input, and repairs."""
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.walk import is_op
 from narrowcast.graph.weights import Array
 from narrowcast.recipes import packing, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Offer, Recipe
@@ -15,19 +17,27 @@ from narrowcast.recipes.maths.activations import (
     OUTLIERS,
     SPLIT_CHANNELS,
     allot_copies,
-    batch_noise,
+    batch_step,
     copy_layout,
+    fixed_levels,
     output_error,
     row_noise,
     spread_over_copies,
+    step_noise,
 )
 from narrowcast.recipes.maths.inputs import InputStats
+from narrowcast.recipes.maths.ranges import Levels
 from narrowcast.recipes.maths.rotation import ROTATED, Rotation
 from narrowcast.recipes.maths.rounding import Grid, expected_error, round_matrix
 from narrowcast.recipes.ops import Op, Product
 from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
+from narrowcast.recipes.static import has_region
 
+Ranges = Literal["fixed", "row", "batch"]
+"""A range is fixed by calibration, or found as the model runs: for each row, or for all rows."""
 _OPSET = 11
+_FEWEST_ROWS = 48
+"""A range that is fixed from fewer rows would clip many of those to come."""
 
 
 @dataclass(frozen=True)
@@ -38,34 +48,36 @@ class _Quantized:
     row_scales: ir.Value | None = None
 
 
-class Dynamic(Recipe):
+class Int8Product(Recipe):
     precision = "int8"
-    family = "int8-dynamic"
+    family = "int8-products"
     uses_inputs = True
 
     def __init__(
         self,
+        ranges: Ranges,
         *,
         smooth: bool = False,
-        rows: bool = False,
         outliers: bool = False,
         split: bool = False,
         rotated: bool = False,
         bits: int | None = None,
     ) -> None:
-        """`rows` gives each row a range. `outliers` keeps the widest channels in fp32. `split`
-        gives them several int8 columns instead, and `rotated` spreads them over the others: both
-        cost less where outputs are many. With `bits`, the file stores the weights in so few."""
+        """`outliers` keeps the widest channels in fp32. `split` gives them several int8 columns
+        instead, and `rotated` spreads them over the others: both cost less where outputs are many.
+        With `bits`, the file stores the weights in so few."""
+        self._ranges, self.spans_batch = ranges, ranges == "batch"
         self._smooth = smooth or outliers or split or rotated
-        self._rows, self._outliers, self._split, self._rotated = rows, outliers, split, rotated
+        self._outliers, self._split, self._rotated = outliers, split, rotated
         repairs = {
             "smooth": self._smooth,
-            "rows": rows,
+            "rows": ranges == "row",
             "outliers": outliers,
             "split": split,
             "rotated": rotated,
         }
-        self.name = "+".join(["int8-dynamic", *(name for name, on in repairs.items() if on)])
+        scheme = "int8-fixed" if ranges == "fixed" else "int8-dynamic"
+        self.name = "+".join([scheme, *(name for name, on in repairs.items() if on)])
         # Every width prepares its input alike, so that products of several widths share it.
         self._bits, self._input = bits, self.name
         if bits is not None:
@@ -78,8 +90,11 @@ class Dynamic(Recipe):
         _, inputs, outputs = product.weight.shape
         if (self._outliers or self._split or self._rotated) and inputs < 4 * OUTLIERS:
             return None
-        if self._smooth and context.stats(product) is None:
+        stats = context.stats(product)
+        if stats is None and (self._smooth or self._ranges == "fixed"):
             return NEEDS_CALIBRATION
+        if stats is not None and self._ranges == "fixed" and len(stats.example_rows) < _FEWEST_ROWS:
+            return "too few calibration rows reach it to fix a range"
         if self._bits and inputs * outputs % 8:
             return None
         if not context.reaches(op, opset := packing.OPSET if self._bits else _OPSET):
@@ -113,11 +128,7 @@ class Dynamic(Recipe):
         source, factor = editor.values[product.source], self._factor(product, context)
         if self._smooth:
             source = smoothing.smooth(editor, source, factor, self._input)
-        quantize = partial(_by_row if self._rows else _whole, editor, source)
-        if (copies := self._copies(product, context)) is not None:
-            quantize = partial(_with_copies, editor, source, copies)
-        if (rotation := self._rotation(product, context)) is not None:
-            quantize = partial(_rotate, editor, source, rotation)
+        quantize = partial(self._quantize, product, editor, context, source)
         x = editor.derive(source, f"quantized {self._input}", quantize)
         editor.move_before(editor.nodes[op.name])
         weight, *_ = planes = editor.shared_constants(self._key(product), stored)
@@ -142,6 +153,26 @@ class Dynamic(Recipe):
             kept = editor.constant(exact.numpy() * gain / np.float32(smoothing.MUTED))
             result = editor.add("Add", result, editor.add("MatMul", wide, kept))
         finish_product(op, editor, result, core)
+
+    def _quantize(
+        self, product: Product, editor: Editor, context: Context, source: ir.Value
+    ) -> _Quantized:
+        if self._ranges == "row":
+            return _by_row(editor, source)
+        stats, factor = context.stats(product), self._factor(product, context)
+        if (rotation := self._rotation(product, context)) is not None:
+            source = _rotate(editor, source, rotation)
+        if self._ranges == "batch":
+            whole = _by_batch(editor, source)
+        else:
+            assert stats is not None
+            if rotation is not None:
+                stats, factor = rotation.stats(stats, factor), np.ones_like(factor)
+            # ONNX Runtime would quantize a float op that it finds between a DQ and this Q.
+            guarded = editor.add("Sum", source) if _may_follow_dq(context) else source
+            whole = _fixed(editor, guarded, fixed_levels(stats, factor))
+        copies = self._copies(product, context)
+        return whole if copies is None else _with_copies(editor, source, whole, copies)
 
     def _key(self, product: Product) -> str:
         return f"{product.weight.key}|{self.name}|{product.rows_key if self._smooth else ''}"
@@ -170,7 +201,13 @@ class Dynamic(Recipe):
             stats, matrix = rotation.stats(stats, factor), rotation.weight(matrix, factor)
             factor = np.ones_like(factor)
         copies = self._copies(product, context)
-        noise = row_noise(stats, factor) if self._rows else batch_noise(stats, factor, copies)
+        finer = factor if copies is None else factor / copies
+        if self._ranges == "fixed":
+            noise = step_noise(stats, np.square(fixed_levels(stats, factor).scale * finer))
+        elif self._ranges == "row":
+            noise = row_noise(stats, factor)
+        else:
+            noise = step_noise(stats, batch_step(stats, factor) * finer**2)
         rounding = expected_error(matrix, grid, stats.innovation, factor, copies)
         return output_error(noise, matrix) + rounding
 
@@ -220,19 +257,30 @@ def _extra_columns(product: Product) -> int:
     return 32 if product.weight.shape[1] <= 512 else 64
 
 
-def _rotate(editor: Editor, source: ir.Value, rotation: Rotation) -> _Quantized:
+def _may_follow_dq(context: Context) -> bool:
+    def find() -> bool:
+        return any(is_op(node, "DequantizeLinear") for _, node in context.network.nodes())
+
+    return has_region(context) or context.memo.get("has DQ", find)
+
+
+def _rotate(editor: Editor, source: ir.Value, rotation: Rotation) -> ir.Value:
     vectors = editor.constant(rotation.vectors, "rotation")
     along = editor.add("MatMul", source, vectors)
     moved = editor.add("MatMul", along, editor.add("Transpose", vectors))
-    return _whole(editor, editor.add("Sub", source, moved))
+    return editor.add("Sub", source, moved)
 
 
-def _whole(editor: Editor, source: ir.Value) -> _Quantized:
+def _fixed(editor: Editor, source: ir.Value, levels: Levels) -> _Quantized:
+    scale, zero = editor.scalar(levels.scale), editor.scalar(levels.zero, np.uint8)
+    return _Quantized(editor.add("QuantizeLinear", source, scale, zero), scale, zero)
+
+
+def _by_batch(editor: Editor, source: ir.Value) -> _Quantized:
     return _Quantized(*editor.add_node("DynamicQuantizeLinear", [source], {}, outputs=3).outputs)
 
 
-def _with_copies(editor: Editor, source: ir.Value, copies: Array) -> _Quantized:
-    whole = _whole(editor, source)
+def _with_copies(editor: Editor, source: ir.Value, whole: _Quantized, copies: Array) -> _Quantized:
     channels, offsets = copy_layout(copies)
     # Gather is slow on the last axis, so it fetches each channel once and a product repeats it.
     fetched = np.argsort(-copies, kind="stable")[:SPLIT_CHANNELS]

@@ -1,0 +1,145 @@
+"""Add requirements for what a metric cannot see of an output, judging by fp32's own values."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from narrowcast.errors import SpecError
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.metrics import get_metric
+from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.choice import EMBEDDING_NAMES
+from narrowcast.metrics.classes import OfLogits, read_decisions, read_labelled
+from narrowcast.metrics.detections import end_of_scores
+from narrowcast.metrics.overlap import RareIou
+from narrowcast.metrics.parts import Part, find_hidden_parts, split_channels
+from narrowcast.metrics.requirements import Requirement, output_names
+from narrowcast.metrics.selection import parse_selection
+from narrowcast.metrics.tags import read_tags
+
+Finder = Callable[[Requirement, str, Sequence[Pair]], Iterator[Requirement]]
+"""A finder takes a requirement, the name of an output that it reads, and fp32's pairs of that."""
+_RARER, _MOST_RARE, _FEWEST_COMMON = 5, 0.25, 20
+"""A class is rare if it is so many times rarer than the commonest, and all such classes hold no
+more than this share of the rows. The commonest needs so many rows to tell."""
+_STRAYS = 2
+"""A class that fp32 chooses no more often than this may be only its mistake."""
+
+
+def has_blind_spots(requirement: Requirement) -> bool:
+    return requirement.metric.name in _FINDERS
+
+
+def find_guards(
+    requirement: Requirement,
+    examples: Mapping[str, Sequence[Pair]],
+    others: Sequence[Requirement],
+    waived: Collection[str],
+) -> Iterator[Requirement]:
+    """`examples` holds fp32's pairs of each output or slice that the requirement reads."""
+    names = output_names(requirement.model)
+    for output, pairs in examples.items():
+        if requirement.output and parse_selection(requirement.output, names).name in waived:
+            continue  # the user named it for the metric, and waived the rest
+        pairs = [pair for pair in pairs if pair.fp32.size]
+        for find in _FINDERS[requirement.metric.name] if pairs else ():
+            guards = find(requirement, output, pairs)
+            yield from (guard for guard in guards if not _is_asked_for(guard, others))
+
+
+def _hidden_parts(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    if pairs[0].fp32.dtype.kind != "f":
+        return
+    name = parent.metric.name
+    for part in find_hidden_parts(
+        pairs,
+        _free_sizes(parent.model),
+        sees_offsets=name in ("mae", "rmse"),
+        has_levels=name == "relative_l2",  # the mean of an embedding's tokens is its meaning
+    ):
+        guard = parent.guard(get_metric("relative_l2"), output=output, part=part)
+        if name == "cosine" and (part.channels is None or EMBEDDING_NAMES.search(output)):
+            # Noise of this relative size costs a vector that much of its cosine.
+            tolerance = float(f"{math.sqrt(2 * guard.tolerance):.2g}")
+            guard = guard.guard(guard.metric, tolerance=tolerance)
+        yield guard
+
+
+def _beyond_boxes(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    """Guard the key points or mask coefficients that follow the scores of a YOLO head."""
+    if pairs[0].fp32.ndim > 2:
+        ends = [end_of_scores(pair.fp32) for pair in pairs]
+        for part in split_channels(pairs, _free_sizes(parent.model), *min(ends)):
+            yield parent.guard(get_metric("relative_l2"), output=output, part=part)
+
+
+def _rare_classes(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    metric = parent.metric
+    assert isinstance(metric, OfLogits)
+
+    def classes_of(pair: Pair) -> Array:
+        if metric.needs_labels:
+            decisions, labels = read_labelled(pair)
+            return np.asarray(labels[decisions.counted])
+        decisions = read_decisions(pair)
+        return np.asarray(decisions.choices(decisions.fp32)[decisions.counted])
+
+    classes, counts = np.unique(np.concatenate(list(map(classes_of, pairs))), return_counts=True)
+    is_rare = _RARER * counts <= (most := counts.max(initial=0))
+    if most >= _FEWEST_COMMON and counts[is_rare].sum() <= _MOST_RARE * counts.sum():
+        rare = classes[is_rare & (metric.needs_labels | (counts > _STRAYS))]
+        if len(rare):
+            yield parent.guard(RareIou(rare.tolist(), metric.decisions), output=output)
+
+
+def _order(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    """Guard the order of a lone score. A lone probability is a classifier's, except in groups."""
+    threshold = read_decisions(pairs[0]).threshold
+    if threshold == 0 or (threshold and pairs[0].batch.group_ids is not None):
+        metric = get_metric("spearman").against_fp32()
+        assert metric is not None
+        yield parent.guard(metric, output=output)
+
+
+def _best_tag(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    """Where a sample seldom has several tags, its user may take the best one, however weak."""
+    if pairs[0].as_run(pairs[0].fp32).ndim == 2:
+        tags = (read_tags(pair).fp32.argmax(-1).reshape(-1, pair.fp32.shape[-1]) for pair in pairs)
+        if np.concatenate([each.sum(1) for each in tags]).mean() <= 1:
+            yield parent.guard(get_metric("agreement"), output=output)
+
+
+_FINDERS: dict[str, Sequence[Finder]] = {
+    **dict.fromkeys(["cosine", "relative_l2", "mae", "rmse"], (_hidden_parts,)),
+    **dict.fromkeys(["map", "map50"], (_beyond_boxes,)),
+    "accuracy": (_rare_classes,),
+    "agreement": (_rare_classes, _order),
+    "tag_iou": (_best_tag,),
+}
+
+
+def _free_sizes(model: ModelInfo | None) -> set[str]:
+    inputs = (value for member in (model.members if model else ()) for value in member.inputs)
+    return {dim for value in inputs for dim in value.shape or () if isinstance(dim, str)}
+
+
+def _is_asked_for(guard: Requirement, others: Sequence[Requirement]) -> bool:
+    """Return whether the user's own requirements read a guard's channels, and those alone."""
+    part, output = guard.part, guard.output or ""
+    if part is None or part.channels is None:
+        return False
+    unread = set(part.channels)
+    for each in others:
+        if each.output is not None and each.output.startswith(f"{output}["):
+            with suppress(SpecError):  # a slice of the batch axis need not fit the part's layout
+                read = _channels_in(each.output, output, part)
+                unread -= read if read <= set(part.channels) else set()
+    return not unread
+
+
+def _channels_in(text: str, output: str, part: Part) -> set[int]:
+    shape = part.offset.shape
+    channels: Array = np.broadcast_to(np.indices(shape, sparse=True)[part.axis], shape)
+    return set(np.unique(parse_selection(text, [output]).take(channels)).tolist())
