@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from narrowcast.data.buckets import make_buckets
+from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import open_dataset, read_source
-from narrowcast.data.split import split_samples
+from narrowcast.data.split import Holdout, split_samples
 from narrowcast.errors import DataError
 from narrowcast.inputs.admission import check_job
 from narrowcast.spec import Spec
@@ -17,6 +19,7 @@ from tests.data.helpers import (
     SEP,
     admit,
     as_lists,
+    encoded,
     signature,
     tokenizer_json,
     tokens,
@@ -70,6 +73,30 @@ def test_a_group_column_is_read_and_feeds_nothing(tmp_path, grouped, save, name,
     assert (dataset.grouping.column, dataset.grouping.ids.tolist()) == (name, [0, 1, 0, 2])
     assert [batch.feed["x"].tolist() for batch in dataset.batches([1], 1)] == [[[3, 4]]]
     assert not any("left out" in note for note in dataset.notes)
+
+
+def as_images(folder, rows):
+    for row in rows:
+        Image.new("RGB", (4, 4), (row, 0, 0)).save(folder / f"{row}.png")
+    return "png", value("image", ["batch", 3, 4, 4])
+
+
+def as_clips(folder, rows):
+    settings = {"feature_extractor_type": "Wav2Vec2FeatureExtractor", "sampling_rate": 16000}
+    clips = {f"{row}.wav": encoded(np.full(100, row / 10)) for row in rows}
+    write(folder, clips | {"preprocessor_config.json": json.dumps(settings)})
+    return "wav", value("input_values", ["batch", "samples"])
+
+
+@pytest.mark.parametrize("save", [as_images, as_clips])
+@pytest.mark.parametrize("label", ["", ",label"])
+def test_files_are_grouped_by_a_column_of_their_table(tmp_path, grouped, save, label):
+    suffix, source = save(tmp_path, range(len(KEYS)))
+    rows = [f"{row}.{suffix},{key}{f',{row % 2}' * bool(label)}" for row, key in enumerate(KEYS)]
+    write(tmp_path, {"metadata.csv": "\n".join([f"file_name,patient{label}", *rows[::-1]])})
+    dataset = grouped(tmp_path, signature(source, outputs=SCORE), group_column="patient")
+    assert dataset.grouping.ids.tolist() == [0, 1, 0, 2]
+    assert dataset.has_labels == bool(label)
 
 
 def test_none_turns_a_usual_name_off(tmp_path, grouped):
@@ -158,17 +185,27 @@ def queries(tmp_path, grouped):
 
 
 def test_a_group_stays_in_one_bucket_and_on_one_side(queries):
-    ids, buckets = queries.grouping.ids, make_buckets(queries, "auto", fewest=20)
+    ids, buckets = (
+        queries.grouping.ids,
+        make_buckets(queries, range(len(queries)), "auto", fewest=20),
+    )
     assert [set(ids[list(each.samples)]) for each in buckets] == [{*range(20, 40)}, {*range(20)}]
-    assert len(make_buckets(queries, "auto", fewest=21)) == 1
-    for group in split_samples(queries, buckets, Spec()).subsets:
+    assert len(make_buckets(queries, range(len(queries)), "auto", fewest=21)) == 1
+    for group in split_samples(queries, buckets, Spec(), Holdout(0.25)).subsets:
         steering, held_out = (set(ids[list(side)]) for side in (group.steering, group.held_out))
         assert (len(steering), len(held_out), steering & held_out) == (15, 5, set())
 
 
+def test_a_query_keeps_a_candidate_that_another_has_too(tmp_path, grouped):
+    np.savez(tmp_path / "data.npz", x=X[[0, 1, 0, 2, 1, 0]], qid=[0, 0, 1, 1, 2, 2])
+    dataset = grouped(tmp_path, NUMBERS)
+    assert distinct_samples(dataset, by_group=True) == [0, 1, 2, 3]
+    assert distinct_samples(dataset, by_group=False) == [0, 1, 3]
+
+
 def test_everything_can_be_held_out(queries):
-    buckets = make_buckets(queries, "none", fewest=1)
-    split = split_samples(queries, buckets, Spec(batch_size=3), hold_out_all=True)
+    buckets = make_buckets(queries, range(len(queries)), "none", fewest=1)
+    split = split_samples(queries, buckets, Spec(batch_size=3), Holdout(1))
     (group,) = split.subsets
     assert (group.steering, sorted(group.held_out)) == ((), list(range(200)))
     assert len(split.typical_batch(group).samples) == 3

@@ -43,7 +43,8 @@ class Bench:
         return find_departures(self.harness, drafts, self.context.ops, choices)
 
     def write(self, choices):
-        delivery = deliver(self.context, choices, self.job.work_dir, lower_io=False, links={})
+        options = {"lower_io": False, "batch_size": 1, "links": {}}
+        delivery = deliver(self.context, choices, self.job.work_dir, **options)
         (file,) = delivery.everything
         return Path(shutil.copyfile(file, self.job.model.with_name("tuned.onnx")))
 

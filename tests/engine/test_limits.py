@@ -7,9 +7,13 @@ import pytest
 
 import narrowcast
 from narrowcast.search.evaluator import Timing
+from narrowcast.search.limits import Forecast
+from narrowcast.search.solver import Cost
 from narrowcast.spec import parse_spec
 from tests.engine import checks, models
 from tests.engine.nets import I64, build_case
+
+FAST = "int8-fixed", "int8-dynamic"
 
 
 def table_and_products(n):
@@ -25,14 +29,14 @@ def case(tmp_path):
 
 @pytest.fixture
 def speed_by_plan(monkeypatch):
-    """Each dynamic int8 product takes a fifth off the time, and nothing else changes it."""
+    """Each int8 product takes a fifth off the time, and nothing else changes it."""
 
     def seconds(self, op, choice):
-        is_fast = choice is not None and choice.recipe.family == "int8-dynamic"
+        is_fast = choice is not None and choice.recipe.family == "int8-products"
         return {"": 0.4e-3 if is_fast else 1e-3}
 
     def timing(self, choices):
-        speedup = 1 / (1 - 0.2 * sum(c.recipe.family == "int8-dynamic" for c in choices))
+        speedup = 1 / (1 - 0.2 * sum(c.recipe.family == "int8-products" for c in choices))
         return Timing(3.0, speedup, 0.99 * speedup, 1.01 * speedup)
 
     monkeypatch.setattr("narrowcast.measure.latency.LatencyTable.seconds", seconds)
@@ -99,11 +103,26 @@ def test_a_tolerance_that_binds_gives_the_nearest_model_and_what_would_reach(obj
     assert checks.tune(*case, objective=objective, max_size=0.17, tolerance=1.5 * needed)[0].passed
 
 
+def test_what_a_far_limit_would_need_is_measured(case):
+    options = {"objective": "size", "max_size": 0.3}
+    (limit,) = checks.tune(*case, **options, tolerance=1e-5)[0].limits
+    needed = float(limit.message.rpartition("about ")[2].rstrip("."))
+    assert checks.tune(*case, **options, tolerance=1.2 * needed)[0].passed
+    assert not checks.tune(*case, **options, tolerance=0.5 * needed)[0].passed
+
+
+def test_a_busy_machine_does_not_flatter_the_frontier():
+    fp32, half = (Cost(np.zeros(1), seconds) for seconds in (1e-3, 0.5e-3))
+    busy = Timing(fp32_ms=20, speedup=2, least_speedup=1.9, most_speedup=2.1)
+    forecast = Forecast.of_fp32(fp32, 1).after(half, 1, busy)
+    assert forecast.footprint(fp32).speedup == pytest.approx(1)
+
+
 @pytest.mark.usefixtures("speed_by_plan")
 def test_the_fastest_model_under_a_quarter_packs_the_weights_of_its_fast_products(case):
     report, _ = checks.tune(*case, tolerance=0.5, max_size=0.22)
     assert report.passed
-    assert all("dynamic" in name for name in report.plan.recipes.values())
+    assert all(name.startswith(FAST) for name in report.plan.recipes.values())
 
 
 def test_an_emulated_job_never_meets_a_speed(case):
@@ -122,7 +141,7 @@ def test_a_size_that_no_recipe_reaches_is_named(case):
 def test_the_search_gives_up_no_more_than_the_speed_needs(objective, case):
     report, _ = checks.tune(*case, objective=objective, tolerance=0.5, min_speedup=1.5)
     assert report.passed
-    assert sum("dynamic" in name for name in report.plan.recipes.values()) == 2
+    assert sum(name.startswith(FAST) for name in report.plan.recipes.values()) == 2
 
 
 @pytest.mark.usefixtures("speed_by_plan")
@@ -157,8 +176,10 @@ def test_each_point_of_the_frontier_is_a_model(options, case, tmp_path):
         picked, tuned = checks.tune(*case, **options, exact_plan=point.plan)
         assert (picked.accepted, picked.plan) == (True, point.plan)
         assert picked.size.ratio == pytest.approx(point.size_ratio, abs=0.005)
-        assert all(each.loss <= each.tolerance for each in picked.metrics)
+        is_over = any(each.loss > each.tolerance for each in picked.metrics)
+        assert is_over == (picked.verdict == "rejected") == (not picked.meets_limits)
         assert (tuned.read_bytes() == chosen) == point.chosen
+    assert picked.metrics[0].tolerance == (picked.spec.tolerance or picked.metrics[0].tolerance)
     is_within = picked.metrics[0].loss <= (picked.spec.tolerance or 1)
     assert picked.passed == is_within == (options["objective"] == "accuracy")
 

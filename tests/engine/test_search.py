@@ -159,12 +159,12 @@ def test_an_op_that_the_probes_misjudge_is_found(tmp_path, monkeypatch):
         n.outputs.clear()
         n.output(n.dense("y", out="z"))
 
-    estimate = Dynamic.local_error
+    estimate = Int8Product.local_error
 
     def too_hopeful(self, op, context):
         return estimate(self, op, context) / (1000 if self.name == "int8-dynamic" else 1)
 
-    monkeypatch.setattr(Dynamic, "local_error", too_hopeful)
+    monkeypatch.setattr(Int8Product, "local_error", too_hopeful)
     report, _ = checks.tune(
         *build_case(two_products, tmp_path), objective="coverage", tolerance=0.03
     )

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 from narrowcast.metrics import get_metric
-from narrowcast.metrics.bounds import estimate
+from narrowcast.metrics.bounds import ERROR_SHARES, estimate, level_for
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.validate.verdicts import ERROR_SHARES, judge, level_for, samples_to_confirm
+from narrowcast.validate.verdicts import judge, samples_within
 
 TOLERANCE = 0.01
 RUNS = 200
@@ -65,7 +65,7 @@ def test_false_confirmations_are_rare(draw, n):
 def test_no_flips_in_few_samples_confirm_nothing():
     lossless = measure(agreement, np.random.default_rng(0), 100, 0)
     assert judge(lossless, TOLERANCE, 0.95, 0.0) == "likely"
-    assert 299 <= samples_to_confirm(lossless, TOLERANCE, 0.95, 0.0) <= 315  # ln 0.05 / ln 0.99
+    assert 299 <= samples_within(lossless, TOLERANCE, 0.95, 0.0) <= 315  # ln 0.05 / ln 0.99
 
 
 def test_fewer_than_thirty_samples_confirm_nothing():

@@ -3,7 +3,8 @@
 import numpy as np
 
 from narrowcast.batch import Batch
-from narrowcast.metrics.requirements import resolve_requirements
+from narrowcast.metrics.choice import LabelForm
+from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.spec import Spec
 from tests.data.helpers import signature, tokens, value
 
@@ -16,10 +17,8 @@ def requirement_for(
         for key, array in outputs.items()
     ]
     model = signature(*tokens("input_ids"), outputs=declared)
-    (requirement,), _ = resolve_requirements(
-        Spec(metric=name, output=output), model, has_labels=labelled, group_column=group_column
-    )
-    return requirement
+    spec, labels = Spec(metric=name, output=output), LabelForm() if labelled else None
+    return resolve_requirements(spec, model, labels=labels, group_column=group_column)[0][0]
 
 
 class Scoring:

@@ -4,7 +4,8 @@ import pytest
 from narrowcast.batch import Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.metrics.bounds import estimate
-from narrowcast.metrics.requirements import resolve_requirements
+from narrowcast.metrics.choice import LabelForm
+from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.spec import Spec
 from narrowcast.validate.verdicts import judge
 from tests.data.helpers import signature, tokens, writer
@@ -18,7 +19,7 @@ class Written:
 
     def __init__(self, name, fp32, tuned, references=None, **batch):
         (self.requirement,), _ = resolve_requirements(
-            Spec(metric=name), MODEL, has_labels=references is not None
+            Spec(metric=name), MODEL, labels=LabelForm() if references is not None else None
         )
         self.metric = metric = self.requirement.metric
         labels = None if references is None else np.array(references)
@@ -122,6 +123,6 @@ def test_a_metric_that_cannot_read_the_outputs_says_so():
         (MODEL, {"metric": "agreement", "output": "text"}, "scored by wer and cer"),
     ]:
         with pytest.raises(SpecError, match=cause):
-            resolve_requirements(Spec(**options), model, has_labels=False)
+            resolve_requirements(Spec(**options), model, labels=None)
     with pytest.raises(DataError, match="one reference text for each sample"):
         Written("wer", said("a", "b"), said("a", "b"), [1, 2])

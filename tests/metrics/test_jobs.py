@@ -30,7 +30,7 @@ def test_a_reranker_holds_on_unseen_queries(reranker):
     data = {"x": normal(0, 200 * CANDIDATES, WIDTH), "query_id": np.arange(1600) // CANDIDATES}
     options = {"metric": "recall@3", "tolerance": 0.03, "objective": "size", "batch_size": 32}
     report, tuned = checks.tune(reranker, data, **options)
-    assert (report.metrics[0].samples, report.metrics[0].groups) == (50 * CANDIDATES, 50)
+    assert (report.metrics[0].samples, report.metrics[0].groups) == (125 * CANDIDATES, 125)
     assert report.size.ratio < 0.4
 
     def top_three(path):
@@ -49,9 +49,13 @@ def pose_head(net):
     net.output(net.op("Reshape", points, net.ints([0, 51]), out="y"), ["batch", 51])
 
 
-def test_a_report_names_the_part_that_its_metric_does_not_see(tmp_path):
-    report, _ = checks.tune(*build_case(pose_head, tmp_path), objective="size")
-    assert any('requirement on "y[..., 2::3]"' in warning for warning in report.warnings)
+def test_a_part_that_the_metric_does_not_see_holds_too(tmp_path):
+    model, data = build_case(pose_head, tmp_path)
+    report, tuned = checks.tune(model, data, objective="size")
+    assert [each.output for each in report.metrics if each.is_guard] == ["y[..., 2::3] (variation)"]
+    feed = {"x": normal(1, 500, WIDTH)}
+    before, after = (checks.session(path).run(None, feed)[0][:, 2::3] for path in (model, tuned))
+    assert 0 < np.linalg.norm(after - before) < 0.025 * np.linalg.norm(before - before.mean(0))
 
 
 def root_of_a_difference(net):

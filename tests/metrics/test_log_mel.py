@@ -64,4 +64,4 @@ def test_it_is_the_default_only_for_a_plain_waveform(name, shape, producer, is_w
     output = value(name, shape, producer=producer)
     member = signature(value("x", ["batch", 8]), outputs=[output]).members[0]
     member = member.model_copy(update={"op_counts": {"ConvTranspose": 1}})
-    assert (choose_metric(member, output, has_labels=False)[0] == "log_mel") == is_wave
+    assert (choose_metric(member, output, None)[0] == "log_mel") == is_wave

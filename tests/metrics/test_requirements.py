@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
+from scipy import special
 
 from narrowcast.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.metrics.base import MismatchError, Pair
+from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.custom import CustomMetric
-from narrowcast.metrics.requirements import resolve_requirements
-from narrowcast.metrics.warnings import preprocessing_warning
+from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.spec import parse_spec
 from tests.data.helpers import signature, tokens, value
-from tests.metrics.helpers import Scoring, normal, requirement_for
+from tests.metrics.helpers import normal, requirement_for
 
 IMAGE = value("image", ["batch", 3, 64, 64])
 TWO_OUTPUTS = signature(IMAGE, outputs=[value("logits", ["batch", 4]), value("aux", ["batch", 9])])
@@ -35,15 +36,91 @@ Y = normal(0, 20, 6)
 )
 def test_the_metric_is_chosen_and_named(source, outputs, has_labels, expected):
     model = signature(source, outputs=[value(name, shape) for name, shape in outputs.items()])
-    (requirement,), notes = resolve_requirements(parse_spec({}), model, has_labels=has_labels)
+    (requirement, *_), notes = resolve_requirements(
+        parse_spec({}), model, labels=LabelForm() if has_labels else None
+    )
     assert requirement.metric.name == expected
     assert notes[0].startswith(f"The metric is {expected}, because")
+
+
+@pytest.mark.parametrize(
+    ("shape", "labels", "expected"),
+    [
+        (["batch", 6], 1000 + Y, ["rmse"]),
+        (["batch", 2, 3], Y.reshape(-1, 2, 3), ["rmse"]),
+        (["batch", "horizon"], np.rint(10 * Y).astype(int), ["rmse"]),
+        (["batch", 6], (Y > 1).astype(int), ["tag_f1", "tag_iou"]),
+        (["batch", 6], Y > 1, ["tag_f1", "tag_iou"]),
+        (["batch", 6], np.eye(6)[Y.argmax(1)], ["accuracy"]),
+        (["batch", 6], special.softmax(Y, 1), ["accuracy"]),
+        (["batch", "classes"], Y.argmax(1)[:, None], ["accuracy"]),
+    ],
+)
+def test_the_metric_fits_the_labels(shape, labels, expected):
+    model = signature(IMAGE, outputs=[value("y", shape)])
+    found, _ = resolve_requirements(parse_spec({}), model, labels=LabelForm.of([labels]))
+    assert [each.metric.name for each in found] == expected
+
+
+LANGUAGE = signature(*tokens("input_ids"), outputs=[value("logits", ["batch", "length", 5000])])
+HEADS = signature(
+    IMAGE,
+    outputs=[
+        *(value(name, ["batch", 4]) for name in ("logits", "colour_logits", "embedding", "box")),
+        value("seg", ["batch", 2, 64, 64]),
+        value("count", ["batch"], "int64"),
+    ],
+)
+GUARDS = [
+    ("agreement", ["colour_logits", "count"], 0.02),
+    ("cosine", ["embedding"], 0.02),
+    ("relative_l2", ["box"], 0.02),
+    ("miou", ["seg"], 0.02),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "guards"),
+    [
+        (HEADS, {}, GUARDS),
+        (HEADS, {"metric": "top2"}, GUARDS),
+        (HEADS, {"metric": "cosine"}, []),
+        (HEADS, {"ignore_output": ["seg", "box"]}, GUARDS[:2]),
+        (HEADS, {"metrics": [{"name": "miou", "output": "seg"}]}, GUARDS[:3]),
+        (TWO_OUTPUTS, {"ignore_output": "logits"}, []),
+        (TWO_OUTPUTS, {"metric": "mae", "absolute": True}, [("relative_l2", ["aux"], 0.01)]),
+        (
+            TWO_OUTPUTS,
+            {"metrics": [{"name": "cosine", "output": "aux[:, 4:]"}]},
+            [("relative_l2", ["aux"], 0.02)],
+        ),
+        (
+            TWO_OUTPUTS,
+            {"metrics": [{"name": "cosine", "output": f"aux[:, {s}]"} for s in (":4", "4:")]},
+            [],
+        ),
+        (LANGUAGE, {}, [("kl", ["logits"], 0.02)]),
+        (LANGUAGE, {"metric": "perplexity"}, []),
+    ],
+)
+def test_what_no_requirement_reads_is_guarded(model, options, guards):
+    spec = parse_spec({"tolerance": 0.02} | options)
+    found = resolve_requirements(spec, model, labels=LabelForm())[0]
+    own = [each for each in found if each.is_guard]
+    assert [(g.metric.name, g.reads(model.members[0]), g.tolerance) for g in own] == guards
+
+
+def test_a_probes_inner_outputs_are_not_taken_for_a_detectors_heads():
+    heads = {"logits": normal(0, 1, 5, 4), "pred_boxes": special.expit(normal(1, 1, 5, 4))}
+    inner = {"/bbox_predictor/Add_out": np.array([1, 5, 4]), **heads}
+    pairs = requirement_for("map", heads).pairs(heads, inner, Batch({}, (0,)))
+    assert list(pairs) == ["pred_boxes, logits"]
 
 
 def test_each_requirement_has_its_own_tolerance_and_output():
     further = [{"name": "rmse", "tolerance": 0.2, "output": "aux[:, 4:]"}]
     spec = parse_spec({"metric": "cosine", "tolerance": 0.1, "metrics": further})
-    requirements, notes = resolve_requirements(spec, TWO_OUTPUTS, has_labels=False)
+    requirements, notes = resolve_requirements(spec, TWO_OUTPUTS, labels=None)
     outputs = {"logits": normal(0, 2, 4), "aux": normal(1, 2, 9)}
     cosine, rmse = (each.pairs(outputs, outputs, Batch({}, (0, 1))) for each in requirements)
     assert [(each.tolerance, each.absolute) for each in requirements] == [(0.1, False), (0.2, True)]
@@ -58,6 +135,8 @@ def test_each_requirement_has_its_own_tolerance_and_output():
         ({"metric": "acuracy"}, 'did you mean "accuracy"'),
         ({"output": "logit"}, 'no output "logit" .did you mean "logits"'),
         ({"output": "aux[:, 9:]"}, "selects nothing"),
+        ({"ignore_output": ["axu"]}, 'no output "axu" to ignore .did you mean "aux"'),
+        ({"ignore_output": ["logits", "aux"]}, "every output is ignored"),
         ({"output": "aux[a]"}, "no valid slice"),
         ({"metric": "top5"}, "with 4 classes"),
         ({"metric": "perplexity"}, 'needs an input named "input_ids"'),
@@ -65,7 +144,7 @@ def test_each_requirement_has_its_own_tolerance_and_output():
 )
 def test_a_requirement_that_cannot_be_met_is_refused(options, message):
     with pytest.raises(SpecError, match=message):
-        resolve_requirements(parse_spec(options), TWO_OUTPUTS, has_labels=True)
+        resolve_requirements(parse_spec(options), TWO_OUTPUTS, labels=LabelForm())
 
 
 class TestPairing:
@@ -101,26 +180,6 @@ class TestPairing:
 
     def test_filler_rows_are_dropped(self):
         assert self.pair(Y[:4], Y[:4], Batch({}, (7, 8), filler_rows=2)).fp32.shape == (2, 6)
-
-
-class TestWarnings:
-    @pytest.mark.parametrize("name", ["accuracy", "f1", "auc"])
-    def test_a_score_near_chance_points_at_the_preprocessing(self, name):
-        def warning(labels):
-            scoring = Scoring(name, Y, labels)
-            return preprocessing_warning(
-                scoring.requirement, scoring.terms(Y), next(scoring.pairs(Y))
-            )
-
-        assert "Check the preprocessing" in warning(Y.argmin(1))
-        assert warning(Y.argmax(1)) is None
-
-    def test_a_score_that_is_undefined_says_why(self):
-        scoring = Scoring("auc", Y, np.zeros(len(Y), int))
-        warning = preprocessing_warning(
-            scoring.requirement, scoring.terms(Y), next(scoring.pairs(Y))
-        )
-        assert "only one class" in warning
 
 
 class TestCustomMetric:

@@ -5,7 +5,9 @@ from scipy import stats
 from narrowcast.errors import DataError, InputError
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.bounds import estimate
-from narrowcast.metrics.requirements import Requirement, resolve_requirements
+from narrowcast.metrics.choice import LabelForm
+from narrowcast.metrics.requirements import Requirement
+from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.warnings import preprocessing_warning
 from narrowcast.spec import Spec
 from narrowcast.validate.verdicts import judge, samples_to_confirm
@@ -102,7 +104,9 @@ def test_bounds_are_over_groups():
 
 def resolve(shape, group_column, *, name="logits", **options):
     model = signature(*tokens("input_ids"), outputs=[value(name, shape)])
-    return resolve_requirements(Spec(**options), model, has_labels=True, group_column=group_column)
+    return resolve_requirements(
+        Spec(**options), model, labels=LabelForm(), group_column=group_column
+    )
 
 
 def test_queries_choose_ndcg_and_other_groups_do_not():

@@ -1,5 +1,6 @@
 """Splits samples into a part that steers the search and a part that only the verdict sees."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
@@ -11,9 +12,30 @@ from narrowcast.data.buckets import Bucket
 from narrowcast.data.dataset import Dataset
 from narrowcast.spec import Spec
 
-_FEWEST_STEERING, _MOST_STEERING = 128, 2048
-"""With fewer, trials are too noisy to steer by. Calibration has no use for more."""
-_STEERING_SHARE, _MOST_STEERING_SHARE = 3 / 8, 2 / 3
+_STEERING_SHARE, _MOST_STEERING = 3 / 8, 2048
+"""The search takes this share of many samples. Calibration has no use for more than so many."""
+_NEEDS = {False: (128, 2 / 3), True: (300, 3 / 4)}
+"""Of few samples it takes so many, up to this share: more if it must steer by their labels."""
+
+
+@dataclass(frozen=True)
+class Holdout:
+    given: float | None = None
+    steers_by_labels: bool = False
+    """Each sample is one right or wrong answer, which makes trials noisy."""
+
+    def share(self, samples: int) -> float:
+        """Return the given share, or else all that the search does not need."""
+        fewest, most_share = _NEEDS[self.steers_by_labels]
+        needed = min(max(_STEERING_SHARE * samples, fewest), _MOST_STEERING)
+        return self.given or 1 - min(needed / samples, most_share)
+
+    def samples_for(self, held_out: int) -> int:
+        """Return about how many samples it takes to hold out so many."""
+        samples = held_out
+        while samples * self.share(samples) < held_out:
+            samples = math.ceil(samples * 1.02)
+        return samples
 
 
 @dataclass(frozen=True)
@@ -34,6 +56,7 @@ class Split:
     subsets: Sequence[Subset]
     batch_size: int
     seed: int
+    holdout: Holdout
 
     @property
     def size(self) -> int:
@@ -65,15 +88,12 @@ class Split:
         return batches[len(batches) // 2]
 
 
-def held_out_share(spec: Spec, samples: int) -> float:
-    """Return the job's own share, or else all that the search does not need."""
-    needed = min(max(_STEERING_SHARE * samples, _FEWEST_STEERING), _MOST_STEERING)
-    return spec.holdout or 1 - min(needed / samples, _MOST_STEERING_SHARE)
-
-
-def split_samples(dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, share: float) -> Split:
-    """Hold out this share of each bucket. At 1, nothing is left to steer a search."""
+def split_samples(
+    dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, holdout: Holdout
+) -> Split:
+    """Hold out the same share of each bucket. At 1, nothing is left to steer a search."""
     rng, size = np.random.default_rng(spec.seed), sum(len(bucket.samples) for bucket in buckets)
+    share = holdout.share(size)
 
     def first_share(shuffled: Sequence[int]) -> set[int]:
         count = min(max(round(share * len(shuffled)), 1), len(shuffled) - 1)
@@ -95,4 +115,4 @@ def split_samples(dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, share
             steering = tuple(index for index in order if index not in held)
             held_out = tuple(index for index in order if index in held)
             subsets.append(Subset(number, steering, held_out, len(order) / size))
-    return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed)
+    return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed, holdout)

@@ -52,7 +52,8 @@ def find_guards(
 def _hidden_parts(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
     if pairs[0].fp32.dtype.kind != "f":
         return
-    name = parent.metric.name
+    name, declared = parent.metric.name, pairs[0].declared
+    is_joined = declared and declared.producer == "Concat" and not EMBEDDING_NAMES.search(output)
     for part in find_hidden_parts(
         pairs,
         _free_sizes(parent.model),
@@ -60,7 +61,7 @@ def _hidden_parts(parent: Requirement, output: str, pairs: Sequence[Pair]) -> It
         has_levels=name == "relative_l2",  # the mean of an embedding's tokens is its meaning
     ):
         guard = parent.guard(get_metric("relative_l2"), output=output, part=part)
-        if name == "cosine" and (part.channels is None or EMBEDDING_NAMES.search(output)):
+        if name == "cosine" and (part.channels is None or not is_joined):
             # Noise of this relative size costs a vector that much of its cosine.
             tolerance = float(f"{math.sqrt(2 * guard.tolerance):.2g}")
             guard = guard.guard(guard.metric, tolerance=tolerance)

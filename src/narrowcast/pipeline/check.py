@@ -80,7 +80,7 @@ def _examine(
     except RUNTIME_FAULTS as error:
         fault = explain_fault(error)
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
-    test = HeldOutTest(harness, reference, spec.confidence, error_shares=[1.0])
+    test = HeldOutTest(harness, reference, spec, error_shares=[1.0])
     findings.baseline = review_baseline(harness, test.scorer)
     findings.warnings += filter(None, [harness.workload.unmeasured(harness.split).warning])
     if harness.runtime.gpu is not None:

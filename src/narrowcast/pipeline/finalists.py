@@ -11,7 +11,7 @@ from narrowcast.results.deliver import deliver
 from narrowcast.results.findings import Findings
 from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.loop import Candidate, Finalist, PlanSearch
-from narrowcast.validate.holdout import HeldOutTest, count_use
+from narrowcast.validate.holdout import Evidence, HeldOutTest, count_use
 
 
 class Finals:
@@ -22,18 +22,22 @@ class Finals:
         spec = job.spec
         self.goal = GOALS[spec.objective]
         self.limits = Limits(spec.most_bytes(prepared.original.size), spec.min_speedup or 0)
-        self.test = HeldOutTest(prepared.harness, prepared.reference, spec.confidence)
+        self.test = HeldOutTest(prepared.harness, prepared.reference, spec)
 
     def confirm_best(self, search: PlanSearch, trials: TrialRunner) -> None:
-        """Check the best plan, and try safer ones while the held-out samples reject it."""
+        """Check the best plan, and try safer ones while those could pass where it does not."""
         candidate = next(iter(search.passed()), None)
         if candidate is None and trials.harness.runtime.gpu is not None:
             self._findings.obstacle = self._findings.obstacle or _provider_fault(trials, search)
         while candidate is not None and self._time(candidate, trials):
             trials.harness.clock.enter("confirm", "checking the held-out samples")
-            if self.confirm(candidate, trials) or self.test.is_spent:
+            evidence = self.confirm(candidate, trials)
+            is_settled = not (evidence.is_weak and evidence.safer_may_pass)
+            if self.test.is_spent or (self._findings.accepted and is_settled):
                 return
             candidate = search.safer_than(candidate)
+            if self._findings.accepted and candidate and not candidate.solution.choices:
+                return
 
     def is_a_gain(self, finalist: Finalist, builder: Builder) -> bool:
         """Time a plan, and return whether it is worth more to the user than the original."""
@@ -52,8 +56,9 @@ class Finals:
             computes_low=any(choice.recipe.computes_low for choice in choices),
         )
 
-    def confirm(self, finalist: Finalist, builder: Builder) -> bool:
-        """Write a plan's model and judge it. If it is accepted, it is the job's result."""
+    def confirm(self, finalist: Finalist, builder: Builder) -> Evidence:
+        """Write a plan's model and judge it. The first that passes, or else the first that is
+        accepted, is the job's result."""
         job, prepared, findings = self._job, self._prepared, self._findings
         harness, origin, choices = prepared.harness, prepared.provenance, finalist.solution.choices
         if not self.test.attempts:
@@ -70,18 +75,21 @@ class Finals:
         # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
         use_draft = harness.runtime.emulated or delivery.lowered_io
         runner = harness.deployed(builder.build(choices) if use_draft else delivery.files)
-        findings.evidence = self.test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
+        evidence = self.test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
         findings.held_out_plans = self.test.attempts
-        is_wanted = job.spec.exact_plan is not None and findings.evidence.fault is None
-        if not (is_wanted or self.test.accepts(findings.evidence.verdict)):
-            return False
+        if findings.accepted and evidence.is_weak:
+            return evidence
+        findings.evidence = evidence
+        is_wanted = job.spec.exact_plan is not None and evidence.fault is None
+        if not (is_wanted or self.test.accepts(evidence.verdict)):
+            return evidence
         findings.record_runs(harness, prepared.original, runner, finalist.timing)
         del runner
         findings.departures = find_departures(
             harness, builder.build(choices), builder.context.ops, choices
         )
         findings.accepted, findings.winner, findings.delivery = True, finalist, delivery
-        return True
+        return evidence
 
     def _time(self, candidate: Candidate, trials: TrialRunner) -> bool:
         """Tell whether a candidate is a gain, and put its time into the record of its trial."""

@@ -67,7 +67,8 @@ def _judge(plan: Plan, prepared: Prepared, finals: Finals, findings: Findings) -
         return f"it is not measurably {finals.goal.comparative} here"
     if finals.limits.shortfall(Footprint(finalist.size, finalist.speedup)):
         return "it misses a limit"
-    if not finals.confirm(finalist, builder):
+    finals.confirm(finalist, builder)
+    if not findings.accepted:
         return findings.evidence.fault or describe_loss(findings)
     findings.ops, findings.solver, findings.warnings = ops, solver, on_rules
     return None

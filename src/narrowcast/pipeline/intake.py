@@ -9,7 +9,7 @@ from narrowcast.data.buckets import make_buckets
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import fingerprint, read_source
-from narrowcast.data.split import held_out_share, split_samples
+from narrowcast.data.split import Holdout, split_samples
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.save import save_mapped
@@ -67,10 +67,11 @@ def take_in(job: Job) -> Intake:
     workload = choose_workload(Usage(describe_models(loaded), spec, summary))
     dataset = workload.open(source)
     workload.check(dataset)
+    labels = _label_form(dataset)
     requirements, notes = resolve_requirements(
         spec,
         workload.interface,
-        labels=_label_form(dataset),
+        labels=labels,
         group_column=None if dataset.grouping is None else dataset.grouping.column,
         custom=job.custom_metric,
     )
@@ -82,10 +83,12 @@ def take_in(job: Job) -> Intake:
         notes.append(
             f"Equal samples count once, which leaves {len(samples):,} of {len(dataset):,}."
         )
-    share = 1.0 if job.tuned is not None else held_out_share(spec, len(samples))
-    fewest = _fewest_samples(spec, requirements, share)
+    has_one_label = labels is not None and math.prod(labels.shape) == 1
+    by_labels = any(each.metric.needs_labels and each.metric.counts_labels for each in requirements)
+    holdout = Holdout(1.0 if job.tuned else spec.holdout, has_one_label and by_labels)
+    fewest = _fewest_samples(spec, requirements, holdout.share(len(samples)))
     buckets = make_buckets(dataset, samples, spec.buckets, fewest=fewest)
-    split = split_samples(dataset, buckets, spec, share)
+    split = split_samples(dataset, buckets, spec, holdout)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment = describe_environment(runtime.gpu)
     options = {"target", "runtime_version", *SAMPLING_OPTIONS}

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from dataclasses import replace
 
-from narrowcast.data.split import Split, held_out_share
+import numpy as np
+
+from narrowcast.data.split import Split
 from narrowcast.goals.base import Goal
 from narrowcast.measure.harness import Harness
 from narrowcast.metrics.bounds import FEWEST_TO_CONFIRM
@@ -67,10 +69,7 @@ def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | Non
     results += [("", each) for each in evidence.metrics]
 
     def in_all(held_out: int) -> int:
-        samples = held_out
-        while not findings.is_check and samples * held_out_share(spec, samples) < held_out:
-            samples = math.ceil(samples * 1.02)
-        return int(rounded_up(samples))
+        return int(rounded_up(split.holdout.samples_for(held_out)))
 
     def most(counts: Iterable[tuple[int | None, str]]) -> str | None:
         count, where = max(((n or math.inf, where) for n, where in counts), default=(math.inf, ""))
@@ -93,9 +92,10 @@ def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | Non
 def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Iterator[str]:
     split = harness.split
     yield from findings.notes
-    if guards := [each for each in findings.evidence.metrics if each.is_guard]:
-        held = listed([f'"{each.output}" by {each.name}' for each in guards])
-        yield f"Guards also hold {held} to fp32's. --ignore-output waives those of an output."
+    guards = [f'"{e.output}" by {e.name}' for e in findings.evidence.metrics if e.is_guard]
+    if any(each.is_guard for each in harness.requirements):
+        held = listed(guards) if guards else "what the metric cannot see"
+        yield f"Guards compare {held} with fp32. --ignore-output NAME waives those of an output."
     if findings.baseline.scores and not findings.evidence.metrics:
         yield f"On the steering samples, fp32 scores {', '.join(findings.baseline.scores)}."
     if lower_io and findings.delivery is not None:
@@ -185,21 +185,23 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
         )
     pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
     if pinned or any(each.choices for each in findings.ops):
-        cause = _binding_guard(findings, harness)
+        cause = _binding_guards(findings, harness)
         return f"no plan{pinned} was both within the tolerance and {gain}{cause}"
     return f'no allowed recipe makes any op {gain} on target "{harness.runtime.target.name}"'
 
 
-def _binding_guard(findings: Findings, harness: Harness) -> str:
-    """Name the guard that the last trial failed, if it met the user's own requirements."""
-    search = findings.search
-    risks = [c.risks for c in search.candidates if c.solution.choices] if search else []
-    if search is None or not risks or risks[-1] is None:
+def _binding_guards(findings: Findings, harness: Harness) -> str:
+    """Name the outputs whose guards rule out a plan that the user's own requirements allow."""
+    guards = [each for each in harness.requirements if each.is_guard]
+    if (search := findings.search) is None or not guards:
         return ""
-    failed = search.constraints.exceeded(risks[-1]).reshape(len(harness.requirements), -1)
-    missed = list(compress(harness.requirements, map(any, failed)))
-    if not missed or not all(each.is_guard for each in missed):
-        return ""
+    is_guard = np.repeat(
+        [each.is_guard for each in harness.requirements], len(harness.split.buckets)
+    )
+    demands = search.demands(search.budgets)
+    freer = search.solver.solve(replace(demands, binds=demands.binds & ~is_guard), roughly=True)
+    is_over = (freer.cost.errors > demands.budgets).reshape(len(harness.requirements), -1)
+    binding = [r for r, over in zip(harness.requirements, is_over, strict=True) if any(over)]
     members = harness.workload.interface.members
-    outputs = dict.fromkeys(name for each in missed for m in members for name in each.reads(m))
-    return f", because of the guard on {quoted(outputs)}: --ignore-output waives it"
+    outputs = {name for r in binding if r.is_guard for m in members for name in r.reads(m)}
+    return f", because of the guards on {quoted(sorted(outputs))}" if outputs else ""

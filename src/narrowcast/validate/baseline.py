@@ -1,6 +1,7 @@
 """Look at fp32's own scores for signs that the data does not suit the model."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -8,6 +9,7 @@ from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import Scorer
+from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
@@ -45,7 +47,7 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
             "the samples for a NaN or an infinity, their scaling, and the model's weights"
         )
     doubts = [note.doubt for note in dataset.notes if isinstance(note, Guess)]
-    warnings, scores, unread = [], [], []
+    warnings, scores, unread, skills = [], [], [], []
     for index, requirement in enumerate(harness.requirements):
         metric = requirement.metric
         output = next((output for own, output in scorer.fp32 if own == index), None)
@@ -64,9 +66,23 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
         elif not isinstance(metric, CustomMetric) and not metric.reads_text:
             skill = measure_skill(metric, _examples(requirement, output, scorer))
             warnings += _judge_skill(requirement, skill)
-            doubts = [] if skill is not None and skill.share >= _BORNE_OUT else doubts
+            skills.append(skill)
         scores.append(f"{metric.name} {score:.4g}")
+    if doubts and dataset.has_labels and not skills:
+        skills.append(_skill_as_classifier(harness, scorer))
+    if any(skill is not None and skill.share >= _BORNE_OUT for skill in skills):
+        doubts = []
     return Baseline(next(iter([*unread, *doubts]), None), warnings, scores, nan_sample)
+
+
+def _skill_as_classifier(harness: Harness, scorer: Scorer) -> Skill | None:
+    """Labels that no metric reads can still bear out a guess, if they are the output's classes."""
+    model = harness.workload.interface
+    accuracy = Requirement(get_metric("accuracy"), 0, absolute=False, model=model)
+    with suppress(DataError):
+        pairs = _examples(accuracy, model.members[0].outputs[0].name, scorer)
+        return measure_skill(accuracy.metric, pairs)
+    return None
 
 
 def _checked_score(requirement: Requirement, terms: Array) -> float:

@@ -33,6 +33,7 @@ from narrowcast.report import (
     finite,
     rank,
 )
+from narrowcast.spec import Spec
 from narrowcast.validate import verdicts
 
 _CHANGED_SAMPLES = 10
@@ -46,6 +47,10 @@ class Evidence:
     changed: list[ChangedSample] = field(default_factory=list)
     fault: str | None = None
     """This says how the model broke, if it did."""
+    is_weak: bool = False
+    """The verdict does not pass a gate."""
+    safer_may_pass: bool = False
+    """The samples are enough for the next plan to pass, if it loses less."""
 
 
 class _Part(NamedTuple):
@@ -65,10 +70,11 @@ class HeldOutTest:
         self,
         harness: Harness,
         reference: Reference,
-        confidence: float | None,
+        spec: Spec,
         error_shares: Sequence[float] = ERROR_SHARES,
     ) -> None:
-        self._harness, self._reference, self._confidence = harness, reference, confidence
+        self._harness, self._reference = harness, reference
+        self._confidence, self._accept = spec.confidence, spec.accept
         self._error_shares, self.attempts = error_shares, 0
 
     @cached_property
@@ -104,7 +110,7 @@ class HeldOutTest:
             score = self.scorer.score
             scores = score(runner.load(), lambda done: self._advance(0.5 + done / 2), track)
         except BrokenOutputError as error:
-            return Evidence("rejected", fault=str(error))
+            return Evidence("rejected", fault=str(error), is_weak=True)
         split, parts = self._harness.split, list(self._parts(scores))
         tolerances = {i: self._tolerance(i, parts, level) for i in {i for i, _ in scores}}
         results = [self._result(part, tolerances[part.requirement], level, best) for part in parts]
@@ -134,7 +140,13 @@ class HeldOutTest:
             for index, change in most
             if math.isfinite(change)
         ]
-        return Evidence(verdicts.weakest(r.verdict for r in results), worst(None), buckets, changed)
+        weak = [(p, r) for p, r in zip(parts, results, strict=True) if not r.passes(self._accept)]
+        may_pass = not self.is_spent and not is_doubtful
+        if may_pass:
+            later = level_for(self.attempts, confidence, self._error_shares)
+            may_pass = all(p.measured.least_upper(later) <= r.tolerance for p, r in weak)
+        verdict = verdicts.weakest(r.verdict for r in results)
+        return Evidence(verdict, worst(None), buckets, changed, None, bool(weak), may_pass)
 
     def _advance(self, done: float) -> None:
         self._harness.clock.advance(done, "checking the held-out samples")
