@@ -40,6 +40,17 @@ def test_a_reranker_holds_on_unseen_queries(reranker):
     assert (top_three(reranker)[..., None] == top_three(tuned)[:, None]).any(-1).mean() >= 0.97
 
 
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [("recall", "every order .* a cutoff below 10"), ("ndcg", "no better than chance")],
+)
+def test_labels_that_say_nothing_of_the_order_are_refused(reranker, metric, message):
+    rows = np.arange(100 * CANDIDATES)
+    data = {"x": normal(0, len(rows), WIDTH), "qid": rows // CANDIDATES, "label": rows % 4 == 0}
+    with pytest.raises(narrowcast.DataError, match=message):
+        narrowcast.tune(reranker, data, metric=metric)
+
+
 def pose_head(net):
     hidden = net.hidden(net.rows())
     places = net.op("Mul", net.dense(hidden, n_out=34), net.const(300))

@@ -2,15 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from narrowcast.errors import DataError, InputError
+from narrowcast.errors import InputError
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.bounds import estimate
 from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.resolve import resolve_requirements
-from narrowcast.metrics.warnings import preprocessing_warning
 from narrowcast.spec import Spec
-from narrowcast.validate.verdicts import judge, samples_to_confirm
+from narrowcast.validate.verdicts import judge, samples_within
 from tests.data.helpers import signature, tokens, value
 from tests.metrics.helpers import Scoring, normal
 
@@ -99,7 +98,7 @@ def test_bounds_are_over_groups():
 
     assert confirmations(groups) == 0
     assert stats.binomtest(confirmations(None), 40, 0.05).pvalue < 1e-6
-    assert samples_to_confirm(measure(0, groups), 0.01, 0.95, 0.0) >= 299 * 25
+    assert samples_within(measure(0, groups), 0.01, 0.95, 0.0) >= 299 * 25
 
 
 def resolve(shape, group_column, *, name="logits", **options):
@@ -127,15 +126,3 @@ def test_queries_choose_ndcg_and_other_groups_do_not():
 def test_what_cannot_be_ranked_is_refused(shape, group_column, options, message):
     with pytest.raises(InputError, match=message):
         resolve(shape, group_column, metric="ndcg", **options)
-
-
-def test_data_that_cannot_tell_orders_apart_is_refused_and_a_poor_order_warns():
-    def review(name, scores):
-        scoring = Scoring(name, scores, LABELS, groups=QUERIES)
-        example = next(scoring.pairs(scores))
-        return preprocessing_warning(scoring.requirement, scoring.terms(scores), example)
-
-    with pytest.raises(DataError, match=r"every order .* a cutoff below 10"):
-        review("recall", SCORES)
-    assert "a random order scores" in review("ndcg", -np.float32(LABELS))
-    assert review("ndcg", np.float32(LABELS)) is None
