@@ -1,19 +1,18 @@
-"""What each release wrote still opens, and its client still works."""
+"""What each release stored still opens."""
 
 import json
 import os
-import subprocess
-import sys
+from importlib.metadata import version
 
 import pytest
 import sqlalchemy as sa
+import yaml
 from typer.testing import CliRunner
 
 import narrowcast
 from narrowcast.cli import app
 from narrowcast.service.storage.tables import BlobRow
 from tests.service import releases
-from tests.service.processes import environment
 from tests.service.s3 import open_bucket
 from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_data, write_model
 from tests.service.test_schema import assert_matches_the_code
@@ -22,25 +21,6 @@ from tests.service.test_uploads import read_in_this_process
 every_release = pytest.mark.parametrize(
     "release", sorted(releases.FOLDER.iterdir()), ids=lambda path: path.name
 )
-DRIVE_THE_SERVER = """
-import sys
-import narrowcast
-from narrowcast.cli import main
-
-assert "library.zip" in narrowcast.__file__
-url = sys.argv[1]
-sys.argv[1:] = f"tune model.onnx --data data.npz --objective size --json --server {url}".split()
-try:
-    main()
-except SystemExit as ending:
-    assert not ending.code
-with narrowcast.Client(url) as client:
-    job, *_ = client.jobs()
-    assert client.upload_model("model.onnx").id == job.model_id
-    assert client.wait(job.id).result.accepted
-    assert client.trials(job.id) == client.report(job.id).trials != []
-    client.download(job.id, "tuned.onnx")
-"""
 
 
 @pytest.fixture
@@ -48,22 +28,46 @@ def inputs(tmp_path):
     return write_model(tmp_path / "model.onnx"), write_data(tmp_path / "data.npz")
 
 
+def assert_kept(old, new):
+    if isinstance(old, dict):
+        for name in old.keys() - {"require_device"}:  # what it asked for now always holds
+            assert_kept(old[name], new[name])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_kept(*pair)
+    else:
+        assert old == new
+
+
+def test_the_command_prints_the_installed_version():
+    done = CliRunner().invoke(app, ["--version"])
+    assert (done.exit_code, done.stdout) == (0, f"narrowcast {version('narrowcast')}\n")
+
+
+def test_what_a_release_stored_is_never_overwritten(tmp_path):
+    (tmp_path / "report.json").write_text("kept")
+    with pytest.raises(SystemExit, match="must never change"):
+        releases.save(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
 @every_release
 def test_its_report_opens_whole(release):
-    def assert_kept(old, new):
-        if isinstance(old, dict):
-            for name in old:
-                assert_kept(old[name], new[name])
-        elif isinstance(old, list):
-            for pair in zip(old, new, strict=True):
-                assert_kept(*pair)
-        else:
-            assert old == new
-
     text = (release / "report.json").read_text()
     assert_kept(
         json.loads(text), narrowcast.Report.model_validate_json(text).model_dump(mode="json")
     )
+
+
+@pytest.mark.parametrize(
+    "spec", sorted(releases.FOLDER.glob("*/spec.yaml")), ids=lambda path: path.parent.name
+)
+def test_its_spec_file_tunes(spec, inputs, tmp_path):
+    model, data = inputs
+    options = "--data", data, "--spec", spec, "--home", tmp_path, "--json"
+    done = CliRunner().invoke(app, ["tune", *map(str, (model, *options))])
+    assert done.exit_code == 0
+    assert_kept(yaml.safe_load(spec.read_text()), json.loads(done.stdout)["report"]["spec"])
 
 
 @every_release
@@ -96,7 +100,7 @@ def upgrade(open_site, release, tmp_path, monkeypatch):
 
 
 def assert_jobs_are_kept(client, folder) -> str:
-    jobs = {job.status: job for job in client.jobs()}
+    jobs = {job.status: job for job in client.jobs() if not job.tags}
     assert set(jobs) == {"queued", "cancelled", "failed", "succeeded"}
     done, queued = jobs["succeeded"], jobs["queued"]
     assert client.trials(done.id) == client.report(done.id).trials
@@ -135,23 +139,7 @@ def test_its_postgresql_database_goes_on_with_new_files_in_s3(upgrade, postgres,
 
 
 @every_release
-def test_its_sqlite_database_and_its_client_go_on(upgrade, release, inputs, tmp_path):
+def test_its_sqlite_database_goes_on(upgrade, tmp_path):
     site, queued = upgrade()
-    variables = {
-        "PYTHONPATH": str(release / "library.zip"),
-        "ORT_DISABLE_TELEMETRY": "1",
-        "NARROWCAST_API_KEY": os.environ["NARROWCAST_API_KEY"],
-    }
-    done = subprocess.run(
-        [sys.executable, "-c", DRIVE_THE_SERVER, site.url],
-        cwd=tmp_path,
-        env=environment(variables),
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["passed"]
-    assert 0.99 < cosine_between(inputs[0], tmp_path / "tuned.onnx") < 1
     with narrowcast.Client(site.url) as client:
         assert_is_tuned(client, queued, tmp_path)

@@ -60,7 +60,7 @@ def test_a_job_is_emulated_unless_a_worker_has_its_targets_kind_of_device(local_
 def test_a_job_goes_to_the_target_of_the_job_that_it_starts_from(local_site, offers):
     fleet = [local_site.register_worker("cpu"), local_site.register_worker("a10", **A10)]
     earlier = local_site.submit(**ON_GPU)
-    report = json.loads((releases.FOLDER / "0.1.0" / "report.json").read_text())
+    report = json.loads((releases.FOLDER / "578db6a" / "report.json").read_text())
     report["spec"]["target"] = report["plan"]["target"] = "cuda"
     with local_site.database.write() as session:
         session.get_one(JobRow, earlier).status = "succeeded"

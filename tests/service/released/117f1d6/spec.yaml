@@ -1,0 +1,37 @@
+absolute: false
+batch_size: 1
+buckets: auto
+confidence: null
+emulate: false
+full_range_int8: false
+holdout: 0.25
+keep_fp32_weights: false
+lower_io: false
+max_trials: null
+metric: cosine
+metrics: []
+objective: size
+output: null
+precisions:
+- int8
+preprocessing:
+  bgr: null
+  classes: null
+  columns: null
+  crop: null
+  interpolation: null
+  label_column: null
+  letterbox: null
+  max_length: null
+  max_side: null
+  mean: null
+  resize: null
+  scale: null
+  std: null
+require_device: true
+rules: []
+seed: 0
+target: cpu
+threads: 1
+timeout: null
+tolerance: 0.01
