@@ -34,8 +34,8 @@ def tune(url: str, folder: Path) -> None:
         client.wait(job.id, timeout=300)
         report = client.report(job.id)
         client.download(job.id, folder / "tuned.onnx")
-    if not report.accepted:
-        sys.exit(f"the job found no gain: {report.summary}")
+    if not report.passed:
+        sys.exit(f"the job did not pass: {report.summary}")
     session = onnxruntime.InferenceSession(
         folder / "tuned.onnx", providers=["CPUExecutionProvider"]
     )

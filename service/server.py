@@ -14,6 +14,7 @@ from narrowcast.service.app import create_app
 from narrowcast.service.backend import Backend, open_backend
 from narrowcast.service.settings import Settings
 from narrowcast.service.slots import occupy_slot
+from narrowcast.service.workers.registry import fail_hopeless_jobs
 
 _DRAIN_SECONDS = 5
 # Longer than clients and proxies keep an idle connection, or it could close under a request.
@@ -49,6 +50,8 @@ def open_server(settings: Settings, host: str, port: int) -> Iterator[Server]:
         settings = settings.model_copy(update={"require_keys": True})
     with open_backend(settings) as backend, occupy_slot(settings.home, "api") as slot:
         _check_keys(backend, host)
+        with backend.database.write() as session:  # workers do so too, but there may be none
+            fail_hopeless_jobs(session, settings)
         config = uvicorn.Config(
             create_app(backend, slot.scratch),
             log_config=None,

@@ -24,7 +24,6 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.errors import StorageUnavailableError
 from narrowcast.service.jobs import lifecycle
 from narrowcast.service.jobs.lifecycle import Claim, LostJobError
-from narrowcast.service.jobs.routing import spec_for
 from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import storage_faults
 from narrowcast.service.storage.queries import noun
@@ -114,7 +113,7 @@ class Attempt:
             model=self._fetch(ModelRow, job.model_id),
             tuned=self._fetch(ModelRow, job.tuned_model_id) if job.tuned_model_id else None,
             data=self._fetch(DatasetRow, job.dataset_id) if job.dataset_id else None,
-            spec=spec_for(self._worker, Spec.model_validate(job.spec)),
+            spec=Spec.model_validate(job.spec),
             work_dir=self._folder / "work",
             device_index=int(self._worker.device.partition(":")[2] or 0),
         )
@@ -167,6 +166,7 @@ class Attempt:
         report, (path, is_folder) = finished.report, self._pack(finished, order)
         file = HashedFile.of(path)
         result = JobResult(
+            passed=report.passed,
             accepted=report.accepted,
             missed_limits=[limit.name for limit in report.limits if not limit.met],
             verdict=report.verdict,

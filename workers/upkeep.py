@@ -44,6 +44,8 @@ class Upkeep:
         if beat - self._healthy_since > self._grace:
             self._replace_dead_peers()
         self._release_forgotten_job()
+        with self._backend.database.write() as session:
+            registry.fail_hopeless_jobs(session, self._backend.settings)
         self._mend_offers()
 
     def _replace_dead_peers(self) -> None:

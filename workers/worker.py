@@ -58,7 +58,7 @@ def _start_and_work(
 
 
 def _probe_gpu(backend: Backend, row: WorkerRow) -> None:
-    """Register first, or a GPU job that arrives during the probe would be emulated."""
+    """Register first, or a GPU job that arrives during the probe would be refused."""
     with backend.database.write() as session:
         if session.get(WorkerRow, row.id) is None:
             registry.check_in(session, row, gone=True)

@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 from narrowcast.errors import SpecError
 from narrowcast.service.storage.tables import JobRow, WorkerRow
-from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS, kind_of
+from narrowcast.targets.base import Target
 from narrowcast.targets.cpu import CPU
 
 
@@ -17,14 +17,6 @@ def pool_of(worker: WorkerRow) -> str:
     """Workers that may run exactly the same jobs share a queue."""
     traits = json.dumps([worker.hardware, sorted(worker.labels), sorted(worker.targets)])
     return f"{kind_of(worker.device).name}-{hashlib.sha256(traits.encode()).hexdigest()[:12]}"
-
-
-def spec_for(worker: WorkerRow, spec: Spec) -> Spec:
-    """Routing has settled whether to emulate, so the engine must not decide again."""
-    if not TARGETS[spec.target].needs_gpu:
-        return spec
-    emulate = not kind_of(worker.device).is_gpu
-    return spec.model_copy(update={"emulate": emulate, "require_device": not emulate})
 
 
 @dataclass(frozen=True)
@@ -39,8 +31,7 @@ class Fleet:
         return worker.gone or self.time - worker.last_seen_at > self.grace
 
     def may_run(self, worker: WorkerRow, job: JobRow) -> bool:
-        target = CPU.name if self._is_emulated(job) else job.target
-        return _is_device(worker, job.device) and target in worker.targets
+        return _is_device(worker, job.device) and _runs_on(job).name in worker.targets
 
     def pools_for(self, job: JobRow) -> set[str]:
         """Pools that are away pick up their queued jobs when they return."""
@@ -51,18 +42,28 @@ class Fleet:
         """A job that no worker can run, or with a mistyped `device`, would wait for ever."""
         if refusal := self.refusal(job):
             raise SpecError(refusal)
-        if job.device is not None and not self._candidates(job):
-            known = sorted({name for w in self.workers for name in (w.hardware, *w.labels)})
-            raise SpecError(
-                f'no registered worker for target "{job.target}" matches device "{job.device}": '
-                f"the workers' hardware and labels are {json.dumps(known, ensure_ascii=False)}"
-            )
+        if job.device is not None and not self._with_device(job):
+            raise SpecError(self._describe_mismatch(job))
 
     def refusal(self, job: JobRow) -> str | None:
-        """Say why a job must not wait. With `require_device` it may, for a worker yet to come."""
-        may_wait = job.spec["require_device"] and not job.is_check  # which has it unasked
-        fault = None if may_wait else self._why_none_can(job)
-        return fault and f'no worker can run target "{job.target}", {fault}'
+        """Say why a job must not wait. One for a GPU waits only for a registered worker."""
+        target, workers = _runs_on(job), self._with_device(job)
+        if not target.needs_gpu or self._candidates(job) or any(map(_is_untested, workers)):
+            return None
+        if workers:
+            last = max(workers, key=lambda worker: worker.last_seen_at)
+            fault = last.faults.get(job.target, "run `narrowcast doctor` there")
+            return (
+                f'no worker can run target "{job.target}", since its test failed on {last.device} '
+                f"of {last.host} ({fault}): restart that worker once it is repaired"
+                f"{_or_emulate(job)}"
+            )
+        if job.device is not None:
+            return self._describe_mismatch(job)
+        return (
+            f'no worker can run target "{job.target}", since none with a '
+            f"{target.device_kind.name} device is registered: {_remedy(job)}"
+        )
 
     def message_for(self, job: JobRow) -> str:
         if job.status == "queued":
@@ -75,55 +76,55 @@ class Fleet:
         return job.message
 
     def _why_waiting(self, job: JobRow) -> str:
-        candidates = self._candidates(job)
-        kind = TARGETS[job.target].device_kind
-        needs_gpu = kind.is_gpu and not self._is_emulated(job)
-        wanted = f"{job.target} worker" if needs_gpu else "CPU worker"
+        wanted = f"{job.target} worker" if _runs_on(job).needs_gpu else "CPU worker"
         if job.device is not None:
             wanted += f' that matches "{job.device}"'
-        if any(not self.is_away(worker) for worker in candidates):
+        if self.pools_for(job):
             return f"waiting for a free {wanted}"
-        remedy = "start `narrowcast worker`"
-        if needs_gpu:
-            command = f"narrowcast worker --device {kind.address(0)}"
-            remedy = f"start `{command}`{_or_emulate(job)}"
-        if fault := self._why_none_can(job):
-            return f"waiting for a {wanted}, but none can run it, {fault}"
-        if not candidates:
-            return f"waiting for a {wanted}, but none is registered: {remedy}"
-        last = max(candidates, key=lambda worker: worker.last_seen_at)
+        awaited = self._candidates(job) or [*filter(_is_untested, self._with_device(job))]
+        if not awaited:
+            return f"waiting for a {wanted}, but none is registered: {_remedy(job)}"
+        last = max(awaited, key=lambda worker: worker.last_seen_at)
         return (
             f"waiting for a {wanted}, but {last.hardware} on {last.host} has been away since "
-            f"{last.last_seen_at:%Y-%m-%d %H:%M:%S} UTC: {last.faults.get(job.target, remedy)}"
+            f"{last.last_seen_at:%Y-%m-%d %H:%M:%S} UTC: "
+            f"{last.faults.get(job.target, _remedy(job))}"
         )
 
-    def _why_none_can(self, job: JobRow) -> str | None:
-        """Give the reason if each worker with the job's kind of GPU has failed its test."""
-        kind = TARGETS[job.target].device_kind
-        of_kind = [worker for worker in self.workers if kind_of(worker.device) is kind]
-        tried = [worker for worker in of_kind if _is_device(worker, job.device)]
-        is_testing = any(not worker.targets and not worker.faults for worker in tried)
-        if not tried or is_testing or self._is_emulated(job) or self._candidates(job):
-            return None
-        last = max(tried, key=lambda worker: worker.last_seen_at)
-        fault = last.faults.get(job.target, "run `narrowcast doctor` there")
+    def _describe_mismatch(self, job: JobRow) -> str:
+        known = sorted({name for each in self.workers for name in (each.hardware, *each.labels)})
         return (
-            f"since its test failed on {last.device} of {last.host} ({fault}): restart that "
-            f"worker once it is repaired{_or_emulate(job)}"
+            f'no registered worker for target "{job.target}" matches device "{job.device}": '
+            f"the workers' hardware and labels are {json.dumps(known, ensure_ascii=False)}"
         )
 
     def _candidates(self, job: JobRow) -> list[WorkerRow]:
         return [worker for worker in self.workers if self.may_run(worker, job)]
 
-    def _is_emulated(self, job: JobRow) -> bool:
-        kind = TARGETS[job.target].device_kind
-        if not kind.is_gpu or job.spec["require_device"]:
-            return False
-        return job.spec["emulate"] or all(kind_of(w.device) is not kind for w in self.workers)
+    def _with_device(self, job: JobRow) -> list[WorkerRow]:
+        """Return the workers that have the device for a job, whatever their tests have shown."""
+        kind = _runs_on(job).device_kind
+        return [w for w in self.workers if kind_of(w.device) is kind and _is_device(w, job.device)]
+
+
+def _runs_on(job: JobRow) -> Target:
+    return CPU if job.spec["emulate"] else TARGETS[job.target]
+
+
+def _is_untested(worker: WorkerRow) -> bool:
+    return not worker.targets and not worker.faults
+
+
+def _remedy(job: JobRow) -> str:
+    if not (kind := _runs_on(job).device_kind).is_gpu:
+        return "start `narrowcast worker`"
+    return f"start `narrowcast worker --device {kind.address(0)}`{_or_emulate(job)}"
 
 
 def _or_emulate(job: JobRow) -> str:
-    return "" if job.is_check else ", or submit the job with `emulate`"
+    if job.is_check or job.spec["confidence"] is not None:
+        return ""
+    return ", or submit the job with `emulate` for a verdict that is never confirmed"
 
 
 def _is_device(worker: WorkerRow, device: str | None) -> bool:

@@ -45,9 +45,10 @@ def check_in(session: Session, worker: WorkerRow, *, gone: bool = False) -> None
 
 def fail_hopeless_jobs(session: Session, settings: Settings) -> None:
     """End the queued jobs that would now be refused, such as those that came during a test."""
-    fleet = load_fleet(session, settings)
-    queued = sa.select(JobRow).filter_by(status="queued").order_by(JobRow.id).with_for_update()
-    for job in session.scalars(queued).all():
+    for_gpus = sa.select(JobRow).where(JobRow.status == "queued", JobRow.target != CPU.name)
+    jobs = session.scalars(for_gpus.order_by(JobRow.id).with_for_update()).all()
+    fleet = load_fleet(session, settings)  # after the jobs, or it could lack a new job's worker
+    for job in jobs:
         if refusal := fleet.refusal(job):
             lifecycle.fail(session, job, "device", refusal)
 
@@ -74,7 +75,7 @@ def reap_dead_workers(session: Session, settings: Settings) -> list[str]:
 
 
 def forget_old_workers(session: Session) -> None:
-    """Containers come and go. A GPU worker stays, because it decides whether jobs are emulated."""
+    """Containers come and go. A GPU worker stays, or its jobs would be refused."""
     cutoff = now(session) - FORGOTTEN_AFTER
     session.execute(
         sa.delete(WorkerRow).where(

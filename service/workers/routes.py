@@ -9,7 +9,7 @@ from narrowcast.service.dependencies import PageSize, TheBackend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.storage.queries import find, list_newest
 from narrowcast.service.storage.tables import WorkerRow
-from narrowcast.service.workers.registry import describe_workers, load_fleet
+from narrowcast.service.workers.registry import describe_workers, fail_hopeless_jobs, load_fleet
 
 router = APIRouter(prefix="/v1/workers", tags=["workers"])
 
@@ -34,9 +34,10 @@ def get_worker(backend: TheBackend, worker_id: str) -> WorkerState:
 
 @router.delete("/{worker_id}", status_code=204)
 def delete_worker(backend: TheBackend, worker_id: str) -> None:
-    """Forget a worker that is away. Once the last GPU worker is gone, GPU jobs are emulated."""
+    """Forget a worker that is away. Queued jobs for a GPU fail if no other can run them."""
     with backend.database.write() as session:
         worker = find(session, WorkerRow, worker_id, lock=True)
         if not load_fleet(session, backend.settings).is_away(worker):
             raise ConflictError(f"worker {worker.id} is running: stop it first")
         session.delete(worker)
+        fail_hopeless_jobs(session, backend.settings)

@@ -78,7 +78,7 @@ def job_with_result(site, *, claimed_sha256=None) -> str:
         job = session.get_one(JobRow, job_id)
         job.status, job.result_sha256 = "succeeded", file.sha256
         job.result = headline | {"emulated": False, "format": "onnx", "size_bytes": len(RESULT)}
-        job.result["sha256"] = file.sha256
+        job.result |= {"sha256": file.sha256, "passed": False}
 
     site.backend.blobs.put(file, link)
     return job_id

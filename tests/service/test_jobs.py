@@ -145,6 +145,6 @@ def test_metrics_count_jobs_and_workers_and_survive_deletion(site):
 def test_the_listed_choices_agree_with_what_submission_takes(local_site):
     choices = local_site.get("/v1/choices")
     for target, precisions in choices["precisions"].items():
-        local_site.submit(target=target, precisions=precisions)
+        local_site.submit(target=target, precisions=precisions, emulate=True)
     needs_labels = {metric["name"]: metric["needs_labels"] for metric in choices["metrics"]}
     assert (needs_labels["cosine"], needs_labels["accuracy"]) == (False, True)

@@ -62,7 +62,7 @@ def play(site, client, receiver, folder):
 
     for job in (first, second, third):
         [notice, *_] = wait_for(lambda job=job: delivered(job))
-        assert notice.event["type"] == "job.succeeded"
+        assert notice.event["type"] == "job.succeeded" and notice.event["data"]["result"]["passed"]
         assert notice.event["data"]["result"] == job.result.model_dump(mode="json")
         assert {each.id for each in receiver.about(job.id)} == {f"msg_{job.id}"}
     assert len(receiver.about(first.id)) == 1 and all(each.is_signed for each in receiver.notices)
@@ -74,7 +74,7 @@ def play(site, client, receiver, folder):
     client.download(first.id, folder / "released.onnx")
 
     wrong = client.wait(wrong.id, timeout=120)
-    assert (wrong.result.accepted, wrong.result.verdict) == (False, "rejected")
+    assert (wrong.result.passed, wrong.result.verdict) == (False, "rejected")
     assert wrong.result.sha256 == site.get(f"/v1/models/{third.model_id}")["sha256"]
     with pytest.raises(InputError, match="is a check"):
         client.submit(third.model_id, dataset.id, from_job_id=wrong.id)

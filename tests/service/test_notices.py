@@ -48,6 +48,7 @@ def test_a_job_that_the_fleet_gives_up_is_announced_once(open_site, monkeypatch)
     site = open_site(max_lost_workers=2, **options).serve()
     queued = []
     monkeypatch.setattr(JobQueue, "send", lambda *given: queued.append(given[-1]))
+    site.register_worker("gpu", device="cuda:0", targets=[])
     lost, hopeless = site.submit(), site.submit(target="cuda")
     site.register_worker("gpu", device="cuda:0", targets=[], faults={"cuda": "no driver " * 9999})
     for _ in range(2):

@@ -105,6 +105,7 @@ def assert_jobs_are_kept(client, folder) -> str:
     done, queued = jobs["succeeded"], jobs["queued"]
     assert client.trials(done.id) == client.report(done.id).trials
     assert_is_tuned(client, done.id, folder)
+    assert (done.spec.batch_size, queued.spec.batch_size) == (1, None)
     [model] = client.uploads("models", name=done.model_name)
     assert (model.version, model.tags, done.model_version) == (1, [], 1)
     assert done.result.loss == client.report(done.id).metrics[0].loss > 0
@@ -120,7 +121,7 @@ def assert_jobs_are_kept(client, folder) -> str:
 
 
 def assert_is_tuned(client, job_id, folder) -> None:
-    assert client.wait(job_id, timeout=120).result.accepted
+    assert client.wait(job_id, timeout=120).result.passed
     [tuned] = client.download(job_id, folder / f"{job_id}.onnx")
     original = build_model(width=releases.WIDTH).SerializeToString()
     assert 0.99 < cosine_between(original, tuned, width=releases.WIDTH) < 1
@@ -143,3 +144,28 @@ def test_its_sqlite_database_goes_on(upgrade, tmp_path):
     site, queued = upgrade()
     with narrowcast.Client(site.url) as client:
         assert_is_tuned(client, queued, tmp_path)
+        for job in client.jobs(tag="emulate"):
+            assert client.wait(job.id, timeout=120).result.emulated
+
+
+def test_the_jobs_of_117f1d6_follow_todays_rules(open_site, database, tmp_path):
+    """Its databases also hold jobs for a GPU, which it emulated unless they had require_device."""
+    key = releases.restore(
+        releases.FOLDER / "117f1d6", tmp_path / "home", database.get("database_url")
+    )
+    site = open_site(**database).serve()
+    with narrowcast.Client(site.url, api_key=key) as client:
+        jobs = {job.tags[0]: job for job in client.jobs() if job.tags}
+        [tuned] = client.uploads("models", tag="released")
+        assert jobs["check"].tuned_model_id == tuned.id
+        assert client.job(jobs["retry"].parent_id).status == "cancelled"
+        for tag, passed in {"check": True, "unverified": False}.items():
+            assert (jobs[tag].result.accepted, jobs[tag].result.passed) == (True, passed)
+        report = client.report(jobs["emulated"].id)
+        assert (report.emulated, report.confidence) == (True, 0.9)
+        assert jobs["emulated"].result.passed == report.passed
+
+        for tag in ("gpu", "require-device", "emulate-and-confirm"):
+            assert (jobs[tag].status, jobs[tag].error_code) == ("failed", "device")
+            assert "narrowcast worker --device cuda:0" in jobs[tag].error
+        assert jobs["emulate"].message.startswith("waiting for a CPU worker")

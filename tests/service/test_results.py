@@ -64,6 +64,20 @@ def test_the_tuned_model_is_smaller_and_within_the_tolerance(client, job, origin
     assert cosine_between(original, tuned) > 0.99
 
 
+@pytest.mark.parametrize(("flags", "code"), [([], 4), (["--accept", "unverified"], 0)])
+def test_a_job_has_passed_exactly_if_its_command_exits_with_0(
+    server_url, jobs_command, original, tmp_path, flags, code
+):
+    without_data = "--objective size --precisions int8 --metric cosine --threads 1 --json"
+    command = ["tune", str(original), *without_data.split(), "-o", str(tmp_path / "tuned.onnx")]
+    done = CliRunner().invoke(app, [*command, "--server", server_url, *flags])
+    assert done.exit_code == code
+    job_id = json.loads(done.stdout)["job_id"]
+    [listed] = json.loads(jobs_command("list", "--id", job_id, "--json"))
+    for job in (listed, json.loads(jobs_command("show", job_id, "--json"))):
+        assert (job["result"]["accepted"], job["result"]["passed"]) == (True, code == 0)
+
+
 def test_the_job_carries_its_reports_headline(client, job, http):
     report = client.report(job.id)
     assert (job.progress, job.result.accepted) == (1, True)
@@ -124,8 +138,10 @@ def test_a_name_that_a_pipe_cannot_encode_is_escaped(job, server_url):
     assert "mod\\xe8le" in run_command("jobs", "show", job.id, variables=variables).stdout
 
 
-def test_a_gpu_job_without_a_gpu_worker_says_that_it_was_emulated(client, job, jobs_command):
-    spec = Spec(target="cuda", precisions=["fp16"], objective="coverage", metric="cosine")
+def test_a_job_that_asks_for_emulation_says_that_it_was_emulated(client, job, jobs_command):
+    spec = Spec(
+        target="cuda", precisions=["fp16"], objective="coverage", metric="cosine", emulate=True
+    )
     emulated = client.wait(client.submit(job.model_id, job.dataset_id, spec).id, timeout=120)
     assert (emulated.result.emulated, emulated.result.speedup) == (True, None)
     assert "emulated, latency not measured" in jobs_command("list", "--limit", 1)

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from narrowcast.service.jobs.routing import pool_of, spec_for
+from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.storage.tables import JobRow, ReportRow
-from narrowcast.spec import Spec
 from tests.service import releases
 from tests.service.site import problem
 
@@ -26,12 +25,13 @@ def offers(local_site):
     return submit
 
 
-def test_a_gpu_job_is_emulated_where_no_gpu_worker_is_registered(local_site, offers):
+def test_a_gpu_job_is_emulated_only_when_asked(local_site, offers):
     fleet = [local_site.register_worker("cpu")]
-    assert offers(fleet, **ON_GPU) == ({"cpu"}, "waiting for a free CPU worker")
-    offered, reason = offers(fleet, **ON_GPU, require_device=True)
-    assert offered == set()
-    assert "cuda worker, but none is registered" in reason
+    refusal = problem(local_site.post_job(**ON_GPU), 422)
+    assert "--device cuda:0" in refusal and "`emulate`" in refusal
+    assert "emulate" not in problem(local_site.post_job(**ON_GPU, confidence=0.9), 422)
+    assert local_site.count(JobRow) == 0
+    assert offers(fleet, **ON_GPU, emulate=True) == ({"cpu"}, "waiting for a free CPU worker")
 
 
 def test_jobs_go_by_target_and_device(local_site, offers):
@@ -47,10 +47,9 @@ def test_jobs_go_by_target_and_device(local_site, offers):
     assert "NVIDIA A10" in problem(local_site.post_job(**ON_GPU, device="H100"), 422)
 
 
-def test_a_job_is_emulated_unless_a_worker_has_its_targets_kind_of_device(local_site, offers):
+def test_a_job_is_refused_unless_a_worker_has_its_targets_kind_of_device(local_site, offers):
     fleet = [local_site.register_worker("cpu"), local_site.register_worker("a10", **A10)]
-    assert offers(fleet, target="webgpu")[0] == {"cpu"}
-    assert "--device webgpu:0" in offers(fleet, target="webgpu", require_device=True)[1]
+    assert "--device webgpu:0" in problem(local_site.post_job(target="webgpu"), 422)
     radeon = {"device": "webgpu:0", "hardware": "AMD Radeon", "targets": ["webgpu"]}
     fleet.append(local_site.register_worker("radeon", **radeon))
     assert offers(fleet, target="webgpu")[0] == {"radeon"}
@@ -78,14 +77,15 @@ def test_a_gpu_job_waits_for_its_worker_until_that_is_deleted(local_site, offers
     assert "stop it first" in problem(local_site.http.delete("/v1/workers/cpu"), 409)
     assert local_site.http.delete("/v1/workers/gpu").status_code == 204
     assert [worker["id"] for worker in local_site.get("/v1/workers")["items"]] == ["cpu"]
-    assert offers(fleet, **ON_GPU)[0] == {"cpu"}
+    [job] = local_site.get("/v1/jobs")["items"]
+    assert (job["status"], job["error_code"]) == ("failed", "device")
+    assert job["error"] == problem(local_site.post_job(**ON_GPU), 422)
 
 
 def test_a_job_that_no_worker_can_run_says_why(local_site, offers):
     fault = "libnvinfer.so.10 is missing"
     fleet = [local_site.register_worker("a10", faults={"tensorrt": fault}, **A10)]
     assert fault in problem(local_site.post_job(target="tensorrt"), 422)
-    assert fault in offers(fleet, target="tensorrt", require_device=True)[1]
     assert local_site.post_job(target="tensorrt", emulate=True).status_code == 202
     check = {"target": "tensorrt", "tuned_model_id": local_site.inputs["model_id"]}
     refusal = problem(local_site.post_job(**check), 422)
@@ -100,12 +100,6 @@ def test_a_job_that_no_worker_can_run_says_why(local_site, offers):
 def test_a_worker_that_is_being_tested_or_once_worked_is_waited_for(local_site, offers):
     fleet = [local_site.register_worker("new", gone=True, **A10 | {"targets": []})]
     assert offers(fleet, **ON_GPU)[0] == set()
+    assert "NVIDIA A10 on box" in offers(fleet, **ON_GPU, device="edge")[1]
     local_site.register_worker("new", gone=True, faults={"cuda": "GPU is lost"}, **A10)
     assert offers(fleet, **ON_GPU)[1].endswith("UTC: GPU is lost")
-
-
-def test_the_worker_that_gets_a_gpu_job_settles_whether_it_is_emulated(local_site):
-    on_cpu = spec_for(local_site.register_worker("cpu"), Spec(target="cuda"))
-    on_gpu = spec_for(local_site.register_worker("gpu", **A10), Spec(target="cuda"))
-    assert (on_cpu.emulate, on_cpu.require_device) == (True, False)
-    assert (on_gpu.emulate, on_gpu.require_device) == (False, True)

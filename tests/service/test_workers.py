@@ -67,6 +67,15 @@ def test_a_job_over_its_cap_fails_with_that_cause_and_the_worker_goes_on(local_s
         assert f"{code} cap" in job["error"]
 
 
+def test_a_cpu_worker_fails_a_gpu_job_that_has_no_worker_left(local_site):
+    gpu = local_site.register_worker("gpu", device="cuda:0", targets=["cuda"])
+    job = local_site.submit(target="cuda")
+    with local_site.database.write() as session:
+        session.delete(session.merge(gpu))
+    local_site.start_worker()
+    assert (local_site.ended(job)["error_code"], local_site.job(job)["attempts"]) == ("device", 0)
+
+
 def test_sigterm_hands_the_job_back(local_site):
     job, worker = local_site.submit(), local_site.start_worker()
     process = hold_job(worker)
@@ -180,7 +189,10 @@ nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=2**30)
 def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver, reason):
     (tmp_path / "pynvml.py").write_text(driver)
     variables = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
-    early, patient = (local_site.submit(target="cuda", require_device=b) for b in (False, True))
+    untested = local_site.register_worker("untested", gone=True, device="cuda:0", targets=[])
+    early = local_site.submit(target="cuda")
+    with local_site.database.write() as session:
+        session.delete(session.merge(untested))
     home = local_site.settings.home
     result = run_command("worker", "--device", "cuda:0", "--home", home, variables=variables)
     assert result.returncode == 1
@@ -188,12 +200,11 @@ def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver
 
     assert local_site.job(early)["error_code"] == "device"
     assert reason in local_site.job(early)["error"]
-    assert reason in local_site.job(patient)["message"]
     assert reason in problem(local_site.post_job(target="cuda"), 422)
     [listed] = local_site.get("/v1/workers")["items"]
     assert (listed["status"], listed["targets"]) == ("away", [])
     local_site.http.delete(f"/v1/workers/{listed['id']}")
-    assert local_site.post_job(target="cuda").status_code == 202
+    assert "none with a cuda device" in problem(local_site.post_job(target="cuda"), 422)
 
 
 @pytest.mark.gpu("cuda")

@@ -154,6 +154,7 @@ class JobRequest(Spec):
 class JobResult(_Resource):
     """The headline of a report."""
 
+    passed: bool = Field(description="The limits are met, on strong enough evidence: exit code 0")
     accepted: bool
     missed_limits: list[str] = Field([], description="The limits that the model does not meet")
     verdict: Verdict | None
