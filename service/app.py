@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI
 from narrowcast.service import problems
 from narrowcast.service.access import routes as access
 from narrowcast.service.access.guard import Guard
+from narrowcast.service.access.requirement import KeyRequirement
 from narrowcast.service.backend import Backend
 from narrowcast.service.dashboard import routes as dashboard
 from narrowcast.service.datasets import routes as datasets
@@ -34,7 +35,8 @@ def create_app(backend: Backend, scratch: Path) -> FastAPI:
     )
     app.state.backend = backend
     app.state.intake = Intake(backend, scratch)
-    app.add_middleware(Guard, loopback_only=not backend.settings.require_keys)
+    app.state.key_requirement = KeyRequirement(backend)
+    app.add_middleware(Guard, keys=app.state.key_requirement)
     problems.answer_with_problems(app)
 
     strict = Depends(refuse_unknown_parameters)

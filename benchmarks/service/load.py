@@ -128,11 +128,10 @@ def copy_job(database: Database, job_id: str, numbers: range) -> None:
 def open_site(kind: str, size: int) -> Iterator[Site]:
     with open_bench(kind) as bench:
         home = bench.folder / "home"
+        url = bench.serve().url
         key = run_command(
             "keys", "create", "--home", home, variables=bench.variables
         ).stdout.strip()
-        bench.variables["NARROWCAST_REQUIRE_KEYS"] = "true"
-        url = bench.serve().url
         client = bench.stack.enter_context(Client(url, api_key=key))
         # Any finished job will do for the copies, so it is a quick one.
         model = client.upload_model(write_model(bench.folder / "small.onnx"))

@@ -1,4 +1,4 @@
-"""Keeps other web sites and oversized bodies away from the routes."""
+"""Keeps other web sites, strangers behind a proxy and oversized bodies away from the routes."""
 
 import ipaddress
 import re
@@ -7,10 +7,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from narrowcast.service.access.requirement import KeyRequirement
+from narrowcast.service.errors import ForbiddenError, HttpError
 from narrowcast.service.problems import problem
 
 MAX_JSON_BYTES = 4 * 2**20
 _UPLOAD_PATHS = ("/v1/models", "/v1/datasets")
+_PROXY_HEADER = re.compile(r"forwarded|x-forwarded-.*|x-real-ip|via")
 _RESPONSE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
@@ -31,8 +34,8 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """Without keys, a foreign `Host` means DNS rebinding, and a foreign `Origin` a forgery."""
 
-    def __init__(self, app: ASGIApp, *, loopback_only: bool) -> None:
-        self._app, self._loopback_only = app, loopback_only
+    def __init__(self, app: ASGIApp, *, keys: KeyRequirement) -> None:
+        self._app, self._keys = app, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,23 +49,34 @@ class Guard:
                     headers.setdefault(name, value)
             await send(message)
 
-        refusal = self._refusal(Headers(scope=scope))
+        answer = self._app
+        try:
+            await self._admit(Headers(scope=scope))
+        except HttpError as error:
+            answer = problem(error.status, str(error))
         if scope["path"] not in _UPLOAD_PATHS:
             receive = _capped(receive)
-        await (problem(403, refusal) if refusal else self._app)(scope, receive, send_with_headers)
+        await answer(scope, receive, send_with_headers)
 
-    def _refusal(self, headers: Headers) -> str | None:
-        host, origin = headers.get("host", ""), headers.get("origin")
-        if self._loopback_only and not is_loopback(re.sub(r":[0-9]+$", "", host)):
-            return (
-                f'the Host "{host}" is not this machine: use 127.0.0.1, '
-                "or set NARROWCAST_REQUIRE_KEYS=true behind a proxy"
+    async def _admit(self, headers: Headers) -> None:
+        if (sign := _sign_of_a_stranger(headers)) and not await self._keys.holds():
+            raise ForbiddenError(
+                f"{sign}, and a server without API keys answers only its own machine: "
+                "use 127.0.0.1, or run `narrowcast keys create NAME` there"
             )
+        host, origin = headers.get("host", ""), headers.get("origin")
         # A proxy may have rewritten Host. The browser's own word then settles it.
         same_origin = origin in (None, f"http://{host}", f"https://{host}")
         if not same_origin and headers.get("sec-fetch-site") != "same-origin":
-            return f'pages from the Origin "{origin}" may not call this server'
-        return None
+            raise ForbiddenError(f'pages from the Origin "{origin}" may not call this server')
+
+
+def _sign_of_a_stranger(headers: Headers) -> str | None:
+    host = headers.get("host", "")
+    if not is_loopback(re.sub(r":[0-9]+$", "", host)):
+        return f'the Host "{host}" is not this machine'
+    added = next(filter(_PROXY_HEADER.fullmatch, headers), None)
+    return added and f"the header {added} shows a proxy"
 
 
 def _capped(receive: Receive) -> Receive:

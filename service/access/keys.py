@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.client.resources import Access
+from narrowcast.errors import InputError
 from narrowcast.service.storage.database import clock, now
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import KeyRow, SignInRow
@@ -21,6 +22,8 @@ _VALID_KEYS = sa.select(KeyRow).where(KeyRow.revoked_at.is_(None))
 
 def create_key(session: Session, name: str, access: Access) -> tuple[KeyRow, str]:
     """The key's record, and its secret, which cannot be had again."""
+    if not name.strip() or not name.isprintable():
+        raise InputError(f"a key's name must be printable text, such as ci, but it is {name!r}")
     secret = f"nc_{secrets.token_urlsafe(32)}"
     key = KeyRow(name=name, access=access, secret_sha256=_hash(secret), created_at=now(session))
     session.add(key)
@@ -39,6 +42,10 @@ def all_keys(session: Session) -> list[KeyRow]:
 
 def has_keys(session: Session) -> bool:
     return session.scalar(_VALID_KEYS.limit(1)) is not None
+
+
+def has_had_keys(session: Session) -> bool:
+    return session.scalar(sa.select(KeyRow.id).limit(1)) is not None
 
 
 def key_by_secret(session: Session, secret: str) -> KeyRow | None:

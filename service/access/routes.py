@@ -18,7 +18,7 @@ router = APIRouter(prefix="/v1/session", tags=["access"])
 
 COOKIE = "narrowcast_session"
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
-_BEARER = HTTPBearer(auto_error=False, scheme_name="api_key", description="Not needed on loopback")
+_BEARER = HTTPBearer(auto_error=False, scheme_name="api_key", description="Needed once one exists")
 
 
 class Caller(BaseModel):
@@ -36,7 +36,7 @@ async def identify(
     request: Request,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
 ) -> Caller:
-    if not backend.settings.require_keys:
+    if not await request.app.state.key_requirement.holds():
         return Caller(keys_required=False, access="read-write")
     secret, token = bearer.credentials if bearer else None, request.cookies.get(COOKIE)
     return _caller(await run_in_threadpool(_find_key, backend, secret, token))

@@ -30,7 +30,7 @@ def bearer(key) -> dict[str, str]:
 
 @pytest.fixture
 def locked(open_site, database):
-    site = open_site(require_keys=True, **database)
+    site = open_site(**database)
     site.writer, site.reader = keys(site, "create", "ci"), keys(site, "create", "--read-only")
     return site.serve()
 
@@ -46,6 +46,46 @@ def test_loopback_needs_no_key_but_refuses_other_sites(local_site):
     for origin in ("https://example.com", "null", "http://127.0.0.1:1"):
         assert "Origin" in problem(get(Origin=origin), 403)
     assert "default-src 'self'" in local_site.http.get("/").headers["Content-Security-Policy"]
+
+
+def test_a_proxy_is_refused_until_there_is_a_key_and_keys_are_then_required_for_good(local_site):
+    def get(path="/v1/jobs", **headers):
+        return local_site.http.get(path, headers=headers)
+
+    for name in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Via"):
+        for path in ("/v1/jobs", "/"):
+            assert "keys create" in problem(get(path, **{name: "proxy"}), 403)
+    assert get().status_code == 200
+
+    key, proxied = keys(local_site, "create"), {"Host": "tuning.test", "X-Forwarded-Proto": "https"}
+    for headers in ({}, proxied):
+        problem(get(**headers), 401)
+        assert get(**headers, **bearer(key)).status_code == 200
+    keys(local_site, "revoke", key["id"])
+    problem(get(), 401)
+    problem(local_site.serve().http.get("/v1/jobs"), 401)  # as after a restart
+
+
+@pytest.mark.parametrize("name", ["", "  ", "ci\n"])
+def test_a_key_needs_a_name(open_site, name):
+    site = open_site()
+    with pytest.raises(InputError, match="name"):
+        keys(site, "create", name)
+    assert keys(site, "list") == []
+
+
+def test_only_the_default_home_gets_a_new_database_from_a_key(tmp_path):
+    def run(*arguments):
+        variables = {"HOME": str(tmp_path), "NARROWCAST_HOME": None}
+        CliRunner().invoke(app, ["keys", *arguments], env=variables, catch_exceptions=False)
+
+    for command in ("create", "list"):
+        for home in (tmp_path / "mistyped", tmp_path):
+            with pytest.raises(InputError, match="there is no database"):
+                run(command, "--home", str(home))
+    assert list(tmp_path.iterdir()) == []
+    run("create")
+    assert (tmp_path / ".narrowcast" / "narrowcast.db").is_file()
 
 
 def test_any_other_address_refuses_to_start_without_a_key(open_site):
@@ -88,6 +128,8 @@ def test_a_browser_signs_in_and_out_and_revoking_ends_both_kinds_of_access(locke
         with pytest.raises(InputError, match="valid API key"):
             list(client.jobs())
     problem(locked.post_job(), 401)
+    with pytest.raises(InputError, match='no key "absent"'):
+        keys(locked, "revoke", "absent")
     assert [bool(key["revoked_at"]) for key in keys(locked, "list")] == [True, False]
 
 

@@ -89,7 +89,7 @@ def upgrade(open_site, release, tmp_path, monkeypatch):
     def upgrade(**settings):
         key = releases.restore(release, tmp_path / "home", settings.get("database_url"))
         monkeypatch.setenv("NARROWCAST_API_KEY", key)
-        site = open_site(require_keys=True, **settings).serve()
+        site = open_site(**settings).serve()
         assert_matches_the_code(site)
         with narrowcast.Client(site.url) as client:
             queued = assert_jobs_are_kept(client, tmp_path / "kept")

@@ -78,7 +78,6 @@ def test_a_full_disk_stores_nothing_and_the_api_never_loads_a_runtime(tmp_path):
         (["migrate"], {"NARROWCAST_DATABASE_URL": "mysql://x"}, "postgresql://user"),
         (["migrate"], {"NARROWCAST_MAX_UPLOAD_BYTES": "lots"}, "NARROWCAST_MAX_UPLOAD_BYTES"),
         (["migrate", "--home", __file__], {}, "cannot use"),
-        (["keys", "revoke", "absent"], {}, 'no key "absent"'),
         (["jobs", "list", "--server", "localhost:8000"], {}, "http://"),
     ],
 )

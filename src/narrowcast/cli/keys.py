@@ -27,7 +27,7 @@ def create(
     home: Home = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a key and print it. Only its hash is kept."""
+    """Make a key and print it. Only its hash is kept. The server then requires keys."""
     from narrowcast.service.access.keys import create_key
 
     with _transaction(home) as session:
@@ -68,13 +68,21 @@ def revoke(
 
 @contextmanager
 def _transaction(home: Path | None) -> Iterator["Session"]:
+    from narrowcast.errors import InputError
     from narrowcast.service.settings import load_settings
     from narrowcast.service.storage.database import Database, database_url
     from narrowcast.service.storage.schema import migrate
 
     settings = load_settings(resolve_home(home))
+    url = database_url(settings)
+    is_chosen = home is not None or settings.database_url is not None
+    if is_chosen and url.get_backend_name() == "sqlite" and not Path(str(url.database)).is_file():
+        raise InputError(
+            f"there is no database at {url.database}: give the server's --home or "
+            "NARROWCAST_DATABASE_URL, or make a new one with `narrowcast migrate`"
+        )
     migrate(settings, upgrade=False)
-    with closing(Database(database_url(settings))) as database, database.write() as session:
+    with closing(Database(url)) as database, database.write() as session:
         yield session
 
 
