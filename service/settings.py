@@ -51,6 +51,7 @@ class Settings(BaseSettings):
 
     max_job_seconds: float = Field(24 * 3600, gt=0)
     max_job_memory_bytes: ByteSize | None = Field(None, gt=0)
+    job_variables: Annotated[tuple[str, ...], NoDecode, _WORDS] = ()
     max_lost_workers: int = Field(5, gt=0)
     worker_grace_seconds: float = Field(30, ge=1)
     cache_bytes: ByteSize = ByteSize(8 * _GIB)

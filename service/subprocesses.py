@@ -3,10 +3,21 @@
 import os
 import signal
 import sys
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 import psutil
 
-_SECRET_PREFIXES = ("NARROWCAST_", "AWS_", "PG")
+_ALLOWED = """
+    PATH HOME USER LOGNAME LANG LANGUAGE LC_* TZ XDG_* LD_* DYLD_* GLIBC_TUNABLES MALLOC_*
+    SYSTEMROOT WINDIR USERPROFILE APPDATA LOCALAPPDATA PATHEXT PROCESSOR_* TEMP TMP
+    PYTHONPATH PYTHONHOME PYTHONUSERBASE PYTHONNOUSERSITE PYTHONUTF8 PYTHONIOENCODING
+    PYTHONHASHSEED PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX PYTHONWARNINGS
+    ORT_* OMP_* OPENBLAS_* MKL_* NPY_* RAYON_NUM_THREADS TOKENIZERS_PARALLELISM
+    CUDA_* CUDNN_* CUBLAS_* NVIDIA_VISIBLE_DEVICES NVIDIA_TF32_OVERRIDE VK_* MESA_* DRI_PRIME
+"""
+"""These find Python and its libraries, or choose threads and devices. Any other may be a secret."""
+_FOR_THE_HUB = "HF_* HUGGING_FACE_HUB_TOKEN *_PROXY SSL_CERT_* *_CA_BUNDLE"
 
 
 def module_command(module: str) -> list[str]:
@@ -14,10 +25,19 @@ def module_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-X", "faulthandler", "-m", module]
 
 
-def environment_without_secrets() -> dict[str, str]:
+def child_environment(further: Iterable[str] = ()) -> dict[str, str]:
+    """Return the allowed variables, and those that match the shell-style patterns of `further`."""
+    patterns = [pattern.upper() for pattern in (*_ALLOWED.split(), *further)]
     return {
-        name: value for name, value in os.environ.items() if not name.startswith(_SECRET_PREFIXES)
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
     }
+
+
+def environment_without_secrets() -> dict[str, str]:
+    """Return the allowed variables, with those that a download from the Hub needs."""
+    return child_environment(_FOR_THE_HUB.split())
 
 
 def resident_bytes(pid: int) -> int:

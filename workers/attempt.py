@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -99,7 +99,9 @@ class Attempt:
     def _run_and_store(self) -> None:
         with storage_faults(), ExitStack() as stack:
             (self._folder / "work").mkdir(parents=True)
-            process = stack.enter_context(closing(JobProcess(self._folder, self._log_output)))
+            variables = self._backend.settings.job_variables
+            process = JobProcess(self._folder, variables, self._log_output)
+            stack.callback(process.close)
             watcher = threading.Thread(target=self._watch, args=(process,), name="watcher")
             watcher.start()
             stack.callback(watcher.join)

@@ -3,15 +3,11 @@
 import os
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from narrowcast.service.subprocesses import (
-    environment_without_secrets,
-    module_command,
-    resident_bytes,
-)
+from narrowcast.service.subprocesses import child_environment, module_command, resident_bytes
 from narrowcast.workers.messages import EVENTS, Event
 
 # A job fills every core. The API and the heartbeat beside it must not queue behind that.
@@ -19,14 +15,16 @@ _NICENESS = 10
 
 
 class JobProcess:
-    def __init__(self, folder: Path, on_output: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path, variables: Iterable[str], on_output: Callable[[str], None]
+    ) -> None:
         """`on_output` gets each line that the process prints, such as a crash's stack."""
         self._process = subprocess.Popen(
             module_command("narrowcast.workers.child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=environment_without_secrets() | {"TMPDIR": str(folder)},
+            env=child_environment(variables) | {"TMPDIR": str(folder)},
         )
         if hasattr(os, "setpriority"):  # before it starts threads, which inherit this
             with suppress(OSError):

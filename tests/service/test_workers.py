@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 import sqlalchemy as sa
@@ -35,12 +36,17 @@ def assert_succeeded(site, job_id: str, *, attempts: int) -> None:
 
 def test_jobs_run_by_priority_and_a_worker_outlives_cancels_and_crashes(site):
     low, high, middle = (site.submit(priority=priority) for priority in (-1, 5, 0))
-    worker = site.start_worker("--label", "edge")
+    secrets = dict.fromkeys(["HF_TOKEN", "GITHUB_TOKEN", "NVIDIA_API_KEY", "PGPASSWORD"], "secret")
+    wanted = {"OMP_NUM_THREADS": "1", "MY_METRIC_LEVEL": "2"}
+    options = {"variables": secrets | wanted, "job_variables": "MY_METRIC_*"}
+    worker = site.start_worker("--label", "edge", **options)
 
     process = hold_job(worker)
     [listed] = site.get("/v1/workers")["items"]
     assert (listed["status"], listed["job_id"], listed["labels"]) == ("busy", high, ["edge"])
     assert not [name for name in process.environ() if name.startswith("NARROWCAST_")]
+    assert "secret" not in process.environ().values()
+    assert process.environ().items() >= wanted.items()
     site.http.post(f"/v1/jobs/{high}/cancel")
     wait_for(lambda: has_ended(process))
 
@@ -188,7 +194,8 @@ nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=2**30)
 )
 def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver, reason):
     (tmp_path / "pynvml.py").write_text(driver)
-    variables = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
+    modules = os.pathsep.join([str(tmp_path), *sys.path])
+    variables = {"PYTHONPATH": modules, "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
     untested = local_site.register_worker("untested", gone=True, device="cuda:0", targets=[])
     early = local_site.submit(target="cuda")
     with local_site.database.write() as session:
