@@ -17,6 +17,8 @@ REPORTS = sa.table("reports", sa.column("job_id"), sa.column("report", sa.JSON()
 
 
 def upgrade() -> None:
+    with op.batch_alter_table("jobs") as jobs:
+        jobs.drop_column("retry_of")  # `parent_id` holds the same
     for job_id in op.get_bind().scalars(sa.select(JOBS.c.id)).all():
         _upgrade_job(job_id)
 

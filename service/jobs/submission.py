@@ -29,11 +29,11 @@ def check(backend: Backend, request: JobRequest) -> Admission:
 
 
 def submit(
-    backend: Backend, request: JobRequest, key: str | None, retry_of: str | None = None
+    backend: Backend, request: JobRequest, key: str | None, retried_id: str | None = None
 ) -> JobRow:
     """Requests with the same idempotency `key` share one job."""
     # Without defaults, so that a release which adds an option still knows a repeated request.
-    content = f"{retry_of} {request.model_dump_json(exclude_defaults=True)}"
+    content = f"{retried_id} {request.model_dump_json(exclude_defaults=True)}"
     fingerprint = hashlib.sha256(content.encode()).hexdigest()
     with backend.database.write() as session:
         take_turn(session, "submission")
@@ -48,8 +48,8 @@ def submit(
         mark_used(session, DatasetRow, DatasetRow.id == request.dataset_id)
         job, _ = _admit(backend, session, request)
         _check_room(session, backend.settings.max_queued_jobs)
-        job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
-        job.parent_id = request.parent_id or retry_of or job.from_job_id
+        job.idempotency_key, job.request_sha256 = key, fingerprint
+        job.parent_id = request.parent_id or retried_id or job.from_job_id
         session.add(job)
         session.flush()
         set_tags(session, job, request.tags)
@@ -81,7 +81,7 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
         device=job.device,
         tags=job.tags,
     )
-    return submit(backend, request, idempotency_key, retry_of=job.id)
+    return submit(backend, request, idempotency_key, retried_id=job.id)
 
 
 def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[JobRow, Admission]:

@@ -135,7 +135,6 @@ class JobRow(TaggedRow):
     device: Mapped[str | None]
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     request_sha256: Mapped[str]
-    retry_of: Mapped[str | None]
 
     status: Mapped[JobStatus] = mapped_column(default="queued")
     attempts: Mapped[int] = mapped_column(default=0)

@@ -134,8 +134,7 @@ class _Reader:
         if self._field == "file":
             self._limits.check_members(count := len(self.form.files) + 1, "the upload")
             self._file = (self._folder / f"part {count}").open("wb")
-        elif self._field == "tags" or (self._file_name and self._field not in _FIELDS):
-            # Other text passes, since a released program may send it and nothing is lost with it.
+        elif self._field not in _FIELDS:
             guess = did_you_mean(self._field[:_NAME_LENGTH], ["file", *_FIELDS])
             raise InputError(f"an upload has no field {self._field!r:.100}{guess}: {_HOW}")
 
@@ -162,7 +161,7 @@ class _Reader:
             raise InputError(f"the field {self._field!r} is repeated: give it once")
         if self._field == "tag":
             self.form.tags = [*self.form.tags[:MAX_TAGS], text]  # enough to be refused
-        elif self._field in _FIELDS:
+        else:
             self.form.fields[self._field] = text
 
     def _end(self) -> None:

@@ -144,7 +144,7 @@ def test_errors_keep_their_kind_and_cause(local_site, tmp_path):
         client.cancel(job.id)
         with pytest.raises(ServerError, match="cancelled"):
             client.wait(job.id)
-        assert client.retry(job.id).retry_of == job.id
+        assert client.retry(job.id).parent_id == job.id
 
 
 def test_a_server_that_is_not_there_is_named():

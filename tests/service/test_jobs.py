@@ -26,7 +26,7 @@ def test_a_job_is_queued_cancelled_retried_and_deleted(site):
     assert site.get(f"{path}/log", after=first["number"]) == [last]
 
     again = site.http.post(f"{path}/retry").json()
-    assert (again["status"], again["retry_of"]) == ("queued", job["id"])
+    assert (again["status"], again["parent_id"]) == ("queued", job["id"])
     assert (again["spec"], again["priority"]) == (job["spec"], 3)
     assert site.http.delete(path).status_code == 204
     assert job["id"] in problem(site.http.get(path), 404)
@@ -63,6 +63,11 @@ def test_a_body_that_is_not_a_json_object_is_refused(local_site):
     assert "tolerance" in problem(post('{"model_id": "m", "tolerance": NaN}'), 422)
     assert "Unicode" in problem(post('{"model_id": "m", "output": "\\ud800"}'), 422)
     assert "limit" in problem(post(" " * (5 * 2**20)), 413)
+
+
+def test_an_upload_with_an_unknown_field_is_refused(local_site):
+    form = {"data": {"nmae": "sentiment"}, "files": {"file": ("model.onnx", b"")}}
+    assert 'did you mean "name"' in problem(local_site.http.post("/v1/models", **form), 422)
 
 
 def test_a_check_names_the_metric_and_queues_nothing_and_the_dataset_is_optional(local_site):

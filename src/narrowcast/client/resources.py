@@ -197,7 +197,6 @@ class JobState(_Resource):
     device: str | None
     attempts: int = Field(description="Times that a worker has started this job")
     worker_id: str | None
-    retry_of: str | None
     created_at: datetime
     started_at: datetime | None = Field(description="Of the current attempt")
     finished_at: datetime | None
