@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from narrowcast.service.jobs.lifecycle import ON_END
-from narrowcast.service.jobs.notices import Notices
 from narrowcast.service.jobs.queue import JobQueue
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.blobs import BlobStore
@@ -18,7 +16,6 @@ class Backend:
     database: Database
     blobs: BlobStore
     queue: JobQueue
-    notices: Notices
 
 
 @contextmanager
@@ -28,6 +25,4 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
         database = stack.enter_context(closing(Database(database_url(settings))))
         blobs = stack.enter_context(closing(BlobStore(database, settings.blob_url)))
         queue = stack.enter_context(closing(JobQueue(database)))
-        notices = Notices(settings, database, queue)
-        database.info[ON_END] = notices.announce
-        yield Backend(settings, database, blobs, queue, notices)
+        yield Backend(settings, database, blobs, queue)

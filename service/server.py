@@ -12,6 +12,7 @@ from narrowcast.service.access.guard import is_loopback
 from narrowcast.service.access.keys import has_keys
 from narrowcast.service.app import create_app
 from narrowcast.service.backend import Backend, open_backend
+from narrowcast.service.jobs.notices import sending_notices
 from narrowcast.service.settings import Settings
 from narrowcast.service.slots import occupy_slot
 from narrowcast.service.workers.registry import fail_hopeless_jobs
@@ -48,7 +49,11 @@ def open_server(settings: Settings, host: str, port: int) -> Iterator[Server]:
     """Bind the port of a server whose database has been migrated."""
     if not is_loopback(host):
         settings = settings.model_copy(update={"require_keys": True})
-    with open_backend(settings) as backend, occupy_slot(settings.home, "api") as slot:
+    with (
+        open_backend(settings) as backend,
+        occupy_slot(settings.home, "api") as slot,
+        sending_notices(settings, backend.database),
+    ):
         _check_keys(backend, host)
         with backend.database.write() as session:  # workers do so too, but there may be none
             fail_hopeless_jobs(session, settings)

@@ -67,10 +67,12 @@ class Settings(BaseSettings):
         cls, secrets: tuple[SecretStr, ...], known: ValidationInfo
     ) -> tuple[SecretStr, ...]:
         urls = known.data.get("webhook_urls", secrets)
-        if len(secrets) != len(urls) or not all(map(_is_signing_key, secrets)):
+        keys = [key for each in secrets for key in signing_keys(each)]
+        if len(secrets) != len(urls) or not all(map(_is_signing_key, keys)):
             raise ValueError(
                 f"each of the {len(urls)} addresses in NARROWCAST_WEBHOOK_URLS needs a secret, "
-                "such as `echo whsec_$(openssl rand -base64 32)` prints"
+                "such as `echo whsec_$(openssl rand -base64 32)` prints, or several with "
+                "commas between them"
             )
         return secrets
 
@@ -83,9 +85,14 @@ class Settings(BaseSettings):
         )
 
 
-def _is_signing_key(secret: SecretStr) -> bool:
+def signing_keys(secrets: SecretStr) -> list[str]:
+    """A receiver has both its old secret and its new one while it changes over."""
+    return secrets.get_secret_value().split(",")
+
+
+def _is_signing_key(secret: str) -> bool:
     with suppress(ValueError):
-        key = base64.b64decode(secret.get_secret_value().removeprefix("whsec_"), validate=True)
+        key = base64.b64decode(secret.removeprefix("whsec_"), validate=True)
         return 24 <= len(key) <= 64
     return False
 

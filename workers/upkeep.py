@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from narrowcast.client.resources import ACTIVE_STATUSES
 from narrowcast.errors import ServerError
 from narrowcast.service.backend import Backend
+from narrowcast.service.jobs.notices import forget_old_receivers
 from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.retention import delete_expired
 from narrowcast.service.storage.tables import JobRow, WorkerRow
@@ -49,14 +50,11 @@ class Upkeep:
         self._mend_offers()
 
     def _replace_dead_peers(self) -> None:
-        senders = self._backend.queue.senders() if self._backend.settings.webhook_urls else set()
         with self._backend.database.write() as session:
             dead = registry.reap_dead_workers(session, self._backend.settings)
-            alive = set(session.scalars(sa.select(WorkerRow.id).where(~WorkerRow.gone)))
         for worker_id in dead:
             logger.warning("a worker stopped answering", extra={"worker_id": worker_id})
-        # A worker that is stopped hands back its job, but not a notice that it was sending.
-        self._backend.queue.recover([*{*dead, *(senders - alive)}])
+        self._backend.queue.recover(dead)
 
     def _release_forgotten_job(self) -> None:
         """A claim can commit although its answer is lost. The job then runs nowhere."""
@@ -93,6 +91,7 @@ class Upkeep:
         self._backend.blobs.sweep()
         with self._backend.database.write() as session:
             registry.forget_old_workers(session)
+            forget_old_receivers(session)
 
     def _guarded(self, chore: Callable[[], None]) -> None:
         """Every chore comes round again, so a fault in one must not end the worker."""

@@ -11,6 +11,7 @@ from narrowcast.errors import DeviceError, ServerError
 from narrowcast.service.backend import Backend, open_backend
 from narrowcast.service.errors import StorageUnavailableError
 from narrowcast.service.jobs import lifecycle
+from narrowcast.service.jobs.notices import sending_notices
 from narrowcast.service.jobs.routing import pool_of
 from narrowcast.service.settings import Settings
 from narrowcast.service.slots import occupy_slot
@@ -50,6 +51,7 @@ def _start_and_work(
     with (
         occupy_slot(settings.home, f"worker-{device.replace(':', '')}") as slot,
         open_backend(settings) as backend,
+        sending_notices(settings, backend.database),
     ):
         row = describe_worker(device, labels, slot.token)
         if kind_of(device).is_gpu:
@@ -92,8 +94,7 @@ class Worker:
             registry.release_jobs(session, backend.settings, row.id, "its worker was restarted")
         upkeep = Upkeep(backend, row, self._busy)
         upkeep.beat()
-        deliver = backend.notices.deliver if backend.settings.webhook_urls else None
-        with backend.queue.consume(pool_of(row), row.id, self._take, deliver):
+        with backend.queue.consume(pool_of(row), row.id, self._take):
             logger.info("ready on %s: %s", row.device, row.hardware, extra={"worker_id": row.id})
             upkeep.run(self._stopping)
             with self._busy, suppress(ServerError), backend.database.write() as session:

@@ -1,5 +1,7 @@
-"""Say whether each job passed, and keep the meaning of stored options."""
+"""Say whether each job passed, keep the meaning of stored options, and give notices a table."""
 
+import json
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +23,7 @@ def upgrade() -> None:
         jobs.drop_column("retry_of")  # `parent_id` holds the same
     for job_id in op.get_bind().scalars(sa.select(JOBS.c.id)).all():
         _upgrade_job(job_id)
+    _move_unsent_notices(*_create_notices())
 
 
 def _upgrade_job(job_id: str) -> None:
@@ -45,3 +48,50 @@ def _upgrade_spec(spec: dict[str, Any]) -> dict[str, Any]:
     """Only a real device can confirm. A report's `emulated` still says how its job ran."""
     kept = {name: value for name, value in spec.items() if name != "require_device"}
     return kept if spec["confidence"] is None else kept | {"emulate": False}
+
+
+def _create_notices() -> tuple[sa.Table, sa.Table]:
+    receivers = op.create_table(
+        "receivers",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("gone", sa.Boolean(), nullable=False),
+        sa.Column("last_seen_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    notices = op.create_table(
+        "notices",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("job_id", "receiver_id")),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.Column("tries", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.create_index("ix_notices_receiver_id_due_at", "notices", ["receiver_id", "due_at"])
+    return receivers, notices
+
+
+def _move_unsent_notices(receivers: sa.Table, notices: sa.Table) -> None:
+    """Each one's next try was a workflow of DBOS."""
+    connection, now = op.get_bind(), datetime.now(UTC)
+    dbos = "" if connection.dialect.name == "sqlite" else "dbos."
+    is_unsent = "name = 'deliver_notice' AND status IN ('ENQUEUED', 'DELAYED', 'PENDING')"
+    query = (
+        f"SELECT coalesce(given.inputs, workflow.inputs) FROM {dbos}workflow_status AS workflow"
+        f" LEFT JOIN {dbos}workflow_input AS given USING (workflow_uuid) WHERE {is_unsent}"
+    )
+    tries = [json.loads(each)["positionalArgs"][0] for each in connection.scalars(sa.text(query))]
+    for receiver_id in {each["receiver"] for each in tries}:
+        connection.execute(receivers.insert().values(id=receiver_id, gone=False, last_seen_at=now))
+    # A worker that died between two tries left both.
+    for each in {(each["job_id"], each["receiver"]): each for each in tries}.values():
+        event = json.loads(each["body"])
+        if result := connection.scalar(sa.select(JOBS.c.result).filter_by(id=each["job_id"])):
+            event["data"]["result"] = result
+        connection.execute(
+            notices.insert().values(
+                job_id=each["job_id"],
+                receiver_id=each["receiver"],
+                body=json.dumps(event, separators=(",", ":")),
+                tries=each["number"] - 1,
+                due_at=now,
+            )
+        )
+    op.execute(f"UPDATE {dbos}workflow_status SET status = 'CANCELLED' WHERE {is_unsent}")

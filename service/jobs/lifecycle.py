@@ -1,5 +1,6 @@
 """Every change of a job's status. Each takes a row that its transaction has locked."""
 
+import json
 import logging
 import math
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from narrowcast.client.resources import ErrorCode, JobResult, JobStatus
+from narrowcast.client.resources import ErrorCode, JobResult, JobState, JobStatus
 from narrowcast.report import Report
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.storage.database import now
@@ -17,6 +18,8 @@ from narrowcast.service.storage.tables import (
     JobRow,
     JobTotalRow,
     LogRow,
+    NoticeRow,
+    ReceiverRow,
     ReportRow,
     TrialRow,
     WorkerRow,
@@ -24,8 +27,6 @@ from narrowcast.service.storage.tables import (
 
 DURATION_BUCKETS = (1.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 14400.0, math.inf)
 _LONGEST_ERROR = 4000
-ON_END = "on_job_end"
-"""The key in a session's `info` of what to call, in its transaction, with a job that has ended."""
 
 logger = logging.getLogger(__name__)
 
@@ -126,4 +127,16 @@ def _finish(session: Session, job: JobRow, status: JobStatus) -> None:
             set_={"jobs": JobTotalRow.jobs + 1, "seconds": JobTotalRow.seconds + seconds},
         )
     )
-    session.info[ON_END](session, job)
+    _announce(session, job)
+
+
+def _announce(session: Session, job: JobRow) -> None:
+    """Store a notice for each receiver, whichever process knows its address."""
+    for receiver_id in session.scalars(sa.select(ReceiverRow.id)).all():
+        state = JobState.model_validate(job, from_attributes=True)
+        data = state.model_dump(mode="json", exclude={"spec"})  # which can hold a whole plan
+        event = {"type": f"job.{job.status}", "timestamp": data["finished_at"], "data": data}
+        body = json.dumps(event, separators=(",", ":"))
+        session.add(
+            NoticeRow(job_id=job.id, receiver_id=receiver_id, body=body, due_at=job.finished_at)
+        )

@@ -3,15 +3,11 @@
 Workers of one kind form a pool, with one DBOS queue. A job is *offered* to each pool that could
 run it, and the first worker to claim the job's row has it. The row is the truth: a spare offer
 does nothing, and a missing one is made again.
-
-Notices have one more queue. Each try is a workflow, which enqueues the next with a delay, so that
-a notice that waits holds no thread and belongs to no worker.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypedDict
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy.orm import Session
@@ -23,8 +19,6 @@ from narrowcast.service.storage.tables import JobRow
 
 _APPLICATION = "narrowcast"
 _WORKFLOW = "run_job"
-_NOTICES, _NOTICE_WORKFLOW = "notices", "deliver_notice"
-_NOTICES_AT_ONCE = 4
 # DBOS's default is a hash of the code, which would strand queued jobs at each upgrade.
 _VERSION = "1"
 _POLL_SECONDS = 0.2
@@ -32,28 +26,6 @@ _SPENT = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 # With a handler of its own DBOS prints plain text, past the application's logging.
 logging.getLogger("dbos").addHandler(logging.NullHandler())
-
-
-class Delivery(TypedDict):
-    """One try to send one job's notice to one receiver. DBOS stores it, so it holds no secret."""
-
-    job_id: str
-    receiver: str
-    body: str
-    number: int
-
-
-Deliver = Callable[[Delivery], float | None]
-"""Makes a try, and returns the seconds until the next one, if there is to be one."""
-
-
-def _delivery_options(delivery: Delivery) -> EnqueueOptions:
-    return {
-        "workflow_name": _NOTICE_WORKFLOW,
-        "workflow_id": "notice.{job_id}.{receiver}.{number}".format_map(delivery),
-        "queue_name": _NOTICES,
-        "app_version": _VERSION,
-    }
 
 
 def _address(database: Database) -> str:
@@ -89,38 +61,23 @@ class JobQueue:
         }
         self._client.enqueue_in_transaction(session, options, job.id)
 
-    def send(self, session: Session, delivery: Delivery) -> None:
-        """Takes effect when `session` commits, together with the job's end."""
-        self._client.enqueue_in_transaction(session, _delivery_options(delivery), delivery)
-
-    def senders(self) -> set[str]:
-        """The ids of the workers that have begun a try of a notice, and not ended it."""
-        with storage_faults():
-            tries = self._client.list_workflows(
-                queue_name=_NOTICES, status="PENDING", load_input=False, load_output=False
-            )
-        return {each.executor_id for each in tries if each.executor_id}
-
     def waiting_offers(self, pool: str) -> dict[str, str]:
         """Each offer that no worker has taken, with its job's id."""
-        return {offer: offer.partition(".")[0] for offer in self._offers([pool], ["ENQUEUED"])}
+        return {offer: offer.partition(".")[0] for offer in self._offers(pool, ["ENQUEUED"])}
 
     def prune(self, pool: str, pointless_offers: Iterable[str]) -> None:
         """Delete these offers and the spent ones, so that DBOS's tables do not grow."""
-        if offers := [*pointless_offers, *self._offers([pool, _NOTICES], _SPENT)]:
+        if offers := [*pointless_offers, *self._offers(pool, _SPENT)]:
             with storage_faults():
                 self._client.delete_workflows(offers)
 
     @contextmanager
-    def consume(
-        self, pool: str, worker_id: str, run: Callable[[str], None], deliver: Deliver | None
-    ) -> Iterator[None]:
-        """Call `run` with each offered job's id, one at a time, and `deliver` beside it."""
+    def consume(self, pool: str, worker_id: str, run: Callable[[str], None]) -> Iterator[None]:
+        """Call `run` with each offered job's id, one at a time."""
         with storage_faults():
             self._client.register_queue(
                 pool, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS
             )
-            self._client.register_queue(_NOTICES, worker_concurrency=_NOTICES_AT_ONCE)
         DBOS(
             config={
                 "name": _APPLICATION,
@@ -142,19 +99,7 @@ class JobQueue:
         def run_job(job_id: str) -> None:
             attempt(job_id)
 
-        @DBOS.step(name="post")
-        def post(delivery: Delivery) -> float | None:
-            assert deliver is not None
-            return deliver(delivery)
-
-        @DBOS.workflow(name=_NOTICE_WORKFLOW)
-        def deliver_notice(delivery: Delivery) -> None:
-            if (pause := post(delivery)) is not None:
-                following = delivery | {"number": delivery["number"] + 1}
-                options = _delivery_options(following) | {"delay_seconds": pause}
-                DBOS.enqueue_workflow_with_options(options, following)
-
-        DBOS.listen_queues([pool, _NOTICES] if deliver else [pool])
+        DBOS.listen_queues([pool])
         try:
             with storage_faults():
                 DBOS.launch()
@@ -163,16 +108,16 @@ class JobQueue:
             DBOS.destroy(destroy_registry=True)
 
     def recover(self, dead_worker_ids: list[str]) -> None:
-        """Put back the offers and notices that these workers had taken. Only while consuming."""
+        """Put back the offers that these workers had taken. Only while consuming."""
         with storage_faults():
             DBOS.recover_workflows(dead_worker_ids)
 
     def close(self) -> None:
         self._client.destroy()
 
-    def _offers(self, queues: list[str], statuses: list[str]) -> list[str]:
+    def _offers(self, pool: str, statuses: list[str]) -> list[str]:
         with storage_faults():
             workflows = self._client.list_workflows(
-                queue_name=queues, status=statuses, load_input=False, load_output=False
+                queue_name=pool, status=statuses, load_input=False, load_output=False
             )
         return [workflow.workflow_id for workflow in workflows]

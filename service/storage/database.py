@@ -48,8 +48,6 @@ class Database:
     def __init__(self, url: sa.URL) -> None:
         self.url = url
         self.is_sqlite = url.get_backend_name() == "sqlite"
-        self.info: dict[str, Any] = {}
-        """Every write session has this as its `info`."""
         timeouts = {name: v for name, v in _POSTGRES_TIMEOUTS.items() if name not in url.query}
         self.engine = sa.create_engine(
             url,
@@ -77,7 +75,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Session]:
         """One transaction, committed unless the block raises."""
-        session = Session(self.engine, expire_on_commit=False, info=self.info)
+        session = Session(self.engine, expire_on_commit=False)
         with storage_faults(), session, session.begin():
             if self.is_sqlite:  # it has no FOR UPDATE, so lock before the first read
                 session.execute(sa.text("BEGIN IMMEDIATE"))

@@ -231,6 +231,30 @@ class WorkerRow(ListedRow):
     last_seen_at: Mapped[datetime]
 
 
+class ReceiverRow(Row):
+    """An address for notices that some process has in its settings. Only its hash is stored."""
+
+    __tablename__ = "receivers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    gone: Mapped[bool]
+    """It has answered 410."""
+    last_seen_at: Mapped[datetime]
+
+
+class NoticeRow(Row):
+    """A notice that has yet to arrive. It outlasts its job."""
+
+    __tablename__ = "notices"
+    __table_args__ = (sa.Index(None, "receiver_id", "due_at"),)
+
+    job_id: Mapped[str] = mapped_column(primary_key=True)
+    receiver_id: Mapped[str] = mapped_column(primary_key=True)
+    body: Mapped[str]
+    tries: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime]
+
+
 class KeyRow(ListedRow):
     __tablename__ = "api_keys"
 

@@ -35,7 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         body, answer = self.rfile.read(int(self.headers["Content-Length"])), self.server.answer
         message_id, time = self.headers["webhook-id"], self.headers["webhook-timestamp"]
         digest = hmac.digest(KEY, f"{message_id}.{time}.".encode() + body, "sha256")
-        is_signed = self.headers["webhook-signature"] == f"v1,{base64.b64encode(digest).decode()}"
+        signatures = self.headers["webhook-signature"].split(" ")
+        is_signed = f"v1,{base64.b64encode(digest).decode()}" in signatures
         self.server.notices.append(Notice(message_id, json.loads(body), is_signed, answer))
         self.send_response(answer)
         for header in self.server.headers.items():

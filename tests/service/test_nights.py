@@ -1,25 +1,27 @@
 """The service as a team uses it from cron, with a real worker and a real receiver of notices."""
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 
 from narrowcast import Client, InputError, Spec
-from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
+from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow, NoticeRow
 from tests.service.processes import run_command, wait_for
 from tests.service.receiver import Receiver
 from tests.service.samples import QUICK_JOB, write_data, write_model
+from tests.service.test_notices import change
 
 
 def test_three_nights(open_site, database, tmp_path):
     with Receiver() as receiver:
-        pauses = " ".join(["1"] * 200)
-        site = open_site(webhook_retry_seconds=pauses, **receiver.settings, **database).serve()
+        site = open_site(**database).serve()
         with Client(site.url) as client:
             play(site, client, receiver, tmp_path)
 
 
 def play(site, client, receiver, folder):
+    hooks = receiver.settings | {"webhook_retry_seconds": " ".join(["1"] * 200)}
     data = write_data(folder / "reviews.npz")
     dataset = client.upload_dataset(data)
 
@@ -34,7 +36,7 @@ def play(site, client, receiver, folder):
     first = night(1, tags=["released"])
     with pytest.raises(InputError, match="has no result"):
         client.submit(first.model_id, dataset.id, from_job_id=first.id)
-    worker = site.start_worker()
+    worker = site.start_worker(**hooks)
     first = client.wait(first.id, timeout=120)
     wait_for(lambda: "notice delivered" in site.log(first.id)[-1])
 
@@ -44,6 +46,7 @@ def play(site, client, receiver, folder):
     wait_for(lambda: "answered 503" in site.log(second.id)[-1])
     assert "private-token" not in " ".join(site.log(second.id)) + worker.log
     worker.kill_all()
+    change(site, NoticeRow, due_at=datetime.now(UTC))  # a try that was cut off waits a minute
     receiver.answer = 204
 
     third = night(3, from_job_id=second.id)
@@ -53,7 +56,7 @@ def play(site, client, receiver, folder):
 
     # A month later, a worker starts that keeps jobs for 30 days.
     site.make_older(JobRow, ModelRow, DatasetRow, days=31)
-    site.start_worker(retention_days=30)
+    site.start_worker(retention_days=30, **hooks)
     third = client.wait(third.id, timeout=120)
     report = client.report(third.id)
     assert report.from_plan.held and report.plan == client.report(first.id).plan
