@@ -25,6 +25,8 @@ RUN --mount=from=wheel,source=/dist,target=/dist \
     pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[tensorrt]"
 USER narrowcast
 
+# Only the host's render group may open the GPU, and its number differs between hosts:
+# docker run --device /dev/dri --group-add "$(stat -c %g /dev/dri/renderD128)" ...
 FROM base AS webgpu
 RUN apt-get update && apt-get install --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers \
     && rm -rf /var/lib/apt/lists/*

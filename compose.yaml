@@ -3,12 +3,20 @@ name: narrowcast
 
 x-narrowcast: &narrowcast
   build: { context: ., target: cpu }
-  environment:
+  environment: &settings
     NARROWCAST_DATABASE_URL: postgresql://narrowcast@postgres/narrowcast
     PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
-    NARROWCAST_WEBHOOK_URLS: ${NARROWCAST_WEBHOOK_URLS:-}
-    NARROWCAST_WEBHOOK_SECRETS: ${NARROWCAST_WEBHOOK_SECRETS:-}
-    NARROWCAST_RETENTION_DAYS: ${NARROWCAST_RETENTION_DAYS:-}
+    # A variable without a value is passed on if it is set.
+    NARROWCAST_WEBHOOK_URLS:
+    NARROWCAST_WEBHOOK_SECRETS:
+    NARROWCAST_RETENTION_DAYS:
+    NARROWCAST_BLOB_URL:
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_REGION:
+    AWS_ENDPOINT:
+    AWS_ALLOW_HTTP:
   depends_on:
     postgres: { condition: service_healthy }
   init: true
@@ -31,6 +39,11 @@ services:
   api:
     <<: *narrowcast
     command: [serve, --host, 0.0.0.0, --workers, "0"]
+    environment:
+      <<: *settings
+      NARROWCAST_ALLOW_HUB:
+      HF_TOKEN:
+      HF_ENDPOINT:
     ports: ["${NARROWCAST_PUBLISH:-127.0.0.1:8000}:8000"]
 
   worker:
@@ -46,6 +59,14 @@ services:
       resources:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  webgpu-worker:
+    <<: *narrowcast
+    profiles: [webgpu]
+    build: { context: ., target: webgpu }
+    command: [worker, --device, "webgpu:0"]
+    devices: [/dev/dri]
+    group_add: ["${RENDER_GID:-render}"]  # the number of the host's group, which owns the device
 
 volumes:
   postgres:
