@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 import sqlalchemy as sa
@@ -35,12 +36,17 @@ def assert_succeeded(site, job_id: str, *, attempts: int) -> None:
 
 def test_jobs_run_by_priority_and_a_worker_outlives_cancels_and_crashes(site):
     low, high, middle = (site.submit(priority=priority) for priority in (-1, 5, 0))
-    worker = site.start_worker("--label", "edge")
+    secrets = dict.fromkeys(["HF_TOKEN", "GITHUB_TOKEN", "NVIDIA_API_KEY", "PGPASSWORD"], "secret")
+    wanted = {"OMP_NUM_THREADS": "1", "MY_METRIC_LEVEL": "2"}
+    options = {"variables": secrets | wanted, "job_variables": "MY_METRIC_*"}
+    worker = site.start_worker("--label", "edge", **options)
 
     process = hold_job(worker)
     [listed] = site.get("/v1/workers")["items"]
     assert (listed["status"], listed["job_id"], listed["labels"]) == ("busy", high, ["edge"])
     assert not [name for name in process.environ() if name.startswith("NARROWCAST_")]
+    assert "secret" not in process.environ().values()
+    assert process.environ().items() >= wanted.items()
     site.http.post(f"/v1/jobs/{high}/cancel")
     wait_for(lambda: has_ended(process))
 
@@ -65,6 +71,15 @@ def test_a_job_over_its_cap_fails_with_that_cause_and_the_worker_goes_on(local_s
     for job in map(local_site.ended, jobs):
         assert (job["status"], job["error_code"]) == ("failed", code)
         assert f"{code} cap" in job["error"]
+
+
+def test_a_cpu_worker_fails_a_gpu_job_that_has_no_worker_left(local_site):
+    gpu = local_site.register_worker("gpu", device="cuda:0", targets=["cuda"])
+    job = local_site.submit(target="cuda")
+    with local_site.database.write() as session:
+        session.delete(session.merge(gpu))
+    local_site.start_worker()
+    assert (local_site.ended(job)["error_code"], local_site.job(job)["attempts"]) == ("device", 0)
 
 
 def test_sigterm_hands_the_job_back(local_site):
@@ -179,8 +194,12 @@ nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=2**30)
 )
 def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver, reason):
     (tmp_path / "pynvml.py").write_text(driver)
-    variables = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
-    early, patient = (local_site.submit(target="cuda", require_device=b) for b in (False, True))
+    modules = os.pathsep.join([str(tmp_path), *sys.path])
+    variables = {"PYTHONPATH": modules, "CUDA_VISIBLE_DEVICES": "GPU-imaginary"}
+    untested = local_site.register_worker("untested", gone=True, device="cuda:0", targets=[])
+    early = local_site.submit(target="cuda")
+    with local_site.database.write() as session:
+        session.delete(session.merge(untested))
     home = local_site.settings.home
     result = run_command("worker", "--device", "cuda:0", "--home", home, variables=variables)
     assert result.returncode == 1
@@ -188,12 +207,11 @@ def test_a_gpu_that_runs_nothing_tells_its_jobs_why(local_site, tmp_path, driver
 
     assert local_site.job(early)["error_code"] == "device"
     assert reason in local_site.job(early)["error"]
-    assert reason in local_site.job(patient)["message"]
     assert reason in problem(local_site.post_job(target="cuda"), 422)
     [listed] = local_site.get("/v1/workers")["items"]
     assert (listed["status"], listed["targets"]) == ("away", [])
     local_site.http.delete(f"/v1/workers/{listed['id']}")
-    assert local_site.post_job(target="cuda").status_code == 202
+    assert "none with a cuda device" in problem(local_site.post_job(target="cuda"), 422)
 
 
 @pytest.mark.gpu("cuda")

@@ -154,6 +154,7 @@ class JobRequest(Spec):
 class JobResult(_Resource):
     """The headline of a report."""
 
+    passed: bool = Field(description="The limits are met, on strong enough evidence: exit code 0")
     accepted: bool
     missed_limits: list[str] = Field([], description="The limits that the model does not meet")
     verdict: Verdict | None
@@ -196,7 +197,6 @@ class JobState(_Resource):
     device: str | None
     attempts: int = Field(description="Times that a worker has started this job")
     worker_id: str | None
-    retry_of: str | None
     created_at: datetime
     started_at: datetime | None = Field(description="Of the current attempt")
     finished_at: datetime | None
