@@ -45,9 +45,7 @@ def main() -> None:
             data = {key: array[:samples] for key, array in arrays.items()}
         job = {"objective": objective, "precisions": precisions, "tolerance": tolerance}
         job |= {"metric": workload.metric, "batch_size": workload.batch_size}
-        result = narrowcast.tune(
-            folder / "model.onnx", data, target="webgpu", require_device=True, **job
-        )
+        result = narrowcast.tune(folder / "model.onnx", data, target="webgpu", **job)
         (tuned,), report = result.save(options.out / f"{name}-{objective}.onnx"), result.report
         cells = [
             *(f"`{name}`", samples, f"{objective} at {tolerance}, {precisions}"),

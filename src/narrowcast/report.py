@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from narrowcast.spec import Plan, Spec
 from narrowcast.targets.base import Precision
+from narrowcast.wording import without_asides
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
 """These run from the strongest to the weakest."""
@@ -157,7 +158,7 @@ class Generation(_Record):
     new_tokens: int
     fp32: TokenSpeed | None = Field(None, description="None when nothing was timed")
     tuned: TokenSpeed | None = None
-    texts: list[GeneratedText] = []
+    texts: list[GeneratedText] = Field([], description="Only with `quote_samples`")
 
 
 class Size(_Record):
@@ -257,8 +258,8 @@ class FromPlan(_Record):
 class ChangedSample(_Record):
     """A held-out sample whose output moved most."""
 
-    index: int
-    name: str
+    index: int = Field(description="Its place in the data, from 0")
+    name: str = Field(description="Its text or file name with `quote_samples`; else its index")
     change: float = Field(description="Relative L2 distance from fp32's output")
 
 
@@ -324,6 +325,19 @@ class Report(_Record):
     @property
     def nearest_limit(self) -> int:
         return nearest_limit(self.metrics, self.buckets)
+
+    def without_quotes(self) -> Self:
+        """Return the report with nothing of the samples but their indexes, fit to pass on."""
+        indexed = [c.model_copy(update={"name": f"sample {c.index}"}) for c in self.changed_samples]
+        return self.model_copy(
+            update={
+                "changed_samples": indexed,
+                "generation": self.generation and self.generation.model_copy(update={"texts": []}),
+                "notes": [without_asides(note) for note in self.notes],
+                "warnings": [without_asides(warning) for warning in self.warnings],
+                "spec": self.spec.model_copy(update={"quote_samples": False}),
+            }
+        )
 
     @property
     def applied_plan(self) -> Plan:

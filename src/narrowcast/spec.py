@@ -199,6 +199,7 @@ class Spec(_Frozen):
     keep_fp32_weights: bool = Field(False, description="Cast weights to half precision at run time")
     lower_io: bool = Field(False, description="Let inputs and outputs become half precision")
     emulate: bool = Field(False, description="Emulate a GPU target on the CPU; never confirmed")
+    quote_samples: bool = Field(False, description="Put samples' text and names in the report")
     preprocessing: Preprocessing = Preprocessing()
 
     @model_validator(mode="before")

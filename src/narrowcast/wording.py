@@ -1,6 +1,7 @@
 """Small pieces of messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 
@@ -12,6 +13,15 @@ SOFTWARE = "software adapter, latency not measured"
 def quoted(names: Iterable[object]) -> str:
     """`"a", "b" and 3 more`."""
     return listed([f'"{name}"' for name in names])
+
+
+def aside(names: Sequence[str]) -> str:
+    """Name some of the user's samples or files, in a form that `without_asides` can take out."""
+    return f" (“{listed(names).replace('”', '')}”)"
+
+
+def without_asides(text: str) -> str:
+    return re.sub(r" \(“[^”]*”\)", "", text)
 
 
 def listed(items: Sequence[str]) -> str:

@@ -128,7 +128,7 @@ def test_an_original_that_gives_nan_is_named_as_the_cause(command):
     x[::4] *= -1
     options = {"objective": "coverage", "precisions": "int8", "tolerance": 0.1}
     summary = narrowcast.tune("model.onnx", {"x": x}, **options).report.summary
-    assert re.search(r"original gives only NaN for row \d+", summary)
+    assert re.search(r"original gives only NaN for sample \d+", summary)
 
 
 def test_guessed_pixel_scaling_is_unverified_unless_labels_bear_it_out(job, tmp_path):

@@ -209,7 +209,7 @@ def test_a_folder_from_genai_is_tuned_behind_its_own_interface(dtype, most, tmp_
 @pytest.mark.gpu
 def test_fused_attention_runs_in_fp16_on_webgpu_with_padding(tmp_path):
     folder = llamas.exported_folder(tmp_path / "model", Style())
-    options = {"target": "webgpu", "require_device": True, "precisions": "fp16"}
+    options = {"target": "webgpu", "precisions": "fp16"}
     report, tuned = tune(folder, objective="coverage", **options)
     halves = [op.precision for op in report.ops if op.op_type == "MultiHeadAttention"]
     assert halves == ["fp16"] * LAYERS

@@ -106,12 +106,12 @@ def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp
     generation = report.generation
     steps_ms = 1000 * generation.new_tokens / generation.tuned.tokens_per_second
     assert generation.tuned.first_token_ms + steps_ms == pytest.approx(report.latency.tuned_ms)
-    assert len(generation.texts) == 3
+    assert generation.texts == []
     if layout == "merged":
         checked = narrowcast.check(
             folder, tuned, tmp_path / "texts.txt", metric="kl", tolerance=0.02
         )
-        assert checked.passed and checked.size == report.size and checked.generation.texts
+        assert checked.passed and checked.size == report.size
         assert checked.metrics[0].loss == pytest.approx(report.metrics[0].loss, rel=0.7)
 
 
@@ -119,7 +119,7 @@ def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp
 @pytest.mark.parametrize(("build", "layout"), CASES[::2])
 def test_a_folder_is_tuned_on_webgpu(build, layout, tmp_path):
     folder = build(tmp_path / "model", layout, layers=1)
-    options = {"target": "webgpu", "require_device": True, "precisions": "fp16"}
+    options = {"target": "webgpu", "precisions": "fp16"}
     report, tuned = tune(folder, tolerance=1e-3, objective="coverage", **options)
     assert report.coverage > 0.5, report.trials
     assert 0 < divergence(folder, tuned, on_webgpu=True) < 1e-3
@@ -127,8 +127,10 @@ def test_a_folder_is_tuned_on_webgpu(build, layout, tmp_path):
 
 def test_the_report_shows_what_each_model_writes(tmp_path):
     folder = tiny.decoder_folder(tmp_path / "model", layers=1)
-    report, tuned = tune(folder, metric=None, tolerance=0.2, context=40, new_tokens=12)
-    assert report.metrics[0].name == "perplexity"
+    reply = {"context": 40, "new_tokens": 12}
+    report, tuned = tune(folder, metric=None, tolerance=0.2, quote_samples=True, **reply)
+    assert [each.name for each in report.metrics] == ["perplexity", "kl"]
+    assert len(report.generation.texts) == 3
     assert (report.generation.context, report.generation.new_tokens) == (40, 12)
     for text in report.generation.texts:
         prompt = np.array([tiny.WORDS.index(word) for word in text.prompt.split()])

@@ -47,24 +47,25 @@ def test_the_emulated_loss_is_that_of_true_rounding(precision, tmp_path):
     assert all(point.speedup is None for point in report.frontier)
 
 
-@pytest.mark.parametrize("target", ["cuda", "webgpu"])
-def test_emulation_never_confirms_half_precision(target, tmp_path):
-    case, options = (
-        build_case(models.three_layers, tmp_path, samples=128),
-        FP16 | {"target": target},
-    )
-    report, _ = checks.tune(*case, **options)
-    assert report.metrics[0].loss_upper < 0.002
+@pytest.mark.parametrize(
+    ("target", "precision", "objective", "capability"),
+    [
+        ("cuda", "fp16", "size", None),
+        ("cuda", "bf16", "coverage", "8.0"),
+        ("webgpu", "fp16", "coverage", None),
+        ("tensorrt", "int8", "coverage", None),
+        ("tensorrt", "fp8", "coverage", "8.9"),
+    ],
+)
+def test_emulation_never_confirms(target, precision, objective, capability, tmp_path):
+    case = build_case(models.three_layers, tmp_path, samples=128)
+    options = {"target": target, "precisions": precision, "objective": objective}
+    report, _ = checks.tune(*case, tolerance=0.3, emulate=True, **options)
+    assert report.metrics[0].loss_upper < 0.15
     assert (report.verdict, report.metrics[0].verdict) == ("likely", "likely")
     assert report.metrics[0].samples_to_confirm is None
-    assert any("kernels may add to the loss" in warning for warning in report.warnings)
-
-    report, _ = checks.tune(*case, confidence=0.9, **options)
-    assert not report.accepted
-    assert any("kernels may add to the loss" in warning for warning in report.warnings)
-
-    report, _ = checks.tune(*case, confidence=0.9, **options | {"objective": "size"})
-    assert (report.verdict, set(report.plan.recipes.values())) == ("confirmed", {"fp16-weights"})
+    assert report.requires.compute_capability == capability
+    assert (f"compute capability {capability}" in report.summary) == bool(capability)
 
 
 def test_an_op_that_would_overflow_stays_fp32_and_says_so(tmp_path):
@@ -171,11 +172,10 @@ def test_the_wall_clock_times_each_shape_of_heavy_op_once(tmp_path, monkeypatch)
 
 
 @needs_no_gpu
-def test_without_a_gpu_a_job_emulates_unless_that_is_forbidden(tmp_path):
-    model, data = build_case(models.three_layers, tmp_path)
-    assert checks.tune(model, data, target="cuda")[0].emulated
-    with pytest.raises(narrowcast.DeviceError, match="require_device"):
-        checks.tune(model, data, target="cuda", require_device=True)
+@pytest.mark.parametrize("target", ["cuda", "tensorrt"])
+def test_without_a_gpu_a_job_fails_unless_it_asks_for_emulation(target, tmp_path):
+    with pytest.raises(narrowcast.DeviceError, match="emulate"):
+        checks.tune(*build_case(models.three_layers, tmp_path), target=target)
 
 
 @needs_no_gpu
@@ -193,7 +193,7 @@ def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
 def test_a_real_gpu_is_measured(precision, tmp_path):
     model, data = build_case(models.wide_layers, tmp_path)
     options = {"target": "cuda", "precisions": precision, "objective": "size", "tolerance": 0.3}
-    report, _ = checks.tune(model, data, require_device=True, **options)
+    report, _ = checks.tune(model, data, **options)
     assert report.accepted
     assert not report.emulated
     assert report.latency.tuned_ms > 0
@@ -206,6 +206,6 @@ def test_tensorrt_is_measured(tmp_path):
         pytest.skip("needs TensorRT")
     model, data = build_case(models.residual_convnet, tmp_path)
     options = {"target": "tensorrt", "objective": "coverage", "tolerance": 0.1}
-    report, _ = checks.tune(model, data, require_device=True, **options)
+    report, _ = checks.tune(model, data, **options)
     assert report.accepted
     assert report.latency.tuned_ms > 0

@@ -1,8 +1,11 @@
 """The search as a whole."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
+from scipy import optimize
 
 import narrowcast
 from narrowcast.graph import save
@@ -180,6 +183,32 @@ def test_max_trials(case):
     assert len(report.trials) == 1
 
 
+def test_trials_that_run_out_are_named_as_the_cause(case, monkeypatch):
+    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1.0]))
+    report, _ = checks.tune(*case, objective="size", max_trials=1)
+    assert not report.accepted
+    assert "the trials ran out" in report.summary and "--max-trials" in report.summary
+
+
+def test_a_solver_that_runs_out_of_time_keeps_the_budget_and_prints_nothing(
+    tmp_path, monkeypatch, capfd
+):
+    def hasty(objective, *, integrality, bounds, milp=optimize.milp, **others):
+        """It gives up where many choices are open, and prints as HiGHS does."""
+        os.write(1, b"HighsMipSolverData::transformNewIntegerFeasibleSolution")
+        if (integrality * bounds.ub.clip(max=1)).sum() > 0.7 * integrality.sum() > 0:
+            return optimize.OptimizeResult(x=None)
+        return milp(objective, integrality=integrality, bounds=bounds, **others)
+
+    monkeypatch.setattr(optimize, "milp", hasty)
+    case = build_case(models.three_layers, tmp_path)
+    for tolerance in (0.02, 0.05, 0.1):
+        report, _ = checks.tune(*case, objective="size", tolerance=tolerance)
+        assert report.size.ratio < 0.3
+        assert report.trials[0].predicted_loss <= tolerance
+    assert capfd.readouterr().out == ""
+
+
 def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
     def expire_after_a_trial(self):
         if trials:
@@ -236,7 +265,7 @@ def test_without_data_the_verdict_is_unverified(case):
 
 def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
     kept, _ = checks.tune(*case, objective="size", precisions="fp16")
-    monkeypatch.setattr("narrowcast.measure.scoring._MOST_KEPT_BYTES", 20_000)
+    monkeypatch.setattr("narrowcast.measure.reference._MOST_KEPT_BYTES", 20_000)
     assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
 
 

@@ -15,7 +15,7 @@ from tests.engine.nets import BOOL, F32, WIDTH, build_case
 
 ROW = [1, WIDTH]
 FP16 = {"target": "cuda", "emulate": True, "precisions": "fp16", "objective": "coverage"}
-ON_WEBGPU = FP16 | {"target": "webgpu", "emulate": False, "require_device": True}
+ON_WEBGPU = FP16 | {"target": "webgpu", "emulate": False}
 ALL_FP16 = [{"pattern": "*", "precisions": ["fp16"]}]
 MEAN_STATE = {"state": np.zeros(ROW, np.float32), "seen": np.zeros((1, 1), np.float32)}
 

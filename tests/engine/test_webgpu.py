@@ -16,7 +16,7 @@ from tests.engine.applying import open_bench
 from tests.engine.nets import F32, WIDTH, build_case
 
 pytestmark = pytest.mark.gpu
-ON_DEVICE = {"target": "webgpu", "require_device": True}
+ON_DEVICE = {"target": "webgpu"}
 FP16 = ON_DEVICE | {"precisions": "fp16", "objective": "coverage"}
 # The provider has no fp16 kernels for LSTM and GRU.
 LEAST_HALF_SHARES = {"nms_dynamic_output": 0, "rnn_sequence_lens": 0.3}

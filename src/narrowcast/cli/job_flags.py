@@ -37,6 +37,9 @@ def _shared(
     report: Annotated[
         list[Path] | None, option("FILE", "Write the report, as .json or .html. May be repeated.")
     ] = None,
+    quote_samples: Annotated[
+        bool | None, switch("--quote-samples", "Show samples' text and names, not only indexes.")
+    ] = None,
     spec: Annotated[Path | None, option("FILE", "Options as YAML or JSON. Flags win.")] = None,
     server: Annotated[
         str | None, option("URL", "Run there. Its key comes from NARROWCAST_API_KEY.")

@@ -107,9 +107,8 @@ class Scorer:
             try:
                 return self._score_batch(tuned, self._reference.outputs(batch), batch, on_pair)
             except MismatchError as error:
-                sample = self._harness.split.dataset.name(batch.samples[0])
                 raise BrokenOutputError(
-                    f"{error}, in the batch that starts with {sample}", batch
+                    f"{error}, in the batch that starts with sample {batch.samples[0]}", batch
                 ) from None
 
         return self._collect(compare, on_progress)

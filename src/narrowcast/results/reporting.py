@@ -61,7 +61,7 @@ def build_report(
     if findings.has_model and findings.requires is not None:
         sentences.append(findings.requires.sentence())
     sentences += [limit.message for limit in limits if not limit.met]
-    return Report(
+    report = Report(
         accepted=findings.accepted,
         verdict=evidence.verdict if findings.has_model else None,
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
@@ -100,3 +100,4 @@ def build_report(
         stage_seconds=harness.clock.stage_seconds(),
         seconds=harness.clock.elapsed,
     )
+    return report if spec.quote_samples else report.without_quotes()

@@ -178,10 +178,11 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
     if any(each.trial.passed for each in lowered) or (search and search.passed() and not lowered):
         within = "" if goal.needs_limits else " within the tolerance"
         return f"no plan{within} was measurably {gain}"
-    if (sample := findings.baseline.nan_sample) and any(c.assessment is None for c in lowered):
+    sample = findings.baseline.nan_sample
+    if sample is not None and any(each.assessment is None for each in lowered):
         return (
-            f"the original gives only NaN for {sample}, which a quantized op does not pass on: "
-            "remove or mend such samples"
+            f"the original gives only NaN for sample {sample}, which a quantized op does not pass "
+            "on: remove or mend such samples"
         )
     pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
     if pinned or any(each.choices for each in findings.ops):

@@ -31,7 +31,7 @@ class Baseline:
     warnings: list[str] = field(default_factory=list)
     scores: list[str] = field(default_factory=list)
     """These are those of fp32's scores that mean something by themselves."""
-    nan_sample: str | None = None
+    nan_sample: int | None = None
     """The original gives only NaN for this sample."""
 
 
@@ -40,11 +40,12 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
     dataset = harness.split.dataset
     if dataset.generated:
         return Baseline("no data was given")
-    nan_sample = dataset.name(min(scorer.nan_samples)) if scorer.nan_samples else None
-    if len(scorer.nan_samples) == scorer.samples:
+    nan_sample = min(scorer.nan_samples, default=None)
+    if nan_sample is not None and len(scorer.nan_samples) == scorer.samples:
         raise DataError(
-            f"the original model gives only NaN, for {nan_sample} and every other sample: check "
-            "the samples for a NaN or an infinity, their scaling, and the model's weights"
+            f"the original model gives only NaN, for {dataset.name(nan_sample)} and every other "
+            "sample: check the samples for a NaN or an infinity, their scaling, and the model's "
+            "weights"
         )
     doubts = [note.doubt for note in dataset.notes if isinstance(note, Guess)]
     warnings, scores, unread, skills = [], [], [], []
