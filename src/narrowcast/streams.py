@@ -23,8 +23,12 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextmanager
 def stdout_silenced() -> Iterator[None]:
-    """Drop what native code prints, for the whole process."""
-    with Path(os.devnull).open("wb") as nowhere, _diverted(nowhere.fileno()):
+    """Drop what Python and native code print, for the whole process."""
+    with (
+        Path(os.devnull).open("w") as nowhere,
+        _diverted(nowhere.fileno()),
+        redirect_stdout(nowhere),
+    ):
         yield
 
 

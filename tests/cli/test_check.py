@@ -38,6 +38,6 @@ def test_exit_codes(command, tmp_path):
 
 def test_a_bound_that_says_nothing_is_put_in_words(command, tmp_path):
     write_data(tmp_path / "few.npz", samples=4)
-    check = "check model.onnx model.onnx --home home --metric agreement --data"
+    check = "check model.onnx model.onnx --home home --metric agreement --accept likely --data"
     assert "loss 0 (too few samples to bound it)" in command(f"{check} few.npz")
     assert "loss 0 (at most 0.01" in command(f"{check} data.npz")

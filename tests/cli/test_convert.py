@@ -56,7 +56,7 @@ def test_the_recipes_that_a_plan_leaves_out_do_not_change_its_rounding(run, tmp_
         )
 
     model, data = build_case(large_images, tmp_path / "own", samples=8)
-    options = "--objective size --metric relative_l2 --tolerance 0.013"
+    options = "--objective size --metric relative_l2 --tolerance 0.013 --accept likely"
     run(f"tune {model} --data {data} {options} -o a.onnx --plan plan.json")
     assert "int8-static" not in Path("plan.json").read_text()
     assert "int8-weights" in Path("plan.json").read_text()

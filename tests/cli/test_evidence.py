@@ -22,7 +22,7 @@ def save(build):
 
 
 def classifier(n):
-    n.output(n.dense(n.hidden(n.rows()), n_out=4, out="logits"), ["batch", 4])
+    n.output(n.dense(n.op("Tanh", n.dense(n.rows())), n_out=4, out="logits"), ["batch", 4])
 
 
 @pytest.fixture
@@ -124,10 +124,15 @@ def test_an_original_that_gives_nan_is_named_as_the_cause(command):
     save(lambda n: n.output(n.dense(n.op("Sqrt", n.rows()), out="y")))
     np.savez("data.npz", x=normal(0, 20, WIDTH))
     assert "original model gives only NaN" in command(f"{SMALLER} --data data.npz", 2)
-    x = np.abs(normal(0, 40, WIDTH))
+
+    def convolution(n):
+        n.output(n.conv(n.op("Sqrt", n.image()), out="y"), ["batch", WIDTH, 8, 8])
+
+    save(convolution)
+    x = np.abs(normal(0, 40, 16, 8, 8))
     x[::4] *= -1
     options = {"objective": "coverage", "precisions": "int8", "tolerance": 0.1}
-    summary = narrowcast.tune("model.onnx", {"x": x}, **options).report.summary
+    summary = narrowcast.tune("model.onnx", {"image": x}, **options).report.summary
     assert re.search(r"original gives only NaN for sample \d+", summary)
 
 
@@ -146,5 +151,5 @@ def test_guessed_pixel_scaling_is_unverified_unless_labels_bear_it_out(job, tmp_
     unlabelled = "--data pics --metric cosine --label-column none"
     assert "the pixels' scaling is only a guess" in job(unlabelled, 4).summary
     assert job(f"{unlabelled} --mean 0", 0).verdict == "confirmed"
-    assert job("--data pics --tolerance 0.2", 0).verdict == "confirmed"
+    assert job("--data pics --tolerance 0.2", 0).verdict == "likely"
     assert job("--data pics --metric cosine", 0).verdict == "confirmed"

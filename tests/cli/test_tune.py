@@ -82,7 +82,7 @@ def test_a_csv_and_a_spec_file_on_a_server(tune, server_url):
     write(".", {"spec.yaml": "objective: size\ntolerance: 0.5\n"})
     run = tune(f"model.onnx --data data.csv --spec spec.yaml --server {server_url} --json")
     answer = json.loads(run.out)
-    (metric,) = answer["report"]["metrics"]
+    metric = answer["report"]["metrics"][0]
     assert (run.code, metric["name"], metric["fp32"], metric["tolerance"]) == (
         0,
         "accuracy",

@@ -163,7 +163,7 @@ def test_each_file_among_class_folders_is_a_sample_or_named(tmp_path, read, othe
 
 def test_classes_above_a_further_folder_are_not_dropped_quietly(tmp_path):
     files = dict.fromkeys(("cat/images/1.png", "dog/images/2.png"), plain(RED))
-    (warning,) = admit(write(tmp_path, files), MODEL).warnings
+    _, warning = admit(write(tmp_path, files), MODEL).warnings
     assert warning.endswith('lie in further folders: "cat/images/1.png".')
 
 
@@ -172,7 +172,7 @@ def test_each_split_may_have_its_own_table(tmp_path, read):
     files["test/metadata.csv"] = "file_name,label\n1.png,0\n0.png,1\n"
     files["train/metadata.csv"] = "label,file_name\n0,0.png\n1,1.png\n"
     assert whole_batch(read(write(tmp_path, files), MODEL)).labels.tolist() == [1, 0, 0]
-    (warning,) = admit(tmp_path, MODEL).warnings
+    _, warning = admit(tmp_path, MODEL).warnings
     assert warning.startswith("Rows of train/metadata.csv") and warning.endswith("line 3.")
 
 
@@ -355,9 +355,9 @@ def test_images_of_their_own_sizes_run_alone_with_a_mask(tmp_path, read):
 
 def test_a_guessed_normalisation_is_said(tmp_path, read):
     model = signature(*MODEL.members[0].inputs, outputs=[value("logits", ["batch", 1000])])
-    (note,) = read(twice(tmp_path, plain(RED)), model).notes
+    note, guess = read(twice(tmp_path, plain(RED)), model).notes
     assert "mean 0.485,0.456,0.406" in note
-    assert "a guess" in note
+    assert "only a guess" in guess
 
 
 def test_masks_are_neither_samples_nor_a_class(tmp_path, read):

@@ -153,7 +153,8 @@ def test_stacked_experts_are_quantized(dtype, tmp_path):
 
 def test_packed_weights_need_graph_optimizations(tune):
     data = {"x": normal(0, 60, WIDTH)}
-    assert tune(encoder, data)[0].requires.graph_optimizations
+    packed = {"target": "cpu", "recipes": {"MatMul0": "int8-fixed+smooth+packed6"}}
+    assert "graph optimizations on" in tune(encoder, data, exact_plan=packed)[0].summary
     assert not tune(encoder, data, **INT8)[0].requires.graph_optimizations
 
 
@@ -176,3 +177,16 @@ def test_labels_for_each_value_are_read(tune, to_labels, metrics, tmp_path):
     assert report.size.ratio < 0.4
     admitted = check_job(inspect_model(tmp_path / "model.onnx"), inspect_dataset(data), Spec())
     assert admitted.metric == metrics[0]
+
+
+def test_a_detectors_key_points_hold_beside_its_boxes(tune):
+    def pose_head(n):
+        values = n.op("Reshape", n.dense(n.hidden(n.rows()), n_out=320), n.ints([-1, 8, 40]))
+        scales = n.const(np.reshape([600, 600, 60, 60, 1, 600, 600, 1], (8, 1)))
+        n.output(n.op("Mul", n.op("Sigmoid", values), scales, out="y"), ["batch", 8, 40])
+
+    report, run = tune(pose_head, {"x": normal(0, 60, WIDTH)}, metric="map50", tolerance=0.03)
+    assert report.accepted
+    for part in (np.s_[:, 5:7], np.s_[:, 7:]):
+        before, after = (each[part] for each in run(normal(1, 60, WIDTH)))
+        assert np.linalg.norm(after - before) < 0.033 * np.linalg.norm(before - before.mean(0))

@@ -71,7 +71,7 @@ def test_a_segmenter_from_a_folder_of_images(tmp_path):
     )
     pixels = np.random.default_rng(0).integers(0, 256, (60, 9, 12, 3), np.uint8)
     folder = write(tmp_path, {f"{n}.png": Image.fromarray(each) for n, each in enumerate(pixels)})
-    report = shrunk(model, folder, preprocessing={"mean": 0.5, "std": 0.25})
+    report = shrunk(model, folder, preprocessing={"mean": 0.5, "std": 0.25}, quote_samples=True)
     assert report.metrics[0].name == "miou"
     assert report.changed_samples[0].name.endswith(".png")
 

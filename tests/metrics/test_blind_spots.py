@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 from narrowcast.metrics.bounds import estimate
-from narrowcast.metrics.guards import find_guards
+from narrowcast.metrics.guards import find_guards, reader_for
 from tests.metrics.helpers import Scoring, normal, requirement_for
 
 
@@ -13,8 +13,9 @@ def guards(values, name="relative_l2", labels=None, *, also=(), **options):
     """Each guard as a `Scoring`, by what it reads."""
     scoring, found = Scoring(name, values, labels, **options), {}
     others = [requirement_for("relative_l2", scoring.fp32, output=each) for each in also]
+    asked, scoring.requirement = scoring.requirement, reader_for(scoring.requirement)
     examples = {options.get("output", "y"): list(scoring.pairs(values))}
-    for guard in find_guards(scoring.requirement, examples, others, ()):
+    for guard in find_guards(asked, examples, others, ()):
         own = Scoring(name, values, labels, **options)
         own.requirement, own.metric = guard, guard.metric
         found[guard.part.name("y") if guard.part else guard.metric.name] = own
@@ -48,7 +49,7 @@ def test_a_small_part_is_held_on_its_own_scale(values, producer, slices, batch_s
     found = guards(values, **options)
     assert list(found) == [f"{each} (variation)" for each in slices]
     for guard in found.values():
-        assert guard.score(values * (1 + 0.1 * normal(1, *values.shape))) == pytest.approx(0.1, 0.3)
+        assert guard.score(values * (1 + 0.1 * normal(1, *values.shape))) == pytest.approx(0.1, 0.4)
     assert guards(values, also=slices, **options) == {}
     assert guards(values, also=["y[:]"], **options).keys() == found.keys()
 

@@ -84,7 +84,9 @@ def test_a_failed_trial_says_which_output_broke_and_how(tmp_path):
         {"op_type": "Gemm", "precisions": ["fp32"]},
     ]
     report, _ = checks.tune(*build_case(root_of_a_difference, tmp_path), rules=rules, max_trials=1)
-    fault = r'output "y" has a NaN where fp32 has 0\.\d+ \(\d+ of \d+ values\), in the batch .*npz'
+    fault = (
+        r'output "y" has a NaN where fp32 has 0\.\d+ \(\d+ of \d+ values\), in the .* sample \d+'
+    )
     assert re.fullmatch(fault, report.trials[0].note)
 
 

@@ -56,7 +56,11 @@ def looks_like_detector(model: MemberInfo) -> bool:
     heads = find_heads(by_name)
     shape = by_name[heads.boxes].shape or []
     if heads.scores or heads.logits:
-        return len(shape) in (2, 3) and shape[-1] == 4
+        # One box for each sample is a regression, as beside a classifier.
+        batches = {value.shape[0] for value in model.inputs if value.shape} - {None}
+        return [*shape[-1:]] == [4] and (
+            len(shape) == 3 or (len(shape) == 2 and shape[0] not in batches)
+        )
     sees_images = any(len(value.shape or ()) == 4 for value in model.inputs)
     sizes = [dim for dim in shape[1:] if isinstance(dim, int)]
     is_raw = len(sizes) == 2 and max(sizes) > _YOLO_ANCHORS and min(sizes) > 4

@@ -28,8 +28,17 @@ _STRAYS = 2
 """A class that fp32 chooses no more often than this may be only its mistake."""
 
 
-def has_blind_spots(requirement: Requirement) -> bool:
-    return requirement.metric.name in _FINDERS
+def reader_for(requirement: Requirement) -> Requirement | None:
+    """Return the requirement whose pairs show this one's blind spots, if it can have any."""
+    finders = _FINDERS.get(requirement.metric.name, ())
+    if _beyond_boxes not in finders:
+        return requirement if finders else None
+    # A detector's own pairs hold only the detections that it read from the output.
+    members = requirement.model.members if requirement.model else ()
+    heads = {name for member in members for name in requirement.reads(member)}
+    return (
+        requirement.guard(get_metric("relative_l2"), output=min(heads)) if len(heads) == 1 else None
+    )
 
 
 def find_guards(
@@ -38,7 +47,7 @@ def find_guards(
     others: Sequence[Requirement],
     waived: Collection[str],
 ) -> Iterator[Requirement]:
-    """`examples` holds fp32's pairs of each output or slice that the requirement reads."""
+    """`examples` holds fp32's pairs of each output or slice that `reader_for` reads."""
     names = output_names(requirement.model)
     for output, pairs in examples.items():
         if requirement.output and parse_selection(requirement.output, names).name in waived:

@@ -178,14 +178,16 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
     if any(each.trial.passed for each in lowered) or (search and search.passed() and not lowered):
         within = "" if goal.needs_limits else " within the tolerance"
         return f"no plan{within} was measurably {gain}"
-    sample = findings.baseline.nan_sample
-    if sample is not None and any(each.assessment is None for each in lowered):
+    sample, has_choices = findings.baseline.nan_sample, any(each.choices for each in findings.ops)
+    # Without a trial, the probes have met the NaN already.
+    is_broken = any(each.assessment is None for each in lowered) if lowered else has_choices
+    if sample is not None and is_broken:
         return (
             f"the original gives only NaN for sample {sample}, which a quantized op does not pass "
             "on: remove or mend such samples"
         )
     pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
-    if pinned or any(each.choices for each in findings.ops):
+    if pinned or has_choices:
         cause = _binding_guards(findings, harness)
         return f"no plan{pinned} was both within the tolerance and {gain}{cause}"
     return f'no allowed recipe makes any op {gain} on target "{harness.runtime.target.name}"'

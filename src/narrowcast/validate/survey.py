@@ -8,7 +8,7 @@ from narrowcast.batch import Batch
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.reference import Reference
 from narrowcast.metrics.base import Pair
-from narrowcast.metrics.guards import find_guards, has_blind_spots
+from narrowcast.metrics.guards import find_guards, reader_for
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.runtime.threads import parallel_map
 
@@ -20,11 +20,11 @@ Examples = dict[str, list[Pair]]
 def with_guards(harness: Harness, reference: Reference, waived: Collection[str]) -> Harness:
     """Return the harness with further requirements. Only a check looks at held-out samples."""
     given = harness.requirements
-    blind = list(filter(has_blind_spots, given))
+    blind = [(each, reader) for each in given if (reader := reader_for(each))]
     if not blind or harness.split.dataset.generated:
         return harness
-    found = zip(blind, _examples(harness, reference, blind), strict=True)
-    guards = [g for each, examples in found for g in find_guards(each, examples, given, waived)]
+    found = zip(blind, _examples(harness, reference, [reader for _, reader in blind]), strict=True)
+    guards = [g for (each, _), seen in found for g in find_guards(each, seen, given, waived)]
     return replace(harness, requirements=[*given, *{str(g.key): g for g in guards}.values()])
 
 
