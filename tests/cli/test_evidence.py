@@ -6,6 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from PIL import Image
 
 import narrowcast
@@ -153,3 +154,12 @@ def test_guessed_pixel_scaling_is_unverified_unless_labels_bear_it_out(job, tmp_
     assert job(f"{unlabelled} --mean 0", 0).verdict == "confirmed"
     assert job("--data pics --tolerance 0.2", 0).verdict == "likely"
     assert job("--data pics --metric cosine", 0).verdict == "confirmed"
+
+
+@pytest.mark.parametrize(("rate", "code"), [(16_000, 0), (44_100, 4)])
+def test_a_recorders_rate_is_not_taken_for_the_models(job, rate, code, tmp_path):
+    save(lambda n: n.output(n.dense(n.rows(), out="embedding")))
+    (tmp_path / "clips").mkdir()
+    for number in range(20):
+        soundfile.write(f"clips/{number}.wav", normal(number, WIDTH) / 5, rate)
+    assert ("only a guess" in job("--data clips --precisions fp16", code).summary) == bool(code)

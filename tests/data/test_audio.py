@@ -150,7 +150,7 @@ def test_folders_are_classes_but_never_transcripts(tmp_path, read):
 def test_what_is_guessed_empty_or_unread_is_noted(tmp_path, read):
     files = {**TWO, "a.txt": "yes", "b.txt": "", "c.txt": "its clip is gone"}
     notes = " ".join(read(write(tmp_path, files), writer(WAVE)).notes)
-    assert "a guess" in notes and 'silence: "b.wav"' in notes and 'from "c.txt"' in notes
+    assert "only a guess" in notes and 'silence: "b.wav"' in notes and 'from "c.txt"' in notes
 
 
 HEADER = "file_name,text\n"

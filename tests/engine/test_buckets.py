@@ -74,8 +74,8 @@ def test_a_zip_of_graphs_gets_one_decision_per_weight(tmp_path):
     assert plans["short.onnx"] == plans["long.onnx"] != {}
     assert weights[0] == weights[1]
     report = narrowcast.check(tmp_path / "set.zip", tmp_path / "tuned.zip", sequences(SHORT, 4))
-    assert 'goes to "long.onnx"' in str(report.warnings)
-    assert "goes to" not in str(result.report.warnings)
+    assert report.verdict == "unverified" and 'goes to "long.onnx"' in report.summary
+    assert result.report.passed
 
 
 def test_named_buckets_and_pooling(tmp_path):

@@ -91,7 +91,7 @@ def lowered(report):
 @pytest.mark.parametrize("options", [FP16, pytest.param(ON_WEBGPU, marks=pytest.mark.gpu)])
 def test_single_steps_keep_the_states_path_in_fp32(options, tmp_path):
     model, data = build_case(running_mean, tmp_path)
-    assert "drift was not measured" in " ".join(narrowcast.check(model, model, data).warnings)
+    assert narrowcast.check(model, model, data).verdict == "unverified"
     report, _ = checks.tune(model, data, **options)
     assert lowered(report) & {"MatMul7"} and lowered(report) <= {"Sub6", "MatMul7", "Add8"}
     assert all("drift was not measured" in op.reason for op in report.ops[:6])

@@ -82,7 +82,11 @@ def _examine(
         raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
     test = HeldOutTest(harness, reference, spec, error_shares=[1.0])
     findings.baseline = review_baseline(harness, test.scorer)
-    findings.warnings += filter(None, [harness.workload.unmeasured(harness.split).warning])
+    unmeasured = harness.workload.unmeasured(harness.split)
+    findings.warnings += filter(None, [unmeasured.warning])
+    if unmeasured.exact and not unmeasured.loops:  # a search would keep that state in fp32
+        doubt = "single steps cannot show how its state drifts: give streams"
+        findings.baseline = replace(findings.baseline, doubt=doubt)
     if harness.runtime.gpu is not None:
         rehearse_benchmark(harness, original)
     findings.evidence = test.judge(runner, is_doubtful=bool(findings.baseline.doubt))

@@ -123,8 +123,6 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
         )
     if not findings.has_model:
         return
-    if unjudged := _unjudged_members(harness):
-        yield f"No judged sample goes to {quoted(unjudged)}, so the verdict says nothing about it."
     for precision in sorted(set(findings.departures.values())):
         names = quoted(name for name, own in findings.departures.items() if own == precision)
         yield (
@@ -144,14 +142,6 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
         yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
     if spec.from_plan and findings.plan_fault is None and spec.tolerance is None:
         yield "The job has no tolerance, so the given plan would hold at any loss: give one."
-
-
-def _unjudged_members(harness: Harness) -> list[str]:
-    members, split = harness.workload.interface.members, harness.split
-    judged = {
-        split.dataset.member(subset.held_out[0]) for subset in split.subsets if subset.held_out
-    }
-    return [each.name for each in members if each.name not in judged] if len(members) > 1 else []
 
 
 def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:

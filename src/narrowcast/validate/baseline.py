@@ -1,6 +1,7 @@
 """Look at fp32's own scores for signs that the data does not suit the model."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -15,6 +16,7 @@ from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.retrieval import Ranking
 from narrowcast.validate.chance import CLEAR_OF_CHANCE, Skill, measure_skill
+from narrowcast.wording import quoted
 
 _MOST_SAMPLES, _MOST_VALUES = 512, 10**7
 _BORNE_OUT = 0.5
@@ -48,7 +50,8 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
             "weights"
         )
     doubts = [note.doubt for note in dataset.notes if isinstance(note, Guess)]
-    warnings, scores, unread, skills = [], [], [], []
+    warnings, scores, unread, skills = [], [], [*_unjudged(harness)], []
+    reads_well = False
     for index, requirement in enumerate(harness.requirements):
         metric = requirement.metric
         output = next((output for own, output in scorer.fp32 if own == index), None)
@@ -62,18 +65,31 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
                     f"the original's perplexity is {score:,.0f} among {vocabulary:,} tokens, so "
                     "the tokenizer may not be the model's own"
                 )
+            reads_well = True
         elif not metric.needs_labels:
             continue
-        elif not isinstance(metric, CustomMetric) and not metric.reads_text:
+        elif metric.reads_text:
+            reads_well |= score <= 1 - _BORNE_OUT
+        elif not isinstance(metric, CustomMetric):
             skill = measure_skill(metric, _examples(requirement, output, scorer))
             warnings += _judge_skill(requirement, skill)
             skills.append(skill)
         scores.append(f"{metric.name} {score:.4g}")
     if doubts and dataset.has_labels and not skills:
         skills.append(_skill_as_classifier(harness, scorer))
-    if any(skill is not None and skill.share >= _BORNE_OUT for skill in skills):
+    if reads_well or any(skill is not None and skill.share >= _BORNE_OUT for skill in skills):
         doubts = []
     return Baseline(next(iter([*unread, *doubts]), None), warnings, scores, nan_sample)
+
+
+def _unjudged(harness: Harness) -> Iterator[str]:
+    """A search leaves as it is a model that no sample reaches. A checked one may be anything."""
+    split, members = harness.split, harness.workload.interface.members
+    steered = {split.dataset.member(each.steering[0]) for each in split.subsets if each.steering}
+    judged = {split.dataset.member(each.held_out[0]) for each in split.subsets if each.held_out}
+    changed = steered or {each.name for each in members}
+    if len(members) > 1 and (left := changed - judged):
+        yield f"no judged sample goes to {quoted(sorted(map(str, left)))}: give samples for it"
 
 
 def _skill_as_classifier(harness: Harness, scorer: Scorer) -> Skill | None:

@@ -11,12 +11,14 @@ from narrowcast.batch import Feed
 from narrowcast.data.audio.features import Features, LogMel, Wave, read_features
 from narrowcast.data.conversions import convert, fits
 from narrowcast.data.settings import PREPROCESSOR
-from narrowcast.data.summary import AudioInfo
+from narrowcast.data.summary import AudioInfo, Guess
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelInfo, ValueInfo
 from narrowcast.wording import quoted, shape_text
 
 _MASK_NAMES = ("attention_mask", "padding_mask", "mask")
+_RECORDERS_RATE = 44_100
+"""Recorders write this rate or more, and few models take it. A lower one was chosen for a model."""
 _GIVE_SETTINGS = f"put the model's {PREPROCESSOR} in its folder, or name it with --preprocessor"
 
 
@@ -56,7 +58,8 @@ def plan_audio(audio: AudioInfo, model: ModelInfo) -> AudioPlan:
         )
     else:
         features = Wave(sampling_rate=rates[0])
-        notes.append(f"That rate is the clips' own, and so a guess: to be sure, {_GIVE_SETTINGS}.")
+        kind = Guess if rates[0] >= _RECORDERS_RATE else str
+        notes.append(kind(f"The clips' own rate is only a guess at the model's: {_GIVE_SETTINGS}."))
     if isinstance(features, LogMel):
         window: int | None = features.window
         made = [features.feature_size, features.steps(features.window)]

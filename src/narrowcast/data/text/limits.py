@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from narrowcast.data.settings import TOKENIZER
-from narrowcast.data.summary import Caveat, DatasetInfo
+from narrowcast.data.summary import Caveat, DatasetInfo, Guess
 from narrowcast.data.text.inputs import TokenInputs, find_ids
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import MemberInfo, ModelConfig, ModelInfo
@@ -40,7 +40,7 @@ def check_tokenizer(info: DatasetInfo, inputs: TokenInputs, config: ModelConfig)
         risk = "a text with one of the last would stop the job"
         return [Caveat(f"The {found}, and {risk}: check that it is this model's own.")]
     if own is None and used.size < _PADDED_TABLE * size:
-        return [Caveat(f"The data's {found}: check that it is this model's own.")]
+        return [Guess(f"The data's {found}: put the model's own in its folder.")]
     return []
 
 
