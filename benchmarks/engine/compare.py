@@ -22,6 +22,8 @@ import onnxruntime as ort
 from benchmarks.engine.scoring import Batch, Feed, read_batches, relative_loss, sample_scores
 
 TIMING_ROUNDS = 31
+WEAK_EVIDENCE = 4
+"""With this exit code the model is written, and the test split can judge it."""
 PEERS = {
     "unchecked": "ONNX Runtime, unchecked int8",
     "fused": "ONNX Runtime, fusions and dynamic int8",
@@ -84,7 +86,8 @@ def run(tool: str, command: list[object], model: Path, cap: float) -> Row:
         _, status, usage = os.wait4(process.pid, 0)
         timer.cancel()
     seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-    failure = f"no result in {cap:.0f} s" if seconds >= cap else "failed" if status else None
+    has_failed = process.returncode not in (0, WEAK_EVIDENCE)
+    failure = f"no result in {cap:.0f} s" if seconds >= cap else "failed" if has_failed else None
     return Row(tool, model, seconds, usage.ru_maxrss * 1024, failure)
 
 

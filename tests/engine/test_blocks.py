@@ -36,7 +36,7 @@ def gains(bench, schedule):
     batches = choose_probe_batches(bench.harness.split, 1, 1)[:4]
     harness = replace(bench.harness, store=replace(bench.harness.store, scope=None))
     found = probe_sites(harness, bench.context, schedule, batches)
-    return np.array([found[name].sum() for name in schedule.sites])
+    return np.array([found[name].drifts.sum() for name in schedule.sites])
 
 
 def assert_like_single_probes(bench):

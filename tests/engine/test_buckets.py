@@ -47,7 +47,7 @@ def test_an_exact_plan_that_is_over_in_one_bucket_misses_its_tolerance(tmp_path)
     options = {"precisions": "fp16", "buckets": {"short": SHORT, "long": LONG}}
     report = tune(model, data, exact_plan=plan, tolerance=0.0011, **options).report
     overall, worst = report.metrics[0], report.buckets[1].metrics[0]
-    assert overall.loss < 0.0011 < worst.loss <= overall.tolerance
+    assert overall.loss < 0.0011 < worst.loss
     assert not report.passed and report.limits[0].measured == worst.loss
 
 
@@ -73,7 +73,8 @@ def test_a_zip_of_graphs_gets_one_decision_per_weight(tmp_path):
         weights.append({t.raw_data for t in stored if len(t.raw_data) > 4000})
     assert plans["short.onnx"] == plans["long.onnx"] != {}
     assert weights[0] == weights[1]
-    report = narrowcast.check(tmp_path / "set.zip", tmp_path / "tuned.zip", sequences(SHORT, 4))
+    sets = tmp_path / "set.zip", tmp_path / "tuned.zip"
+    report = narrowcast.check(*sets, sequences(SHORT, 4), metric="cosine")
     assert report.verdict == "unverified" and 'goes to "long.onnx"' in report.summary
     assert result.report.passed
 

@@ -152,7 +152,7 @@ def test_stacked_experts_are_quantized(dtype, tmp_path):
 
 
 def test_packed_weights_need_graph_optimizations(tune):
-    data = {"x": normal(0, 60, WIDTH)}
+    data = {"x": normal(0, 200, WIDTH)}
     packed = {"target": "cpu", "recipes": {"MatMul0": "int8-fixed+smooth+packed6"}}
     assert "graph optimizations on" in tune(encoder, data, exact_plan=packed)[0].summary
     assert not tune(encoder, data, **INT8)[0].requires.graph_optimizations

@@ -164,7 +164,8 @@ def test_nvml_lists_the_gpus_that_cuda_sees(driver, cards, visible, expected):
 )
 def test_a_machine_without_a_driver_or_a_card_has_no_gpu(driver, cards, fault):
     driver(cards, fault=fault)
-    assert choose_runtime(narrowcast.Spec(target="cuda"), 0).emulated
+    with pytest.raises(narrowcast.DeviceError, match="lists no GPU"):
+        choose_runtime(narrowcast.Spec(target="cuda"), 0)
 
 
 @pytest.mark.parametrize(

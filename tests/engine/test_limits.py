@@ -177,7 +177,8 @@ def test_each_point_of_the_frontier_is_a_model(options, case, tmp_path):
         assert (picked.accepted, picked.plan) == (True, point.plan)
         assert picked.size.ratio == pytest.approx(point.size_ratio, abs=0.005)
         is_over = any(each.loss > each.tolerance for each in picked.metrics)
-        assert is_over == (picked.verdict == "rejected") == (not picked.meets_limits)
+        missed = [limit.name for limit in picked.limits if not limit.met]
+        assert is_over == (picked.verdict == "rejected") == ("tolerance" in missed)
         assert (tuned.read_bytes() == chosen) == point.chosen
     assert picked.metrics[0].tolerance == (picked.spec.tolerance or picked.metrics[0].tolerance)
     is_within = picked.metrics[0].loss <= (picked.spec.tolerance or 1)

@@ -181,7 +181,7 @@ def test_a_set_with_external_data_shares_its_noise(tmp_path):
 
 def noisy_stream(n):
     """The output is the step's noise, plus a trace of a state that a lowered model changes."""
-    x = n.input("x", F32, [1, WIDTH], lambda i: np.ones((6, 1, WIDTH), np.float32))
+    x = n.input("x", F32, [1, WIDTH], lambda i: np.full((6, 1, WIDTH), 1 + i / 1000, "f"))
     faded = n.op("Mul", n.input("state", F32, [1, WIDTH]), n.const(0.1))
     state = n.op("Tanh", n.dense(n.op("Add", x, faded)), out="new_state")
     n.output(n.op("Add", n.op("RandomNormalLike", x), state, out="y"), [1, WIDTH])

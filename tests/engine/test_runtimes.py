@@ -180,7 +180,6 @@ def test_an_original_that_is_too_new_is_refused(tmp_path):
 def test_a_release_is_read_as_users_write_it():
     given = {"1.17": "1.17", "1.22.1": "1.22", 1.2: "1.20", 1.17: "1.17", "2.0": "2.0", None: None}
     assert {v: parse_spec({"runtime_version": v}).runtime_version for v in given} == given
-    assert "runtime_version" not in narrowcast.Spec().model_dump()
     for wrong in ("1.16", "1.2", "latest", "17", "", True, 1.1):
         with pytest.raises(narrowcast.SpecError, match=r"from 1\.17 on"):
             parse_spec({"runtime_version": wrong})

@@ -150,7 +150,7 @@ def test_drift_that_comes_late_is_not_averaged_away(lengths, tmp_path):
 
 def test_a_candidate_carries_its_own_state_from_zero(tmp_path):
     model, data = with_streams(forgetful, tmp_path, [40, 40, 40, 40], gain=np.float32(0.3))
-    report, tuned = checks.tune(model, data, objective="size", tolerance=0.1)
+    report, tuned = checks.tune(model, data, objective="size", tolerance=0.1, quote_samples=True)
     assert "MatMul1" in lowered(report)
     assert report.verdict == "likely"
     assert [warning for warning in report.warnings if "idle machine" not in warning] == []

@@ -116,7 +116,8 @@ def test_an_op_that_only_the_real_kernel_gets_wrong_is_kept_wider(case, faulty, 
     with open_bench(model, data, target="webgpu") as bench:
         all_half = bench.write(bench.uniform("fp16"))
     assert checks.distance(model, all_half, data, true_halves=True) < 0.01
-    report, tuned = checks.tune(model, data, tolerance=0.01, **FP16)
+    unguarded = {"output": "y", "ignore_output": "y"}  # its small variation allows no fp16
+    report, tuned = checks.tune(model, data, tolerance=0.01, **FP16, **unguarded)
     if report.trials[0].passed:
         pytest.skip("this adapter sums in fp32")
     assert len(report.trials) <= 3

@@ -83,13 +83,13 @@ class Schedule:
             by_round = np.array([found[probe] for probe in _rounds(chain)]).T
             errors = [own[: len(block.members)] for block, own in zip(chain, by_round, strict=True)]
             traced = _traced(chain)
-            whole = [found[_Probe(chain[n].members)][:-1] for n in traced]
-            gains = [own / (errors[n].sum() + TINY) for n, own in zip(traced, whole, strict=True)]
-            logs = np.log(np.array(gains).T + TINY)
+            whole = np.array([found[_Probe(chain[n].members)] for n in traced]).T
+            logs = np.log(whole[:-1] / [errors[n].sum() + TINY for n in traced] + TINY)
             for number, block in enumerate(chain):
                 gain = np.exp([np.interp(number, traced, own) for own in logs])
                 own = np.nan_to_num(np.outer(errors[number], gain), nan=np.inf, posinf=np.inf)
-                drifts |= zip(block.members, np.c_[own, np.ones(len(own))], strict=True)
+                changed = np.full(len(own), np.interp(number, traced, whole[-1]))
+                drifts |= zip(block.members, np.c_[own, changed], strict=True)
         return drifts
 
     @property

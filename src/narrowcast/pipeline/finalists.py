@@ -27,8 +27,9 @@ class Finals:
     def confirm_best(self, search: PlanSearch, trials: TrialRunner) -> None:
         """Check the best plan, and try safer ones while those could pass where it does not."""
         candidate = next(iter(search.passed()), None)
-        if candidate is None and trials.harness.runtime.gpu is not None:
-            self._findings.obstacle = self._findings.obstacle or _provider_fault(trials, search)
+        is_open = self._findings.obstacle is None or search.ran_out
+        if candidate is None and trials.harness.runtime.gpu is not None and is_open:
+            self._findings.obstacle = _provider_fault(trials, search) or self._findings.obstacle
         while candidate is not None and self._time(candidate, trials):
             trials.harness.clock.enter("confirm", "checking the held-out samples")
             evidence = self.confirm(candidate, trials)

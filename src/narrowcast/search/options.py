@@ -8,7 +8,7 @@ from narrowcast.goals import GOALS
 from narrowcast.goals.base import Resource
 from narrowcast.graph.quantized import quantized_as
 from narrowcast.graph.walk import name_of
-from narrowcast.recipes.base import Recipe
+from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
@@ -144,12 +144,15 @@ def _choices_for(
     if (precision := quantized_as(op.node)) is not None:
         found.reason, found.offered = f"it came already quantized to {precision}", {precision}
         return found
+    withheld: set[Precision] = set()
     for recipe in recipes:
         offer = recipe.offer(op, context)
         offer = offer and (context.lacks(f"{recipe.precision} tensors") or offer)
         is_planned = spec.exact_plan and spec.exact_plan.recipes.get(op.name) == recipe.name
-        if offer and recipe.spans_batch and not (context.single_samples or is_planned):
-            offer = "its range would span a whole batch, which only a batch size of 1 allows"
+        may_span = context.single_samples or is_planned
+        if isinstance(offer, Offer) and recipe.spans_batch and not may_span:
+            withheld.add(recipe.precision)
+            continue
         if isinstance(offer, str) and recipe.precision in allowed:
             found.reason = found.reason or offer
         if offer is None or isinstance(offer, str):
@@ -158,6 +161,8 @@ def _choices_for(
         may_compute = recipe.activations in {*allowed, *spec.allowed_precisions, None}
         if may_compute and {recipe.precision, recipe.stored_as} <= {*allowed, None}:
             found.choices.append(Choice(op, recipe, offer))
+    if withheld & allowed - found.offered:
+        found.reason = "its range would span a whole batch, which only a batch size of 1 allows"
     return found
 
 
