@@ -15,6 +15,7 @@ from narrowcast.errors import InputError
 from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.graph.selection import GRAPH_FOLDER, Name, is_graph
+from narrowcast.inputs.folders import find_strays
 from narrowcast.inputs.packing import write_zip
 from narrowcast.service.backend import Backend
 from narrowcast.service.storage.blobs import HashedFile
@@ -52,7 +53,9 @@ def assemble(
             comment = opened.comment
     top = _model_folder([*members, *pieces]) if table is ModelRow else Name()
     members |= {top / name if len(name.parts) == 1 else name: path for name, path in pieces.items()}
-    write_zip(packed := folder / "packed", members, comment)
+    # A browser sends a folder whole. Strays keep only their names, which the job's notes list.
+    strays = find_strays(members) if table is ModelRow else []
+    write_zip(packed := folder / "packed", members | dict.fromkeys(strays), comment)
     check_size(packed.stat().st_size, backend.settings.max_upload_bytes)
     return f"{title}.zip", HashedFile.of(packed)
 

@@ -39,17 +39,17 @@ class Result:
         self._root = Path(shutil.move(outcome.root, kept))
 
     @explain_exhaustion()
-    def save(self, path: StrPath) -> list[Path]:
+    def save(self, path: StrPath, *, force: bool = False) -> list[Path]:
         """Write the model, and return the files written.
 
         A model folder is written as the folder `path`. Otherwise external data, or the members of
         a set of models, go beside `path`. A name that ends in `.zip` gets one zip. The job's own
-        inputs are never overwritten.
+        inputs are never overwritten, and a folder that is not an earlier result only with `force`.
         """
         destination = Path(path)
         folder = files_under(self._root) if self._is_folder else None
-        check_destination(destination, self._inputs, folder)
-        return save_result(self._root, destination, is_folder=self._is_folder)
+        check_destination(destination, self._inputs, folder, force=force)
+        return save_result(self._root, destination, is_folder=self._is_folder, force=force)
 
     def __repr__(self) -> str:
         return f"<Result: {self.report.summary}>"

@@ -1,6 +1,7 @@
 """Which files of a model folder are read, from a directory, a zip and the Hub."""
 
 import shutil
+import zipfile
 from pathlib import Path
 
 import huggingface_hub
@@ -10,6 +11,7 @@ from narrowcast.errors import InputError, ModelError
 from narrowcast.graph.load import load_models
 from narrowcast.inputs.packing import packed_model
 from narrowcast.inputs.sources import gather_sources
+from narrowcast.wording import quoted
 from tests.data.helpers import write, zipped
 from tests.intake.models import classifier, model_folder, save_with_external_data
 
@@ -93,13 +95,45 @@ def test_missing_data_is_named_before_an_upload(tmp_path):
 
 
 def test_a_zip_of_a_folder_is_that_folder(tmp_path):
-    folder = model_folder(tmp_path / "top/tiny")
+    shutil.rmtree((folder := model_folder(tmp_path / "top/tiny")) / "openvino")
     expected = described(load_models(folder, tmp_path))
     write(tmp_path / "top", {"__MACOSX/tiny/._config.json": b"\0", "tiny/.DS_Store": b"\0"})
     with packed_model(folder) as upload:
         assert b"PyTorch's weights" not in upload.read_bytes()
         for path in (upload, zipped(folder, tmp_path / "a"), zipped(folder.parent, tmp_path / "b")):
             assert described(load_models(path, tmp_path)) == expected
+
+
+LOADED = {
+    **dict.fromkeys(("README.md", "LICENSE.txt", "spiece.model", "vocab.txt", "merges.txt"), "."),
+    **dict.fromkeys(("chat_template.jinja", "model.onnx.json", "sentence_bert_config.json"), "{}"),
+    "config.json": {"auto_map": {"AutoConfig": "settings.Tiny"}, "train_file": "patients.csv"},
+    "settings.py": "import os\nfrom .layers import Block\n",
+    "layers.py": "from .settings import Tiny\n",
+    "tokenizer_config.json": {"vocab_file": "pieces.dat"},
+    "pieces.dat": ".",
+    "modules.json": [{"path": ""}, {"path": "pool"}, {"path": "2_Dense"}],
+    **dict.fromkeys(("pool/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"), "{}"),
+}
+STRAYS = ["credentials.json", "db_config.json", "patients.csv", "pool/a.csv", "runs/config.json"]
+STRAYS += ["runs/patient.pt", "train.py"]
+
+
+def test_only_what_loaders_read_is_taken(tmp_path):
+    folder = write(folder_of(tmp_path / "in", "model"), LOADED | dict.fromkeys(STRAYS, "{}"))
+    loaded = load_models(folder, tmp_path)
+    assert set(map(str, loaded.folder.companions)) == set(LOADED)
+    assert loaded.notes[-1].endswith(f"left behind: {quoted(STRAYS)}.")
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_strays_are_listed_and_not_sent(tmp_path, caplog, is_zipped):
+    save_with_external_data(tmp_path / "in/model.onnx", "long name " * 20)
+    folder = write(tmp_path / "in", LOADED | dict.fromkeys([*STRAYS, ".env"], "SECRET"))
+    with packed_model(zipped(folder, tmp_path / "in.zip") if is_zipped else folder) as upload:
+        with zipfile.ZipFile(upload) as archive:
+            assert set(archive.namelist()) == {*LOADED, "model.onnx", "long name " * 20}
+    assert quoted(STRAYS) in caplog.text
 
 
 def test_a_zip_without_a_config_is_a_set_of_all_its_models(tmp_path):

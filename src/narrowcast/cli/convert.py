@@ -1,6 +1,7 @@
 """`narrowcast convert`: applies a plan without a search."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 from narrowcast.cli.options import (
     AsJson,
     ContextTokens,
+    Force,
     Home,
     Model,
     NewTokens,
@@ -17,7 +19,7 @@ from narrowcast.cli.options import (
     State,
     resolve_home,
 )
-from narrowcast.cli.tables import list_written
+from narrowcast.cli.tables import list_written, printable
 from narrowcast.streams import stdout_to_stderr
 
 
@@ -31,6 +33,7 @@ def convert(
         Path | None, typer.Option(metavar="PATH", help="Samples to calibrate the recipes with.")
     ] = None,
     out: Out = None,
+    force: Force = False,
     spec: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The batch size, seed and preprocessing.")
     ] = None,
@@ -46,6 +49,7 @@ def convert(
     from narrowcast.api import open_cache
     from narrowcast.cli.progress import show_progress
     from narrowcast.cli.spec_file import build_spec, read_plan_file
+    from narrowcast.graph.selection import explain_strays
     from narrowcast.inputs.destinations import check_destination
     from narrowcast.inputs.saving import save_result
     from narrowcast.inputs.sources import Attached, default_destination, gather_sources
@@ -60,7 +64,8 @@ def convert(
     ):
         sources = gather_sources(model, data, Path(scratch), Attached(tokenizer, preprocessor))
         destination = out or default_destination(model, sources)
-        check_destination(destination, [*sources.originals, plan], sources.folder)
+        inputs = [*sources.originals, *filter(None, [plan, spec])]
+        check_destination(destination, inputs, sources.folder, force=force)
         job = Job(
             model=sources.model,
             data=sources.data,
@@ -70,7 +75,10 @@ def convert(
             on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
         )
         converted = apply_plan(job, chosen)
-        files = save_result(converted.root, destination, is_folder=sources.folder is not None)
+        is_folder = sources.folder is not None
+        files = save_result(converted.root, destination, is_folder=is_folder, force=force)
+    for note in explain_strays(sources.strays):
+        print(printable(note), file=sys.stderr)
     if as_json:
         answer = {"files": list(map(str, files)), "lowered_ops": converted.lowered}
         print(json.dumps(answer | {"relative_l2": converted.distance}))

@@ -17,7 +17,7 @@ from narrowcast.cli.spec_file import build_spec, read_plan_file
 from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import list_written
 from narrowcast.errors import InputError, SpecError
-from narrowcast.inputs.destinations import check_destination
+from narrowcast.inputs.destinations import check_destination, check_document
 from narrowcast.inputs.sources import Attached, Sources, default_destination, gather_sources
 from narrowcast.report import Report
 from narrowcast.spec import Spec
@@ -49,7 +49,9 @@ class Request:
     attached: Attached
     spec: Spec
     spec_file: Path | None
+    from_plan: Path | None
     out: Path | None
+    force: bool
     reports: Sequence[Path]
     plan: Path | None
     remote: Remote
@@ -78,7 +80,9 @@ def read_request(model: str, flags: Mapping[str, Any]) -> Request:
         attached=Attached(flags["tokenizer"], flags["preprocessor"], flags["labels"]),
         spec=build_spec(path("spec"), {**flags, "from_plan": start}),
         spec_file=path("spec"),
+        from_plan=path("from_plan"),
         out=path("out"),
+        force=flags.get("force", False),
         reports=list(map(Path, flags["report"] or ())),
         plan=path("plan"),
         remote=Remote(
@@ -145,14 +149,16 @@ def _check_flags(request: Request) -> None:
 
 
 def _check_destinations(request: Request, sources: Sources, destination: Path) -> None:
-    inputs = [*sources.originals, *filter(None, [request.spec_file])]
+    inputs = [*sources.originals, *filter(None, [request.spec_file, request.from_plan])]
     taken = []
     if sources.tuned is None:
-        check_destination(destination, inputs, sources.folder)
-        taken = [destination, *(destination / name for name in sources.folder or ())]
+        check_destination(destination, inputs, sources.folder, force=request.force)
+        taken = [destination, Path(f"{destination}.data")]
+        taken += [destination / name for name in sources.folder or ()]
     for path in [*request.reports, *filter(None, [request.plan])]:
-        check_destination(path, inputs)
-        if path.resolve() in map(Path.resolve, taken):
+        check_document(path, inputs)
+        place = path.resolve()
+        if any(each.resolve().is_relative_to(place) for each in taken):
             raise InputError(f"{path} is named for two results: give each its own file")
         taken.append(path)
 
@@ -165,7 +171,7 @@ def _run_here(request: Request, sources: Sources, destination: Path, show: Show)
     if sources.tuned is not None and sources.data is not None:
         return _Done(api.check(sources.model, sources.tuned, sources.data, **options), [])
     result = api.tune(sources.model, sources.data, **options)
-    return _Done(result.report, result.save(destination))
+    return _Done(result.report, result.save(destination, force=request.force))
 
 
 def _run_on_server(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
@@ -209,8 +215,9 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
                 file=sys.stderr,
             )
             raise
-        received = transfer("download", "the model")
-        files = [] if tuned_id else client.download(job.id, destination, on_progress=received)
+        files, received = [], transfer("download", "the model")
+        if tuned_id is None:
+            files = client.download(job.id, destination, force=request.force, on_progress=received)
         return _Done(client.report(job.id), files, job)
 
 

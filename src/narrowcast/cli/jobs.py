@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from narrowcast.cli.job_flags import option
-from narrowcast.cli.options import AsJson
+from narrowcast.cli.options import AsJson, Force
 from narrowcast.cli.remote import (
     LOCAL_SERVER,
     Id,
@@ -101,6 +101,7 @@ def download(
         Path | None,
         typer.Option("--out", "-o", metavar="PATH", help="[default: ID.onnx, or the folder ID]"),
     ] = None,
+    force: Force = False,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
@@ -109,7 +110,7 @@ def download(
         job = client.job(whole_id(client, "jobs", job_id))
         is_folder = job.result is not None and job.result.is_folder
         destination = output or Path(job_id if is_folder else f"{job_id}.onnx")
-        files = client.download(job.id, destination)
+        files = client.download(job.id, destination, force=force)
     if as_json:
         print(json.dumps({"files": list(map(str, files))}))
     else:

@@ -28,6 +28,9 @@ Out = Annotated[
         help="The tuned model or folder. [default: MODEL.tuned.onnx, or FOLDER.tuned]",
     ),
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Let -o replace a folder that is not an earlier result.")
+]
 ContextTokens = Annotated[
     int | None,
     typer.Option(metavar="N", help="Tokens in a deployed prompt. [default: the data's median]"),

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from narrowcast.cli.job_flags import option, switch, with_job_flags
-from narrowcast.cli.options import Model, Out
+from narrowcast.cli.options import Force, Model, Out
 from narrowcast.goals import GOALS
 
 
@@ -18,6 +18,7 @@ def tune(
         Path | None, option("PATH", "Samples: a file, folder or zip. [default: generated]")
     ] = None,
     out: Out = None,
+    force: Force = False,
     plan: Annotated[Path | None, option("FILE", "Write the plan as JSON.")] = None,
     from_plan: Annotated[
         Path | None, option("FILE", "Check this plan or report first, and search only if it fails.")

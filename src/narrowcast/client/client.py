@@ -72,7 +72,7 @@ class Client:
         """Upload a model with its external data, or a model folder, unless the server has it.
 
         Uploads under one `name` are versions of one model. An `hf://` address is downloaded here
-        first: the server fetches nothing.
+        first: the server fetches nothing. Files that no loader reads stay here, and are logged.
         """
         with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
             is_remote = hub.is_hub_address(path)
@@ -222,24 +222,30 @@ class Client:
         self._connection.call("DELETE", _path(collection, record_id))
 
     def download(
-        self, job_id: str, destination: StrPath, *, on_progress: OnBytes | None = None
+        self,
+        job_id: str,
+        destination: StrPath,
+        *,
+        force: bool = False,
+        on_progress: OnBytes | None = None,
     ) -> list[Path]:
         """Save the tuned model, checked against its hash, and return the files written.
 
         A model folder is written as the folder `destination`, and another result of several files
-        beside it. If `destination` ends in `.zip`, either stays one zip.
+        beside it. If `destination` ends in `.zip`, either stays one zip. A folder that is not an
+        earlier result is replaced only with `force`.
         """
         job, destination = self.job(job_id), Path(destination)
         if (result := job.result) is None:
             raise InputError(f"job {job.id} has status {job.status}, so it has no model")
-        check_destination(destination, [], {} if result.is_folder else None)
+        check_destination(destination, [], () if result.is_folder else None, force=force)
         with staging_folder(destination) as staging:
             file, unpacked = staging / "download", staging / "files"
             self._download(job.id, result, file, on_progress)
             if result.format != "zip" or destination.suffix.lower() == ".zip":
                 return place_files([file], destination)
             unpack_zip(file, unpacked, name="the result", limits=DEFAULT_LIMITS, error=InputError)
-            return place_result(unpacked, destination, is_folder=result.is_folder)
+            return place_result(unpacked, destination, is_folder=result.is_folder, force=force)
 
     def close(self) -> None:
         self._connection.close()

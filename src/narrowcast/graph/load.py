@@ -27,6 +27,7 @@ from narrowcast.graph.selection import (
     EXPORT,
     Name,
     by_base_name,
+    explain_strays,
     is_graph,
     other_builds,
     select_files,
@@ -148,6 +149,7 @@ def _load_folder(
     notes = selection.notes
     if left_out := [name for name in selection.left_out if name not in data]:
         notes = [*notes, f"The result leaves out other builds and weights: {quoted(left_out)}."]
+    notes = [*notes, *explain_strays([name for name in selection.strays if name not in data])]
     digests = loaded.sha256 + hash_files({str(name): file for name, file in companions.items()})
     return replace(
         loaded,

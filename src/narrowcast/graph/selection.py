@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import ModelError
 from narrowcast.files.archive import inside
+from narrowcast.graph.companions import find_companions
 from narrowcast.graph.config import CONFIG, GENAI_CONFIG, GENERATION, read_object
 from narrowcast.wording import quoted
 
@@ -33,11 +34,13 @@ _WEIGHTS = re.compile(
 
 @dataclass(frozen=True)
 class Selection:
-    """External data may be a companion or left out, since only its graph can tell what it is."""
+    """External data may be in any of the lists, since only its graph can tell what it is."""
 
     graphs: list[Name]
     companions: list[Name]
     left_out: list[Name]
+    """These are other builds of the model, and its weights in other formats."""
+    strays: list[Name]
     notes: list[str]
 
 
@@ -56,13 +59,15 @@ def select_files(names: Collection[Name], fetch: Callable[[Name], Path], shown: 
         roles = _needed_roles(builds.keys(), bool(config.get("is_encoder_decoder")), shown)
         graphs = [builds[role] for role in roles]
         notes = list(_explain_choice(graphs, len(builds), len(found)))
-    weights = {name for name in names if _WEIGHTS.fullmatch(name.name)}
-    other_models = {name.parts[0] for name in weights if name.parent not in (ROOT, home)}
-    left_out = weights.union(
-        name for name in names if name.parent != home and name.parts[0] in other_models
-    )
-    companions = sorted(set(names) - left_out - set(graphs))
-    return Selection(graphs, companions, sorted(left_out - set(graphs)), notes)
+    companions = {name for name in find_companions(names, home, fetch) if not is_graph(name)}
+    others = set(names) - companions - set(graphs)
+    left_out = {name for name in others if name.parent in (ROOT, home) and is_weights(name)}
+    return Selection(graphs, sorted(companions), sorted(left_out), sorted(others - left_out), notes)
+
+
+def explain_strays(strays: Collection[Name]) -> list[str]:
+    found = "Files that the model's loaders do not read were left behind"
+    return [f"{found}: {quoted(strays)}."] if strays else []
 
 
 def other_builds(selection: Selection) -> list[Name]:
@@ -102,6 +107,11 @@ def by_base_name(names: Collection[Name], home: Name) -> dict[str, Name]:
 
 def is_graph(name: Name | Path) -> bool:
     return name.suffix.lower() == ".onnx"
+
+
+def is_weights(name: Name) -> bool:
+    """Tell whether a file is named as a graph or as weights, in any format."""
+    return bool(_WEIGHTS.fullmatch(name.name))
 
 
 def _graph_folder(names: Collection[Name]) -> Name | None:

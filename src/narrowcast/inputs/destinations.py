@@ -1,14 +1,18 @@
 """Checks where results will be written, before the work that makes them."""
 
-import filecmp
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from narrowcast.errors import InputError
-from narrowcast.graph.config import CONFIG, GENAI_CONFIG
-from narrowcast.graph.selection import Name, is_graph
+from narrowcast.files.archive import walk
+from narrowcast.graph.companions import has_usual_name
+from narrowcast.graph.selection import GRAPH_FOLDER, ROOT, Name, is_graph, is_weights
+from narrowcast.inputs.marker import marked_files
+from narrowcast.wording import quoted
+
+_ANY_WRITER = 0o222
 
 
 def names_a_file(destination: Path) -> bool:
@@ -17,48 +21,57 @@ def names_a_file(destination: Path) -> bool:
 
 
 def check_destination(
-    path: Path, inputs: Iterable[Path], folder: Mapping[Name, Path] | None = None
+    path: Path,
+    inputs: Collection[Path],
+    folder: Collection[Name] | None = None,
+    *,
+    force: bool = False,
 ) -> None:
-    """Raise `InputError` unless `path` can be written without replacing one of `inputs`.
+    """Raise `InputError` unless a model can be written to `path` with no loss to the user.
 
-    `folder` holds the files of a model folder that will be written there.
+    `folder` names the files of a model folder that will be written there.
     """
-    # A folder's inputs list its data already, which spares parsing its graphs again.
-    files = inputs if folder else (part for given in inputs for part in with_data(given))
     with _explained(path):
-        if folder is not None and not names_a_file(path):
-            _check_inputs_survive(path, [path / name for name in folder], files)
-            superseded_files(path, folder)
-            _check_writable(path, [path.absolute(), *path.absolute().parents])
-        elif path.is_dir():
-            raise InputError(f"{path} is a folder: name the file to write")
-        else:
-            _check_inputs_survive(path, [path, path.with_name(f"{path.name}.data")], files)
-            _check_writable(path, path.absolute().parents)
+        if folder is None or names_a_file(path):
+            _check_file(path, [Path(f"{path}.data")], inputs)
+            return
+        _check_inputs_survive(path, [path / name for name in folder], inputs)
+        _check_writable(path, [path.absolute(), *path.absolute().parents])
+        superseded = superseded_files(path, folder, force=force)
+        _check_inputs_survive(path, [path / name for name in superseded], inputs)
 
 
-def superseded_files(path: Path, folder: Mapping[Name, Path]) -> list[Path]:
-    """Return the graphs and data of an earlier result in `path`, which `folder` will replace.
+def check_document(path: Path, inputs: Collection[Path]) -> None:
+    """Check the place of a report or a plan, which is written into any file that is there."""
+    with _explained(path):
+        _check_file(path, [], inputs)
+        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & _ANY_WRITER):
+            raise InputError(f"cannot write {path}, since it is read-only: choose another name")
 
-    An earlier result has the same graphs' names and the same configs. Other files in `path` are
-    left alone, and `InputError` is raised if one of them is in the way.
+
+def superseded_files(path: Path, folder: Collection[Name], *, force: bool) -> set[Name]:
+    """Return the files in `path` that go when a result with the files `folder` is written there.
+
+    They are those of the earlier result. Only `force` lets files go that Narrowcast did not write.
     """
-    graphs = [path / name for name in folder if is_graph(name)]
-    changed = [name for name, file in folder.items() if _differs(path / name, file)]
-    configs = [name for name in folder if name.name in (CONFIG, GENAI_CONFIG)]
-    has_configs = all((path / name).is_file() and name not in changed for name in configs)
-    earlier = []
-    if has_configs and any(map(Path.is_file, graphs)):
-        earlier = [file for graph in filter(Path.is_file, graphs) for file in with_data(graph)]
-        changed = [name for name in changed if (path / name).is_dir()]
-    ours = {*earlier, *(path / name for name in folder)}
-    others = [file for graph in graphs for file in graph.parent.glob("[!.]*.onnx*")]
-    for file in [*(path / name for name in changed), *sorted(set(others) - ours)]:
+    held, marked = set(walk(path)), marked_files(path)
+    for name in folder:
+        if (path / name).is_dir() or not held.isdisjoint(name.parents):
+            raise InputError(f"a file or folder in {path} is in the way of {name}: move it away")
+    in_the_way = held.intersection(folder)
+    if force:
+        return in_the_way | (_model_files(path, held) if marked is None else marked)
+    if marked is None and held:
         raise InputError(
-            f"{path} holds {file.relative_to(path)}, which is not from an earlier result for this "
-            "model: move it away, or choose another folder"
+            f"{path} holds {quoted(sorted(held))}, and is not marked as a result of Narrowcast's: "
+            "choose another folder, or replace it with --force"
         )
-    return earlier
+    if changed := in_the_way - (marked or set()):
+        raise InputError(
+            f"{path} holds {quoted(sorted(changed))}, changed or added since Narrowcast wrote "
+            "there: choose another folder, or replace it with --force"
+        )
+    return marked or set()
 
 
 def with_data(model: Path) -> list[Path]:
@@ -69,6 +82,13 @@ def with_data(model: Path) -> list[Path]:
     return [model, *filter(Path.exists, (model.parent / part for part in parts))]
 
 
+def _model_files(path: Path, held: set[Name]) -> set[Name]:
+    """Return the files of whatever model a folder holds, which a loader would mix with ours."""
+    near = [name for name in held if name.parent in (ROOT, GRAPH_FOLDER)]
+    files = {file for name in near if is_weights(name) for file in with_data(path / name)}
+    return {name for name in held if path / name in files or has_usual_name(name, GRAPH_FOLDER)}
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
@@ -77,8 +97,11 @@ def _explained(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path} ({error.strerror}): choose another name") from None
 
 
-def _differs(existing: Path, new: Path) -> bool:
-    return existing.exists() and not filecmp.cmp(existing, new, shallow=False)
+def _check_file(path: Path, beside: list[Path], inputs: Iterable[Path]) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name the file to write")
+    _check_inputs_survive(path, beside, inputs)
+    _check_writable(path, path.absolute().parents)
 
 
 def _check_writable(path: Path, folders: Iterable[Path]) -> None:
@@ -90,9 +113,15 @@ def _check_writable(path: Path, folders: Iterable[Path]) -> None:
 
 
 def _check_inputs_survive(path: Path, written: list[Path], inputs: Iterable[Path]) -> None:
-    replaced = list(filter(Path.exists, [path, *written]))
+    replaced = {_identity(file) for file in [path, *written] if file.exists()}
     for file in filter(Path.exists, inputs) if replaced else ():
-        if any(map(file.samefile, replaced)):
+        if _identity(file) in replaced:
             raise InputError(
                 f"writing {path} would overwrite the input {file}: choose another name"
             )
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    """This is the same through every link to a file, and in every spelling of its name."""
+    status = file.stat()
+    return status.st_dev, status.st_ino

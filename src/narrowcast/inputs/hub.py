@@ -71,7 +71,7 @@ def _fetch_folder(model: _Address, names: Mapping[Name, Name], shown: str, scrat
         raise InputError(f"{model.repo} has no file or folder {model.file}: check the name")
     fetch = functools.cache(lambda name: _download(replace(model, file=names[name])))
     needed, folder = gather_folder(names, fetch, shown), scratch / "hub" / Name(model.repo).name
-    for name in [*needed.files, *needed.left_out]:
+    for name in [*needed.files, *needed.left_out, *needed.strays]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name in needed.files:
             link_or_copy(needed.files[name], folder / name)

@@ -1,5 +1,6 @@
 """Makes one file of several to send them."""
 
+import logging
 import shutil
 import tempfile
 import zipfile
@@ -8,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from narrowcast.errors import DataError, ModelError
-from narrowcast.files.archive import COPY_BYTES, walk
+from narrowcast.files import sniff
+from narrowcast.files.archive import COPY_BYTES, inside, is_clutter, open_zip, unpack_zip, walk
 from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.folder import ZIP_COMMENT
-from narrowcast.graph.selection import Name, is_graph
-from narrowcast.inputs.folders import read_folder
+from narrowcast.graph.selection import Name, explain_strays, is_graph
+from narrowcast.inputs.folders import find_strays, read_folder
 
 # What needs ONNX is imported late: most users of the client never pay for it.
 
@@ -35,20 +37,26 @@ def write_zip(path: Path, files: Mapping[Name, Path | None], comment: bytes = b"
 @contextmanager
 def packed_model(path: Path) -> Iterator[Path]:
     """`path` itself, or a zip of it with its external data, or of what a job needs of a folder."""
-    if path.is_dir():
-        needed = read_folder(path)
-        for name in filter(is_graph, needed.files):
-            _external_data(needed.files[name])  # names a fault before anything is sent
-        packing = _zipped(
-            path.resolve().name, dict.fromkeys(needed.left_out) | needed.files, ZIP_COMMENT
-        )
-    elif not path.is_file():
+    if not path.exists():
         raise ModelError(f"{path} does not exist: name an .onnx file, a folder or a zip")
-    else:
-        data = {Name(location): file for location, file in _external_data(path).items()}
-        packing = _zipped(path.stem, {Name(f"{path.stem}.onnx"): path, **data} if data else {})
-    with packing as packed:
-        yield packed or path
+    with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
+        files: Mapping[Name, Path | None]
+        stem, comment, strays = path.stem, b"", []
+        if path.is_dir():
+            needed = read_folder(path)
+            for name in filter(is_graph, needed.files):
+                _external_data(needed.files[name])  # names a fault before anything is sent
+            files = dict.fromkeys(needed.left_out) | needed.files
+            stem, comment, strays = path.resolve().name, ZIP_COMMENT, needed.strays
+        elif sniff.is_zip(sniff.read_head(path, path.name, ModelError)):
+            files, strays, comment = _without_strays(path, Path(scratch))
+        else:
+            data = {Name(location): file for location, file in _external_data(path).items()}
+            files = {Name(f"{stem}.onnx"): path, **data} if data else {}
+        for note in explain_strays(strays):
+            logging.getLogger(__name__).warning(note)
+        with _zipped(stem, files, comment) as packed:
+            yield packed or path
 
 
 @contextmanager
@@ -80,13 +88,23 @@ def _zipped(
         yield Path(folder, f"{stem}.zip")
 
 
+def _without_strays(path: Path, scratch: Path) -> tuple[dict[Name, Path], list[Name], bytes]:
+    """Return the files for a new zip, or none if this one can go as it is; strays; the comment."""
+    names = unpack_zip(path, scratch, name=path.name, limits=DEFAULT_LIMITS, error=ModelError)
+    strays = find_strays({name: scratch / name for name in names})
+    with open_zip(path, path.name, DEFAULT_LIMITS, ModelError) as archive:
+        has_hidden = any(map(is_clutter, filter(None, map(inside, archive.namelist()))))
+        kept = set(names).difference(strays) if strays or has_hidden else ()
+        return {name: scratch / name for name in kept}, strays, archive.comment
+
+
 def _external_data(path: Path) -> dict[str, Path]:
     import onnx
     from google.protobuf.message import DecodeError
 
     from narrowcast.graph.stored_tensors import check_tensors
 
-    if zipfile.is_zipfile(path) or path.stat().st_size >= 2**31:
+    if path.stat().st_size >= 2**31:
         return {}
     try:
         model = onnx.load_model_from_string(path.read_bytes())

@@ -8,48 +8,54 @@ from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import InputError
 from narrowcast.files.archive import walk
+from narrowcast.files.replacing import STAGING_PREFIX, can_swap, replace_folder
 from narrowcast.graph.selection import Name, is_graph
 from narrowcast.inputs.destinations import names_a_file, superseded_files, with_data
+from narrowcast.inputs.marker import MARKER, mark
 from narrowcast.inputs.packing import write_zip
 
 
-def save_result(result: Path, destination: Path, *, is_folder: bool) -> list[Path]:
+def save_result(
+    result: Path, destination: Path, *, is_folder: bool, force: bool = False
+) -> list[Path]:
     """Copy the files under `result` to `destination`, and return those written."""
     with staging_folder(destination) as staging:
         if destination.suffix.lower() == ".zip":
             write_zip(staging / "result", files_under(result))
             return place_files([staging / "result"], destination)
-        shutil.copytree(result, staging / "result", copy_function=shutil.copyfile)
-        return place_result(staging / "result", destination, is_folder=is_folder)
+        for name, file in files_under(result).items():  # `copytree` would keep a private mode
+            (copy := staging / "result" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return place_result(staging / "result", destination, is_folder=is_folder, force=force)
 
 
 def files_under(folder: Path) -> dict[Name, Path]:
     return {name: folder / name for name in walk(folder)}
 
 
-def place_result(result: Path, destination: Path, *, is_folder: bool) -> list[Path]:
+def place_result(result: Path, destination: Path, *, is_folder: bool, force: bool) -> list[Path]:
     """Move the files under `result` to `destination`, and return where they are, models first."""
     files = files_under(result)
     if not is_folder or names_a_file(destination):
         parts = (part for file in files.values() if is_graph(file) for part in with_data(file))
         return place_files(list(dict.fromkeys(parts)), destination)
-    earlier = superseded_files(destination, files)
-    places = {destination / n: files[n] for n in sorted(files, key=lambda n: not is_graph(n))}
-    for file in earlier:
-        file.unlink(missing_ok=True)
-    for place, file in reversed(places.items()):  # a model appears only after its data
-        place.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(file, place)
-    return list(places)
+    mark(result)
+    earlier = superseded_files(destination, files, force=force)
+    # If the files must move one by one, no graph is ever without its data, nor any file unmarked.
+    names, dropped = sorted(files, key=is_graph), sorted(earlier, key=is_graph, reverse=True)
+    replace_folder(destination, result, [MARKER, *names], [*dropped, MARKER])
+    return [destination / name for name in sorted(files, key=lambda name: not is_graph(name))]
 
 
 @contextmanager
 def staging_folder(destination: Path) -> Iterator[Path]:
-    """This is on the destination's disk, so that a finished file appears there in one step."""
-    parent = destination if destination.is_dir() else destination.parent
+    """This is on the destination's disk, so that a finished result appears there in one step."""
+    parent = destination.parent if destination.is_file() else destination.resolve().parent
+    if destination.is_dir() and not can_swap(destination):
+        parent = destination
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        staging = tempfile.TemporaryDirectory(prefix=".narrowcast-", dir=parent)
+        staging = tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=parent)
     except OSError as error:
         raise InputError(f"cannot write {destination}: {error.strerror}") from None
     with staging:
@@ -72,6 +78,8 @@ def place_files(files: Sequence[Path], destination: Path) -> list[Path]:
     for model in models if data else ():
         _rename_external_data(model, names)
     places = {file: destination.with_name(names[file.name]) for file in [*models, *data]}
+    for model in models if data else ():  # an old graph would read the new weights as its own
+        places[model].unlink(missing_ok=True)
     for file, place in reversed(places.items()):  # a model appears only after its data
         shutil.move(file, place)
     return list(places.values())

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,7 +15,9 @@ from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.folder import zipped_folder
 from narrowcast.graph.selection import GRAPH_FOLDER, Name, by_base_name
 from narrowcast.inputs import hub
+from narrowcast.inputs.destinations import with_data
 from narrowcast.inputs.folders import read_folder
+from narrowcast.inputs.marker import outside_results
 
 if TYPE_CHECKING:
     import onnx
@@ -37,6 +39,8 @@ class Sources:
     """For a model folder, these are the files that its result will have."""
     tuned: Path | None = None
     """A check judges this model."""
+    strays: Sequence[Name] = ()
+    """These files of the model folder stay behind."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,11 @@ def gather_sources(
         raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")
     given = _model_file(model, scratch)
     model_path = _unpacked_if_folder(given, scratch)
-    folder = read_folder(model_path).files if model_path.is_dir() else None
-    originals = [given, *(folder or {}).values()]
+    needed = read_folder(model_path) if model_path.is_dir() else None
+    folder, strays = (needed.files, needed.strays) if needed else (None, [])
+    originals = [*with_data(given), *outside_results(given), *(folder or {}).values()]
     if data is None:
-        return Sources(model_path, None, tuple(map(Path.absolute, originals)), folder)
+        return Sources(model_path, None, tuple(map(Path.absolute, originals)), folder, None, strays)
     data_path = _data_file(data, scratch)
     bundle = _bundle(data_path, attached)
     bundle.look_in(data_path.parent, but=by_base_name(folder or {}, GRAPH_FOLDER))
@@ -79,9 +84,11 @@ def gather_sources(
         bundle.look_in(model_path.parent)
         if model_path.parent.name == GRAPH_FOLDER.name:
             bundle.look_in(model_path.parent.parent)
-    originals += [data_path, *bundle.files]
+    # No reader takes a model for a sample, so a tuned one may lie among the data.
+    samples = (file for file in outside_results(data_path) if ".onnx" not in file.suffixes)
+    originals += [data_path, *samples, *bundle.files]
     data_path = bundle.assemble(scratch)
-    return Sources(model_path, data_path, tuple(map(Path.absolute, originals)), folder)
+    return Sources(model_path, data_path, tuple(map(Path.absolute, originals)), folder, None, strays)
 
 
 def default_destination(model: str, sources: Sources) -> Path:
