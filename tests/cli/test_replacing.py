@@ -18,7 +18,6 @@ from tests.intake.models import model_folder, save_with_external_data
 
 STOP_AT_EACH_STEP = """
 import itertools, os, shutil, signal, sys
-import narrowcast.pipeline.convert
 from narrowcast.cli import main
 
 number, place = int(sys.argv[1]), sys.argv[2]
@@ -26,8 +25,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.link", "os.mkdir", "os.chmod", "ctypes.dlsym")
 
 def stop_at(step):
-    steps = itertools.count(1)
+    steps, removals = itertools.count(1), itertools.count(1)
     def hook(event, given):
+        if event in ("os.remove", "os.rmdir") and state["saving"] and next(removals) > 4:
+            return  # the many steps of clearing up are alike
         if event in CHANGES or (event == "open" and "w" in str(given[1])):
             if state["saving"] and next(steps) == step:
                 signal.raise_signal(number)
@@ -36,20 +37,24 @@ def stop_at(step):
     state = {"saving": False}
     sys.addaudithook(hook)
 
+def run(out):
+    sys.argv[1:] = ["convert", f"{here}/tiny", "--plan", f"{here}/unchanged.json", "-o", out]
+    sys.argv += ["--home", f"{here}/home"]
+    try:
+        main()
+    except SystemExit as end:
+        return end.code or 0
+
 # Each fork is one run of the command, without the time that its imports take.
+here = os.getcwd()
+assert run("first") == 0
 for step in itertools.count(1):
     shutil.copytree("old", f"runs/{step}")
     if (child := os.fork()) == 0:
-        here = os.getcwd()
         os.chdir(f"runs/{step}" if place == "inside" else "runs")
-        out = "." if place == "inside" else str(step)
-        sys.argv[1:] = ["convert", f"{here}/tiny", "--plan", f"{here}/unchanged.json", "-o", out]
-        sys.argv += ["--home", f"{here}/home"]
         stop_at(step)
         try:
-            main()
-        except SystemExit as end:
-            os._exit(end.code or 0)
+            os._exit(run("." if place == "inside" else str(step)))
         finally:
             os._exit(1)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

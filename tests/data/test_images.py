@@ -6,6 +6,8 @@ from PIL import ExifTags, Image
 
 from narrowcast.data.images import decode
 from narrowcast.errors import DataError, LimitError
+from narrowcast.inputs.packing import packed_dataset
+from narrowcast.wording import quoted
 from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write, zipped
 
 MODEL = signature(value("pixels", ["batch", 3, 4, 4]))
@@ -188,6 +190,30 @@ def test_twelve_bits_in_a_16_bit_file_span_black_to_white(tmp_path, read):
     dataset = read(write(tmp_path, files), MODEL)
     np.testing.assert_allclose(whole_batch(dataset).feed["pixels"].mean((1, 2, 3)), [0.2, 1], 1e-5)
     assert dataset.notes[-1].endswith('4,095 is white in 16-bit images: "a.png", "b.png".')
+
+
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_a_float_tiff_spans_black_to_white(tmp_path, read, white):
+    files = {"a.tif": plain(0.2 * white, mode="F"), "b.tif": plain(white, mode="F")}
+    dataset = read(write(tmp_path, files), MODEL)
+    np.testing.assert_allclose(whole_batch(dataset).feed["pixels"].mean((1, 2, 3)), [0.2, 1], 1e-5)
+    assert dataset.notes[-1].endswith(f'{white:,} is white in float images: "a.tif", "b.tif".')
+
+
+@pytest.mark.parametrize("pixel", [-1.5, 3.5, 1e6, float("nan")])
+def test_float_pixels_without_a_white_are_refused(tmp_path, pixel):
+    files = {"a.tif": plain(0.5, mode="F"), "b.tif": plain(pixel, mode="F")}
+    with pytest.raises(DataError, match=r"b\.tif has float pixels .* which value is white"):
+        admit(write(tmp_path, files), MODEL)
+
+
+def test_hidden_images_are_skipped_and_counted_also_on_a_server(tmp_path, read):
+    names = ["cat/1.png", "dog/2.png", "cat/.3.png", "cat/@eaDir/1.png/THUMB.png", "dog/._2.png"]
+    folder = write(tmp_path / "data", dict.fromkeys(names, encoded(plain(RED), "PNG")))
+    with packed_dataset(folder) as upload:
+        for dataset in (read(folder, MODEL), read(upload, MODEL)):
+            assert whole_batch(dataset).labels.tolist() == [0, 1]
+            assert f"Hidden images were skipped, 2 in all: {quoted(names[2:4])}." in dataset.notes
 
 
 def test_further_frames_are_named(tmp_path, read):

@@ -13,6 +13,13 @@ EXPECTED = {"x": FEATURES}, [1, 0, 1, 0]
 HEADER, BODY = CLEAN.split("\n", 1)
 SEMICOLONS = CLEAN.replace(",", ";")
 
+
+def as_r_writes(separator):
+    """`write.table` names each row, and gives that column no name."""
+    rows = [f'"{at}",{row}\n' for at, row in enumerate(BODY.split(), 7)]
+    return "".join(['"age","income","label"\n', *rows]).replace(",", separator)
+
+
 SAME = {
     "clean": CLEAN,
     "semicolons": SEMICOLONS,
@@ -23,8 +30,8 @@ SAME = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "windows-1252": CLEAN.replace("age", "âge").encode("cp1252"),
-    "windows-1252 with controls": CLEAN.replace("age", "âge\x01").encode("cp1252"),
     "utf-32": CLEAN.replace("age", "age😀").encode("utf-32"),
+    "ctrl-z at the end": CLEAN + "\x1a",
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "blank rows": "\n" + CLEAN.replace("\n45", "\n\n  \n,,\n45") + "\n\n",
@@ -56,6 +63,9 @@ SAME = {
     "as NumPy saves it": "# label age income\n1 31 5200.5\n0 45 -0.25\n1 27 98000\n0 52 3.125\n",
     "an index that was saved twice": ",Unnamed: 0,"
     + "".join(f"{f'{n},{n},' * (n > 0)}{r}\n" for n, r in enumerate(CLEAN.split())),
+    **{f"R with {each!r}": as_r_writes(each) for each in " ,;\t|:~"},
+    "R with decimal commas": as_r_writes(" ").replace(".", ","),
+    "R without quotes": as_r_writes(" ").replace('"', ""),
     "code fence": f"```csv\n{CLEAN}```\n",
     "joined exports": CLEAN.replace("27,", f"{HEADER}\n27,"),
     "a column of text": CLEAN.replace("\n", ",note\n", 1)
@@ -84,7 +94,8 @@ REFUSED = {
     "too many columns": ("a,b,c\n1,2,3\n4,5,6\n", "3 columns .* --label-column"),
     "label at either end": ("1,2.5,0\n0,3.5,1\n1,4.5,1\n0,1.5,0\n", "--label-column"),
     "repeated name": ("a,A\n1,2\n3,4\n", "two columns named"),
-    "other encoding": (CLEAN.replace("age", "возраст").encode("cp1251"), "save it as UTF-8"),
+    "other encoding": (("очень хороший фильм,1,2\n" * 9).encode("cp1251"), "save it as UTF-8"),
+    "a long separator": (as_r_writes("::"), '"::" between fields'),
 }
 
 

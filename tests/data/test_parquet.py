@@ -52,6 +52,21 @@ def test_numbers_in_an_upload_without_a_name(tmp_path, read, columns):
     assert as_lists(whole_batch(read(path, NUMBERS))) == ({"x": [[0.5, 3], [2, 4]]}, [1, 0])
 
 
+@pytest.mark.parametrize("columns", [{"a": [0.5, 2], "b": [3, 4]}, {"x": [[0.5, 3], [2, 4]]}])
+def test_unused_columns_of_any_type_do_no_harm(tmp_path, read, columns):
+    kinds = pa.timestamp("ns"), pa.timestamp("ns", "Europe/Oslo"), pa.duration("ns")
+    unused = {str(kind): pa.array([1_000_000_001, 7], kind) for kind in kinds}
+    unused["visits"] = pa.array([[1], [2, 3]], pa.list_(kinds[0]))
+    unused["about"] = pa.array([{"at": 1}, {"at": 2}], pa.struct({"at": pa.time64("ns")}))
+    unused |= {"site": pa.array(["n", "s"]).dictionary_encode(), "nothing": [None, None]}
+    unused |= {
+        "uuid": pa.array([b"a" * 16, b"\xff" * 16], pa.uuid()),
+        "day": pa.array([1, 2], "date32"),
+    }
+    path = save(tmp_path / "upload", None, **columns, **unused, label=[True, False])
+    assert as_lists(whole_batch(read(path, NUMBERS))) == ({"x": [[0.5, 3], [2, 4]]}, [1, 0])
+
+
 def test_shards_are_one_table_without_its_unlabelled_rows(folder, read):
     save(folder / "data/test-00000-of-00002.parquet", text=["good", "film"], label=[1, -1])
     save(folder / "data/test-00001-of-00002.parquet", text=["bad"], label=[0])

@@ -2,7 +2,10 @@ import unicodedata
 
 import pytest
 
+from narrowcast.data.files import list_files
+from narrowcast.data.tables.sources import read_table
 from narrowcast.errors import DataError
+from narrowcast.files.limits import DEFAULT_LIMITS
 from tests.data.helpers import (
     BAD,
     CAFE,
@@ -32,6 +35,7 @@ IDS = [[CLS, GOOD, COMMA, CAFE, SEP], [CLS, BAD, SEP, PAD, PAD], [CLS, VERY, GOO
 MASK = [[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 0]]
 CSV = 'text,label\n"good, café",1\nbad,0\nvery good,1\n'
 TSV = "good, café\t1\nbad\t0\nvery good\t1\n"
+R_TABLE = '"text"|"label"\n"1"|"good, café"|1\n"2"|"bad"|0\n"3"|"very good"|1\n'
 
 LABELLED = {
     "csv": ("a.csv", CSV),
@@ -47,6 +51,11 @@ LABELLED = {
     "a line break in a text": ("a.csv", CSV.replace("very good", '"very\ngood"')),
     "decomposed accents": ("a.csv", unicodedata.normalize("NFD", CSV)),
     "windows-1252": ("a.csv", CSV.encode("cp1252")),
+    **{f"R with {each!r}": ("a.txt", R_TABLE.replace("|", each)) for each in " ,;\t|:"},
+    "R without row names": ("a.txt", '"text" "label"\n"good, café" 1\n"bad" 0\n"very good" 1\n'),
+    "R without any names": ("a.txt", '"good, café" 1\n"bad" 0\n"very good" 1\n'),
+    "R without quotes": ("a.txt", "text;label\n1;good, café;1\n2;bad;0\n3;very good;1\n"),
+    "csv named txt": ("a.txt", CSV),
     "class names": ("a.csv", CSV.replace(",1", ",positive").replace(",0", ",negative")),
     "class names without a header": ("a.tsv", TSV.replace("1", "pos").replace("0", "neg")),
     "a row without text": ("a.csv", CSV.replace("bad", ",1\nbad")),
@@ -74,6 +83,7 @@ def test_labelled_text_in_any_table(tmp_path, read, name, content):
     [
         {"a.txt": "good, café\n\nbad\r\nvery good"},
         {"a.csv": 'text\n"good, café"\nbad\nvery good\n'},
+        {"a.txt": '"x"\n"1" "good, café"\n"2" "bad"\n"3" "very good"\n'},
         {"a.json": ["good, café", "bad", "very good"]},
         {"1.txt": "good,\ncafé", "2.txt": "bad", "10.txt": "very good", "vocab.txt": "a"},
     ],
@@ -87,6 +97,15 @@ def test_unlabelled_text_in_a_zip(tmp_path, read, files):
 def test_commas_in_every_line_of_prose_do_not_split_it(tmp_path, read):
     dataset = read(with_tokenizer(tmp_path, {"a.txt": "good, film\nbad, film\n"}), BERT)
     assert whole_batch(dataset).feed["input_ids"][0].tolist() == [CLS, GOOD, COMMA, FILM, SEP]
+
+
+@pytest.mark.parametrize("separator", " ,\t")
+def test_a_quote_that_r_escaped_far_down_is_part_of_its_text(tmp_path, separator):
+    rows = "".join(f'"{at}"|"film {at}"|0\n' for at in range(1, 300))
+    content = f'"text"|"label"\n{rows}"300"|"a \\"good\\", bad film"|1\n'
+    path = write(tmp_path, {"upload": content.replace("|", separator)}) / "upload"
+    table = read_table(list_files(path, "upload", tmp_path, DEFAULT_LIMITS))
+    assert (table.cells("text")[-1], table.cells("label")[-1]) == ('a "good", bad film', "1")
 
 
 def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path, read):

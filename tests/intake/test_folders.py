@@ -130,9 +130,9 @@ def test_only_what_loaders_read_is_taken(tmp_path):
 def test_strays_are_listed_and_not_sent(tmp_path, caplog, is_zipped):
     save_with_external_data(tmp_path / "in/model.onnx", "long name " * 20)
     folder = write(tmp_path / "in", LOADED | dict.fromkeys([*STRAYS, ".env"], "SECRET"))
-    with packed_model(zipped(folder, tmp_path / "in.zip") if is_zipped else folder) as upload:
-        with zipfile.ZipFile(upload) as archive:
-            assert set(archive.namelist()) == {*LOADED, "model.onnx", "long name " * 20}
+    given = zipped(folder, tmp_path / "in.zip") if is_zipped else folder
+    with packed_model(given) as upload, zipfile.ZipFile(upload) as archive:
+        assert set(archive.namelist()) == {*LOADED, "model.onnx", "long name " * 20}
     assert quoted(STRAYS) in caplog.text
 
 

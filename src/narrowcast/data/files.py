@@ -2,12 +2,13 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
-from narrowcast.files.archive import open_zip, unpack_zip, walk
+from narrowcast.files.archive import clutter_in, open_zip, unpack_zip, walk
 from narrowcast.files.limits import Limits
 
 IMAGE_SUFFIXES = (
@@ -50,6 +51,8 @@ class Files:
     all: tuple[File, ...]
     work_dir: Path
     limits: Limits
+    hidden: Sequence[PurePosixPath] = ()
+    """These were passed over."""
 
     def ending(self, *suffixes: str) -> list[File]:
         return [file for file in self.all if file.suffix in suffixes]
@@ -74,12 +77,19 @@ def list_files(path: Path, name: str, work_dir: Path, limits: Limits) -> Files:
         root = Path(tempfile.mkdtemp(prefix="data-", dir=work_dir))
         members = unpack_zip(path, root, name=name, limits=limits, error=DataError)
     files = [_file(root / member, member) for member in members]
+    hidden = clutter_in(path)
     if len(inner := [file for file in files if file.suffix == ".zip"]) == 1:
         # Samples that were zipped already, with the files that belong to them beside the zip.
         files.remove(inner[0])
         files += _unpack_beside(inner[0], files, work_dir, limits)
+        hidden += clutter_in(inner[0].path)
     files.sort(key=lambda file: natural_order(file.name))
-    return Files(name, tuple(files), work_dir, limits)
+    return Files(name, tuple(files), work_dir, limits, hidden)
+
+
+def is_hidden_image(clutter: PurePosixPath) -> bool:
+    """A Mac's `._photo.jpg` holds a photo's attributes, and is no image."""
+    return clutter.suffix.lower() in IMAGE_SUFFIXES and not clutter.name.startswith("._")
 
 
 def _file(path: Path, member: PurePosixPath) -> File:

@@ -1,9 +1,10 @@
 """Reads a table that lists images or clips, and finds the column that names them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, File
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.delimited import read_delimited
+from narrowcast.data.tables.lines import read_lines
 from narrowcast.data.tables.roles import INDEX, first_named, is_label_name
 from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
@@ -34,23 +35,23 @@ def _words(file: File) -> list[str]:
     return file.name.casefold().replace("/", " ").split()
 
 
-class SpacedListing(TextFile):
+def read_listing(file: File, find: Find, files: Sequence[File]) -> Table:
     """Lines of `name label` get a tab between the two, if either one holds spaces."""
+    lines = list(read_lines(file))
+    pairs = [split_name(line, find, files) for line in lines]
+    named = [(name, rest) for name, rest in pairs if rest and find(name) is not None]
+    is_uneven = len({len(rest.split()) for _, rest in named}) > 1
+    has_spaces = is_uneven or any(" " in name for name, _ in named)
+    filled = [line for line in lines if line.strip()]
+    delimited = [line for line in filled if set(line) & set(",;|\t")]
+    if has_spaces and 2 * len(named) > len(filled) > 2 * len(delimited):
+        lines = [f"{name}\t{rest}\n" for name, rest in pairs]
+    return read_delimited(file, names_file=lambda cell: _names(cell, find), lines=lambda: lines)
 
-    def __init__(self, file: File, find: Find, files: Sequence[File]) -> None:
-        super().__init__(file)
-        self._lines = lines = list(super().lines())
-        pairs = [split_name(line, find, files) for line in lines]
-        named = [(name, rest) for name, rest in pairs if rest and find(name) is not None]
-        is_uneven = len({len(rest.split()) for _, rest in named}) > 1
-        has_spaces = is_uneven or any(" " in name for name, _ in named)
-        filled = [line for line in lines if line.strip()]
-        delimited = [line for line in filled if set(line) & set(",;|\t")]
-        if has_spaces and 2 * len(named) > len(filled) > 2 * len(delimited):
-            self._lines = [f"{name}\t{rest}\n" for name, rest in pairs]
 
-    def lines(self) -> Iterator[str]:
-        return iter(self._lines)
+def _names(cell: str, find: Find) -> bool:
+    """A number in a header, as pandas writes it, does not name a numbered image."""
+    return not cell.isdigit() and find(cell) is not None
 
 
 def find_file_column(table: Table, find: Find) -> str | None:

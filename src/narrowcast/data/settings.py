@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from narrowcast.data.files import File, Files
 from narrowcast.data.summary import Caveat, DatasetInfo
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.lines import read_json, read_lines
 from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.preprocessing import Preprocessing, class_names
@@ -40,7 +40,7 @@ def unread_notes(files: Files, used: Iterable[File]) -> list[str]:
 
 
 def read_object(file: File) -> dict[str, Any]:
-    content = TextFile(file).json()
+    content = read_json(file)
     if not isinstance(content, dict):
         raise DataError(f"{file.name} is not a JSON object: give the file that came with the model")
     return content
@@ -49,7 +49,7 @@ def read_object(file: File) -> dict[str, Any]:
 def read_class_names(files: Files) -> tuple[list[str] | None, list[str]]:
     """The classes in the model's order, and the attachment that named them."""
     if (file := files.named(CLASS_LIST)) is not None:
-        names = [line.strip() for line in TextFile(file).lines() if line.strip()]
+        names = [line.strip() for line in read_lines(file) if line.strip()]
         return names or None, [CLASS_LIST]
     file = files.named(MODEL_SETTINGS)
     names = [] if file is None else class_names(read_object(file))

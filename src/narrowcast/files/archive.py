@@ -16,13 +16,13 @@ from narrowcast.files.bounded_zip import BoundedZip
 from narrowcast.files.limits import Limits
 
 COPY_BYTES = 2**20
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "#recycle", "$recycle.bin"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError)
 _BAD_NAMES = {errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG}
 
 
 def is_clutter(name: PurePosixPath) -> bool:
-    """Hidden files, and what file managers leave behind."""
+    """Hidden files, and what file managers and network drives leave behind."""
     return any(part.startswith(".") or part.casefold() in _CLUTTER for part in name.parts)
 
 
@@ -39,6 +39,21 @@ def walk(folder: Path) -> list[PurePosixPath]:
         ]
         members += [PurePosixPath((here / name).relative_to(folder).as_posix()) for name in names]
     return sorted(member for member in members if not is_clutter(member))
+
+
+def clutter_in(path: Path) -> list[PurePosixPath]:
+    """The files of a folder, or of a zip that has been unpacked, that were passed over."""
+    if path.is_dir():
+        # Data that came with attachments lies behind a link.
+        linked = [each for each in path.iterdir() if each.is_symlink()]
+        walked = (step for root in (path, *linked) for step in os.walk(root))
+        found = (Path(top, name) for top, _, names in walked for name in names)
+        names = [file.relative_to(path).as_posix() for file in found]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not name.endswith(("/", "\\"))]
+    printable = (inside(name.encode(errors="replace").decode()) for name in names)
+    return sorted(name for name in printable if name and is_clutter(name))
 
 
 def inside(name: str) -> PurePosixPath | None:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from narrowcast.data.files import is_hidden_image
 from narrowcast.errors import DataError, ModelError
 from narrowcast.files import sniff
-from narrowcast.files.archive import COPY_BYTES, inside, is_clutter, open_zip, unpack_zip, walk
+from narrowcast.files.archive import COPY_BYTES, clutter_in, open_zip, unpack_zip, walk
 from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.folder import ZIP_COMMENT
 from narrowcast.graph.selection import Name, explain_strays, is_graph
@@ -65,7 +66,9 @@ def packed_dataset(path: Path) -> Iterator[Path]:
     files = {name: path / name for name in walk(path)}
     if not files and not path.is_file():
         raise DataError(f"{path} is missing or empty: name a file or a folder of samples")
-    with _zipped(path.resolve().name, files) as packed:
+    # Hidden images go as empty files, so that the server can count them too.
+    hidden = filter(is_hidden_image, clutter_in(path)) if files else ()
+    with _zipped(path.resolve().name, dict.fromkeys(hidden) | files) as packed:
         yield packed or path
 
 
@@ -93,8 +96,7 @@ def _without_strays(path: Path, scratch: Path) -> tuple[dict[Name, Path], list[N
     names = unpack_zip(path, scratch, name=path.name, limits=DEFAULT_LIMITS, error=ModelError)
     strays = find_strays({name: scratch / name for name in names})
     with open_zip(path, path.name, DEFAULT_LIMITS, ModelError) as archive:
-        has_hidden = any(map(is_clutter, filter(None, map(inside, archive.namelist()))))
-        kept = set(names).difference(strays) if strays or has_hidden else ()
+        kept = set(names).difference(strays) if strays or clutter_in(path) else ()
         return {name: scratch / name for name in kept}, strays, archive.comment
 
 

@@ -88,7 +88,9 @@ def gather_sources(
     samples = (file for file in outside_results(data_path) if ".onnx" not in file.suffixes)
     originals += [data_path, *samples, *bundle.files]
     data_path = bundle.assemble(scratch)
-    return Sources(model_path, data_path, tuple(map(Path.absolute, originals)), folder, None, strays)
+    return Sources(
+        model_path, data_path, tuple(map(Path.absolute, originals)), folder, None, strays
+    )
 
 
 def default_destination(model: str, sources: Sources) -> Path:

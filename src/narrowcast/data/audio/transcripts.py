@@ -10,17 +10,16 @@ from narrowcast.data.listings import FILE_NAMES, find_file_column, split_name
 from narrowcast.data.settings import unread_notes
 from narrowcast.data.summary import ColumnInfo
 from narrowcast.data.tables.delimited import read_delimited
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.lines import note_encoding, read_lines, read_text
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.roles import (
     first_named,
     free_texts,
-    is_known_name,
     is_label_name,
     named_label,
 )
 from narrowcast.data.tables.sources import table_files
-from narrowcast.data.tables.table import Row, Table
+from narrowcast.data.tables.table import Row, Table, text_table
 from narrowcast.errors import DataError
 from narrowcast.preprocessing import Preprocessing
 from narrowcast.wording import quoted
@@ -48,15 +47,14 @@ def read_transcripts(files: Files) -> tuple[list[File], Table | None, list[str]]
         table, notes = _join_listings(listings, clips, finder)
     elif beside:
         found = [
-            (at, (file.name, [" ".join(TextFile.content(file).split())]))
-            for file, at in beside.items()
+            (at, (file.name, [" ".join(read_text(file).split())])) for file, at in beside.items()
         ]
         rows = _one_for_each(clips, found, "no .txt file of the same name lies beside")
-        table = Table(files.name, [_TEXT], rows)
+        table = text_table(files.name, [_TEXT], rows)
     else:
         clips, classes, notes = sort_by_folder(clips)
         if classes:
-            table = Table(files.name, ["label"], ((c.name, [classes[c]]) for c in clips))
+            table = text_table(files.name, ["label"], ((c.name, [classes[c]]) for c in clips))
     return clips, table, notes + unread
 
 
@@ -75,7 +73,7 @@ def _lists_clips(file: File, finder: Finder) -> bool:
     if file.suffix == ".parquet" or not file.path.stat().st_size:
         return False
     spaced = str.maketrans(dict.fromkeys(',;|"', " "))
-    lines = (line.translate(spaced).split()[:4] for line in TextFile(file).lines())
+    lines = (line.translate(spaced).split()[:4] for line in read_lines(file))
     return sum(any(finder.find(word, file) is not None for word in each) for each in lines) > 1
 
 
@@ -83,17 +81,13 @@ def _read_listing(file: File, finder: Finder, clips: Sequence[File]) -> Table:
     """A .txt file may hold a name, a space and the text on each line, as LibriSpeech's do."""
     if file.suffix in RECORD_SUFFIXES:
         return read_record_table([file])
-    text = TextFile(file)
+    find = partial(finder.find, where=file)
     if file.suffix == ".txt":
-        pairs = (split_name(line, partial(finder.find, where=file), clips) for line in text.lines())
+        pairs = (split_name(line, find, clips) for line in read_lines(file))
         rows = [(f"line {at}", pair) for at, pair in enumerate(pairs, 1) if pair[0]]
-        if rows and finder.find(rows[0][1][0], file) is not None:
-            return Table(file.name, [FILE_NAMES[0], _TEXT], rows, text.notes)
-
-    def is_clip(cell: str) -> bool:
-        return not is_known_name(cell) and finder.find(cell, file) is not None
-
-    return read_delimited(text, spaced=True, is_key=is_clip)
+        if rows and find(rows[0][1][0]) is not None:
+            return text_table(file.name, [FILE_NAMES[0], _TEXT], rows, note_encoding(file))
+    return read_delimited(file, names_file=lambda cell: find(cell) is not None)
 
 
 def _join_listings(
@@ -105,27 +99,25 @@ def _join_listings(
     for file in listings:
         table = _read_listing(file, finder, clips)
         key = _file_column(table, file, finder, clips)
-        own = {name.casefold(): at for name, at in table.positions.items() if name != key}
+        own = {each.name.casefold(): each.name for each in table.columns if each.name != key}
         if header is None:
-            header = [name for name in table.positions if name != key]
+            header = list(own.values())
         if set(own) != set(map(str.casefold, header)):
             raise DataError(
                 f"{file.name} has values in {quoted(own)} but {listings[0].name} in "
                 f"{quoted(header)}: give both the same columns"
             )
-        for place, cells in table.rows():
-            name = cells[table.positions[key]]
+        for place, (name, *values) in table.rows([key, *(own[c.casefold()] for c in header)]):
             if (at := finder.find(name, file)) is None:
                 raise DataError(
                     f'{file.name}, {place} lists "{name}", but the data has no such clip, or '
                     "several: add the clip, write its whole path, or remove the row"
                 )
-            values = [cells[own[column.casefold()]] for column in header]
             found.append((at, (f"{file.name}, {place}", values)))
         notes += table.notes
     names = quoted(file.name for file in listings)
     rows = _one_for_each(clips, found, f"no row of {names} lists")
-    return Table("the clips' table", header, rows) if header else None, notes
+    return text_table("the clips' table", header, rows) if header else None, notes
 
 
 def _file_column(table: Table, file: File, finder: Finder, clips: Sequence[File]) -> str:
@@ -135,7 +127,7 @@ def _file_column(table: Table, file: File, finder: Finder, clips: Sequence[File]
     if (key := find_file_column(table, partial(finder.find, where=file))) is None:
         raise DataError(
             f'{file.name} has no column of file names, such as "{clips[0].base_name}"; it has '
-            f'{quoted(table.positions)}: add one named "file_name"'
+            f'{quoted(c.name for c in table.columns)}: add one named "file_name"'
         )
     return key
 

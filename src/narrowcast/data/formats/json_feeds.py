@@ -176,7 +176,10 @@ def _as_array(value: Any, key: str, where: str) -> NDArray[Any]:
         array = np.array(value)
     except ValueError:
         raise DataError(f'{where}: the lists of "{key}" differ in length: pad them') from None
-    is_mixed = array.dtype.kind == "U" and array.ndim > 0
+    if is_mixed := array.dtype.kind == "U" and array.ndim > 0:
+        numbers = [parse_number(cell, None) for cell in array.flat]
+        if None not in numbers:  # they were only written in quotes
+            array, is_mixed = np.array(numbers).reshape(array.shape), False
     if (
         array.dtype.kind == "O"
         or is_mixed

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
-from narrowcast.data.files import IMAGE_SUFFIXES, File, Files
+from narrowcast.data.files import IMAGE_SUFFIXES, File, Files, is_hidden_image
 from narrowcast.data.finder import Finder
 from narrowcast.data.folders import sort_by_folder
-from narrowcast.data.listings import Find, SpacedListing, find_file_column
+from narrowcast.data.listings import Find, find_file_column, read_listing
 from narrowcast.data.settings import unread_notes
 from narrowcast.data.summary import Caveat
-from narrowcast.data.tables.delimited import read_delimited
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.lines import read_json, read_text
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.roles import INDEX
 from narrowcast.data.tables.sources import table_files
-from narrowcast.data.tables.table import Row, Table
+from narrowcast.data.tables.table import Row, Table, text_table
 from narrowcast.errors import DataError
 from narrowcast.wording import listed, quoted
 
@@ -42,8 +41,10 @@ def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
     else:
         images, classes, notes = sort_by_folder(images)
         if classes:
-            table = Table(files.name, ["label"], ((i.name, [classes[i]]) for i in images))
+            table = text_table(files.name, ["label"], ((i.name, [classes[i]]) for i in images))
             notes.insert(0, "The labels are the folders' names.")
+    if hidden := [name for name in files.hidden if is_hidden_image(name)]:
+        notes.append(f"Hidden images were skipped, {len(hidden):,} in all: {quoted(hidden)}.")
     if masks:
         notes.append(
             Caveat(f"Segmentation masks are not read, and were left out: {quoted(masks)}.")
@@ -66,18 +67,18 @@ def _mentions(file: File, images: Sequence[File]) -> bool:
     """Whether a table of any name lists images. Annotations in one JSON document do not count."""
     if file.suffix in (".json", ".parquet"):
         return False
-    text = TextFile.content(file)
+    text = read_text(file)
     return any(image.stem in text for image in images[:20])
 
 
 def _read(file: File, find: Find, images: Sequence[File]) -> Table:
     # Pairs, since a dictionary would keep only the last label of a name that comes twice.
-    if file.suffix == ".json" and isinstance(pairs := TextFile(file).json(tuple), tuple):
+    if file.suffix == ".json" and isinstance(pairs := read_json(file, tuple), tuple):
         rows = ((f"entry {at}", [*map(_cell, pair)]) for at, pair in enumerate(pairs, 1))
-        return Table(file.name, ["file", "label"], rows)
+        return text_table(file.name, ["file", "label"], rows)
     if file.suffix in RECORD_SUFFIXES:
         return read_record_table([file])
-    return read_delimited(SpacedListing(file, find, images), spaced=True)
+    return read_listing(file, find, images)
 
 
 def _cell(value: object) -> str:
@@ -98,9 +99,8 @@ def _join(listings: Sequence[File], images: Sequence[File]) -> Table:
                 f"{quoted(header)}: give both the same columns"
             )
         spare, within = [], f" of {file.name}" * (len(listings) > 1)
-        for place, cells in table.rows():
-            index = find(cells[table.positions[key]])
-            row = place + within, [cells[table.positions[name]] for name in header]
+        for place, (named, *cells) in table.rows([key, *header]):
+            index, row = find(named), (place + within, cells)
             if index is None or index in by_image:
                 spare.append(place)
             if index is not None and by_image.setdefault(index, row)[1] != row[1]:
@@ -118,17 +118,18 @@ def _join(listings: Sequence[File], images: Sequence[File]) -> Table:
             f"{name} has no label for {quoted(missing)}: label every image by a name that only it "
             "has, or remove it"
         )
-    return Table(name, header, (by_image[index] for index in range(len(images))), notes)
+    return text_table(name, header, (by_image[index] for index in range(len(images))), notes)
 
 
 def _split_columns(table: Table, find: Find, example: File) -> tuple[str, list[str]]:
     """Return the column that names the images, and those that may hold their labels."""
     key = find_file_column(table, find)
-    others = [name for name in table.positions if name != key]
+    names = [column.name for column in table.columns]
+    others = [name for name in names if name != key]
     if key is None or not others:
         raise DataError(
             f'{table.name} has no column of file names, such as "{example.base_name}", beside '
-            f"one of labels; it has {quoted(table.positions)}: write a name and a label on each "
+            f"one of labels; it has {quoted(names)}: write a name and a label on each "
             "row. A list of the classes' names belongs in classes.txt"
         )
-    return key, [name for name in others if (name, table.positions[name]) != (INDEX, 0)] or others
+    return key, [name for name in others if not name == names[0] == INDEX] or others

@@ -3,17 +3,19 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import islice, tee, zip_longest
+from functools import partial
+from itertools import chain, islice, tee, zip_longest
 
 import numpy as np
 
+from narrowcast.data.files import File
 from narrowcast.data.summary import Caveat
-from narrowcast.data.tables.dialect import UNSPLIT, Record, find_dialect, is_prose, usual_width
-from narrowcast.data.tables.header import find_start
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.dialect import PADDING, Lines, split_records
+from narrowcast.data.tables.header import find_header
+from narrowcast.data.tables.lines import note_encoding, read_lines
 from narrowcast.data.tables.numbers import looks_numeric
-from narrowcast.data.tables.roles import INDEX, is_known_name
-from narrowcast.data.tables.table import PLACE, Row, Table
+from narrowcast.data.tables.roles import is_known_name
+from narrowcast.data.tables.table import PLACE, Row, Table, text_table
 from narrowcast.errors import DataError
 from narrowcast.wording import excerpt, listed
 
@@ -25,103 +27,93 @@ _JOINED = "Quotes join several lines of {} into one row: {}."
 
 
 def read_delimited(
-    text: TextFile, *, spaced: bool = False, is_key: Callable[[str], bool] = lambda cell: False
+    file: File, *, names_file: Callable[[str], bool] | None = None, lines: Lines | None = None
 ) -> Table:
-    """With `spaced`, a .txt file is a table too, and spaces may separate its fields.
-
-    A record with a cell that passes `is_key` is data, however much it looks like a header.
-    """
-    name, file = text.name, text.file
-    prose = not spaced and (file.suffix == ".txt" or (file.is_lone and is_prose(text)))
-    dialect = find_dialect(text, prose=prose, spaced=spaced)
-    sample = list(islice(dialect.records(text.lines(), name), _SAMPLED_RECORDS))
-    if not sample:
+    """A list of files may have spaces between fields, and a row that `names_file` is no header."""
+    name, lines, notes = file.name, lines or partial(read_lines, file), note_encoding(file)
+    if (split := split_records(file, lines, spaced=names_file is not None)) is None:
+        texts = ((f"line {at}", [line.strip(PADDING)]) for at, line in enumerate(lines(), 1))
+        return text_table(name, None, (row for row in texts if _holds_data(row[1])), notes)
+    records = (each for each in split[1] if _holds_data(each.cells))
+    if not (sample := list(islice(records, _SAMPLED_RECORDS))):
         raise DataError(f"{name} holds only blank lines: export it again")
-    width, is_plain = usual_width(sample), prose and dialect.delimiter == UNSPLIT
-    start, has_header = (0, False) if is_plain else find_start(sample, width)
-    if keyed := [at for at in range(start + has_header) if any(map(is_key, sample[at].cells))]:
-        start, has_header = keyed[0], False
-    first, notes = sample[start], [*text.notes]
+    # A title and a few lines of details may outnumber the rows of a short table.
+    widths = Counter(len(record.cells) for record in sample[len(sample) // 3 :])
+    width = max(widths, key=lambda width: (widths[width], width))
+    start, header = find_header(sample, width)
+    for at in range(start + bool(header)) if names_file else ():
+        if names_file and any(not is_known_name(c) and names_file(c) for c in sample[at].cells):
+            start, header = at, None
+            break
+    first, body = sample[start], sample[start + bool(header) :]
     if start:
-        notes.append(Caveat(f"The lines of {name} above {first.place} were left out."))
-    is_doubtful = any(map(looks_numeric, first.cells)) or not any(map(is_known_name, first.cells))
-    if has_header and is_doubtful:
-        notes.append(f"The header of {name} is {first.place}.")
-    uses = Counter(cell for record in sample[start + has_header :] for cell in record.cells)
-    common = {cell for cell, count in uses.items() if cell and count > 1}
+        notes.append(Caveat(f"The lines of {name} above line {first.line} were left out."))
+    if header and (any(map(looks_numeric, header)) or not any(map(is_known_name, header))):
+        notes.append(f"The header of {name} is line {first.line}.")
+    common = {c for c, uses in Counter(c for r in body for c in r.cells).items() if c and uses > 1}
     noted: dict[str, list[str]] = defaultdict(list)
 
     def rows() -> Iterator[Row]:
-        records, ahead = tee(islice(dialect.records(text.lines(), name), start + has_header, None))
-        for record, later in zip_longest(records, islice(ahead, 2, None)):
-            if _is_total(record, later is None and record.cells[0] not in common):
-                noted[_TOTALS].append(record.place)
-            elif has_header and record.cells == first.cells:  # two exports were joined
-                noted[_HEADERS].append(record.place)
+        own, ahead = tee(chain(body, records))
+        for (line, cells), later in zip_longest(own, islice(ahead, 2, None)):
+            place = f"line {line}"
+            if _is_total(cells, is_footer=later is None and cells[0] not in common):
+                noted[_TOTALS].append(place)
+            elif header and cells == first.cells:  # two exports were joined
+                noted[_HEADERS].append(place)
             else:
-                if "\n" in "".join(record.cells):
-                    _check_quotes(record, dialect.delimiter, common, name, _JOINED in noted)
-                    noted[_JOINED].append(record.place)
-                yield record.place, _fit_row(record, width, name)
+                if "\n" in (whole := split[0].join(cells)):
+                    parts = [each.split(split[0]) for each in whole.split("\n")]
+                    _check_quotes(cells, parts, common, f"{name}, {place}", _JOINED in noted)
+                    noted[_JOINED].append(place)
+                if len(cells) < width or any(cells[width:]):
+                    raise DataError(
+                        f'{name}, {place} ("{excerpt(cells[0], 30)}") has {len(cells)} fields '
+                        f"where most rows have {width}: complete the row, close its quote, or "
+                        "quote the fields that hold the separator"
+                    )
+                yield place, cells[:width]
 
-    header = _fit_header(first.cells, width) if has_header else None
-    table = Table(name, header, rows(), notes)
-    if not spaced and (total := _unnamed_total(table)):
-        table = Table(name, header, (row for row in table.rows() if row[0] != total), notes)
-        noted[_TOTALS].append(total)
+    table = text_table(name, header, rows(), notes)
+    if names_file is None and (total := _unnamed_total(table)) is not None:
+        noted[_TOTALS].append(table.cells(PLACE)[total])
+        table = table.only(np.arange(table.count) != total)
     table.notes += [type(note)(note.format(name, listed(each))) for note, each in noted.items()]
     return table
 
 
-def _fit_header(cells: list[str], width: int) -> list[str]:
-    """NumPy writes `# ` before the names, and pandas gives its index none."""
-    first, *others = cells[cells[0] == "#" and any(cells[width:]) :]
-    is_index = first in ("", "Unnamed: 0") and INDEX not in others
-    return [INDEX if is_index else first.removeprefix("# "), *others, *[""] * width][:width]
+def _holds_data(cells: list[str]) -> bool:
+    """Excel's hint at the separator and a Markdown fence count as blank lines."""
+    return not re.fullmatch(r"(sep=.?|```[a-z]*)?", "".join(cells).strip())
 
 
-def _is_total(record: Record, is_footer: bool) -> bool:
-    title = _TOTAL.fullmatch(next(filter(None, record.cells)))
-    numbers = sum(map(looks_numeric, record.cells)) if title else 0
+def _is_total(cells: list[str], is_footer: bool) -> bool:
+    title = _TOTAL.fullmatch(next(filter(None, cells)))
+    numbers = sum(map(looks_numeric, cells)) if title else 0
     return numbers > 0 if is_footer else bool(title and title["anywhere"]) and numbers > 1
 
 
-def _fit_row(record: Record, width: int, name: str) -> list[str]:
-    cells = record.cells
-    if len(cells) < width or any(cells[width:]):
-        remedy = "quote the fields that hold the separator"
-        if len(cells) < width:
-            remedy = "complete or remove the row, or close its quote"
-        raise DataError(
-            f'{name}, {record.place} ("{excerpt(cells[0], 30)}") has {len(cells)} fields '
-            f"where most rows have {width}: {remedy}"
-        )
-    return cells[:width]
-
-
-def _check_quotes(record: Record, separator: str, common: set[str], name: str, usual: bool) -> None:
+def _check_quotes(
+    cells: list[str], lines: list[list[str]], common: set[str], place: str, is_usual: bool
+) -> None:
     """Refuse a row whose lines are rows themselves: they have its numbers and classes in place."""
-    lines = [line.split(separator) for line in separator.join(record.cells).split("\n")]
-    own, *kinds = (
-        [looks_numeric(cell) or cell.strip() in common for cell in cells]
-        for cells in (record.cells, *lines)
-    )
+    own, *kinds = ([looks_numeric(c) or c.strip() in common for c in x] for x in (cells, *lines))
     alike = [each for each in kinds if len(each) == len(own) and each == list(map(max, each, own))]
-    chance = 2 if usual else 1  # among many texts of several lines, one may end a line in `1,200`
+    chance = 2 if is_usual else 1  # among many texts of several lines, one may end one in `1,200`
     if len(alike) > max(chance, len(lines) / 2) and any(map(all, zip(*alike, strict=True))):
         raise DataError(
-            f"{name}, {record.place}: a quote opens and swallows {len(lines) - 1} more lines, "
-            'which look like rows: remove it, or quote the cell and write each " in it as ""'
+            f"{place}: a quote opens and swallows {len(lines) - 1} more lines, which look like "
+            'rows: remove it, or quote the cell and write each " in it as ""'
         )
 
 
-def _unnamed_total(table: Table) -> str | None:
-    """Return the place of a last or first row that is the sum of the others in most columns."""
+def _unnamed_total(table: Table) -> int | None:
+    """Return the position of a last or first row that is the sum of the others in most columns."""
     numbers = [table.numbers(c.name) for c in table.columns[:_SUMMED_COLUMNS] if c.numeric]
-    for at in (-1, 0):
+    for at in (table.count - 1, 0):
         pairs = [(each[at], np.delete(each, at)) for each in numbers if abs(each[at]) > 0]
         sums = [(own, rest) for own, rest in pairs if np.isclose(own, np.nansum(rest), rtol=0.01)]
         stands_out = any(not (2 * abs(rest) >= abs(own)).any() for own, rest in sums)
         if stands_out and 2 * len(sums) >= len(pairs):
-            return table.cells(PLACE)[at]
+            return at
     return None

@@ -2,82 +2,60 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
 from narrowcast.data.tables.dialect import Record
 from narrowcast.data.tables.numbers import looks_numeric
-from narrowcast.data.tables.roles import is_known_name, is_label_name
+from narrowcast.data.tables.roles import INDEX, is_known_name, is_label_name
 
-_SEARCHED_RECORDS = 20
-_NO_VALUE = re.compile(r"-?(nan|inf|infinity)|n/a|null|#[a-z/0]+[!?]?|[-?]", re.IGNORECASE)
-_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+)?")
+_NO_VALUE = re.compile(r"-?(nan?|inf|infinity)|n/a|null|#[a-z/0]+[!?]?|[-?]", re.IGNORECASE)
+_NAME = re.compile(r"([^\W\d][\w.-]*( [\w-]+)?)?")
 
 
-def find_start(sample: Sequence[Record], width: int) -> tuple[int, bool]:
-    """The position of the table's first record, and whether that is a header."""
-    body = [record.cells for record in sample if len(record.cells) == width]
-    columns = [[cell for cell in column if cell] for column in zip(*body, strict=True)]
-    filled = [at for at, cells in enumerate(columns) if 2 * len(cells) > len(body)]
-    numeric = [at for at in filled if _mostly_numbers(columns[at])]
+def find_header(sample: Sequence[Record], width: int) -> tuple[int, list[str] | None]:
+    """Return the position of the table's first record, and its names if it is a header."""
+    columns = list(zip(*(each.cells for each in sample if len(each.cells) == width), strict=True))
+    lower = [[*filter(None, column[len(column) // 3 :])] for column in columns]
+    filled = [at for at in range(1, width) if 3 * len(lower[at]) > len(columns[at])]
+    numeric = [at for at, own in enumerate(lower) if 2 * sum(map(looks_numeric, own)) > len(own)]
+    has_row_names = len(set(columns[0])) == len(columns[0])
 
     def is_full(cells: Sequence[str]) -> bool:
-        # pandas leaves the name of its index, the first column, empty.
-        return len(cells) >= max(filled, default=0) + 1 and all(cells[at] for at in filled if at)
-
-    def is_data(cells: Sequence[str]) -> bool:
-        return len(cells) == width and any(looks_numeric(cells[at]) for at in numeric)
+        return len(cells) > max(filled, default=0) and all(cells[at] for at in filled)
 
     def is_header(cells: Sequence[str]) -> bool:
-        if not is_full(cells) or len(cells) > width + 1:
+        if not is_full(cells) or len(cells) > width:
             return False
-        if _names_by_number(cells, columns):
-            return True
-        if numeric:
-            return not any(
-                looks_numeric(cells[at]) or _NO_VALUE.fullmatch(cells[at]) for at in numeric
-            )
-        return _names_text_columns(cells, columns)
+        numbers = [cell for cell in cells if looks_numeric(cell)]
+        words = [(c, own) for c, own in zip(cells, columns, strict=False) if c and c not in numbers]
+        is_once = all(own.count(cell) <= 1 for cell, own in words)
+        is_counted = len(numbers) > 2 and numbers == [str(at) for at in range(len(numbers))]
+        if numbers and is_once and (is_counted or any(is_label_name(c) for c, _ in words)):
+            return True  # as pandas numbers columns, or years beside the labels' name
+        if typed := [cell for at, cell in enumerate(cells) if at in numeric]:
+            return not any(cell in numbers or _NO_VALUE.fullmatch(cell) for cell in typed)
+        is_short = any(sum(map(len, own)) > 2 * len(cell) * len(own) for cell, own in words)
+        is_named = is_short or any(map(is_known_name, cells))
+        return is_once and is_named and all(map(_NAME.fullmatch, cells))
 
+    # A header may follow a title, and lines of details that look like rows.
+    start = next((at for at, each in enumerate(sample) if is_full(each.cells)), 0)
     ranked = []
-    for at, record in enumerate(sample[:_SEARCHED_RECORDS]):
-        above = [each.cells for each in sample[:at] if is_full(each.cells)]
-        known = any(map(is_known_name, record.cells))
-        rows_above = sum(map(is_data, above)) if numeric else len(above)
-        if is_header(record.cells) and rows_above <= 2 * (known and record.after_blank) + known:
-            distinct = len(set(record.cells)) >= len(filled)
-            ranked.append(((known, distinct, record.after_blank, -at), at))
-    if ranked:
-        return max(ranked)[1], True
-    followers = enumerate(pairwise(sample))
-    start = next((at for at, (own, below) in followers if not _is_title(own.cells, below)), 0)
-    return start if len(filled) > 1 else 0, False
-
-
-def _mostly_numbers(cells: Sequence[str]) -> bool:
-    lower_half = cells[len(cells) // 2 :]
-    return 2 * sum(map(looks_numeric, lower_half)) >= max(len(lower_half), 1)
-
-
-def _names_by_number(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
-    """Numbers name columns as pandas counts them, or as years do beside the labels' name."""
-    numbers = [cell for cell in cells if looks_numeric(cell)]
-    words = [(c, own) for c, own in zip(cells, columns, strict=False) if c and not looks_numeric(c)]
-    if not numbers or any(own.count(cell) > 1 for cell, own in words):
-        return False
-    is_counted = numbers == [str(at) for at in range(len(numbers))] and len(numbers) > 2
-    return is_counted or any(is_label_name(cell) for cell, _ in words)
-
-
-def _names_text_columns(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
-    """Without numbers to go by: a usual name, or short names above longer texts."""
-    named = [(cell, column) for cell, column in zip(cells, columns, strict=False) if cell]
-    if not all(_NAME.fullmatch(cell) and column.count(cell) <= 1 for cell, column in named):
-        return False
-    lengths = [sum(map(len, column)) / len(column) / len(cell) for cell, column in named if column]
-    return any(map(is_known_name, cells)) or max(lengths, default=0) > 2
-
-
-def _is_title(cells: Sequence[str], below: Record) -> bool:
-    """A lone text. Padded with separators, it could be a faulty row unless a blank one follows."""
-    is_alone = len(cells) == 1 or (not any(cells[1:]) and below.after_blank)
-    return is_alone and not looks_numeric(cells[0])
+    for at, (line, cells) in enumerate(sample[: start + 4]):
+        cells = cells[cells[0] == "#" and any(cells[width:]) :]  # NumPy writes that before it
+        is_known = any(map(is_known_name, cells))
+        is_apart = at > 0 and sample[at - 1].line < line - 1
+        if is_short := len(cells) == width - 1 and at == start - 1 and has_row_names:
+            # R gives the column of row names no name.
+            is_r = (
+                is_known or columns[0][0] == "1" or (cells[1:] and all(map(_NAME.fullmatch, cells)))
+            )
+            cells = ["", *cells] if is_r else cells
+        if is_header(cells) and at <= start + is_known + 2 * (is_known and is_apart):
+            ranked.append(((is_known, not is_short, len(set(cells)), is_apart, -at), at, cells))
+    if not ranked:
+        # A row with empty cells is faulty, but no title.
+        starts = (at for at, each in enumerate(sample) if sum(map(bool, each.cells)) > 1)
+        return min(start, next(starts, 0)), None
+    _, at, (first, *others) = max(ranked)
+    is_index = first in ("", "Unnamed: 0") and INDEX not in others
+    return at, [INDEX if is_index else first.removeprefix("# "), *others, *[""] * width][:width]

@@ -7,24 +7,26 @@ from itertools import chain, islice
 from typing import Any
 
 from narrowcast.data.files import File
-from narrowcast.data.summary import Caveat
-from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.parquet import parquet_rows, stored_classes
-from narrowcast.data.tables.roles import is_label_name
-from narrowcast.data.tables.table import Table
+from narrowcast.data.tables.lines import note_encoding, read_lines
+from narrowcast.data.tables.parquet import parquet_parts, read_parquet_table
+from narrowcast.data.tables.table import PLACE, Table, note_lists, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt, listed, quoted
+from narrowcast.wording import excerpt
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-_COMMENT = re.compile(r"^[ \t]*(//|#).*")
-_VALUE = re.compile(r"(?!,[ \t]*$)\S", re.MULTILINE)
+_COMMENT = re.compile(r"^[ \t]*(//|#|```).*")
+_VALUE = re.compile(r"(?!,[ \t]*$)[^\s\ufeff\x1a]", re.MULTILINE)
 ONE_A_LINE = 'give a record a line, such as {"text": "..."}; in pandas, with orient="records"'
 _MOST_KEYS, _DECODER = 10_000, json.JSONDecoder(strict=False)
 
 
 def read_records(shards: Sequence[File]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each record's place, and its values by key. Objects inside a record are flattened."""
-    values = parquet_rows(shards) if shards[0].suffix == ".parquet" else _values(shards[0])
+    if shards[0].suffix == ".parquet":
+        rows = (row for part in parquet_parts(shards) for row in part.to_pylist())
+        yield from ((row.pop(PLACE), row) for row in rows)
+        return
+    values = _values(shards[0])
     start = list(islice(values, 2))
     if len(start) == 1 and isinstance(array := start[0][1], list):
         start = [(f"record {number}", item) for number, item in enumerate(array, 1)]
@@ -35,38 +37,23 @@ def read_records(shards: Sequence[File]) -> Iterator[tuple[str, dict[str, Any]]]
 
 def read_record_table(shards: Sequence[File]) -> Table:
     """The columns are the keys with single values, in the order in which they first appear."""
-    name, is_parquet = shards[0].name, shards[0].suffix == ".parquet"
-    classes = stored_classes(shards[0]) if is_parquet else {}
-    keys: dict[str, bool] = {}
-    unlabelled, count = {}, 0
-    for count, (place, record) in enumerate(read_records(shards), 1):
+    if shards[0].suffix == ".parquet":
+        return read_parquet_table(shards)
+    name, keys = shards[0].name, dict[str, bool]()
+    for _, record in read_records(shards):
         keys |= {k: keys.get(k) or not isinstance(v, list) for k, v in record.items()}
         if len(keys) > _MOST_KEYS:
             raise DataError(f"{name} has over {_MOST_KEYS:,} keys: {ONE_A_LINE}")
-        if bytes in map(type, record.values()):
-            raise DataError(f"{name} has images or clips inside it: save them as files in a folder")
-        if -1 in map(record.get, classes):  # the Hub's mark for no label
-            unlabelled[count] = place
-    if len(unlabelled) == count:
-        keys, unlabelled = keys | dict.fromkeys(classes, False), {}
     if not (header := [key for key in keys if keys[key]]):
         raise DataError(f"{name} holds no samples: {ONE_A_LINE}")
-    notes = [] if is_parquet else TextFile(shards[0]).notes
-    if others := [key for key in keys if not keys[key]]:
-        note = f"Columns of {name} with lists, or only -1, were left out: {quoted(others)}."
-        notes.append(Caveat(note) if any(map(is_label_name, others)) else note)
-    if places := list(unlabelled.values()):
-        notes.append(Caveat(f"Rows labelled -1 were left out of {name}: {listed(places)}."))
-    records = (each for at, each in enumerate(read_records(shards), 1) if at not in unlabelled)
-    rows = ((place, [_cell(record.get(key)) for key in header]) for place, record in records)
-    table = Table(name, header, rows, notes)
-    table.columns = [c.model_copy(update={"names": classes.get(c.name)}) for c in table.columns]
-    return table
+    rows = ((at, [_cell(each.get(key)) for key in header]) for at, each in read_records(shards))
+    notes = note_encoding(shards[0]) + note_lists(name, [key for key in keys if not keys[key]])
+    return text_table(name, header, rows, notes)
 
 
 def _values(file: File) -> Iterator[tuple[str, Any]]:
     """Lines are read one by one, until a value goes on past its line."""
-    lines = (_COMMENT.sub("", line) for line in TextFile(file).lines())
+    lines = (_COMMENT.sub("", line) for line in read_lines(file))
     for line, document in enumerate(lines, 1):
         start = end = 0
         while found := _VALUE.search(document, end):

@@ -8,9 +8,9 @@ from narrowcast.data.folders import sort_by_folder
 from narrowcast.data.settings import is_companion
 from narrowcast.data.summary import Caveat
 from narrowcast.data.tables.delimited import read_delimited
-from narrowcast.data.tables.lines import TextFile
+from narrowcast.data.tables.lines import read_text
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
-from narrowcast.data.tables.table import Table
+from narrowcast.data.tables.table import Table, text_table
 from narrowcast.errors import DataError
 from narrowcast.wording import MOST_LISTED, quoted
 
@@ -36,12 +36,12 @@ def read_table(files: Files) -> Table:
     if holds_records(found):
         return read_record_table(found)
     if len(found) == 1:
-        return read_delimited(TextFile(found[0]))
+        return read_delimited(found[0])
     if any(file.suffix != ".txt" for file in found):
         names = quoted(file.name for file in found)
         raise DataError(f"{files.name} holds several tables ({names}): give one, or join them")
     texts, classes, notes = sort_by_folder(found)
-    rows = ((f.name, [TextFile.content(f), classes.get(f, "")][: 1 + bool(classes)]) for f in texts)
+    rows = ((f.name, [read_text(f), classes.get(f, "")][: 1 + bool(classes)]) for f in texts)
     each = f"Each .txt file is one text, whatever its lines: {quoted(f.name for f in texts)}."
     notes.append(Caveat(each) if len(texts) <= MOST_LISTED else each)
-    return Table(files.name, ["text", "label"] if classes else ["text"], rows, notes)
+    return text_table(files.name, ["text", "label"] if classes else ["text"], rows, notes)

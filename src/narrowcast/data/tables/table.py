@@ -1,4 +1,4 @@
-"""Text cells under named columns, which Arrow stores on disk, counts and turns into numbers."""
+"""Named columns, which Arrow stores on disk, counts and turns into numbers."""
 
 import mmap
 import tempfile
@@ -26,38 +26,42 @@ _SAMPLED_CELLS, _ROWS_AT_ONCE = 50_000, 500
 
 
 class Table:
-    """A table reads its rows once, and describes those of its columns that have values."""
+    """A table reads its Arrow `parts` once, and describes those of its columns that have values."""
 
     def __init__(
-        self, name: str, header: list[str] | None, rows: Iterable[Row], notes: Iterable[str] = ()
+        self, name: str, parts: Iterable[Any], notes: Iterable[str] = (), has_header: bool = True
     ) -> None:
-        if (first := next(rows := iter(rows), None)) is None:
-            raise DataError(f"{name} has no rows of data: add the samples below the header")
-        names = [each or str(at) for at, each in enumerate(header or [""] * len(first[1]), 1)]
+        self.name, self.has_header, self._stored = name, has_header, _store(iter(parts), name)
+        self.count, names = len(self._stored), self._stored.column_names[1:]
         if twice := [each for each, uses in Counter(map(str.casefold, names)).items() if uses > 1]:
             raise DataError(f'{name} has two columns named "{twice[0]}": rename one')
-        self._stored = _store([PLACE, *names], chain([first], rows))
-        self.name, self.has_header, self.count = name, header is not None, len(self._stored)
-        cells = chain.from_iterable(row for _, row in self.rows())
+        cells = chain.from_iterable(row for _, row in self.rows(names))
         self._mark = find_decimal_mark(islice(cells, _SAMPLED_CELLS))
-        self.columns = list(filter(None, map(self._describe, names)))
-        self.positions = {column.name: names.index(column.name) for column in self.columns}
-        empty = [each for each in names if each not in self.positions and not each.isdigit()]
-        self.notes = [*notes, *[Caveat(f"Columns without values: {quoted(empty)}.")] * bool(empty)]
+        described = {each: self._describe(each) for each in names}
+        self.columns, self.notes = list(filter(None, described.values())), list(notes)
+        if empty := [each for each in names if not described[each] and not each.isdigit()]:
+            self.notes.append(Caveat(f"Columns without values: {quoted(empty)}."))
 
-    def rows(self) -> Iterator[Row]:
-        for batch in self._stored.to_batches():
-            places, *columns = batch.to_pydict().values()
-            yield from zip(places, zip(*columns, strict=True), strict=True)
+    def only(self, is_kept: NDArray[np.bool_], but: str | None = None) -> "Table":
+        """Return a table of some of the rows, and of the columns with values."""
+        kept = self._stored.select([PLACE, *(c.name for c in self.columns if c.name != but)])
+        spans = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, self.count, _ROWS_AT_ONCE))
+        parts = (kept[span].filter(is_kept[span]) for span in spans)
+        return Table(self.name, parts, self.notes, self.has_header)
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Row]:
+        for batch in self._stored.select([PLACE, *columns]).to_batches():
+            texts = (_as_text(column).to_pylist() for column in batch.columns)
+            yield from ((row[0], row[1:]) for row in zip(*texts, strict=True))
 
     def cells(self, column: str) -> list[str]:
-        return list(self._stored[column].to_pylist())
+        return list(_as_text(self._stored[column]).to_pylist())
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """Return a column's numbers, with NaN for each cell that holds no finite one."""
         with suppress(ValueError):  # Arrow reads only plain numbers, and not as spreadsheets do
             if self._mark != ",":
-                plain = self._stored[column].cast("float64").to_numpy()
+                plain = self._stored[column].cast("float64", safe=False).to_numpy()
                 return np.where(np.isfinite(plain), plain, np.nan)
         return np.fromiter(map(self.number, map(str, self._stored[column])), float)
 
@@ -74,7 +78,8 @@ class Table:
 
         cells, numbers = self._stored[name], self.numbers(name)
         found, is_other = numbers[~np.isnan(numbers)], np.isnan(numbers)
-        others = pc.utf8_slice_codeunits(cells, 0, _LONGEST_CLASS_NAME + 1).filter(is_other)
+        cells = pc.utf8_slice_codeunits(_as_text(cells), 0, _LONGEST_CLASS_NAME + 1)
+        others = cells.filter(is_other)
         if not (filled := self.count - len(others.filter(pc.equal(others, "")))):
             return None
         texts = sum(not looks_numeric(cell) for cell in map(str, others) if cell)
@@ -97,7 +102,7 @@ class Table:
 
     def _fault(self, column: str, row: int) -> str:
         found = f'{self.name}, {self._stored[PLACE][row]}: column "{column}"'
-        if not (cell := str(self._stored[column][row])):
+        if not (cell := str(_as_text(self._stored[column][row : row + 1])[0])):
             return f"{found} is empty: fill in the cell, or remove the row"
         found += f' holds "{excerpt(cell)}"'
         if looks_numeric(cell):
@@ -106,15 +111,41 @@ class Table:
         return f"{found}, which is not a finite number: correct the cell, or remove the row"
 
 
-def _store(names: list[str], rows: Iterator[Row]) -> Any:
-    """Return an Arrow table of places and cells, mapped from a file that vanishes with it."""
+def text_table(
+    name: str, header: list[str] | None, rows: Iterable[Row], notes: Iterable[str] = ()
+) -> Table:
     import pyarrow as pa
 
-    schema = pa.schema(dict.fromkeys(names, pa.string()))
+    def parts(rest: Iterator[Row]) -> Iterator[Any]:
+        while chunk := [(place, *cells) for place, cells in islice(rest, _ROWS_AT_ONCE)]:
+            given = header or [""] * (len(chunk[0]) - 1)
+            names = [PLACE, *(each or str(at) for at, each in enumerate(given, 1))]
+            yield pa.table(list(zip(*chunk, strict=True)), names)
+
+    return Table(name, parts(iter(rows)), notes, header is not None)
+
+
+def note_lists(name: str, columns: Sequence[str]) -> list[str]:
+    note = f"Columns of {name} with lists were left out: {quoted(columns)}."
+    return [Caveat(note) if any(map(is_label_name, columns)) else note] * bool(columns)
+
+
+def _as_text(cells: Any) -> Any:
+    import pyarrow.compute as pc
+
+    return pc.utf8_trim_whitespace(cells.cast("string").fill_null(""))
+
+
+def _store(parts: Iterator[Any], name: str) -> Any:
+    """Return the parts as one Arrow table, mapped from a file that vanishes with it."""
+    import pyarrow as pa
+
+    if (first := next(parts, None)) is None:
+        raise DataError(f"{name} has no rows of data: add the samples below the header")
     with tempfile.TemporaryFile() as file:
-        with pa.ipc.new_stream(file, schema) as writer:
-            while part := [(place, *cells) for place, cells in islice(rows, _ROWS_AT_ONCE)]:
-                writer.write(pa.record_batch(list(zip(*part, strict=True)), schema=schema))
+        with pa.ipc.new_stream(file, first.schema) as writer:
+            for part in chain([first], parts):
+                writer.write(part)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()

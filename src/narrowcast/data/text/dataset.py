@@ -176,13 +176,13 @@ class TextDataset:
 
     def _read(self, table: Table, others: dict[str, list[str]]) -> Iterator[str | tuple[str, ...]]:
         """Yield each row's texts, and add its cells in the `others` columns to their lists."""
-        positions = [table.positions[column.name] for column in self._plan.columns]
-        for place, cells in table.rows():
-            texts = tuple(_as_typed(cells[at]) for at in positions)
+        names = [column.name for column in self._plan.columns]
+        for place, cells in table.rows([*names, *others]):
+            texts = tuple(map(_as_typed, cells[: len(names)]))
             if all(texts):
                 self._names.append(f"{place}: {excerpt(' | '.join(texts))}")
-                for name, kept in others.items():
-                    kept.append(cells[table.positions[name]])
+                for kept, cell in zip(others.values(), cells[len(names) :], strict=True):
+                    kept.append(cell)
                 yield texts if len(texts) > 1 else texts[0]
 
     def _within_vocabulary(self, encoded: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
