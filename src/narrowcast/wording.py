@@ -1,7 +1,9 @@
 """Small pieces of messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+from decimal import ROUND_CEILING, Context
 
 MOST_LISTED = 8
 EMULATED = "emulated, latency not measured"
@@ -11,6 +13,15 @@ SOFTWARE = "software adapter, latency not measured"
 def quoted(names: Iterable[object]) -> str:
     """`"a", "b" and 3 more`."""
     return listed([f'"{name}"' for name in names])
+
+
+def aside(names: Sequence[str]) -> str:
+    """Name some of the user's samples or files, in a form that `without_asides` can take out."""
+    return f" (“{listed(names).replace('”', '')}”)"
+
+
+def without_asides(text: str) -> str:
+    return re.sub(r" \(“[^”]*”\)", "", text)
 
 
 def listed(items: Sequence[str]) -> str:
@@ -41,6 +52,11 @@ def bytes_text(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def rounded_up(number: float) -> float:
+    """Round up to two digits."""
+    return float(Context(2, ROUND_CEILING).create_decimal(number))
 
 
 def share_text(share: float) -> str:

@@ -78,7 +78,7 @@ def job_with_result(site, *, claimed_sha256=None) -> str:
         job = session.get_one(JobRow, job_id)
         job.status, job.result_sha256 = "succeeded", file.sha256
         job.result = headline | {"emulated": False, "format": "onnx", "size_bytes": len(RESULT)}
-        job.result["sha256"] = file.sha256
+        job.result |= {"sha256": file.sha256, "passed": False}
 
     site.backend.blobs.put(file, link)
     return job_id
@@ -144,7 +144,7 @@ def test_errors_keep_their_kind_and_cause(local_site, tmp_path):
         client.cancel(job.id)
         with pytest.raises(ServerError, match="cancelled"):
             client.wait(job.id)
-        assert client.retry(job.id).retry_of == job.id
+        assert client.retry(job.id).parent_id == job.id
 
 
 def test_a_server_that_is_not_there_is_named():

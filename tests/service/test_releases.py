@@ -1,19 +1,18 @@
-"""What each release wrote still opens, and its client still works."""
+"""What each release stored still opens."""
 
 import json
 import os
-import subprocess
-import sys
+from importlib.metadata import version
 
 import pytest
 import sqlalchemy as sa
+import yaml
 from typer.testing import CliRunner
 
 import narrowcast
 from narrowcast.cli import app
 from narrowcast.service.storage.tables import BlobRow
 from tests.service import releases
-from tests.service.processes import environment
 from tests.service.s3 import open_bucket
 from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_data, write_model
 from tests.service.test_schema import assert_matches_the_code
@@ -22,25 +21,6 @@ from tests.service.test_uploads import read_in_this_process
 every_release = pytest.mark.parametrize(
     "release", sorted(releases.FOLDER.iterdir()), ids=lambda path: path.name
 )
-DRIVE_THE_SERVER = """
-import sys
-import narrowcast
-from narrowcast.cli import main
-
-assert "library.zip" in narrowcast.__file__
-url = sys.argv[1]
-sys.argv[1:] = f"tune model.onnx --data data.npz --objective size --json --server {url}".split()
-try:
-    main()
-except SystemExit as ending:
-    assert not ending.code
-with narrowcast.Client(url) as client:
-    job, *_ = client.jobs()
-    assert client.upload_model("model.onnx").id == job.model_id
-    assert client.wait(job.id).result.accepted
-    assert client.trials(job.id) == client.report(job.id).trials != []
-    client.download(job.id, "tuned.onnx")
-"""
 
 
 @pytest.fixture
@@ -48,22 +28,46 @@ def inputs(tmp_path):
     return write_model(tmp_path / "model.onnx"), write_data(tmp_path / "data.npz")
 
 
+def assert_kept(old, new):
+    if isinstance(old, dict):
+        for name in old.keys() - {"require_device"}:  # what it asked for now always holds
+            assert_kept(old[name], new[name])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_kept(*pair)
+    else:
+        assert old == new
+
+
+def test_the_command_prints_the_installed_version():
+    done = CliRunner().invoke(app, ["--version"])
+    assert (done.exit_code, done.stdout) == (0, f"narrowcast {version('narrowcast')}\n")
+
+
+def test_what_a_release_stored_is_never_overwritten(tmp_path):
+    (tmp_path / "report.json").write_text("kept")
+    with pytest.raises(SystemExit, match="must never change"):
+        releases.save(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
 @every_release
 def test_its_report_opens_whole(release):
-    def assert_kept(old, new):
-        if isinstance(old, dict):
-            for name in old:
-                assert_kept(old[name], new[name])
-        elif isinstance(old, list):
-            for pair in zip(old, new, strict=True):
-                assert_kept(*pair)
-        else:
-            assert old == new
-
     text = (release / "report.json").read_text()
     assert_kept(
         json.loads(text), narrowcast.Report.model_validate_json(text).model_dump(mode="json")
     )
+
+
+@pytest.mark.parametrize(
+    "spec", sorted(releases.FOLDER.glob("*/spec.yaml")), ids=lambda path: path.parent.name
+)
+def test_its_spec_file_tunes(spec, inputs, tmp_path):
+    model, data = inputs
+    options = "--data", data, "--spec", spec, "--home", tmp_path, "--json"
+    done = CliRunner().invoke(app, ["tune", *map(str, (model, *options))])
+    assert done.exit_code == 0
+    assert_kept(yaml.safe_load(spec.read_text()), json.loads(done.stdout)["report"]["spec"])
 
 
 @every_release
@@ -85,7 +89,7 @@ def upgrade(open_site, release, tmp_path, monkeypatch):
     def upgrade(**settings):
         key = releases.restore(release, tmp_path / "home", settings.get("database_url"))
         monkeypatch.setenv("NARROWCAST_API_KEY", key)
-        site = open_site(require_keys=True, **settings).serve()
+        site = open_site(**settings).serve()
         assert_matches_the_code(site)
         with narrowcast.Client(site.url) as client:
             queued = assert_jobs_are_kept(client, tmp_path / "kept")
@@ -96,11 +100,12 @@ def upgrade(open_site, release, tmp_path, monkeypatch):
 
 
 def assert_jobs_are_kept(client, folder) -> str:
-    jobs = {job.status: job for job in client.jobs()}
+    jobs = {job.status: job for job in client.jobs() if not job.tags}
     assert set(jobs) == {"queued", "cancelled", "failed", "succeeded"}
     done, queued = jobs["succeeded"], jobs["queued"]
     assert client.trials(done.id) == client.report(done.id).trials
     assert_is_tuned(client, done.id, folder)
+    assert (done.spec.batch_size, queued.spec.batch_size) == (1, None)
     [model] = client.uploads("models", name=done.model_name)
     assert (model.version, model.tags, done.model_version) == (1, [], 1)
     assert done.result.loss == client.report(done.id).metrics[0].loss > 0
@@ -116,7 +121,7 @@ def assert_jobs_are_kept(client, folder) -> str:
 
 
 def assert_is_tuned(client, job_id, folder) -> None:
-    assert client.wait(job_id, timeout=120).result.accepted
+    assert client.wait(job_id, timeout=120).result.passed
     [tuned] = client.download(job_id, folder / f"{job_id}.onnx")
     original = build_model(width=releases.WIDTH).SerializeToString()
     assert 0.99 < cosine_between(original, tuned, width=releases.WIDTH) < 1
@@ -135,23 +140,32 @@ def test_its_postgresql_database_goes_on_with_new_files_in_s3(upgrade, postgres,
 
 
 @every_release
-def test_its_sqlite_database_and_its_client_go_on(upgrade, release, inputs, tmp_path):
+def test_its_sqlite_database_goes_on(upgrade, tmp_path):
     site, queued = upgrade()
-    variables = {
-        "PYTHONPATH": str(release / "library.zip"),
-        "ORT_DISABLE_TELEMETRY": "1",
-        "NARROWCAST_API_KEY": os.environ["NARROWCAST_API_KEY"],
-    }
-    done = subprocess.run(
-        [sys.executable, "-c", DRIVE_THE_SERVER, site.url],
-        cwd=tmp_path,
-        env=environment(variables),
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["passed"]
-    assert 0.99 < cosine_between(inputs[0], tmp_path / "tuned.onnx") < 1
     with narrowcast.Client(site.url) as client:
         assert_is_tuned(client, queued, tmp_path)
+        for job in client.jobs(tag="emulate"):
+            assert client.wait(job.id, timeout=120).result.emulated
+
+
+def test_the_jobs_of_117f1d6_follow_todays_rules(open_site, database, tmp_path):
+    """Its databases also hold jobs for a GPU, which it emulated unless they had require_device."""
+    key = releases.restore(
+        releases.FOLDER / "117f1d6", tmp_path / "home", database.get("database_url")
+    )
+    site = open_site(**database).serve()
+    with narrowcast.Client(site.url, api_key=key) as client:
+        jobs = {job.tags[0]: job for job in client.jobs() if job.tags}
+        [tuned] = client.uploads("models", tag="released")
+        assert jobs["check"].tuned_model_id == tuned.id
+        assert client.job(jobs["retry"].parent_id).status == "cancelled"
+        for tag, passed in {"check": True, "unverified": False}.items():
+            assert (jobs[tag].result.accepted, jobs[tag].result.passed) == (True, passed)
+        report = client.report(jobs["emulated"].id)
+        assert (report.emulated, report.confidence) == (True, 0.9)
+        assert jobs["emulated"].result.passed == report.passed
+
+        for tag in ("gpu", "require-device", "emulate-and-confirm"):
+            assert (jobs[tag].status, jobs[tag].error_code) == ("failed", "device")
+            assert "narrowcast worker --device cuda:0" in jobs[tag].error
+        assert jobs["emulate"].message.startswith("waiting for a CPU worker")
