@@ -108,6 +108,14 @@ def test_a_quote_that_r_escaped_far_down_is_part_of_its_text(tmp_path, separator
     assert (table.cells("text")[-1], table.cells("label")[-1]) == ('a "good", bad film', "1")
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_punctuation_in_texts_does_not_sway_the_dialect(tmp_path, separator):
+    texts = ["'tis good; 'twas bad", '"A" film, a | b', "in C:\\films\\", 'a \\"b\\" c', "a\0b"]
+    rows = ['"' + text.replace('"', '""') + f'"{separator}1\n' for text in texts]
+    path = write(tmp_path, {"upload": "".join([f"text{separator}label\n", *rows])}) / "upload"
+    assert read_table(list_files(path, "upload", tmp_path, DEFAULT_LIMITS)).cells("text") == texts
+
+
 def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path, read):
     content = '"good\t1\nbad\t0\nfilm"\t1\nbad\t0\ngood\t1\n'
     batch = whole_batch(read(with_tokenizer(tmp_path, {"a.tsv": content}), BERT))
@@ -220,6 +228,7 @@ def test_each_text_goes_to_the_shortest_model_that_holds_it(tmp_path, read):
         ({"a.csv": CSV, "tokenizer.json": {"do_lower_case": True}}, BERT, "is not a tokenizer"),
         ({"a.csv": "label\n1\n0\n", "tokenizer.json": tokenizer_json()}, BERT, "a column of text"),
         ({"a.tsv": TSV.replace("1", "N/A", 1), "tokenizer.json": tokenizer_json()}, BERT, "line 1"),
+        ({"a.tsv": TSV.replace("1", "", 1), "tokenizer.json": tokenizer_json()}, BERT, "line 1"),
         ({"a.csv": CSV, "tokenizer.json": "{"}, BERT, "is not valid JSON"),
         (
             {"a.csv": CSV, "tokenizer.json": tokenizer_json()},

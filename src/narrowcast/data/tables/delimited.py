@@ -10,7 +10,7 @@ import numpy as np
 
 from narrowcast.data.files import File
 from narrowcast.data.summary import Caveat
-from narrowcast.data.tables.dialect import PADDING, Lines, split_records
+from narrowcast.data.tables.dialect import PADDING, Lines, find_dialect, usual_width
 from narrowcast.data.tables.header import find_header
 from narrowcast.data.tables.lines import note_encoding, read_lines
 from narrowcast.data.tables.numbers import looks_numeric
@@ -31,18 +31,15 @@ def read_delimited(
 ) -> Table:
     """A list of files may have spaces between fields, and a row that `names_file` is no header."""
     name, lines, notes = file.name, lines or partial(read_lines, file), note_encoding(file)
-    if (split := split_records(file, lines, spaced=names_file is not None)) is None:
+    if (dialect := find_dialect(file, lines, spaced=names_file is not None)) is None:
         texts = ((f"line {at}", [line.strip(PADDING)]) for at, line in enumerate(lines(), 1))
         return text_table(name, None, (row for row in texts if _holds_data(row[1])), notes)
-    records = (each for each in split[1] if _holds_data(each.cells))
+    records = (each for each in dialect.records(lines(), name) if _holds_data(each.cells))
     if not (sample := list(islice(records, _SAMPLED_RECORDS))):
         raise DataError(f"{name} holds only blank lines: export it again")
-    # A title and a few lines of details may outnumber the rows of a short table.
-    widths = Counter(len(record.cells) for record in sample[len(sample) // 3 :])
-    width = max(widths, key=lambda width: (widths[width], width))
-    start, header = find_header(sample, width)
-    for at in range(start + bool(header)) if names_file else ():
-        if names_file and any(not is_known_name(c) and names_file(c) for c in sample[at].cells):
+    start, header = find_header(sample, width := usual_width(sample))
+    for at, (_, cells) in enumerate(sample[: start + bool(header)]):
+        if names_file and any(not is_known_name(cell) and names_file(cell) for cell in cells):
             start, header = at, None
             break
     first, body = sample[start], sample[start + bool(header) :]
@@ -62,8 +59,8 @@ def read_delimited(
             elif header and cells == first.cells:  # two exports were joined
                 noted[_HEADERS].append(place)
             else:
-                if "\n" in (whole := split[0].join(cells)):
-                    parts = [each.split(split[0]) for each in whole.split("\n")]
+                if "\n" in (whole := dialect.separator.join(cells)):
+                    parts = [each.split(dialect.separator) for each in whole.split("\n")]
                     _check_quotes(cells, parts, common, f"{name}, {place}", _JOINED in noted)
                     noted[_JOINED].append(place)
                 if len(cells) < width or any(cells[width:]):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from narrowcast.data.tables.dialect import Record
 from narrowcast.data.tables.numbers import looks_numeric
@@ -33,8 +34,9 @@ def find_header(sample: Sequence[Record], width: int) -> tuple[int, list[str] | 
             return True  # as pandas numbers columns, or years beside the labels' name
         if typed := [cell for at, cell in enumerate(cells) if at in numeric]:
             return not any(cell in numbers or _NO_VALUE.fullmatch(cell) for cell in typed)
-        is_short = any(sum(map(len, own)) > 2 * len(cell) * len(own) for cell, own in words)
-        is_named = is_short or any(map(is_known_name, cells))
+        # Without numbers to go by, it takes a usual name, or short names above longer texts.
+        is_brief = any(sum(map(len, own)) > 2 * len(cell) * len(own) for cell, own in words)
+        is_named = is_brief or any(map(is_known_name, cells))
         return is_once and is_named and all(map(_NAME.fullmatch, cells))
 
     # A header may follow a title, and lines of details that look like rows.
@@ -44,18 +46,20 @@ def find_header(sample: Sequence[Record], width: int) -> tuple[int, list[str] | 
         cells = cells[cells[0] == "#" and any(cells[width:]) :]  # NumPy writes that before it
         is_known = any(map(is_known_name, cells))
         is_apart = at > 0 and sample[at - 1].line < line - 1
-        if is_short := len(cells) == width - 1 and at == start - 1 and has_row_names:
-            # R gives the column of row names no name.
-            is_r = (
-                is_known or columns[0][0] == "1" or (cells[1:] and all(map(_NAME.fullmatch, cells)))
-            )
-            cells = ["", *cells] if is_r else cells
+        is_short = len(cells) == width - 1 and at == start - 1 and has_row_names
+        are_names = len(cells) > 1 and all(map(_NAME.fullmatch, cells))
+        if is_short and (is_known or are_names or columns[0][0] == "1"):
+            cells = ["", *cells]  # R gives the column of row names no name
         if is_header(cells) and at <= start + is_known + 2 * (is_known and is_apart):
             ranked.append(((is_known, not is_short, len(set(cells)), is_apart, -at), at, cells))
     if not ranked:
-        # A row with empty cells is faulty, but no title.
-        starts = (at for at, each in enumerate(sample) if sum(map(bool, each.cells)) > 1)
+        starts = (at for at, pair in enumerate(pairwise(sample)) if not _is_title(*pair))
         return min(start, next(starts, 0)), None
     _, at, (first, *others) = max(ranked)
     is_index = first in ("", "Unnamed: 0") and INDEX not in others
     return at, [INDEX if is_index else first.removeprefix("# "), *others, *[""] * width][:width]
+
+
+def _is_title(own: Record, below: Record) -> bool:
+    """A lone text. Padded with separators, it could be a faulty row unless a blank one follows."""
+    return len(own.cells) == 1 or (not any(own.cells[1:]) and below.line > own.line + 1)
