@@ -91,7 +91,7 @@ def lowered(report):
 @pytest.mark.parametrize("options", [FP16, pytest.param(ON_WEBGPU, marks=pytest.mark.gpu)])
 def test_single_steps_keep_the_states_path_in_fp32(options, tmp_path):
     model, data = build_case(running_mean, tmp_path)
-    assert "drift was not measured" in " ".join(narrowcast.check(model, model, data).warnings)
+    assert narrowcast.check(model, model, data).verdict == "unverified"
     report, _ = checks.tune(model, data, **options)
     assert lowered(report) & {"MatMul7"} and lowered(report) <= {"Sub6", "MatMul7", "Add8"}
     assert all("drift was not measured" in op.reason for op in report.ops[:6])
@@ -150,7 +150,7 @@ def test_drift_that_comes_late_is_not_averaged_away(lengths, tmp_path):
 
 def test_a_candidate_carries_its_own_state_from_zero(tmp_path):
     model, data = with_streams(forgetful, tmp_path, [40, 40, 40, 40], gain=np.float32(0.3))
-    report, tuned = checks.tune(model, data, objective="size", tolerance=0.1)
+    report, tuned = checks.tune(model, data, objective="size", tolerance=0.1, quote_samples=True)
     assert "MatMul1" in lowered(report)
     assert report.verdict == "likely"
     assert [warning for warning in report.warnings if "idle machine" not in warning] == []
