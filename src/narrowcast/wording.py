@@ -15,9 +15,9 @@ def quoted(names: Iterable[object]) -> str:
     return listed([f'"{name}"' for name in names])
 
 
-def aside(names: Sequence[str]) -> str:
+def aside(names: Iterable[object]) -> str:
     """Name some of the user's samples or files, in a form that `without_asides` can take out."""
-    return f" (“{listed(names).replace('”', '')}”)"
+    return f" (“{listed([*map(str, names)]).replace('”', '')}”)"
 
 
 def without_asides(text: str) -> str:

@@ -163,3 +163,21 @@ def test_a_recorders_rate_is_not_taken_for_the_models(job, rate, code, tmp_path)
     for number in range(20):
         soundfile.write(f"clips/{number}.wav", normal(number, WIDTH) / 5, rate)
     assert ("only a guess" in job("--data clips --precisions fp16", code).summary) == bool(code)
+
+
+def test_a_report_names_no_sample_unless_asked(command, tmp_path):
+    def colours(n):
+        n.output(n.dense(n.op("Flatten", n.image(3, 8)), 192, out="embedding"))
+
+    save(colours)
+    (folder := tmp_path / "pics").mkdir()
+    for number in range(30):
+        pixels = np.random.default_rng(number).integers(0, 255, (8, 8, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"Ada Lovelace {number}.png")
+    (folder / "Ada Lovelace ”30”.heic").write_bytes(b"unread")
+    job = f"{SMALLER} --data pics --mean 0 --precisions fp16 --report r.json --report r.html"
+    for flag, least in (("", 0), ("--quote-samples", 11)):
+        texts = [command(f"{job} {flag}"), *(p.read_text() for p in tmp_path.glob("r.*"))]
+        counts = [text.count("Lovelace") for text in texts]
+        assert min(counts[1:]) >= least and any(counts) == bool(flag)
+        assert "Nothing was read from 1 of the data's files" in texts[0]

@@ -118,7 +118,9 @@ def test_a_file_beside_the_arrays_that_is_not_read_is_named(tmp_path, read, name
         np.savez(tmp_path / name, x=X)
     (tmp_path / "labels.csv").write_text("1\n0\n")
     model = signature(value("x", ["batch", *X.shape[1:]]))
-    assert 'Nothing was read from "labels.csv".' in read(tmp_path, model).notes
+    assert (
+        "Nothing was read from 1 of the data's files (“labels.csv”)." in read(tmp_path, model).notes
+    )
 
 
 def test_npy_files_as_the_input_as_named_inputs_and_as_samples(tmp_path, read):

@@ -143,14 +143,14 @@ def test_folders_are_classes_but_never_transcripts(tmp_path, read):
     config = {"config.json": {"id2label": {"0": "yes", "1": "no"}}}
     classifier = in_folder(signature(WAVE), tmp_path, config)
     assert whole_batch(read(folder, classifier)).labels.tolist() == [1, 0]
-    assert 'left out: "z.wav"' in " ".join(read(folder, classifier).notes)
+    assert "left out (“z.wav”)" in " ".join(read(folder, classifier).notes)
     assert not read(folder, writer(WAVE)).has_labels
 
 
 def test_what_is_guessed_empty_or_unread_is_noted(tmp_path, read):
     files = {**TWO, "a.txt": "yes", "b.txt": "", "c.txt": "its clip is gone"}
     notes = " ".join(read(write(tmp_path, files), writer(WAVE)).notes)
-    assert "only a guess" in notes and 'silence: "b.wav"' in notes and 'from "c.txt"' in notes
+    assert "only a guess" in notes and "silence (“b.wav”)" in notes and "(“c.txt”)" in notes
 
 
 HEADER = "file_name,text\n"

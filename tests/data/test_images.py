@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 from narrowcast.data.images import decode
 from narrowcast.errors import DataError, LimitError
 from narrowcast.inputs.packing import packed_dataset
-from narrowcast.wording import quoted
+from narrowcast.wording import aside
 from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write, zipped
 
 MODEL = signature(value("pixels", ["batch", 3, 4, 4]))
@@ -148,10 +148,10 @@ def test_names_with_spaces_in_a_list_and_its_spare_rows(tmp_path, read):
     ("others", "labels", "note"),
     [
         (["dog/3.jfif", "dog/4.jpe"], [0, 1, 1, 1], "the folders' names."),
-        (["cover.jpg"], [0, 1], 'outside the class folders were left out: "cover.jpg".'),
-        (["dog/more/3.jpg"], [0, 1, 1], 'class of the folder above: "dog/more/3.jpg".'),
-        (["dog/3.heic", "dog/4"], [0, 1], 'Nothing was read from "dog/3.heic", "dog/4".'),
-        (["a.jpg", "b.jpg"], None, 'at another depth: "a.jpg", "b.jpg".'),
+        (["cover.jpg"], [0, 1], "outside the class folders were left out (“cover.jpg”)."),
+        (["dog/more/3.jpg"], [0, 1, 1], "class of the folder above (“dog/more/3.jpg”)."),
+        (["dog/3.heic", "dog/4"], [0, 1], "2 of the data's files (“dog/3.heic, dog/4”)."),
+        (["a.jpg", "b.jpg"], None, "at another depth (“a.jpg, b.jpg”)."),
     ],
 )
 def test_each_file_among_class_folders_is_a_sample_or_named(tmp_path, read, others, labels, note):
@@ -166,7 +166,7 @@ def test_each_file_among_class_folders_is_a_sample_or_named(tmp_path, read, othe
 def test_classes_above_a_further_folder_are_not_dropped_quietly(tmp_path):
     files = dict.fromkeys(("cat/images/1.png", "dog/images/2.png"), plain(RED))
     _, warning = admit(write(tmp_path, files), MODEL).warnings
-    assert warning.endswith('lie in further folders: "cat/images/1.png".')
+    assert warning.endswith("lie in further folders (“cat/images/1.png”).")
 
 
 def test_each_split_may_have_its_own_table(tmp_path, read):
@@ -213,7 +213,7 @@ def test_hidden_images_are_skipped_and_counted_also_on_a_server(tmp_path, read):
     with packed_dataset(folder) as upload:
         for dataset in (read(folder, MODEL), read(upload, MODEL)):
             assert whole_batch(dataset).labels.tolist() == [0, 1]
-            assert f"Hidden images were skipped, 2 in all: {quoted(names[2:4])}." in dataset.notes
+            assert f"Hidden images were skipped, 2 in all{aside(names[2:4])}." in dataset.notes
 
 
 def test_further_frames_are_named(tmp_path, read):
@@ -390,7 +390,7 @@ def test_masks_are_neither_samples_nor_a_class(tmp_path, read):
     files = {f"{folder}/{n}.png": plain(RED) for folder in ("photos", "masks") for n in range(2)}
     dataset = read(write(tmp_path, files), MODEL)
     assert (len(dataset), dataset.has_labels) == (2, False)
-    assert dataset.notes[-1].endswith('left out: "masks/0.png", "masks/1.png".')
+    assert dataset.notes[-1].endswith("left out (“masks/0.png, masks/1.png”).")
 
 
 def test_images_are_decoded_once(tmp_path, read):

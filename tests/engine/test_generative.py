@@ -263,10 +263,10 @@ def test_an_encoder_decoder_refuses_options_that_it_cannot_follow(options, cause
 def test_token_arrays_without_a_mask_are_unpadded_texts(build, tmp_path):
     folder = build(tmp_path / "model", layers=1)
     ids = np.random.default_rng(2).integers(2, tiny.VOCABULARY, (24, 20))
-    options = {"metric": "kl", "objective": "size", "precisions": "fp16", "new_tokens": 8}
+    options = {"metric": "kl", "objective": "size", "precisions": "fp16", "new_tokens": 64}
     bare, masked = (
         narrowcast.tune(folder, {"input_ids": ids} | mask, **options).report
         for mask in ({}, {"attention_mask": np.ones_like(ids)})
     )
-    assert bare.accepted
+    assert bare.accepted and bare.generation.new_tokens == 64
     assert bare.metrics[0].loss == pytest.approx(masked.metrics[0].loss)

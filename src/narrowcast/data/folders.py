@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from narrowcast.data.files import File
 from narrowcast.data.summary import Caveat
-from narrowcast.wording import quoted
+from narrowcast.wording import aside
 
 _NOT_CLASSES = {"train", "training", "val", "valid", "validation", "dev", "test", "images", "data"}
 _MOST_STRAYS = 0.1
@@ -31,9 +31,9 @@ def sort_by_folder(files: Sequence[File]) -> Sorted:
         return Sorted(list(files), {}, _unread_classes(files, depth))
     notes = []
     if deeper := [file.name for file in classes if len(file.folders) > depth]:
-        notes.append(f"Files in subfolders got the class of the folder above: {quoted(deeper)}.")
+        notes.append(f"Files in subfolders got the class of the folder above{aside(deeper)}.")
     if strays:
-        notes.append(Caveat(f"Files outside the class folders were left out: {quoted(strays)}."))
+        notes.append(Caveat(f"Files outside the class folders were left out{aside(strays)}."))
     return Sorted(list(classes), classes, notes)
 
 
@@ -44,8 +44,8 @@ def _unread_classes(files: Sequence[File], depth: int) -> list[str]:
         return []
     odd = [file.name for file in files if len(file.folders) != depth]
     cause = "some files lie at another depth" if odd else "the files lie in further folders"
-    names = quoted(odd or [files[0].name])
-    return [Caveat(f"The folders were not read as classes, since {cause}: {names}.")]
+    names = aside(odd or [files[0].name])
+    return [Caveat(f"The folders were not read as classes, since {cause}{names}.")]
 
 
 def _are_classes(names: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ from narrowcast.errors import DataError
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.preprocessing import Preprocessing, class_names
 from narrowcast.spec import describe_faults
-from narrowcast.wording import quoted
+from narrowcast.wording import aside
 
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
@@ -36,7 +36,8 @@ def unread_notes(files: Files, used: Iterable[File]) -> list[str]:
     """Name the files that a format has no use for, since they may be samples or labels."""
     known = {*used, *files.ending(".onnx")}
     unread = [file.name for file in files.all if file not in known and not is_companion(file)]
-    return [Caveat(f"Nothing was read from {quoted(unread)}.")] if unread else []
+    note = f"Nothing was read from {len(unread):,} of the data's files{aside(unread)}."
+    return [Caveat(note)] if unread else []
 
 
 def read_object(file: File) -> dict[str, Any]:

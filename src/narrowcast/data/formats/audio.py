@@ -24,7 +24,7 @@ from narrowcast.data.tables.sources import table_files
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.preprocessing import Preprocessing, short_settings
 from narrowcast.spec import Spec
-from narrowcast.wording import quoted
+from narrowcast.wording import aside, quoted
 
 
 class Audio(Format):
@@ -79,7 +79,7 @@ class Audio(Format):
             cells = self._table.cells(labels.column.name)
             encoded = labels.encode(cells, self._table.number)
             if silent := [name for name, cell in zip(names, cells, strict=True) if not cell]:
-                notes.append(f"An empty transcript counts as silence: {quoted(silent)}.")
+                notes.append(f"An empty transcript counts as silence{aside(silent)}.")
         member = member_name(model, model.members[0])
         grouping = group_files(self._table, find_group_column(self.info, spec), names)
         return AudioDataset(plan, waves, names, encoded, member, notes, grouping)

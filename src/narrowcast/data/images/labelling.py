@@ -15,7 +15,7 @@ from narrowcast.data.tables.roles import INDEX
 from narrowcast.data.tables.sources import table_files
 from narrowcast.data.tables.table import Row, Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import listed, quoted
+from narrowcast.wording import aside, listed, quoted
 
 _MASK_FOLDERS = {"masks", "labels", "annotations", "segmentations", "segmentationclass", "trimaps"}
 _LABEL_FILES = ("labels", "label", "metadata")
@@ -44,11 +44,9 @@ def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
             table = text_table(files.name, ["label"], ((i.name, [classes[i]]) for i in images))
             notes.insert(0, "The labels are the folders' names.")
     if hidden := [name for name in files.hidden if is_hidden_image(name)]:
-        notes.append(f"Hidden images were skipped, {len(hidden):,} in all: {quoted(hidden)}.")
+        notes.append(f"Hidden images were skipped, {len(hidden):,} in all{aside(hidden)}.")
     if masks:
-        notes.append(
-            Caveat(f"Segmentation masks are not read, and were left out: {quoted(masks)}.")
-        )
+        notes.append(Caveat(f"Segmentation masks are not read, and were left out{aside(masks)}."))
     return images, table, notes + unread_notes(files, [*found, *listings])
 
 

@@ -12,7 +12,7 @@ from narrowcast.data.tables.lines import read_text
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.table import Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import MOST_LISTED, quoted
+from narrowcast.wording import MOST_LISTED, aside, quoted
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)
 
@@ -42,6 +42,6 @@ def read_table(files: Files) -> Table:
         raise DataError(f"{files.name} holds several tables ({names}): give one, or join them")
     texts, classes, notes = sort_by_folder(found)
     rows = ((f.name, [read_text(f), classes.get(f, "")][: 1 + bool(classes)]) for f in texts)
-    each = f"Each .txt file is one text, whatever its lines: {quoted(f.name for f in texts)}."
+    each = f"Each .txt file is one text, whatever its lines{aside([f.name for f in texts])}."
     notes.append(Caveat(each) if len(texts) <= MOST_LISTED else each)
     return text_table(files.name, ["text", "label"] if classes else ["text"], rows, notes)
