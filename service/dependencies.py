@@ -6,8 +6,8 @@ from fastapi import Depends, Query, Request, params
 from fastapi.dependencies.utils import get_flat_params
 
 from narrowcast.errors import InputError
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.service.backend import Backend
-from narrowcast.wording import did_you_mean
 
 
 async def _backend(request: Request) -> Backend:

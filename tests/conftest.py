@@ -33,7 +33,7 @@ def _own_settings(tmp_path_factory):
 def _one_thread_by_default():
     """Tests run side by side, and a timed session's threads would spin while waiting for a core."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("narrowcast.runtime.sessions.core_count", lambda: 1)
+        patch.setattr("narrowcast.backends.core_count", lambda: 1)
         yield
 
 

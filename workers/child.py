@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from narrowcast.errors import DeviceError, InputError, ResourceError
-from narrowcast.exhaustion import explain_exhaustion
+from narrowcast.errors.exhaustion import explain_exhaustion
 from narrowcast.pipeline.job import Job
 from narrowcast.workers.messages import (
     CacheRequest,

@@ -37,7 +37,9 @@ def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRo
         hardware=device.name,
         memory_bytes=device.memory_bytes,
         labels=sorted(set(labels)),
-        targets=[target.name for target in targets_on(address) if not target.needs_gpu],
+        targets=[
+            t.name for t in targets_on(address) if not t.needs_gpu and not t.why_not_installed()
+        ],
         faults={},
         version=version("narrowcast"),
     )
@@ -79,10 +81,10 @@ def _works(address: str) -> bool:
 
 
 def _test_targets(address: str) -> dict[str, str]:
-    from narrowcast.runtime.diagnosis import check_gpu
+    from narrowcast.backends.diagnosis import check_device
 
     gpu = _find_device(address, kind_of(address).discover())
-    findings = [check_gpu(target, gpu) for target in targets_on(address)]
+    findings = [check_device(target, gpu) for target in targets_on(address)]
     return {finding.target: finding.detail for finding in findings if finding.state != "ready"}
 
 

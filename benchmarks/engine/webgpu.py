@@ -11,7 +11,7 @@ import numpy as np
 import narrowcast
 from benchmarks.engine.compare import WORKLOADS, open_model
 from benchmarks.engine.scoring import read_batches, relative_loss, sample_scores
-from narrowcast.runtime.sessions import choose_runtime
+from narrowcast.backends import choose_backend
 
 TEST_BATCHES = 16
 JOBS = (  # the workload, its samples, the objective, the precisions and the tolerance
@@ -25,7 +25,7 @@ def loss_on_provider(folder: Path, tuned: Path, spec: narrowcast.Spec) -> float:
     """The loss against fp32 on the CPU."""
     metric, scores = WORKLOADS[folder.name].metric, []
     original = open_model(folder / "model.onnx", 0)
-    on_device = choose_runtime(spec, 0).for_accuracy(tuned).inner
+    on_device = choose_backend(spec, 0).open(tuned).inner
     for batch in read_batches(folder / "test.npz", spec.batch_size)[:TEST_BATCHES]:
         outputs = [session.run(None, batch[0])[0] for session in (on_device, original)]
         scores.append([sample_scores(metric, batch, output, outputs[1]) for output in outputs])

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from narrowcast.errors import InputError
-from narrowcast.exhaustion import FULL_DISK_ERRNOS
+from narrowcast.errors.exhaustion import FULL_DISK_ERRNOS
 from narrowcast.service.errors import StorageFullError, StorageUnavailableError
 from narrowcast.service.settings import Settings
 from narrowcast.service.storage.columns import UtcTime

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from narrowcast.errors import InputError, LimitError, ResourceError
-from narrowcast.exhaustion import explain_exhaustion
+from narrowcast.errors.exhaustion import explain_exhaustion
 from narrowcast.files.limits import Limits
 from narrowcast.service.subprocesses import (
     describe_exit,

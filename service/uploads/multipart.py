@@ -18,10 +18,10 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from narrowcast.client.resources import MAX_TAGS
 from narrowcast.errors import InputError, LimitError
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.files.limits import Limits
 from narrowcast.service.errors import BadRequestError
 from narrowcast.service.storage.blobs import HashedFile
-from narrowcast.wording import did_you_mean
 
 _FIELDS = {
     "stored": "The id of a stored upload, which the files join in a new one",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.errors import InputError
-from narrowcast.exhaustion import explain_exhaustion
+from narrowcast.errors.exhaustion import explain_exhaustion
 from narrowcast.inputs.destinations import check_destination
 from narrowcast.inputs.saving import files_under, save_result
 from narrowcast.inputs.sources import (

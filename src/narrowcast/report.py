@@ -10,9 +10,9 @@ from typing import Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from narrowcast.errors.wording import without_asides
 from narrowcast.spec import Plan, Spec
 from narrowcast.targets.base import Precision
-from narrowcast.wording import without_asides
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
 """These run from the strongest to the weakest."""

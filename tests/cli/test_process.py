@@ -68,7 +68,7 @@ def test_telemetry_is_off_unless_the_operator_has_decided(given, expected):
 import os, onnxruntime
 calls = []
 onnxruntime.disable_telemetry_events = lambda: calls.append(True)
-import narrowcast.runtime.sessions
+import narrowcast.backends
 from narrowcast.service.subprocesses import environment_without_secrets as for_jobs
 print(os.environ["ORT_DISABLE_TELEMETRY"], for_jobs()["ORT_DISABLE_TELEMETRY"], any(calls))"""
     # ONNX Runtime sends nothing under this variable, whatever the other one says.

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import narrowcast
-from narrowcast.exhaustion import explain_exhaustion
+from narrowcast.backends.onnx_runtime import OnnxRuntime
+from narrowcast.errors.exhaustion import explain_exhaustion
 from narrowcast.runtime import watchdog
-from narrowcast.runtime.sessions import Runtime
 from narrowcast.search.loop import PlanSearch
 from narrowcast.targets import TARGETS
 from tests import hostile
@@ -85,7 +85,7 @@ def test_a_run_that_never_ends_leaves_the_plan_found_before_it(files, impatient,
     def search(self, plain=PlanSearch.run):
         plain(self)
         watchdog._WATCHDOG.get()._deadline = 0
-        Runtime(TARGETS["cpu"]).for_timing(files / "endless.onnx").bind(SAMPLE)()
+        OnnxRuntime(TARGETS["cpu"]).open_timed(files / "endless.onnx").bind(SAMPLE)()
 
     monkeypatch.setattr(PlanSearch, "run", search)
     report = narrowcast.tune(

@@ -5,8 +5,8 @@ import pytest
 from narrowcast.cli.spec_file import build_spec
 from narrowcast.cli.tune import tune
 from narrowcast.errors import SpecError
-from narrowcast.preprocessing import Preprocessing
 from narrowcast.spec import MetricSpec, Spec
+from narrowcast.spec.preprocessing import Preprocessing
 from tests.data.helpers import write
 
 

@@ -7,15 +7,15 @@ import onnxruntime
 import pytest
 from playwright.sync_api import expect
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.data.inspect import inspect_dataset
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.inspect import inspect_model
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.graph.vocabulary import Vocabulary
 from narrowcast.inputs.admission import check_job
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.spec import Spec
-from narrowcast.vocabulary import Vocabulary
 from tests.dashboard.browsing import FITS
 from tests.dashboard.text_model import COUNTED, REVIEWS, write_text_model
 from tests.data.helpers import WORDS, admit, tokenizer_json, write, zipped

@@ -6,8 +6,8 @@ from PIL import ExifTags, Image
 
 from narrowcast.data.images import decode
 from narrowcast.errors import DataError, LimitError
+from narrowcast.errors.wording import aside
 from narrowcast.inputs.packing import packed_dataset
-from narrowcast.wording import aside
 from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write, zipped
 
 MODEL = signature(value("pixels", ["batch", 3, 4, 4]))

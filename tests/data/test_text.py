@@ -141,7 +141,10 @@ def test_lines_that_are_not_one_sample_each_are_named(tmp_path, read, content, n
     [
         ({"a.csv": CSV.replace("bad", ",1\nbad")}, "The first is in a.csv, line 3"),
         ({"neg.txt": "bad\nvery bad", "pos.txt": "good\nvery good"}, "Each .txt file is one"),
-        ({"a.csv": CSV, "more.md": "good", "README.md": "About"}, "of the data's files (“more.md”)."),
+        (
+            {"a.csv": CSV, "more.md": "good", "README.md": "About"},
+            "of the data's files (“more.md”).",
+        ),
     ],
 )
 def test_texts_that_are_left_out_or_joined_are_a_warning(tmp_path, files, warning):

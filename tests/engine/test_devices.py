@@ -10,9 +10,9 @@ import pynvml
 import pytest
 
 import narrowcast
+from narrowcast.backends import choose_backend
+from narrowcast.backends.diagnosis import diagnose
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.runtime.diagnosis import diagnose
-from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.targets import DEVICE_KINDS, nvml, vulkan, webgpu
 from narrowcast.targets.base import Device
 from narrowcast.workers import hardware
@@ -165,7 +165,7 @@ def test_nvml_lists_the_gpus_that_cuda_sees(driver, cards, visible, expected):
 def test_a_machine_without_a_driver_or_a_card_has_no_gpu(driver, cards, fault):
     driver(cards, fault=fault)
     with pytest.raises(narrowcast.DeviceError, match="lists no GPU"):
-        choose_runtime(narrowcast.Spec(target="cuda"), 0)
+        choose_backend(narrowcast.Spec(target="cuda"), 0)
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,8 @@ def test_a_machine_without_a_driver_or_a_card_has_no_gpu(driver, cards, fault):
 def test_a_failed_discovery_is_not_taken_for_no_gpu(driver, cards, visible, fault, message):
     driver(cards, visible, fault)
     with pytest.raises(narrowcast.DeviceError, match=message):
-        choose_runtime(narrowcast.Spec(target="cuda"), 0)
-    assert choose_runtime(narrowcast.Spec(target="cuda", emulate=True), 0).emulated
+        choose_backend(narrowcast.Spec(target="cuda"), 0)
+    assert choose_backend(narrowcast.Spec(target="cuda", emulate=True), 0).gpu is None
     assert "cuda:0" in hardware.gpus_to_serve()
 
 
@@ -190,7 +190,7 @@ def test_a_failed_discovery_is_not_taken_for_no_gpu(driver, cards, visible, faul
 def test_a_gpu_that_cuda_13_drops_is_named(driver):
     driver([card("GPU-ffff", "Tesla V100", 16, (7, 0))])
     with pytest.raises(narrowcast.DeviceError, match=r"V100 has compute capability 7.0.* 7.5"):
-        choose_runtime(narrowcast.Spec(target="cuda"), 0)
+        choose_backend(narrowcast.Spec(target="cuda"), 0)
 
 
 def test_a_real_lack_of_memory_is_not_blamed_on_the_data(tmp_path):

@@ -16,7 +16,7 @@ import onnxruntime as ort
 import pytest
 
 import narrowcast
-from narrowcast.runtime.sessions import Runtime
+from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.targets import TARGETS, cuda, tensorrt
 from narrowcast.targets.base import Device
 from tests.engine import checks
@@ -83,7 +83,7 @@ def provider(monkeypatch):
     target = replace(tensorrt.TENSORRT, device_kind=kind, load_libraries=lambda: None)
     monkeypatch.setitem(TARGETS, "tensorrt", target)
     monkeypatch.setattr(ort, "InferenceSession", StandIn)
-    state.runtime = Runtime(target, GPU)
+    state.runtime = OnnxRuntime(target, GPU)
     return state
 
 
@@ -104,7 +104,7 @@ def test_without_a_profile_the_extremes_run_first(provider, tmp_path, name, is_p
     provider.is_partitioned = is_partitioned
     model, _ = build_case(lambda n: sequences(n, name), tmp_path, samples=0)
     feeds = [{name: np.ones((1, length, WIDTH), np.float32)} for length in range(1, 20)]
-    for open_session in (provider.runtime.for_reference, provider.runtime.for_accuracy):
+    for open_session in (provider.runtime.open_exact, provider.runtime.open):
         session = open_session(model)
         assert [session.run(feed)["y"].shape[1] for feed in feeds] == list(range(1, 20))
     assert [session.builds for session in provider.sessions] == [2]
@@ -117,13 +117,13 @@ def test_the_draft_of_a_sets_model_knows_the_shapes_of_its_original(provider, tm
         for length in lengths:
             session.run({name: np.ones((1, length, WIDTH), np.float32)})
 
-    run(provider.runtime.for_reference, "x", [2, 30])
-    run(provider.runtime.for_accuracy, "short.onnx:x", range(2, 9))
+    run(provider.runtime.open_exact, "x", [2, 30])
+    run(provider.runtime.open, "short.onnx:x", range(2, 9))
     assert [session.builds for session in provider.sessions] == [2]
 
 
 def test_a_shape_that_the_reference_never_had_widens_the_profile(provider, tmp_path):
-    session = provider.runtime.for_accuracy(build_case(sequences, tmp_path, samples=0)[0])
+    session = provider.runtime.open(build_case(sequences, tmp_path, samples=0)[0])
     for length in (5, 9, 7, 5):
         session.run({"x": np.ones((1, length, WIDTH), np.float32)})
     assert [each.most["x"][1] for each in provider.sessions if each.builds] == [5, 9]
@@ -131,7 +131,7 @@ def test_a_shape_that_the_reference_never_had_widens_the_profile(provider, tmp_p
 
 def test_a_file_keeps_its_engine_and_all_share_their_timings(provider, tmp_path):
     def caches(path):
-        runtime.for_accuracy(path)
+        runtime.open(path)
         options = provider.sessions[-1].options
         assert options["trt_engine_cache_enable"] == options["trt_timing_cache_enable"] == "True"
         return Path(options["trt_engine_cache_path"]), Path(options["trt_timing_cache_path"])

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import narrowcast
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import load_models
 from narrowcast.workloads import choose_workload

@@ -6,11 +6,9 @@ import onnxruntime as ort
 import pytest
 
 import narrowcast
+from narrowcast.backends.diagnosis import check_device, diagnose
 from narrowcast.measure.op_timers import WallClock
-from narrowcast.measure.runner import write_drafts
 from narrowcast.recipes import static
-from narrowcast.recipes.lowering import lower_models
-from narrowcast.runtime.diagnosis import check_gpu, diagnose
 from narrowcast.search.program import OWN
 from narrowcast.targets import TARGETS, cuda
 from narrowcast.targets.base import Device
@@ -31,9 +29,8 @@ def test_emulation_overflows_where_the_cpu_provider_would_hide_it(tmp_path):
     large = {"x": np.full((1, WIDTH), 300, np.float32)}
     with open_bench(model, data, target="cuda") as bench:
         plan = bench.uniform("fp16")
-        twin = write_drafts(lower_models(plan, bench.context, emulate=True), bench.context.network)
         assert len(plan) == 3
-        assert np.isinf(checks.session(twin.paths["model.onnx"]).run(None, large)[0]).all()
+        assert np.isinf(bench.harness.backend.open(bench.write(plan)).run(large)["y"]).all()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -148,7 +145,7 @@ def test_a_tensorrt_bias_fits_the_int32_that_loading_makes_of_it(
         """As emulated, and after the rewrites that come before any provider."""
         with open_bench(model, data, target="tensorrt") as bench:
             tuned = bench.write(bench.uniform(recipe))
-            emulated = bench.harness.runtime.for_accuracy(tuned).run(feed)["y"]
+            emulated = bench.harness.backend.open(tuned).run(feed)["y"]
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         (loaded,) = ort.InferenceSession(tuned, options, ["CPUExecutionProvider"]).run(None, feed)
@@ -185,7 +182,7 @@ def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(cuda.CUDA.device_kind), "discover", lambda: listed)
     with pytest.raises(narrowcast.DeviceError, match="install Narrowcast's `cuda` extra"):
         checks.tune(*build_case(models.three_layers, tmp_path), target="cuda")
-    assert [finding.state for finding in diagnose()][:3] == ["ready", "broken", "broken"]
+    assert [finding.state for finding in diagnose()][2:4] == ["broken", "broken"]
 
 
 @pytest.mark.gpu("cuda")
@@ -202,7 +199,7 @@ def test_a_real_gpu_is_measured(precision, tmp_path):
 
 @pytest.mark.gpu("cuda")
 def test_tensorrt_is_measured(tmp_path):
-    if check_gpu(TARGETS["tensorrt"], cuda.list_gpus()[0]).state != "ready":
+    if check_device(TARGETS["tensorrt"], cuda.list_gpus()[0]).state != "ready":
         pytest.skip("needs TensorRT")
     model, data = build_case(models.residual_convnet, tmp_path)
     options = {"target": "tensorrt", "objective": "coverage", "tolerance": 0.1}

@@ -1,7 +1,7 @@
 import pytest
 
+from narrowcast.backends.base import KernelRun
 from narrowcast.measure.op_profiler import KernelTimes
-from narrowcast.runtime.profile import KernelRun
 
 
 def times_of(*products):

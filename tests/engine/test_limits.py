@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import narrowcast
+from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.search.limits import Forecast
 from narrowcast.search.solver import Cost
@@ -32,11 +33,11 @@ def speed_by_plan(monkeypatch):
     """Each int8 product takes a fifth off the time, and nothing else changes it."""
 
     def seconds(self, op, choice):
-        is_fast = choice is not None and choice.recipe.family == "int8-products"
+        is_fast = choice is not None and isinstance(choice.recipe, Int8Product)
         return {"": 0.4e-3 if is_fast else 1e-3}
 
     def timing(self, choices):
-        speedup = 1 / (1 - 0.2 * sum(c.recipe.family == "int8-products" for c in choices))
+        speedup = 1 / (1 - 0.2 * sum(isinstance(c.recipe, Int8Product) for c in choices))
         return Timing(3.0, speedup, 0.99 * speedup, 1.01 * speedup)
 
     monkeypatch.setattr("narrowcast.measure.latency.LatencyTable.seconds", seconds)
@@ -225,7 +226,7 @@ def test_timing_on_a_busy_machine_is_flagged(case, monkeypatch):
     def bind_and_wait(self, feed):
         return lambda: time.sleep(0.001)
 
-    monkeypatch.setattr("narrowcast.runtime.sessions.Session.bind", bind_and_wait)
+    monkeypatch.setattr("narrowcast.backends.ort_sessions.OrtSession.bind", bind_and_wait)
     monkeypatch.setattr("narrowcast.measure.latency.LatencyTable.seconds", lambda *_: {"": 1e-3})
     report, _ = checks.tune(*case, objective="size")
     assert any("Other work had the processor" in warning for warning in report.warnings)

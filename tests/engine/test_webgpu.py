@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import narrowcast
-from narrowcast.runtime.diagnosis import diagnose
-from narrowcast.runtime.sessions import Session, choose_runtime
+from narrowcast.backends import choose_backend
+from narrowcast.backends.diagnosis import diagnose
+from narrowcast.backends.ort_sessions import OrtSession
 from narrowcast.targets import webgpu
 from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
@@ -200,7 +201,7 @@ def test_a_hardware_adapter_is_timed(tmp_path, monkeypatch):
 
 def test_a_timed_run_has_its_inputs_on_the_device_and_waits_for_its_outputs(tmp_path, monkeypatch):
     model, data = build_case(models.three_layers, tmp_path)
-    session = choose_runtime(narrowcast.Spec(**ON_DEVICE), 0).for_timing(model)
+    session = choose_backend(narrowcast.Spec(**ON_DEVICE), 0).open_timed(model)
     binding, feed = session.inner.io_binding(), next(checks.feeds(data))
     monkeypatch.setattr(session.inner, "io_binding", lambda: binding)
     expected, run = session.run(feed)["y"], session.bind(feed)
@@ -213,24 +214,24 @@ def test_a_timed_run_has_its_inputs_on_the_device_and_waits_for_its_outputs(tmp_
 
 
 def test_a_model_that_the_provider_cannot_run_is_not_blamed_on_a_recipe(tmp_path, monkeypatch):
-    def run(self, *given, plain=Session.run):
+    def run(self, *given, plain=OrtSession.run):
         if webgpu.PROVIDER in self.inner.get_providers():
             raise RuntimeError("Too many storage buffers in shader")
         return plain(self, *given)
 
-    monkeypatch.setattr(Session, "run", run)
+    monkeypatch.setattr(OrtSession, "run", run)
     with pytest.raises(narrowcast.DeviceError, match="cannot run the original model: Too many"):
         checks.tune(*build_case(models.three_layers, tmp_path), **FP16)
 
 
 def test_a_provider_that_errs_in_fp32_is_named_as_the_cause(tmp_path, monkeypatch):
-    run = Session.run
+    run = OrtSession.run
 
     def run_askew(session, *arguments):
         outputs, is_gpu = run(session, *arguments), webgpu.PROVIDER in session.inner.get_providers()
         return {name: np.roll(value, is_gpu) for name, value in outputs.items()}
 
-    monkeypatch.setattr(Session, "run", run_askew)
+    monkeypatch.setattr(OrtSession, "run", run_askew)
     report, _ = checks.tune(*build_case(models.three_layers, tmp_path), max_trials=1, **FP16)
     assert not report.accepted
     assert "even in fp32 the WebGPU provider loses" in report.summary

@@ -8,10 +8,10 @@ import huggingface_hub
 import pytest
 
 from narrowcast.errors import InputError, ModelError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.load import load_models
 from narrowcast.inputs.packing import packed_model
 from narrowcast.inputs.sources import gather_sources
-from narrowcast.wording import quoted
 from tests.data.helpers import write, zipped
 from tests.intake.models import classifier, model_folder, save_with_external_data
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.spec import Spec

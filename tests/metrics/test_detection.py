@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.metrics.base import MismatchError
 from tests.metrics.helpers import Scoring, normal, requirement_for

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import DataError, SpecError
 from narrowcast.metrics.bounds import estimate
 from narrowcast.metrics.choice import LabelForm

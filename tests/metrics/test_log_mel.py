@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.metrics.base import MismatchError
 from narrowcast.metrics.choice import choose_metric

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.metrics.base import MismatchError, Pair
 from narrowcast.metrics.choice import LabelForm

@@ -12,7 +12,7 @@ import typer
 
 from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, uploads, worker
 from narrowcast.errors import InputError, NarrowcastError
-from narrowcast.exhaustion import explain_exhaustion
+from narrowcast.errors.exhaustion import explain_exhaustion
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2

@@ -20,7 +20,7 @@ from narrowcast.cli.options import (
     resolve_home,
 )
 from narrowcast.cli.tables import list_written, printable
-from narrowcast.streams import stdout_to_stderr
+from narrowcast.files.stdout import stdout_to_stderr
 
 
 def convert(

@@ -6,17 +6,17 @@ from dataclasses import asdict
 
 from narrowcast.cli.options import AsJson
 from narrowcast.cli.tables import print_table
-from narrowcast.streams import stdout_to_stderr
+from narrowcast.files.stdout import stdout_to_stderr
 from narrowcast.targets import TARGETS
 
 
 def doctor(as_json: AsJson = False) -> None:
     """Say which targets run on this machine, and what is missing."""
-    from narrowcast.runtime.diagnosis import diagnose
+    from narrowcast.backends.diagnosis import diagnose
     from narrowcast.runtime.machine import describe_environment
 
     with stdout_to_stderr():
-        machine, findings = describe_environment(None), list(diagnose())
+        machine, findings = describe_environment(), list(diagnose())
     if as_json:
         targets = [asdict(f) | {"precisions": TARGETS[f.target].precisions} for f in findings]
         print(json.dumps(machine.model_dump(exclude={"gpu"}) | {"targets": targets}))

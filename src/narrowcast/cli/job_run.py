@@ -17,11 +17,11 @@ from narrowcast.cli.spec_file import build_spec, read_plan_file
 from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import list_written
 from narrowcast.errors import InputError, SpecError
+from narrowcast.files.stdout import stdout_to_stderr
 from narrowcast.inputs.destinations import check_destination, check_document
 from narrowcast.inputs.sources import Attached, Sources, default_destination, gather_sources
 from narrowcast.report import Report
 from narrowcast.spec import Spec
-from narrowcast.streams import stdout_to_stderr
 
 if TYPE_CHECKING:
     from narrowcast.client.resources import JobState

@@ -9,9 +9,9 @@ import yaml
 from pydantic import ValidationError
 
 from narrowcast.errors import SpecError
-from narrowcast.preprocessing import Preprocessing
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.spec import RETIRED_OPTIONS, Plan, Spec, describe_faults, parse_spec
-from narrowcast.wording import did_you_mean
+from narrowcast.spec.preprocessing import Preprocessing
 
 
 def build_spec(

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
+from narrowcast.errors.wording import EMULATED, MOST_LISTED, SOFTWARE, bytes_text
 from narrowcast.report import Generation, MetricResult, Report
-from narrowcast.wording import EMULATED, MOST_LISTED, SOFTWARE, bytes_text
 
 _UNBOUNDED = "too few samples to bound it"
 

@@ -17,7 +17,7 @@ from narrowcast.cli.remote import (
     print_records,
 )
 from narrowcast.cli.tables import print_table, printable
-from narrowcast.wording import bytes_text
+from narrowcast.errors.wording import bytes_text
 
 if TYPE_CHECKING:
     from narrowcast.client.resources import Upload

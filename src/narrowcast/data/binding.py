@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import TOKENS, Feed
+from narrowcast.data.batch import Feed
 from narrowcast.data.conversions import check_dtype, convert, fits, missing_unit_axis, shape_error
 from narrowcast.data.implied import implied_inputs, is_implied
 from narrowcast.data.summary import ArrayInfo, Caveat, Layout
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
-from narrowcast.wording import did_you_mean, quoted
+from narrowcast.errors.wording import did_you_mean, quoted
+from narrowcast.graph.signature import TOKENS, MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
 
 LABEL_NAMES = ("label", "labels")
 _LIKE_LABELS = re.compile(r"label|target|class|(^|_)(y|gt)(_|$)|^arr_", re.IGNORECASE)

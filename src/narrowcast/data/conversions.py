@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import Dim, ValueInfo
-from narrowcast.wording import shape_text
 
 _CHANNEL_COUNTS = (1, 3, 4)
 

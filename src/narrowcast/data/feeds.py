@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import member_name, unfed_notes
 from narrowcast.data.binding import Binding, bind_best, find_label, free_extents
 from narrowcast.data.grouping import read_grouping

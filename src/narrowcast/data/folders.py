@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from narrowcast.data.files import File
 from narrowcast.data.summary import Caveat
-from narrowcast.wording import aside
+from narrowcast.errors.wording import aside
 
 _NOT_CLASSES = {"train", "training", "val", "valid", "validation", "dev", "test", "images", "data"}
 _MOST_STRAYS = 0.1

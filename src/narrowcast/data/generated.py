@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import TOKENS, Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import chunks, member_name
 from narrowcast.data.conversions import numpy_dtype
 from narrowcast.data.implied import implied_inputs, is_implied
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
+from narrowcast.graph.signature import TOKENS, MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
 from narrowcast.spec import Spec
 
 SAMPLES_PER_MEMBER = 32

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import TOKENS, Feed
+from narrowcast.data.batch import Feed
 from narrowcast.data.conversions import numpy_dtype
-from narrowcast.graph.signature import ValueInfo
+from narrowcast.graph.signature import TOKENS, ValueInfo
 
 MASK = "attention_mask"
 _CACHE = re.compile(r"past(_key_values|_key|_value|_kv)?([._]|$)")

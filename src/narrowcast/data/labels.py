@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from narrowcast.data.summary import Caveat, ColumnInfo
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import did_you_mean, quoted
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import did_you_mean, quoted
+from narrowcast.spec.preprocessing import Preprocessing
 
 _REMEDY = "give the classes' names in the model's order with --classes, or number the labels"
 

@@ -8,7 +8,7 @@ from narrowcast.data.tables.lines import read_lines
 from narrowcast.data.tables.roles import INDEX, first_named, is_label_name
 from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
-from narrowcast.wording import quoted
+from narrowcast.errors.wording import quoted
 
 Find = Callable[[str], int | None]
 """It returns the position of the file that a cell names."""

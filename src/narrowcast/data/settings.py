@@ -9,10 +9,10 @@ from narrowcast.data.files import File, Files
 from narrowcast.data.summary import Caveat, DatasetInfo
 from narrowcast.data.tables.lines import read_json, read_lines
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import aside
 from narrowcast.graph.signature import ModelConfig
-from narrowcast.preprocessing import Preprocessing, class_names
 from narrowcast.spec import describe_faults
-from narrowcast.wording import aside
+from narrowcast.spec.preprocessing import Preprocessing, class_names
 
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"

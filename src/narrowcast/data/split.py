@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.buckets import Bucket
 from narrowcast.data.dataset import Dataset
 from narrowcast.spec import Spec

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import chunks, fixed_batch_size, member_name, unfed_notes
 from narrowcast.data.binding import LABEL_NAMES, Binding, Source, bind_best, free_extents
 from narrowcast.data.grouping import read_grouping

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import member_name
 from narrowcast.data.binding import Binding, assign_keys, bind_best
 from narrowcast.data.conversions import fits
@@ -19,8 +19,8 @@ from narrowcast.data.formats.base import FeedFormat, Fit
 from narrowcast.data.stacked import StackedFit
 from narrowcast.data.summary import DatasetInfo, Layout
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import ModelInfo, ValueInfo
-from narrowcast.wording import shape_text
 
 _LATE_PARTS = 8
 """The last of this many parts of a long stream is also scored alone."""

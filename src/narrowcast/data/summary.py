@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.vocabulary import Vocabulary
+from narrowcast.graph.vocabulary import Vocabulary
+from narrowcast.spec.preprocessing import Preprocessing
 
 Span = tuple[float, float]
 """The least value and the greatest."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
+from narrowcast.graph.rounding import HALVES
 from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, sole_reader
 
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -19,8 +19,8 @@ def merge_casts(editor: Editor) -> None:
         first = made_by(node.inputs[0], "Cast") if node.inputs else None
         source = None if first is None else first.inputs[0]
         if first is not None and source is not None and _target(first) == _FLOAT:
-            widened = source.dtype in _HALVES
-            narrowed = is_op(node, "Cast") and _target(node) in _HALVES
+            widened = source.dtype in HALVES
+            narrowed = is_op(node, "Cast") and _target(node) in HALVES
             if (widened and is_op(node, "Cast", *SHAPE_READERS)) or (narrowed and source.dtype):
                 node.replace_input_with(0, source)
         if is_op(node, "Cast") and not node.outputs[0].is_graph_output():
@@ -39,7 +39,7 @@ def guard_layer_norms(editor: Editor) -> None:
             continue
         source, cast = centre.inputs[0], sole_reader(result, "Cast")
         entering, leaving = _before_cast(source), result if cast is None else cast.outputs[0]
-        if source and entering and (entering.dtype in _HALVES) != (leaving.dtype in _HALVES):
+        if source and entering and (entering.dtype in HALVES) != (leaving.dtype in HALVES):
             # After a cast at the input, the rest can still fuse in one type.
             cut = result if entering is source else source
             editor.insert_after(cut, lambda value: editor.add("Concat", value, axis=0))
@@ -87,7 +87,7 @@ def _half_at(edge: ir.Value) -> ir.DataType | None:
         if source is None or origin is None or origin.producer() is None:
             return None
         dtype = source.dtype if _given_out(source) == 1 else None
-    return dtype if dtype in _HALVES else None
+    return dtype if dtype in HALVES else None
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
@@ -111,9 +111,9 @@ def _target(cast: ir.Node) -> ir.DataType:
 
 def _reuse(cast: ir.Node, casts: dict[tuple[ir.Value | None, ir.DataType], ir.Value]) -> None:
     source, result, dtype = cast.inputs[0], cast.outputs[0], _target(cast)
-    if source is not None and source.dtype == dtype and dtype in _HALVES:
+    if source is not None and source.dtype == dtype and dtype in HALVES:
         result.replace_all_uses_with(source)
-    elif source is not None and (dtype in _HALVES or source.dtype in _HALVES):
+    elif source is not None and (dtype in HALVES or source.dtype in HALVES):
         earlier = casts.get((source, dtype))
         if earlier is not None:
             result.replace_all_uses_with(earlier)

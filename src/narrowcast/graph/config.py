@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from narrowcast.errors import ModelError
 from narrowcast.files.sniff import read_head
 from narrowcast.graph.signature import ModelConfig
-from narrowcast.preprocessing import class_names, short_settings
+from narrowcast.graph.vocabulary import Vocabulary
 from narrowcast.spec import describe_faults
-from narrowcast.vocabulary import Vocabulary
+from narrowcast.spec.preprocessing import class_names, short_settings
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 GENERATION, PREPROCESSOR = "generation_config.json", "preprocessor_config.json"

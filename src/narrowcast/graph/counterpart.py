@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from narrowcast.errors import ModelError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import name_of
-from narrowcast.wording import quoted
 
 
 def as_counterpart(

@@ -22,8 +22,6 @@ class Editor:
         self.values = {name_of(value): value for value in all_values(model)}
         self.roles: dict[str, str] = {}
         """This maps the name of each node that several ops may share to its purpose."""
-        self.halved: list[ir.Node] = []
-        """These nodes were changed to compute in half precision."""
         self.parts: dict[str, list[str]] = {}
         """This maps the name of each fused node to those of the nodes whose work it does."""
         self._shared: dict[Hashable, Any] = {}

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from narrowcast.errors import InputError, ModelError
-from narrowcast.exhaustion import is_out_of_memory
+from narrowcast.errors.exhaustion import is_out_of_memory
+from narrowcast.errors.wording import quoted
 from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file, hash_files
@@ -34,7 +35,6 @@ from narrowcast.graph.selection import (
 )
 from narrowcast.graph.stored_tensors import check_tensors, external_extents
 from narrowcast.graph.structure import check_structure
-from narrowcast.wording import quoted
 
 PROTOBUF_LIMIT = 2**31
 _FOREIGN_ZIPS = {

@@ -4,8 +4,8 @@ import re
 from pathlib import PurePath
 
 from narrowcast.errors import ModelError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.signature import MemberInfo, ModelInfo
-from narrowcast.wording import quoted
 
 
 def pair_members(original: ModelInfo, tuned: ModelInfo) -> dict[str, str]:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import ModelError
+from narrowcast.errors.wording import quoted
 from narrowcast.files.archive import inside
 from narrowcast.graph.companions import find_companions
 from narrowcast.graph.config import CONFIG, GENAI_CONFIG, GENERATION, read_object
-from narrowcast.wording import quoted
 
 Name = PurePosixPath
 EXPORT = "export the model to ONNX first, for instance with `torch.onnx.export` or `optimum-cli`"

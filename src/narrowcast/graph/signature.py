@@ -6,10 +6,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from narrowcast.batch import LOGITS, TEXT
-from narrowcast.vocabulary import Vocabulary
+from narrowcast.graph.vocabulary import Vocabulary
 
 Dim = int | str | None
+TOKENS = "input_ids"
+"""The input that holds a language model's token ids."""
+LOGITS, TEXT = "logits", "text"
+"""The outputs of a workload that writes text: scores as [rows, steps, vocabulary], with zeros
+after each row's last step, and a string for each row. A probe gives no text."""
 NOISE = "narrowcast.noise"
 """While a random graph is measured, this input selects its noise. Added nodes are named so too."""
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from narrowcast.errors import InputError
+from narrowcast.errors.wording import quoted
 from narrowcast.files.archive import walk
 from narrowcast.graph.companions import has_usual_name
 from narrowcast.graph.selection import GRAPH_FOLDER, ROOT, Name, is_graph, is_weights
 from narrowcast.inputs.marker import marked_files
-from narrowcast.wording import quoted
 
 _ANY_WRITER = 0o222
 

@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from narrowcast.errors import InputError
+from narrowcast.errors.wording import excerpt
 from narrowcast.files.archive import inside, is_clutter
 from narrowcast.graph.selection import ROOT, Name, with_root_configs
 from narrowcast.inputs.folders import gather_folder
 from narrowcast.inputs.packing import link_or_copy
-from narrowcast.wording import excerpt
 
 SCHEME = "hf://"
 _REVISION = r"refs/pr/\d+|refs/convert/[\w.-]+|[^/\s]+"

@@ -37,7 +37,7 @@ def benchmark(
         if (timing.is_settled and not is_undecided) or taken > _MOST_SECONDS:
             break
     # The calling thread computes or spins throughout a run on the CPU, unless it is put aside.
-    waiting = 0 if harness.runtime.gpu else 1 - (time.thread_time() - worked) / taken
+    waiting = 0 if harness.backend.gpu else 1 - (time.thread_time() - worked) / taken
     return timing._replace(waiting=max(waiting, 0))
 
 
@@ -57,7 +57,7 @@ def _summarise(ms: Array) -> Timing:
 
 def _bind_phases(harness: Harness, files: ModelFiles) -> list[list[tuple[float, Run]]]:
     """Return the weighted runs of each phase, over all subsets."""
-    runner = Runner(files, harness.workload, harness.runtime.for_timing, stays_random=True)
+    runner = Runner(files, harness.workload, harness.backend.open_timed, stays_random=True)
     by_subset = []
     for subset in harness.split.subsets:
         own = []

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from narrowcast.backends.faults import RUNTIME_FAULTS
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, write_drafts
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.runtime.sessions import RUNTIME_FAULTS
 from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
@@ -25,23 +25,19 @@ class Builder:
     _timings: dict[frozenset[Choice], Timing] = field(default_factory=dict, init=False)
 
     def build(self, choices: Sequence[Choice]) -> ModelFiles:
-        """Write a plan's drafts, emulated if need be, and report the real model's size."""
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
             for _ in parallel_map(lambda c: c.recipe.prepare(c.op, context), choices):
                 self.harness.clock.check()
             models = lower_models(choices, context)
-            files = real = write_drafts(models, context.network, as_delivered=True)
-            if context.emulated:
-                files = write_drafts(lower_models(choices, context, emulate=True), context.network)
-            self._built[plan] = ModelFiles(files.paths, real.size, files.prefixed)
+            self._built[plan] = write_drafts(models, context.network, as_delivered=True)
         return self._built[plan]
 
     def size(self, choices: Sequence[Choice]) -> int:
         return self.build(choices).size
 
     def timing(self, choices: Sequence[Choice]) -> Timing | None:
-        if self.harness.runtime.is_timed and (plan := frozenset(choices)) not in self._timings:
+        if self.harness.backend.is_timed and (plan := frozenset(choices)) not in self._timings:
             with suppress(*RUNTIME_FAULTS):  # its trial will find the cause
                 files, gate = self.build(choices), self.spec.min_speedup
                 self._timings[plan] = benchmark(self.harness, self.original, files, gate)

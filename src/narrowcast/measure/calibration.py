@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.split import Split
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.expose import expose

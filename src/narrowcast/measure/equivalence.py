@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.backends.base import Backend, Opener
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
+from narrowcast.backends.onnx_runtime import reference_for
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.implied import MASK
 from narrowcast.graph.signature import MemberInfo, is_batch_symbol
 from narrowcast.measure.runner import ModelFiles, Runner
 from narrowcast.metrics.base import Array
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, Runtime, explain_fault
 from narrowcast.workloads.base import Workload
 
 _RUNS_PER_GRAPH = 3
@@ -33,12 +35,12 @@ class Equivalence:
     """Repeat the original's first runs of a batch on other models, also with padded rows."""
 
     def __init__(
-        self, runtime: Runtime, workload: Workload, original: ModelFiles, batch: Batch
+        self, backend: Backend, workload: Workload, original: ModelFiles, batch: Batch
     ) -> None:
         self._workload, self._original, self._batch = workload, original, batch
-        has_exact_mode = bool(runtime.target.reference_providers)
-        self._open = runtime.for_reference if has_exact_mode else runtime.for_accuracy
-        self._open_original = runtime.for_reference
+        has_exact_mode = bool(backend.target.reference_providers)
+        self._open_original = exact = reference_for(backend).open_exact
+        self._open: Opener = backend.open if backend.gpu and not has_exact_mode else exact
 
     def fault(
         self, files: ModelFiles, *, with_padding: bool = False, may_round: bool = False

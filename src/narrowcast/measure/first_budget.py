@@ -12,7 +12,7 @@ from itertools import product
 
 import numpy as np
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.risk import expected_loss
 from narrowcast.measure.scoring import SampleScores, Scorer

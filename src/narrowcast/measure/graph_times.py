@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from narrowcast.batch import Batch
+from narrowcast.backends.base import Backend
+from narrowcast.data.batch import Batch
 from narrowcast.measure.op_profiler import PER_NODE, KernelTimes
 from narrowcast.measure.runner import ModelFiles, Runner
-from narrowcast.runtime.profile import finish_profile
-from narrowcast.runtime.sessions import Runtime
 from narrowcast.workloads.base import Workload
 
 _RUNS = 3
@@ -18,9 +17,9 @@ _RUNS = 3
 class GraphTimes:
     """Time graphs as sums of shared kernel times, so that only the kernels that differ count."""
 
-    def __init__(self, runtime: Runtime, workload: Workload, batch: Batch, folder: Path) -> None:
+    def __init__(self, backend: Backend, workload: Workload, batch: Batch, folder: Path) -> None:
         self._workload, self._batch, self._kernels = workload, batch, KernelTimes()
-        self._open = partial(runtime.for_timing, profile=folder / "graph")
+        self._open = partial(backend.open_timed, profile=folder / "graph")
         self._idle = 1.0
 
     def kernels(self, files: ModelFiles) -> Counter[str]:
@@ -28,7 +27,7 @@ class GraphTimes:
         runner = Runner(files, self._workload, self._open)
         for _ in range(_RUNS):
             runner.probe(self._batch)
-        runs = [run for graph in files.paths for run in finish_profile(runner.session(graph))]
+        runs = [run for graph in files.paths for run in runner.session(graph).kernels()]
         for run in runs:
             self._kernels.record(run)
             self._idle = min(self._idle, run.seconds)  # this is what the profiler itself adds

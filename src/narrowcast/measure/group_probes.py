@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.batch import Outputs
+from narrowcast.backends.faults import RUNTIME_FAULTS
+from narrowcast.data.batch import Outputs
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.probe_samples import ProbeBatch
 from narrowcast.measure.runner import write_drafts
@@ -14,29 +15,28 @@ from narrowcast.measure.scoring import drifts_of
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models, recipe_names
-from narrowcast.runtime.sessions import RUNTIME_FAULTS
 from narrowcast.runtime.threads import parallel_map
 
 
 class GroupProbe(NamedTuple):
     recipes: dict[str, str]
     batches: list[tuple[tuple[int, ...], list[float]]]
-    emulated: bool
+    simulated: bool
 
 
 class GroupProber:
     def __init__(
-        self, harness: Harness, context: Context, batches: Sequence[ProbeBatch], *, emulate: bool
+        self, harness: Harness, context: Context, batches: Sequence[ProbeBatch], *, simulate: bool
     ) -> None:
-        """With `emulate`, the reference's provider runs the probes instead of the target's."""
+        """With `simulate`, the reference runs the probes instead of the target's backend."""
         self._harness, self._context, self._batches = harness, context, batches
-        self._emulate = emulate
+        self._simulate = simulate
 
     def drifts(self, choices: Sequence[Choice]) -> Array:
         """Return each constraint's drift, which is infinite if the choices break the model."""
         self._harness.clock.check()
         batches = [(each.batch.samples, each.weights.tolist()) for each in self._batches]
-        task = GroupProbe(recipe_names(choices), batches, self._emulate)
+        task = GroupProbe(recipe_names(choices), batches, self._simulate)
         store = self._harness.store_for(self._context)
         return np.array(store.result(task, partial(self._measure, choices)))
 
@@ -48,9 +48,9 @@ class GroupProber:
 
     def _measure(self, choices: Sequence[Choice]) -> Array:
         harness, fp32 = self._harness, self._fp32
-        models = lower_models(choices, self._context, emulate=self._emulate)
+        models = lower_models(choices, self._context)
         drafts = write_drafts(models, self._context.network)
-        runner = harness.reference(drafts) if self._emulate else harness.deployed(drafts)
+        runner = harness.simulated(drafts) if self._simulate else harness.deployed(drafts)
 
         def measure(index: int) -> Array:
             batch = self._batches[index].batch

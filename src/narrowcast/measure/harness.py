@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from narrowcast.backends.base import Backend
+from narrowcast.backends.onnx_runtime import reference_for
 from narrowcast.data.split import Split
+from narrowcast.graph.rounding import round_halves
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles, Runner
@@ -13,15 +16,14 @@ from narrowcast.measure.store import Store
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.recipes.context import Context
-from narrowcast.runtime.sessions import Runtime
 from narrowcast.workloads.base import Workload
 
 
 @dataclass(frozen=True)
 class Harness:
-    """A harness holds the runtime, samples and requirements to measure any version of a model."""
+    """A harness holds the backend, samples and requirements to measure any version of a model."""
 
-    runtime: Runtime
+    backend: Backend
     workload: Workload
     split: Split
     requirements: Sequence[Requirement]
@@ -35,13 +37,18 @@ class Harness:
         return len(self.requirements) * len(self.split.buckets)
 
     def reference(self, files: ModelFiles) -> Runner:
-        return Runner(files, self.workload, self.runtime.for_reference)
+        return Runner(files, self.workload, reference_for(self.backend).open_exact)
+
+    def simulated(self, files: ModelFiles) -> Runner:
+        """Run a quantized model on the reference, which is the same on every machine."""
+        opener = partial(reference_for(self.backend).open_exact, rewrite=round_halves)
+        return Runner(files, self.workload, opener)
 
     def kept_reference(self, files: ModelFiles) -> Reference:
         return Reference(partial(self.reference, files), self.split.dataset, self.work_dir)
 
     def deployed(self, files: ModelFiles) -> Runner:
-        return Runner(files, self.workload, self.runtime.for_accuracy)
+        return Runner(files, self.workload, self.backend.open, variants=self.backend.variants)
 
     def store_for(self, context: Context) -> Store:
         """Return the store for results that depend on the metrics and on how recipes round."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.op_profiler import Profiler
 from narrowcast.measure.op_timers import OpTimer, Roofline, WallClock
@@ -10,7 +11,6 @@ from narrowcast.recipes.base import Form
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.search.program import OWN, UnfitError
 
 
@@ -27,7 +27,7 @@ class LatencyTable:
     ) -> None:
         self._traces, self._clock = traces, harness.clock
         timer = Profiler if context.target.timing == "profiler" else WallClock
-        is_timed = harness.runtime.is_timed and not estimated
+        is_timed = harness.backend.is_timed and not estimated
         self._timer: OpTimer = timer(harness, context) if is_timed else Roofline()
 
     def seconds(self, op: Op, choice: Choice | None) -> dict[str, float]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.graph.blocks import Block, find_blocks
 from narrowcast.graph.expose import visible_graphs
 from narrowcast.graph.network import Network

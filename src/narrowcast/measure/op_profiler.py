@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 import onnx
 
+from narrowcast.backends.base import KernelRun, Shape
 from narrowcast.graph.walk import is_op, made_by
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import IsolatedOp, isolate
@@ -17,7 +18,6 @@ from narrowcast.recipes.base import Form
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import FLOAT, Op
-from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.search.program import OWN
 
 _BORDERS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "ReorderInput", "ReorderOutput")
@@ -61,7 +61,7 @@ class Profiler:
     """Time ops as sums of shared kernel times, so recipes differ only by their extra kernels."""
 
     def __init__(self, harness: Harness, context: Context) -> None:
-        self._runtime, self._store, self._context = harness.runtime, harness.store, context
+        self._backend, self._store, self._context = harness.backend, harness.store, context
         self._kernels, self._idle = KernelTimes(), cache(self._time_idle)
         self._uses: dict[OpTiming, list[tuple[str, str]]] = {}
         self._borders: list[tuple[str, float, int]] = []
@@ -72,7 +72,7 @@ class Profiler:
         result = {OWN: 0.0}
         if is_free or not floats or any(trace.shape(value) is None for value in floats):
             return result
-        task = OpTiming.of(op, choice, trace, self._runtime.deployed_threads, self._context)
+        task = OpTiming.of(op, choice, trace, self._backend.threads, self._context)
         if task not in self._uses:
             found = self._store.result(task, partial(self._measure, op, choice, trace))
             self._uses[task] = self._sort_kernels([KernelRun(*run) for run in found], choice)
@@ -125,7 +125,7 @@ class Profiler:
 
     def _fastest(self, alone: IsolatedOp, *, cold: bool = False) -> dict[str, KernelRun]:
         # On a busy machine threads wait for each other, so one thread's time is the limit.
-        threads = {1, self._runtime.deployed_threads}
+        threads = {1, self._backend.threads}
         runs = [run for count in threads for run in self._profile(alone, count, cold=cold)]
         return {run.node: run for run in sorted(runs, key=lambda run: -run.seconds)}
 
@@ -148,10 +148,10 @@ class Profiler:
         return sum({weight.name: weight.tensor.size for weight in weights}.values())
 
     def _profile(self, alone: IsolatedOp, threads: int, *, cold: bool) -> list[KernelRun]:
-        runtime = replace(self._runtime, deployed_threads=threads)
-        session = runtime.for_timing(alone.path, profile=alone.path.with_suffix(""))
+        backend = replace(self._backend, threads=threads)
+        session = backend.open_timed(alone.path, profile=alone.path.with_suffix(""))
         # A twin with weights of its own brings the kernel's code back, as the last layer would.
-        twin = runtime.for_timing(alone.path).bind(alone.feed) if cold else None
+        twin = backend.open_timed(alone.path).bind(alone.feed) if cold else None
         # Reading these does to the caches what the rest of the model does, in 8 bits.
         others = np.ones(cold * min(self._weight_count, _LARGEST_CACHE) // 8, np.int64)
         run, seconds = session.bind(alone.feed), 0.0
@@ -164,7 +164,7 @@ class Profiler:
             started = time.perf_counter()
             run()
             seconds += time.perf_counter() - started
-        return finish_profile(session)
+        return session.kernels()
 
 
 def _is_fused(op: Op) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from narrowcast.backends.base import Shape
 from narrowcast.graph.walk import inputs_of, is_op, name_of
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.isolate import isolate, signature
@@ -15,7 +16,6 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op, stored_behind
-from narrowcast.runtime.profile import Shape
 from narrowcast.runtime.timing import interleave
 from narrowcast.search.program import OWN
 
@@ -79,13 +79,13 @@ class WallClock(Roofline):
     _PER_NODE = 3e-6
 
     def __init__(self, harness: Harness, context: Context) -> None:
-        self._runtime, self._store, self._context = harness.runtime, harness.store, context
+        self._backend, self._store, self._context = harness.backend, harness.store, context
 
     def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
         estimate = super().seconds(op, choice, trace)
         if class_of(op.node) != "low":
             return estimate
-        task = OpTiming.of(op, choice, trace, self._runtime.deployed_threads, self._context)
+        task = OpTiming.of(op, choice, trace, self._backend.threads, self._context)
         found = self._store.result(task, partial(self._time, op, choice, trace))
         forms = {} if choice is None else choice.offer.forms
         borders = sum(self.conversion(trace.shapes.get(t, ()), form) for t, form in forms.items())
@@ -93,5 +93,5 @@ class WallClock(Roofline):
 
     def _time(self, op: Op, choice: Choice | None, trace: Trace) -> float:
         alone = isolate(op, choice, trace, self._context)
-        run = self._runtime.for_timing(alone.path).bind(alone.feed)
+        run = self._backend.open_timed(alone.path).bind(alone.feed)
         return float(np.median(interleave([[(1.0, run)]], seconds=0.02)))

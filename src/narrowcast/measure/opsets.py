@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.graph.network import Network
 from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.walk import name_of, opset_of
@@ -10,7 +11,6 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
 from narrowcast.recipes.kernels import listed_floats
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.targets.base import Target
 
 _SAME = 1e-6
@@ -27,7 +27,7 @@ def can_raise(
     """Return whether a graph works at `opset`. A faulty conversion adds its reason to `notes`."""
     if (raised := network.at_opset(graph, opset)) is None:
         return False
-    target = harness.runtime.target
+    target = harness.backend.target
     fault = why_too_new(features_of([raised]), target, runtime_version)
     fault = fault or _lost_node(target, network.models[graph], raised)
     if fault := fault or _changed_outputs(harness, network, graph, raised):

@@ -1,4 +1,4 @@
-"""Ask a GPU's provider what it runs, and what it leaves to the CPU."""
+"""Ask a backend what it runs, and what it leaves to the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors import DeviceError
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import is_op
@@ -19,7 +20,6 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.targets.base import CPU_PROVIDER
 
 
@@ -33,9 +33,9 @@ class PlacementTask(NamedTuple):
 
 def rehearse_benchmark(harness: Harness, original: ModelFiles) -> None:
     """Run the user's own files as the benchmark will, so that no search ends without a baseline."""
-    if not harness.runtime.is_timed:
+    if not harness.backend.is_timed:
         return
-    runner = Runner(original, harness.workload, harness.runtime.for_timing)
+    runner = Runner(original, harness.workload, harness.backend.open_timed)
     batches = map(harness.split.typical_batch, harness.split.subsets)
     # The reference goes first, so that an engine is built for these shapes too.
     reference = harness.reference(original)
@@ -49,7 +49,7 @@ def rehearse_benchmark(harness: Harness, original: ModelFiles) -> None:
 
 
 def place_original(harness: Harness, network: Network) -> dict[str, str]:
-    """Check that the original runs on the GPU, so no recipe is blamed, and return placements."""
+    """Check that the original runs on the backend, so no recipe is blamed. Return placements."""
     drafts = write_drafts(network.models, network)
     runner, reference = harness.deployed(drafts), harness.reference(drafts)
     failure = _failure(harness)
@@ -67,7 +67,7 @@ def place_original(harness: Harness, network: Network) -> dict[str, str]:
 
 
 def _failure(harness: Harness) -> str:
-    return f"the {harness.runtime.target.title} provider cannot run the original model"
+    return f"{harness.backend.target.judge} cannot run the original model"
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,12 @@ class KernelCheck:
     traces: Sequence[Trace]
 
     def why_missing(self, choice: Choice) -> str | None:
-        runtime, op = self.harness.runtime, choice.op
-        if "int8" in choice.offer.forms.values() and is_op(op.node, *runtime.target.int8.lacks):
+        backend, op = self.harness.backend, choice.op
+        if "int8" in choice.offer.forms.values() and is_op(
+            op.node, *backend.target.quantizers.lacks
+        ):
             return f"the provider has no integer {op.node.op_type}"
-        if runtime.gpu is None or (runtime.target.compiles_graph and class_of(op.node) != "low"):
+        if backend.gpu is None or (backend.target.compiles_graph and class_of(op.node) != "low"):
             return None
         try:
             fallen = self._nodes_on_cpu(op, choice)
@@ -101,5 +103,5 @@ class KernelCheck:
     def _place(self, op: Op, choice: Choice | None) -> int:
         self.harness.clock.check()
         alone = isolate(op, choice, max(self.traces, key=lambda t: t.runs(op)), self.context)
-        session = self.harness.runtime.for_timing(alone.path)
+        session = self.harness.backend.open_timed(alone.path)
         return list(session.placements().values()).count(CPU_PROVIDER)

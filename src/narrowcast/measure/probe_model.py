@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.backends.faults import RUNTIME_FAULTS
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.graph.blocks import Block
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.expose import expose
@@ -27,7 +28,6 @@ from narrowcast.measure.scoring import drifts_of
 from narrowcast.measure.sites import NoiseSite, Site
 from narrowcast.metrics.base import TINY
 from narrowcast.recipes.ops import FLOAT
-from narrowcast.runtime.sessions import RUNTIME_FAULTS
 
 _SILENCE = np.zeros((), np.float32)
 

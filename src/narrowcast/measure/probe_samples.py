@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.split import Split
 from narrowcast.metrics.base import Array
 

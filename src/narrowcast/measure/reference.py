@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.runner import Runner
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 
 _MOST_KEPT_BYTES = 8 * 2**30
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from narrowcast.data.buckets import Bucket
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.scoring import SampleScores, Scores
+from narrowcast.measure.scoring import SampleScores, Scores, original_scores
 from narrowcast.metrics.base import TINY
 from narrowcast.metrics.bounds import (
     DEFAULT_CONFIDENCE,
@@ -28,8 +28,8 @@ _STAND_IN_SPREAD = 0.5
 """A true loss lies within about this share of its stand-in."""
 _LEAST_OF_STAND_IN = 1 / 3
 """Rounding can flatter a model on some data, as by tempering its logits. That does not carry."""
-_ROOM_TO_CONFIRM = 4
-"""A bound is aimed at only if it is this many times a lossless plan's, or little would pass."""
+_PRICE_OF_CONFIRMING = 1.15
+"""A plan aims to be confirmed if that raises its risk by no more, which is about 3% of a size."""
 
 
 def stand_in(
@@ -60,7 +60,8 @@ def by_bucket(
     for (index, output), column in scores.items():
         for number, bucket in enumerate(buckets):
             if (chosen := np.isin(column.samples, bucket.samples)).any():
-                yield index, number, output, column.rows(chosen), fp32[index, output].rows(chosen)
+                original = original_scores(fp32, index, output)
+                yield index, number, output, column.rows(chosen), original.rows(chosen)
 
 
 def assess(
@@ -115,28 +116,34 @@ def _risk(
             likely = _blend(measured.loss, margin / _Z, smooth[0]) + unseen(smooth[0]) - smooth[0]
             least = _LEAST_OF_STAND_IN * unseen(smooth[0])
         risk = max(likely + margin, least)
-    risk = max(risk, _risk_of_weak_evidence(spec, requirement.tolerance, measured, likely, scale))
+    risk = _with_evidence(risk, spec, requirement.tolerance, measured, likely, scale)
     return measured.loss, math.inf if math.isnan(risk) else risk
 
 
-def _risk_of_weak_evidence(
-    spec: Spec, tolerance: float, measured: Estimate, likely: float, scale: float
+def _with_evidence(
+    risk: float, spec: Spec, tolerance: float, measured: Estimate, likely: float, scale: float
 ) -> float:
-    """Return a risk that meets the tolerance where the held-out bound would meet its aim.
+    """Raise a risk so that it meets the tolerance where the held-out bound would meet its aim.
 
-    The aim is a confirmed verdict, or with fewer samples one that passes. Where they are too few
-    even for that, there is none, and the job ends by asking for more.
+    The aim is a verdict that passes, and a confirmed one where that costs little. Where the samples
+    are too few even to pass, there is none, and the job ends by asking for more.
     """
     level = level_for(0, spec.confidence or DEFAULT_CONFIDENCE)
-    least, aim = measured.least_upper(level, scale=scale), tolerance
-    if spec.confidence is None:
-        if spec.accept is not None or least > tolerance:
-            return 0.0
-        aim = PASSING_BOUND * tolerance
-        if measured.groups * scale >= FEWEST_TO_CONFIRM and not spec.is_emulated:
-            aim = min(max(_ROOM_TO_CONFIRM * least, tolerance), aim)
+    least = measured.least_upper(level, scale=scale)
     bound = likely + measured.upper(level, scale=scale) - measured.loss
-    return tolerance * (bound - least) / (aim - least) if aim > least and bound < math.inf else 0.0
+
+    def aiming_at(aim: float) -> float:
+        is_open = aim > least and bound < math.inf
+        return max(risk, tolerance * (bound - least) / (aim - least)) if is_open else risk
+
+    if spec.confidence is not None:
+        return aiming_at(tolerance)
+    if spec.accept is not None or least > tolerance:
+        return risk
+    passing, confirmed = aiming_at(PASSING_BOUND * tolerance), aiming_at(tolerance)
+    may_confirm = measured.groups * scale >= FEWEST_TO_CONFIRM
+    is_cheap = passing <= confirmed <= _PRICE_OF_CONFIRMING * passing
+    return confirmed if may_confirm and is_cheap else passing
 
 
 def _blend(loss: float, error: float, smooth: float) -> float:

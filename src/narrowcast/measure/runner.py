@@ -1,7 +1,7 @@
 """Run a workload on one version of its models: the original, a candidate or a probe."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.backends.base import Opener, Session
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.graph.network import Network
 from narrowcast.graph.noise import save_repeatable
 from narrowcast.graph.save import save_draft
 from narrowcast.graph.signature import NOISE
 from narrowcast.recipes.context import Memo
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory, return_pages
-from narrowcast.runtime.sessions import Session
 from narrowcast.workloads.base import Phase, RunGraph, Workload
 
 
@@ -41,13 +41,19 @@ class Runner:
         self,
         files: ModelFiles,
         workload: Workload,
-        opener: Callable[[Path], Session],
+        opener: Opener,
         *,
+        variants: Mapping[str, Opener] | None = None,
         stays_random: bool = False,
     ) -> None:
         self._files, self._workload, self._opener = files, workload, opener
         self._repeatable = set() if stays_random else workload.random_graphs
-        self._sessions = Memo()
+        self._sessions, self._variants = Memo(), variants or {}
+
+    def variants(self) -> Iterator[tuple[str, "Runner"]]:
+        """Yield the same files in each other arithmetic that they meet when deployed."""
+        for name, opener in self._variants.items():
+            yield name, Runner(self._files, self._workload, opener).load()
 
     def session(self, graph: str) -> Session:
         return self._sessions.get(graph, lambda: self._open(graph))

@@ -7,13 +7,13 @@ from itertools import compress
 
 import numpy as np
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import Runner
 from narrowcast.metrics.base import Array, Metric, MismatchError, Pair
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.threads import parallel_map
 
 OnProgress = Callable[[float], None]
@@ -51,6 +51,7 @@ class SampleScores:
 
 Scores = dict[tuple[int, str], SampleScores]
 """The key is the requirement's position and the output's name."""
+_VARIANT = " (in "
 
 
 class BrokenOutputError(Exception):
@@ -98,6 +99,16 @@ class Scorer:
         runner: Runner,
         on_progress: OnProgress = lambda done: None,
         on_pair: Callable[[Pair], None] = lambda pair: None,
+    ) -> Scores:
+        """Score each output. Where arithmetic differs by machine, an output counts once in each."""
+        scores = self._score(runner, on_progress, on_pair)
+        for name, variant in runner.variants():
+            own = self._score(variant, lambda done: None, on_pair)
+            scores |= {(at, f"{output}{_VARIANT}{name})"): own[at, output] for at, output in own}
+        return scores
+
+    def _score(
+        self, runner: Runner, on_progress: OnProgress, on_pair: Callable[[Pair], None]
     ) -> Scores:
         def compare(batch: Batch) -> Scores:
             try:
@@ -147,6 +158,11 @@ class Scorer:
                 )
                 on_pair(pair)
         return scores
+
+
+def original_scores(fp32: Scores, requirement: int, output: str) -> SampleScores:
+    """Return the scores that a tuned model's output is held to, in whichever arithmetic."""
+    return fp32.get((requirement, output)) or fp32[requirement, output.rpartition(_VARIANT)[0]]
 
 
 def _nan_samples(outputs: Outputs, batch: Batch) -> Iterator[int]:

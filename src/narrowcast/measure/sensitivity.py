@@ -18,7 +18,7 @@ from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.recipes.static import levels_of, roundings_of
+from narrowcast.recipes.regions import levels_of, roundings_of
 from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.attribution import MOST_PROBES, attribute
 from narrowcast.search.options import OpChoices
@@ -73,7 +73,7 @@ def measure_sensitivities(
                 own[choice] = np.full_like(budgets, np.inf)
     harness.clock.advance(0.9, "probing groups of ops")
     batches = choose_probe_batches(harness.split, operations, MOST_PROBES)
-    prober = GroupProber(harness, context, batches, emulate=True)
+    prober = GroupProber(harness, context, batches, simulate=True)
     own |= attribute(
         by_recipe.values(), prober.drifts, budgets, partial(harness.clock.is_past, 0.6)
     )

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.batch import Batch
+from narrowcast.backends.base import KernelRun, Shape
+from narrowcast.backends.onnx_runtime import reference_for
+from narrowcast.data.batch import Batch
 from narrowcast.data.split import Subset
 from narrowcast.graph.contrib import is_attention
 from narrowcast.graph.network import Network
@@ -21,7 +23,6 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import Runner, write_drafts
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op
-from narrowcast.runtime.profile import KernelRun, Shape, finish_profile
 from narrowcast.workloads.base import Phase
 
 _BRANCH_BATCHES = 24
@@ -96,7 +97,7 @@ def operations_per_sample(traces: Sequence[Trace], ops: Sequence[Op]) -> float:
 
 def _trace(harness: Harness, network: Network, subset: Subset) -> list[dict[str, Any]]:
     drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(subset)
-    opener = partial(harness.runtime.for_reference, profile=harness.work_dir / "trace")
+    opener = partial(reference_for(harness.backend).open_exact, profile=harness.work_dir / "trace")
 
     def trace(batches: Sequence[Batch]) -> Iterator[Trace]:
         for phases in zip(*list(map(harness.reference(drafts).phases, batches)), strict=False):
@@ -126,7 +127,7 @@ def _profile(
     fed = runner.draft_feed(graph, phases[0].feed).items()
     shapes = {name: value.shape for name, value in fed if isinstance(value, np.ndarray)}
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
-    runs = [run for run in finish_profile(runner.session(graph)) if run.node in nodes]
+    runs = [run for run in runner.session(graph).kernels() if run.node in nodes]
     for run in runs:
         _note_shapes(nodes[run.node], run, shapes)
     calls = {name: count / len(phases) for name, count in Counter(r.node for r in runs).items()}

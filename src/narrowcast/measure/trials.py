@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.group_probes import GroupProber
 from narrowcast.measure.probe_samples import ProbeBatch
@@ -14,7 +15,6 @@ from narrowcast.measure.risk import assess
 from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice, recipe_names
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.search.evaluator import Assessment, Breakage, Measurement
 
 
@@ -60,7 +60,7 @@ class TrialRunner(Builder):
             ProbeBatch(batch, np.full(len(split.buckets), len(batch.samples) / len(samples)))
             for batch in split.batches(samples)
         ]
-        prober = GroupProber(self.harness, context, batches, emulate=context.emulated)
+        prober = GroupProber(self.harness, context, batches, simulate=False)
         return self._probers.setdefault(tuple(samples), prober).drifts(choices)
 
     def is_late(self) -> bool:

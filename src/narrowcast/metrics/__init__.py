@@ -3,6 +3,7 @@
 import re
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.metrics.accuracy import Accuracy
 from narrowcast.metrics.agreement import Agreement
 from narrowcast.metrics.allclose import AllClose
@@ -20,7 +21,6 @@ from narrowcast.metrics.regression import MeanError
 from narrowcast.metrics.relative_l2 import RelativeL2
 from narrowcast.metrics.retrieval import MEASURES, Ranking
 from narrowcast.metrics.tags import TagF1, TagIou
-from narrowcast.wording import did_you_mean
 
 METRICS: dict[str, Metric] = {
     metric.name: metric

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 
 Array = NDArray[Any]

@@ -6,8 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from narrowcast.batch import TOKENS
-from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.graph.signature import TOKENS, MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array
 from narrowcast.metrics.detections import looks_like_detector
 from narrowcast.metrics.log_mel import looks_like_wave

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair, ratio_of_sums
-from narrowcast.wording import shape_text
 
 IGNORED_LABEL = -100
 """PyTorch's and Hugging Face's mark for a position that has no label."""

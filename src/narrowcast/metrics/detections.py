@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import MemberInfo
 from narrowcast.metrics.base import Array
 from narrowcast.metrics.boxes import best_first, corners, suppress_duplicates
-from narrowcast.wording import shape_text
 
 LAYOUTS = (
     'it reads outputs named "boxes", "scores" and "labels", or "pred_boxes" and "logits", or one '

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from narrowcast.batch import LOGITS, TEXT, Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.errors.wording import shape_text
+from narrowcast.graph.signature import LOGITS, TEXT, MemberInfo, ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair
 from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.selection import Selection
 from narrowcast.metrics.softmax import divergence, total_variation
-from narrowcast.wording import shape_text
 
 _ERRORS, _LENGTH, _EDITS, _STEPS, _FLIPS = range(5)
 """The columns of the terms. Edits are against fp32's text, and flips are expected ones."""

@@ -4,9 +4,9 @@ import socket
 from importlib.metadata import entry_points
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean, quoted
 from narrowcast.metrics.base import Array, Metric, Pair
 from narrowcast.metrics.custom import CustomMetric
-from narrowcast.wording import did_you_mean, quoted
 
 GROUP = "narrowcast.metrics"
 

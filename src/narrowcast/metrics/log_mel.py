@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.data.audio.mel import mel_power
+from narrowcast.data.batch import Batch, Outputs
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.mel import mel_power
 from narrowcast.metrics.base import TINY, Array, Metric, Pair
 from narrowcast.metrics.pairing import make_pair
 from narrowcast.metrics.selection import Selection
-from narrowcast.wording import shape_text
 
 _RATE, _WINDOW, _HOP, _BANDS = 22_050, 1024, 256, 80
 """These are HiFi-GAN's (Kong et al., 2020). A graph does not state its rate, and another one only

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, MismatchError, Pair, uneven_terms
 from narrowcast.metrics.boxes import MOST_DETECTIONS, overlaps
 from narrowcast.metrics.detections import LAYOUTS, find_heads, read_detections
-from narrowcast.wording import shape_text
 
 CONFIDENT = 0.25
 """Without labels, fp32's detections from this score up are the truth."""

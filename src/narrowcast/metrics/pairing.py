@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import LOGITS, Batch, Outputs
-from narrowcast.graph.signature import ValueInfo
+from narrowcast.data.batch import Batch, Outputs
+from narrowcast.errors.wording import quoted, shape_text
+from narrowcast.graph.signature import LOGITS, ValueInfo
 from narrowcast.metrics.base import Array, MismatchError, Pair
 from narrowcast.metrics.classes import string_codes
 from narrowcast.metrics.selection import Selection
-from narrowcast.wording import quoted, shape_text
 
 
 def make_pair(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.metrics.base import Array, Pair
 from narrowcast.metrics.classes import SQUASHING_OPS, are_probabilities
-from narrowcast.wording import MOST_LISTED
 
 _HIDDEN = 2.0
 """A part is hidden if the whole output is this many times as large as the part's variation."""

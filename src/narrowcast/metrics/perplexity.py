@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from narrowcast.batch import TOKENS
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.errors.wording import quoted, shape_text
+from narrowcast.graph.signature import TOKENS, MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, Pair, ratio_of_sums
 from narrowcast.metrics.classes import RULED_OUT
 from narrowcast.metrics.softmax import cross_entropy, divergence
-from narrowcast.wording import quoted, shape_text
 
 _LARGEST_LOSS = 700.0  # its exponential still fits a float
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import shape_text
 from narrowcast.metrics.base import Array, Metric, Pair, ratio_of_sums
-from narrowcast.wording import shape_text
 
 
 class MeanError(Metric):

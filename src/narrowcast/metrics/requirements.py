@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from narrowcast.batch import TEXT, Batch
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.data.batch import Batch
+from narrowcast.graph.signature import TEXT, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.classes import IGNORED_LABEL
 from narrowcast.metrics.pairing import make_pair, with_real_steps

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from narrowcast.batch import TEXT
 from narrowcast.errors import DataError, SpecError
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.errors.wording import did_you_mean, quoted
+from narrowcast.graph.signature import TEXT, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Metric
 from narrowcast.metrics.choice import LabelForm, choose_guard, choose_metric
@@ -17,7 +17,6 @@ from narrowcast.metrics.requirements import Requirement, output_names, scored_ou
 from narrowcast.metrics.retrieval import Ranking, check_scores
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import TOLERANCE, MetricSpec, Spec
-from narrowcast.wording import did_you_mean, quoted
 
 _ANY_ROWS = 2**16
 _COMPANIONS = {"perplexity": "kl", "tag_f1": "tag_iou"}

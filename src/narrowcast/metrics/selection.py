@@ -8,9 +8,9 @@ from types import EllipsisType
 import numpy as np
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean, quoted, shape_text
 from narrowcast.graph.signature import Dim
 from narrowcast.metrics.base import Array
-from narrowcast.wording import did_you_mean, quoted, shape_text
 
 Index = int | slice | EllipsisType
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors import ModelError
 from narrowcast.graph.counterpart import as_counterpart
 from narrowcast.graph.load import load_models
@@ -18,7 +19,6 @@ from narrowcast.pipeline.job import Job
 from narrowcast.report import Report, Size
 from narrowcast.results.findings import Findings
 from narrowcast.results.reporting import build_report
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.spec import Spec
 from narrowcast.validate.baseline import review_baseline
@@ -41,7 +41,7 @@ def run_check(job: Job) -> Report:
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
     findings.requires = required_runtime(
-        *loaded.models.values(), target=harness.runtime.target, batch_size=harness.split.batch_size
+        *loaded.models.values(), target=harness.backend.target, batch_size=harness.split.batch_size
     )
     paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
     if loaded.graphs_sha256 == intake.loaded.graphs_sha256:
@@ -79,7 +79,9 @@ def _examine(
         runner = harness.deployed(tuned).load()
     except RUNTIME_FAULTS as error:
         fault = explain_fault(error)
-        raise ModelError(f"ONNX Runtime cannot load the tuned model: {fault}") from None
+        raise ModelError(
+            f"{harness.backend.target.runtime} cannot load the tuned model: {fault}"
+        ) from None
     test = HeldOutTest(harness, reference, spec, error_shares=[1.0])
     findings.baseline = review_baseline(harness, test.scorer)
     unmeasured = harness.workload.unmeasured(harness.split)
@@ -87,7 +89,7 @@ def _examine(
     if unmeasured.exact and not unmeasured.loops:  # a search would keep that state in fp32
         doubt = "single steps cannot show how its state drifts: give streams"
         findings.baseline = replace(findings.baseline, doubt=doubt)
-    if harness.runtime.gpu is not None:
+    if not harness.backend.is_reference:
         rehearse_benchmark(harness, original)
     findings.evidence = test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
     findings.held_out_plans = 1
@@ -97,7 +99,7 @@ def _examine(
     if findings.evidence.fault is not None:
         return
     timing = None
-    if harness.runtime.is_timed:
+    if harness.backend.is_timed:
         harness.clock.advance(1, "timing both models")
         try:
             timing = benchmark(harness, original, tuned, spec.min_speedup)

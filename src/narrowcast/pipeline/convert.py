@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors import DataError, SpecError
 from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.harness import Harness
@@ -17,7 +18,6 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.report import Requires
 from narrowcast.results.deliver import deliver
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import choose, read_plan
 from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
@@ -73,9 +73,15 @@ def convert(job: Job, plan: Plan) -> Converted:
 
 
 def _check(harness: Harness, scorer: Scorer, choices: Sequence[Choice], context: Context) -> float:
-    drafts = write_drafts(lower_models(choices, context, emulate=True), context.network)
+    drafts = write_drafts(
+        lower_models(
+            choices,
+            context,
+        ),
+        context.network,
+    )
     try:
-        scores = scorer.score(harness.deployed(drafts).load())
+        scores = scorer.score(harness.simulated(drafts).load())
     except BrokenOutputError as error:
         if harness.split.dataset.generated:  # made-up inputs may lie far outside the real range
             return float("inf")

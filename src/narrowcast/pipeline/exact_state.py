@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.network import Network
 from narrowcast.graph.paths import Flow
 from narrowcast.graph.walk import name_of
 from narrowcast.recipes.rules import Restriction
-from narrowcast.wording import quoted
 from narrowcast.workloads.base import Unmeasured
 
 

@@ -28,7 +28,7 @@ class Finals:
         """Check the best plan, and try safer ones while those could pass where it does not."""
         candidate = next(iter(search.passed()), None)
         is_open = self._findings.obstacle is None or search.ran_out
-        if candidate is None and trials.harness.runtime.gpu is not None and is_open:
+        if candidate is None and not trials.harness.backend.is_reference and is_open:
             self._findings.obstacle = _provider_fault(trials, search) or self._findings.obstacle
         while candidate is not None and self._time(candidate, trials):
             trials.harness.clock.enter("confirm", "checking the held-out samples")
@@ -73,9 +73,8 @@ class Finals:
             links=harness.workload.links,
             folder=prepared.folder,
         )
-        # Under emulation only the emulated model runs, and a lowered interface takes other feeds.
-        use_draft = harness.runtime.emulated or delivery.lowered_io
-        runner = harness.deployed(builder.build(choices) if use_draft else delivery.files)
+        # A lowered interface takes other feeds.
+        runner = harness.deployed(builder.build(choices) if delivery.lowered_io else delivery.files)
         evidence = self.test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
         findings.held_out_plans = self.test.attempts
         if findings.accepted and evidence.is_weak:
@@ -108,6 +107,6 @@ def _provider_fault(trials: TrialRunner, search: PlanSearch) -> str | None:
     if found is None or not (misses := search.constraints.exceeded(found.losses)).any():
         return None
     return (
-        f"even in fp32 the {trials.harness.runtime.target.title} provider loses "
+        f"even in fp32 {trials.harness.backend.target.judge} loses "
         f"{found.losses[misses].max():.2g} against exact arithmetic, which is over the tolerance"
     )

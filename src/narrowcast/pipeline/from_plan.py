@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
+from narrowcast.errors.wording import quoted
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.latency import LatencyTable
@@ -11,10 +13,9 @@ from narrowcast.measure.shapes import trace_shapes
 from narrowcast.pipeline.finalists import Finals
 from narrowcast.pipeline.listing import list_guarded_choices
 from narrowcast.pipeline.prepare import Prepared
-from narrowcast.recipes.static import roundings_of
+from narrowcast.recipes.regions import roundings_of
 from narrowcast.results.findings import Findings
 from narrowcast.results.summary import describe_loss
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, explain_fault
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Finalist
 from narrowcast.search.options import usable_recipes
@@ -23,7 +24,6 @@ from narrowcast.search.program import Sensitivities, build_problem
 from narrowcast.search.solver import Solver
 from narrowcast.spec import Plan
 from narrowcast.validate.baseline import review_baseline
-from narrowcast.wording import quoted
 
 
 def why_plan_fails(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from narrowcast.backends.faults import RUNTIME_FAULTS
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes import KEEP_WEIGHTS
 from narrowcast.graph.passes.fusion import ATTENTION, FOLDED, WIDENED, Fused, fuse
@@ -15,7 +16,6 @@ from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.runner import write_drafts
 from narrowcast.pipeline.passes import apply_passes
 from narrowcast.recipes.rules import why_not_fused
-from narrowcast.runtime.sessions import RUNTIME_FAULTS
 from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
 

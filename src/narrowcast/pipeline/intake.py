@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from narrowcast.backends import choose_backend
 from narrowcast.data.buckets import make_buckets
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.distinct import distinct_samples
@@ -26,7 +27,6 @@ from narrowcast.pipeline.job import Job
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
-from narrowcast.runtime.sessions import choose_runtime
 from narrowcast.spec import Spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
@@ -60,7 +60,7 @@ class Intake:
 def take_in(job: Job) -> Intake:
     spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
     clock.enter("normalise", "reading the model and the data")
-    runtime = choose_runtime(spec, job.device_index)
+    backend = choose_backend(spec, job.device_index)
     loaded = load_models(job.model, job.work_dir)
     source = None if job.data is None else read_source(job.data, job.work_dir)
     summary = None if source is None else source.info
@@ -90,12 +90,12 @@ def take_in(job: Job) -> Intake:
     buckets = make_buckets(dataset, samples, spec.buckets, fewest=fewest)
     split = split_samples(dataset, buckets, spec, holdout)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
-    environment = describe_environment(runtime.gpu)
+    environment = describe_environment(backend.gpu, backend.versions)
     options = {"target", "runtime_version", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     return Intake(
-        Harness(runtime, workload, split, requirements, clock, store, job.work_dir),
+        Harness(backend, workload, split, requirements, clock, store, job.work_dir),
         loaded,
         Provenance(spec, environment, *hashes),
         [*loaded.notes, *workload.notes, *dataset.notes, *notes],

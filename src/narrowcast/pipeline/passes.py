@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from narrowcast.backends.base import Backend
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean, quoted
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Models, Network
 from narrowcast.graph.passes import FROM_FP16, FROM_FP64, PASSES, RESIDUAL, UNLISTED
@@ -19,10 +21,8 @@ from narrowcast.graph.types import tensor_type
 from narrowcast.graph.weights import WeightFile
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.runner import write_drafts
-from narrowcast.runtime.sessions import Runtime
 from narrowcast.runtime.timing import interleave
 from narrowcast.spec import Plan
-from narrowcast.wording import did_you_mean, quoted
 
 _RESIDUAL_BLOCK = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -34,18 +34,18 @@ residual (float[1, 128, 512] a, float[1, 128, 512] b, float[512] gain) => (float
 _CLEARLY_FASTER = 1.3
 
 
-def choose_passes(network: Network, runtime: Runtime, plan: Plan | None) -> list[str]:
+def choose_passes(network: Network, backend: Backend, plan: Plan | None) -> list[str]:
     """Return a plan's passes, or else those that pay here."""
-    offered, planned = runtime.target.passes, plan and plan.rewrites
-    known = *runtime.target.fusions, *offered
+    offered, planned = backend.target.passes, plan and plan.rewrites
+    known = *backend.target.fusions, *offered
     if unknown := [name for name in planned or () if name not in known]:
         raise SpecError(
             f"the plan asks for the rewrites {quoted(unknown)}, which target "
-            f'"{runtime.target.name}" does not have{did_you_mean(unknown[0], known)}'
+            f'"{backend.target.name}" does not have{did_you_mean(unknown[0], known)}'
         )
     if planned is None:
         has_residuals = RESIDUAL in offered and any(map(residual_adds, network.models.values()))
-        separate = has_residuals and _fused_residual_is_slower(runtime)
+        separate = has_residuals and _fused_residual_is_slower(backend)
         planned = [name for name in offered if plan is None or name in UNLISTED]
         planned = [name for name in planned if name != RESIDUAL or separate]
     return [name for name in PASSES if name in planned]
@@ -81,7 +81,7 @@ def apply_passes(models: Models, weights: WeightFile, names: Sequence[str]) -> d
 
 
 @functools.cache
-def _fused_residual_is_slower(runtime: Runtime) -> bool:
+def _fused_residual_is_slower(backend: Backend) -> bool:
     rows = np.random.default_rng(0).standard_normal((1, 128, 512), np.float32)
     feed = {"a": rows, "b": rows, "gain": rows[0, 0]}
     contenders = []
@@ -89,6 +89,6 @@ def _fused_residual_is_slower(runtime: Runtime) -> bool:
         for op in ("Add", "Sum"):
             path = Path(folder, f"{op}.onnx")
             onnx.save(onnx.parser.parse_model(_RESIDUAL_BLOCK.format(op=op)), path)
-            contenders.append([(1.0, runtime.for_timing(path).bind(feed))])
+            contenders.append([(1.0, backend.open_timed(path).bind(feed))])
     fused, separate = np.median(interleave(contenders, seconds=0.02), axis=0)
     return bool(fused > _CLEARLY_FASTER * separate)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.network import Network
@@ -57,14 +57,14 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
     spec, intake = job.spec, take_in(job)
     harness, loaded, notes = intake.harness, intake.loaded, intake.notes
-    runtime, workload, split = harness.runtime, harness.workload, harness.split
+    backend, workload, split = harness.backend, harness.workload, harness.split
     (folder := job.work_dir.absolute() / "drafts").mkdir()
     dataset = split.dataset
     firsts = {dataset.member(index): index for index in reversed(range(len(dataset)))}
     fed = {name for first in firsts.values() for name in next(dataset.batches([first], 1)).feed}
     network, original = Network(loaded.models, folder, overridden=fed), for_runs(loaded, folder)
     features = features_of(network.models.values())
-    if fault := why_too_new(features, runtime.target, spec.runtime_version):
+    if fault := why_too_new(features, backend.target, spec.runtime_version):
         raise SpecError(
             f"the original model is too new, since {fault}: ask for that release, "
             "or export the model for the older one"
@@ -72,20 +72,20 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
 
     # The plan of a job without a gain says nothing about which rewrites pay.
     earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
-    passes = choose_passes(network, runtime, plan or earlier)
-    fusions, typical = runtime.target.fusions, split.typical_batch(split.subsets[0])
+    passes = choose_passes(network, backend, plan or earlier)
+    fusions, typical = backend.target.fusions, split.typical_batch(split.subsets[0])
     if plan is not None:
         fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
     else:
         if earlier is not None:
             fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
         elif not workload.fuses:
-            is_timed = "seconds" in wanted_resources(spec) and runtime.target.timing == "profiler"
-            times = GraphTimes(runtime, workload, typical, job.work_dir)
+            is_timed = "seconds" in wanted_resources(spec) and backend.target.timing == "profiler"
+            times = GraphTimes(backend, workload, typical, job.work_dir)
             measure = functools.partial(time_fusions, network, fusions, passes, times)
-            task = FusionTiming(passes, runtime.deployed_threads)
+            task = FusionTiming(passes, backend.threads)
             fusions = harness.store.result(task, measure) if is_timed else ()
-        check = Equivalence(runtime, workload, original, typical)
+        check = Equivalence(backend, workload, original, typical)
         fused = choose_fusions(network, fusions, spec, check, notes)
         if WIDENED not in fused.counts:
             passes = without_harmful(passes, network, check, notes)
@@ -97,15 +97,15 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     harness = replace(harness, store=harness.store.within(rewrites))
     context = Context(
         network=network,
-        ops=list_ops(network, absorb=runtime.target.int8.integer_regions),
-        target=runtime.target,
+        ops=list_ops(network, absorb=backend.target.quantizers.absorbs_tails),
+        target=backend.target,
         can_raise=functools.cache(
             functools.partial(can_raise, harness, network, spec.runtime_version, notes)
         ),
         full_range_int8=spec.full_range_int8,
         keep_fp32_weights=spec.keep_fp32_weights,
         runtime_version=spec.runtime_version,
-        emulated=runtime.emulated,
+        sums_are_real=backend.runs_target,
         single_samples=_takes_single_samples(spec, workload.model, typical),
     )
     workload.run_original = harness.reference(original).run_graph

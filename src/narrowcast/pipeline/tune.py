@@ -68,7 +68,7 @@ def run_tune(job: Job) -> Outcome:
 
         harness.clock.enter("confirm", "writing the report")
         delivery = findings.delivery or deliver_original(
-            prepared.given, harness.runtime.target, job.work_dir, prepared.folder
+            prepared.given, harness.backend.target, job.work_dir, prepared.folder
         )
         size, findings.requires = Size.of(original.size, delivery.files.size), delivery.requires
         report = build_report(findings, prepared.provenance, harness, prepared.context, size)
@@ -91,7 +91,7 @@ def _set_up_search(
     if obstacle := cannot_confirm(harness, spec.confidence, scorer.fp32, findings.baseline.doubt):
         findings.obstacle = obstacle
         return None
-    if harness.runtime.gpu is not None:
+    if not harness.backend.is_reference:
         rehearse_benchmark(harness, prepared.original)
         findings.providers = place_original(harness, context.network)
     traces = trace_shapes(harness, context.network)
@@ -148,6 +148,6 @@ def _fp32_may_do(prepared: Prepared, trials: TrialRunner, wanted: Collection[Res
     return (
         GOALS[spec.objective].needs_limits
         or spec.exact_plan is not None
-        or ("seconds" in wanted and is_fused and trials.harness.runtime.is_timed)
+        or ("seconds" in wanted and is_fused and trials.harness.backend.is_timed)
         or ("size" in wanted and trials.size(()) * LEAST_GAIN < prepared.original.size)
     )

@@ -59,15 +59,13 @@ class Recipe(ABC):
     name: str
     """Plans store this name, so it never changes."""
     precision: Precision
-    family: str
-    """Targets list the recipe families that they run. Variants of one method share a family."""
     computes_low: bool = True
     """This is False if only the storage is narrow, and the arithmetic is not."""
     only_stores: bool = False
     """If this is True, only the stored weights change, and the op runs exactly as in fp32."""
     spans_batch: bool = False
     """One range is found for a whole batch, so a sample's result depends on the others."""
-    refines: "Recipe | None" = None
+    refines: str | None = None
     """This names a recipe that is never slower. If it is far too slow, this one is not timed."""
     activations: Precision | None = None
     """The job must also allow this precision, which the activations take."""

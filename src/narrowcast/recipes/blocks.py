@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import inputs_of, name_of
 from narrowcast.graph.weights import Array
-from narrowcast.recipes import packing, plain_blocks, smoothing
+from narrowcast.recipes import packing, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
+from narrowcast.recipes.emitters import emitter_of
+from narrowcast.recipes.emitters.base import BlockWeight
 from narrowcast.recipes.half import as_half, from_half
 from narrowcast.recipes.half_safety import range_fault
 from narrowcast.recipes.maths.activations import output_error, row_noise
@@ -27,38 +28,30 @@ from narrowcast.recipes.tables import table_error, table_of
 from narrowcast.recipes.vocabulary import frequent_count, frequent_tokens, is_vocabulary
 
 _HALF = ir.DataType.FLOAT16
-_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy_level
-_TABLE_KERNEL = "GatherBlockQuantized with bits"
+_REPAIRS = ("smooth", "fp16", "frequent")
 
 
 class Blocks(Recipe):
     uses_inputs = True
     computes_low = False
 
-    def __init__(
-        self,
-        bits: int,
-        block: int,
-        *,
-        smooth: bool = False,
-        half: bool = False,
-        frequent: bool = False,
-        refines: Recipe | None = None,
-    ) -> None:
-        """With `half`, the activations are fp16, as a GPU wants them. With `frequent`, a
+    def __init__(self, bits: str, block: str, *repairs: str) -> None:
+        """With `fp16`, the activations are half, as a GPU wants them. With `frequent`, a
         vocabulary's most probable tokens keep 8 bits."""
-        self._bits, self._block, self._smooth, self._half = bits, block, smooth, half
-        self._grid = Grid.of(bits, block)
-        self.precision = "int4" if bits == 4 and not frequent else "int8"
-        self.name = f"int{bits}-blocks{block}" + "+smooth" * smooth + "+fp16" * half
-        self.name, self._frequent = self.name + "+frequent" * frequent, frequent
-        self.family = "blocks" + "+fp16" * half
-        self.activations, self.computes_low = "fp16" if half else None, half
-        self.refines, self._is_packed = refines, frequent or bits not in (4, 8)
-        self._smooths_as = Blocks(4, block, smooth=smooth) if self._is_packed else self
+        self.name = "+".join([f"int{bits}-blocks{block}", *repairs])
+        self._bits, self._block, self._grid = int(bits), int(block), Grid.of(int(bits), int(block))
+        self._smooth, self._half, self._frequent = (r in repairs for r in _REPAIRS)
+        self._is_packed = self._frequent or self._bits not in (4, 8)
+        self._kernel_bits = 8 if self._is_packed else self._bits
+        self.precision = "int4" if self._kernel_bits == 4 else "int8"
+        self.activations, self.computes_low = "fp16" if self._half else None, self._half
+        self._smooths_as = self
         if self._is_packed:
-            self.family, self.stored_as, self.serves = "packed blocks", "int4", frozenset({"size"})
+            self._smooths_as = Blocks("4", block, *["smooth"] * self._smooth)
+            self.stored_as, self.serves = "int4", frozenset({"size"})
             self.runs_as = f"packed {self._smooths_as.name}"
+        elif self._bits == 4:
+            self.refines = "int4-blocks128" + "+fp16" * self._half
 
     def ranged(self, op: Op, context: Context) -> list[str]:
         return [op.linear.source, name_of(op.result)] if self._half and op.linear else []
@@ -76,7 +69,8 @@ class Blocks(Recipe):
         weights = {weight.name: Encoding(self._key(op, weight, context), size)}
         if self._smooth and context.stats(_product(op, weight, context)) is None:
             return NEEDS_CALIBRATION
-        if not context.reaches(op, opset := packing.OPSET * self._is_packed):
+        opset = max(packing.OPSET * self._is_packed, emitter_of(context).block_opset)
+        if not context.reaches(op, opset):
             return f"the model cannot be raised to opset {opset}"
         if op.linear is None:
             return Offer(weights, opset=opset)
@@ -125,103 +119,61 @@ class Blocks(Recipe):
             )
         if not self._half:
             steps = editor.derive(steps, "widened", partial(editor.cast, steps, FLOAT))
+        blocks = BlockWeight(weight, data, steps, self._kernel_bits, self._block)
         if op.linear is None:
-            self._lower_table(op, weight, editor, context, data, steps)
+            self._lower_table(op, editor, context, blocks)
         else:
-            bias = corrected_bias(op.linear, shift)
-            self._lower_product(op, op.linear, editor, context, [data, steps], bias)
+            self._lower_product(op, editor, context, blocks, shift)
 
     def _lower_product(
         self,
         op: Op,
-        product: Product,
         editor: Editor,
         context: Context,
-        weights: list[ir.Value],
-        bias: Array | None,
+        blocks: BlockWeight,
+        shift: ir.TensorProtocol,
     ) -> None:
+        product = op.linear
+        assert product is not None
         source, dtype = editor.values[product.source], _HALF if self._half else FLOAT
         if self._smooth:
             factor = self._factor(op, product.weight, context)
             source = smoothing.smooth(editor, source, factor, self._smooths_as.name)
         if self._half:
             source = as_half(editor, source, _HALF)
-        _, inputs, outputs = product.weight.shape
-        sizes = {"K": inputs, "N": outputs, **self._layout}
-        level = {"accuracy_level": _INT8_ARITHMETIC * context.target.int8.quantizes_block_inputs}
-        if self._lacks_kernel(context):
-            matrix = plain_blocks.widen(editor, product.weight, self._block, *weights)
-            node = editor.add_node("MatMul", [source, matrix], {})
-        else:
-            node = editor.add_node("MatMulNBits", [source, *weights], sizes | level, domain=CONTRIB)
-        result = node.outputs[0]
-        result.type, made = ir.TensorType(dtype), [node]
+        result = core = emitter_of(context).multiply_blocks(editor, context, source, blocks)
+        result.type = ir.TensorType(dtype)
         if product.gain != 1:
             gain = editor.constant(np.array(product.gain, dtype.numpy()))
             result = editor.add("Mul", result, gain, dtype=dtype)
-            made.append(editor.nodes[name_of(result.producer())])
-        if bias is not None:  # the CPU provider fuses this, and CUDA has no fused form
+        if (bias := corrected_bias(product, shift)) is not None:  # CUDA has no fused form
             addend = editor.constant(bias.astype(dtype.numpy()), "bias")
             result = editor.add("Add", result, addend, dtype=dtype)
-            made.append(editor.nodes[name_of(result.producer())])
-        finish_product(op, editor, result, node.outputs[0])
+        finish_product(op, editor, result, core)
         if self._half:
-            editor.halved += made
             from_half(editor, result, _HALF)
 
-    def _lower_table(
-        self,
-        op: Op,
-        weight: Weight,
-        editor: Editor,
-        context: Context,
-        data: ir.Value,
-        steps: ir.Value,
-    ) -> None:
-        (_, indexes), bits = inputs_of(editor.nodes[op.name]), self._layout["bits"]
-        if context.lacks(_TABLE_KERNEL):
-            result = core = plain_blocks.look_up(editor, weight, data, steps, bits, indexes)
-        else:
-            result = core = self._look_up(editor, weight, data, steps, indexes)
+    def _lower_table(self, op: Op, editor: Editor, context: Context, table: BlockWeight) -> None:
+        _, indexes = inputs_of(editor.nodes[op.name])
+        result = core = emitter_of(context).look_up(editor, context, table, indexes)
         if self._smooth:
-            inverse = editor.constant(1 / self._factor(op, weight, context))
+            inverse = editor.constant(1 / self._factor(op, table.weight, context))
             result = editor.add("Mul", result, inverse)
         finish_product(op, editor, result, core)
 
-    def _look_up(
-        self, editor: Editor, table: Weight, data: ir.Value, steps: ir.Value, indexes: ir.Value
-    ) -> ir.Value:
-        (_, width, count), bits = table.shape, self._layout["bits"]
-        # WebGPU refuses zero points that end in half a byte, so each block then counts as two.
-        block = self._block // 2 if width // self._block * bits % 8 else self._block
-
-        def halve_blocks() -> ir.Value:
-            twice = editor.constant(np.arange(width // block) // 2)
-            return editor.add("Gather", steps, twice, axis=1)
-
-        def operands() -> list[ir.Value]:
-            # Older CUDA kernels take a missing zero point for 0 (onnxruntime#31692).
-            middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
-            zeros = editor.add("Expand", middle, editor.ints(count, width // block * bits // 8))
-            return [editor.add("Reshape", data, editor.ints(count, -1)), zeros]
-
-        rows, zeros = editor.derive(data, "rows", operands)
-        scales = steps if block == self._block else editor.derive(steps, "halved", halve_blocks)
-        layout = {"bits": bits, "block_size": block, "quantize_axis": 1}
-        inputs = [rows, indexes, scales, zeros]
-        return editor.add_node("GatherBlockQuantized", inputs, layout, domain=CONTRIB).outputs[0]
-
     def _lacks_kernel(self, context: Context) -> str | None:
-        return context.lacks(f"MatMulNBits with bits={self._layout['bits']}")
-
-    @property
-    def _layout(self) -> dict[str, int]:
-        return {"bits": 8 if self._is_packed else self._bits, "block_size": self._block}
+        return emitter_of(context).lacks_blocks(self._kernel_bits, context)
 
     def _weight(self, op: Op, context: Context) -> Weight | None:
         if op.linear is not None:
-            return op.linear.weight if op.linear.weight.shape[1] >= self._block else None
-        is_needless = self._bits == 8 and context.target.int8.gathers
+            inputs = op.linear.weight.shape[1]
+            fits = (
+                inputs >= self._block
+                if emitter_of(context).pads_blocks
+                else not inputs % self._block
+            )
+            return op.linear.weight if fits else None
+        is_needless = self._bits == 8 and context.target.quantizers.gathers
         table = None if self._half or is_needless else table_of(op)
         if table is None or table.shape[1] % self._block:
             return None
@@ -237,7 +189,7 @@ class Blocks(Recipe):
         self, context: Context, stats: InputStats, matrix: Array, factor: Array, share: float = 1
     ) -> float:
         error = share * expected_error(matrix, self._grid, stats.innovation, factor)
-        if context.target.int8.quantizes_block_inputs and not self._lacks_kernel(context):
+        if context.target.quantizers.quantizes_block_inputs and not self._lacks_kernel(context):
             error += output_error(row_noise(stats, factor, self._block), matrix)
         return error
 
@@ -256,7 +208,10 @@ class Blocks(Recipe):
             rounded = context.round(weight, self._grid, calibrator, factor=factor)
             stored = self._pack(rounded.integers[0])
             if self._frequent and calibrator is not None:
-                tokens, fine = frequent_tokens(calibrator, context).tokens, Blocks(8, self._block)
+                tokens, fine = (
+                    frequent_tokens(calibrator, context).tokens,
+                    Blocks("8", str(self._block)),
+                )
                 own = context.round(weight, fine._grid, calibrator, tokens, factor=factor)
                 rounded.scales[..., tokens], rounded.shift[:, tokens] = own.scales, own.shift
                 stored += [tokens[:, None], *fine._pack(own.integers[0])]

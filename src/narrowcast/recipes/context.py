@@ -47,7 +47,8 @@ class Context:
     full_range_int8: bool = False
     keep_fp32_weights: bool = False
     runtime_version: str | None = None
-    emulated: bool = False
+    sums_are_real: bool = True
+    """Trials show the error of long sums in half precision."""
     single_samples: bool = False
     """Every deployed batch is one sample."""
     draft: bool = False
@@ -57,7 +58,7 @@ class Context:
     @property
     def int8_grid(self) -> Grid:
         """Return the int8 weight grid, cut to 7 bits where sums may saturate (without VNNI)."""
-        limit = 64 if self.target.int8.saturates and not self.full_range_int8 else 127
+        limit = 64 if self.target.quantizers.saturates and not self.full_range_int8 else 127
         return Grid(-limit, limit)
 
     def opset(self, op: Op) -> int:

@@ -29,7 +29,7 @@ _ONE_TYPE_THROUGHOUT = ("BatchNormalization", "RMSNormalization", "Attention")
 
 class Half(Recipe):
     def __init__(self, form: Literal["fp16", "bf16"]) -> None:
-        self.name = self.family = self.precision = self._form = form
+        self.name = self.precision = self._form = form
         self._dtype = DTYPES[form]
 
     def ranged(self, op: Op, context: Context) -> list[str]:
@@ -78,7 +78,6 @@ class Half(Recipe):
             else:
                 convert = partial(half_constant, editor, stored, dtype, context)
                 swap_weight(editor, node, index, self.name, convert)
-        editor.halved.append(node)
         for value in outputs:
             from_half(editor, value, dtype)
 

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from narrowcast.graph.casts import guard_layer_norms, merge_casts
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.emulation import emulate_halves
 from narrowcast.graph.formulas import restore_formulas
 from narrowcast.graph.network import ir_version_for
 from narrowcast.graph.requires import follows_dequantize
@@ -30,10 +29,8 @@ def recipe_names(choices: Sequence[Choice]) -> dict[str, str]:
     return {choice.op.name: choice.recipe.name for choice in choices}
 
 
-def lower_models(
-    choices: Sequence[Choice], context: Context, *, emulate: bool = False
-) -> Mapping[str, ir.Model]:
-    """Apply the choices to copies of the models. With `emulate`, they round on a CPU like a GPU."""
+def lower_models(choices: Sequence[Choice], context: Context) -> Mapping[str, ir.Model]:
+    """Apply the choices to copies of the models."""
     position = {op: index for index, op in enumerate(context.ops)}
     models = {}
     for member in context.network.models:
@@ -49,9 +46,7 @@ def lower_models(
         editor.finish()
         fold_smoothing(editor)
         merge_casts(editor)
-        if emulate:
-            emulate_halves(editor, editor.halved)
-        elif editor.halved:
+        if any(choice.offer.is_half for choice in own):
             editor.finish()
             guard_layer_norms(editor)
         editor.finish()

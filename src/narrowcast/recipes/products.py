@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array, read
@@ -17,11 +16,6 @@ def corrected_bias(product: Product, shift: ir.TensorProtocol) -> Array | None:
     if product.bias is None:
         return None
     return np.asarray(product.bias + np.float32(product.gain) * read(shift).ravel())
-
-
-def multiply_integers(editor: Editor, *operands: ir.Value | None) -> ir.Value:
-    """Take the rows, the weight, the scale of each, the zero point of each, and a bias."""
-    return editor.add("MatMulIntegerToFloat", *operands, domain=CONTRIB, dtype=ir.DataType.FLOAT)
 
 
 def finish_product(op: Op, editor: Editor, result: ir.Value, core: ir.Value) -> None:

@@ -14,7 +14,7 @@ _INPUTS = 8
 
 
 class DynamicLstm(Recipe):
-    name = family = "int8-lstm"
+    name = "int8-lstm"
     precision = "int8"
     spans_batch = True
 

@@ -1,52 +1,44 @@
-"""Register every recipe under the name that plans and reports use."""
+"""Read a recipe from its name: a scheme, and then its repairs, each after a plus sign."""
 
-from typing import get_args
+import functools
+import re
+from collections.abc import Callable, Iterator
 
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.blocks import Blocks
 from narrowcast.recipes.half import Half
-from narrowcast.recipes.int8_products import Int8Product, Ranges
+from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.recipes.recurrent import DynamicLstm
 from narrowcast.recipes.static import Static
 from narrowcast.recipes.storage import HalfStorage, Int8Storage
 from narrowcast.targets.base import Target
 
-_ONE_RANGE: tuple[Ranges, ...] = ("fixed", "batch")
-_INT4 = Blocks(4, 128)
-_INT4_HALF = Blocks(4, 128, half=True)
-
-RECIPES: dict[str, Recipe] = {
-    recipe.name: recipe
-    for recipe in (
-        Int8Product("row"),  # a plan that names only the precision gets the first that fits
-        Int8Product("row", smooth=True),
-        Int8Product("row", outliers=True),
-        *(Int8Product(ranges) for ranges in _ONE_RANGE),
-        *(Int8Product(ranges, smooth=True) for ranges in _ONE_RANGE),
-        *(Int8Product(ranges, split=True) for ranges in _ONE_RANGE),
-        *(Int8Product(ranges, rotated=True) for ranges in _ONE_RANGE),
-        *(Int8Product(ranges, outliers=True) for ranges in _ONE_RANGE),
-        DynamicLstm(),
-        Static("int8"),
-        Static("fp8"),
-        Half("fp16"),
-        Half("bf16"),
-        _INT4,
-        *(Blocks(4, block, refines=_INT4) for block in (64, 32)),
-        *(Blocks(4, block, smooth=True, refines=_INT4) for block in (128, 64, 32)),
-        Blocks(8, 128),
-        _INT4_HALF,
-        Blocks(4, 32, half=True, refines=_INT4_HALF),
-        Blocks(8, 128, half=True),
-        Int8Storage(),
-        HalfStorage(),
-        *(Blocks(bits, 64, smooth=smooth) for bits in (6, 5, 3) for smooth in (False, True)),
-        *(Blocks(bits, 64, smooth=True, frequent=True) for bits in (5, 4, 3)),
-        *(Int8Product(r, smooth=True, bits=bits) for r in get_args(Ranges) for bits in (6, 5, 4)),
-        *(Int8Product(r, outliers=True, bits=bits) for r in _ONE_RANGE for bits in (6, 5, 4)),
-    )
+SCHEMES: dict[str, Callable[..., Recipe]] = {
+    r"int8-(fixed|dynamic)": Int8Product,
+    r"(int8|fp8)-static": Static,
+    r"int(\d)-blocks(\d+)": Blocks,
+    r"(fp16|bf16)": Half,
+    r"int8-lstm": DynamicLstm,
+    r"int8-weights": Int8Storage,
+    r"fp16-weights": HalfStorage,
 }
+"""Each scheme is given what its pattern captures, and then the names of the repairs."""
+
+
+@functools.cache
+def parse_recipe(name: str) -> Recipe:
+    scheme, *repairs = name.split("+")
+    ((make, found),) = ((SCHEMES[p], m) for p in SCHEMES if (m := re.fullmatch(p, scheme)))
+    return make(*found.groups(), *repairs)
 
 
 def recipes_for(target: Target) -> list[Recipe]:
-    return [recipe for recipe in RECIPES.values() if recipe.family in target.recipes]
+    return [parse_recipe(name) for pattern in target.recipes for name in _expand(pattern)]
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    if (found := re.fullmatch(r"(.*)\{(.*?)\}(.*)", pattern)) is None:
+        yield pattern
+        return
+    for choice in found[2].split(","):
+        yield from (f"{start}{choice}{found[3]}" for start in _expand(found[1]))

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnx.defs import onnx_opset_version
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import Fused
 from narrowcast.graph.types import schema_of
 from narrowcast.graph.walk import name_of
 from narrowcast.spec import Rule
 from narrowcast.targets.base import Precision
-from narrowcast.wording import did_you_mean
 
 
 @dataclass(frozen=True)

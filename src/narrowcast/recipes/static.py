@@ -1,8 +1,6 @@
-"""Insert Q/DQ pairs whose ranges are fixed by calibration.
+"""Insert Q/DQ pairs whose ranges are fixed by calibration, where `regions` puts them.
 
-On the CPU, neighbouring ops pass integers to each other, so only a region's borders convert.
-TensorRT wants signed values and float biases, and it finds the regions by itself. ONNX Runtime
-turns such a bias into int32 as it loads the model, so on every target a bias must fit that type.
+ONNX Runtime turns a float bias into int32 as it loads a model, so a bias must always fit that type.
 """
 
 from functools import partial
@@ -13,28 +11,33 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
-from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import (
     input_at,
     inputs_of,
-    int_attribute,
     is_op,
     name_of,
     other_input,
     sole_reader,
 )
 from narrowcast.graph.weights import Array, constant_of, read
-from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe, Rounding
+from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
+from narrowcast.recipes.emitters import emitter_of, qdq
+from narrowcast.recipes.emitters.base import Quantized
 from narrowcast.recipes.maths.activations import output_error
-from narrowcast.recipes.maths.ranges import FP8_MAX, Levels, fp8_levels, int8_levels
+from narrowcast.recipes.maths.ranges import FP8_MAX, Levels
 from narrowcast.recipes.maths.rounding import expected_error
-from narrowcast.recipes.ops import FLOAT, Op, Weight, weight_at
-from narrowcast.recipes.products import corrected_bias, finish_product, multiply_integers
+from narrowcast.recipes.ops import Op, Weight
+from narrowcast.recipes.products import corrected_bias, finish_product
+from narrowcast.recipes.regions import (
+    borders,
+    levels_of,
+    quantizable_weight,
+    region_of,
+    region_tensors,
+)
+from narrowcast.targets.base import PASS_RANGES
 
-_ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
-_MOVERS = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Resize")
-"""These ops only move values, so their output keeps the quantization levels of their input."""
 _OPSETS = {"int8": 13, "fp8": 19}
 _FP8_NOISE = 2.0**-8 / 6
 _WIDEST_RANGE = 1e20
@@ -46,7 +49,7 @@ class Static(Recipe):
 
     def __init__(self, form: Literal["int8", "fp8"]) -> None:
         self.precision = self._form = form
-        self.name = self.family = f"{form}-static"
+        self.name = f"{form}-static"
 
     def ranged(self, op: Op, context: Context) -> list[str]:
         reads, writes = self._borders(op, context)
@@ -66,9 +69,9 @@ class Static(Recipe):
         if not context.reaches(op, opset := _OPSETS[self._form]):
             return f"the model cannot be raised to opset {opset}"
         weights = {}
-        if weight := _weight(op):
+        if weight := quantizable_weight(op):
             size = weight.tensor.size + 5 * weight.shape[0] * weight.shape[2]
-            weights[weight.name] = Encoding(self._key(op, weight, context), size)
+            weights[weight.name] = Encoding(self._key(op, weight), size)
         form: Form = self._form
         wanted, given = ({name_of(value): form for value in side} for side in (reads, writes))
         # ONNX Runtime pools integers fast only in the layout that its integer convolutions use.
@@ -76,7 +79,7 @@ class Static(Recipe):
 
     def local_error(self, op: Op, context: Context) -> float | None:
         """Estimate the op's error, without roundings in integer regions (probed apart)."""
-        if _weight(op) is None:
+        if quantizable_weight(op) is None:
             return 0.0
         if (product := op.product) is None or (stats := context.stats(product)) is None:
             return None
@@ -93,7 +96,7 @@ class Static(Recipe):
         return error * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
-        if weight := _weight(op):
+        if weight := quantizable_weight(op):
             self._encode(op, weight, context)
 
     def lower(self, op: Op, editor: Editor, context: Context) -> None:
@@ -102,7 +105,7 @@ class Static(Recipe):
         for index, value in enumerate(op.node.inputs):
             if value in reads:
                 node.replace_input_with(index, self._rounded(name_of(value), node, editor, context))
-        if weight := _weight(op):
+        if weight := quantizable_weight(op):
             self._lower_weight(op, weight, editor, context)
         if writes:
             name = name_of(op.result)
@@ -113,62 +116,56 @@ class Static(Recipe):
             editor.remember(rounded, self._form, rounded)
 
     def _rounded(self, tensor: str, reader: ir.Node, editor: Editor, context: Context) -> ir.Value:
-        if (value := editor.values[tensor]).graph is reader.graph:
-            return as_rounded(editor, tensor, self._form, context)
-        editor.move_before(reader)  # ONNX Runtime fuses no Q/DQ pair from outside a branch
-        make = partial(_round_trip, editor, levels_of(tensor, self._form, context), value)
-        return editor.once((tensor, self._form, reader.graph), make)
+        value, levels = editor.values[tensor], levels_of(tensor, self._form, context)
+        if value.graph is not reader.graph:  # ONNX Runtime fuses no Q/DQ pair from outside a branch
+            editor.move_before(reader)
+            make = partial(_round_trip, editor, levels, value)
+            return editor.once((tensor, self._form, reader.graph), make)
+
+        def shielded() -> ir.Value:
+            # A Sum of one input ends the search for a float op between a DQ and this Q. The CPU
+            # provider would also drop a Relu before an fp8 Q, and fail on a Clip there.
+            is_at_risk = context.target.quantizers.rounds_between and bool(value.producer())
+            is_at_risk = is_at_risk or (self._form == "fp8" and _is_clamped(value))
+            return _round_trip(editor, levels, editor.add("Sum", value) if is_at_risk else value)
+
+        return editor.derive(value, self._form, shielded)
 
     def _lower_weight(self, op: Op, weight: Weight, editor: Editor, context: Context) -> None:
         node, product = editor.nodes[op.name], op.product
-        stored, scales, shift = self._encode(op, weight, context)
+        stored, steps, shift = self._encode(op, weight, context)
         editor.move_before(node)
-        narrow = editor.once(
-            self._key(op, weight, context), lambda: editor.constant(stored, self._form)
-        )
-        bias = None if product is None else corrected_bias(product, shift)
-        if op.linear and context.target.int8.integer_regions:
-            # Between DQs, ONNX Runtime would fuse a product and its bias into a Gemm in fp32.
-            rows, scale, zero = inputs_of(node)[0].producer().inputs  # type: ignore[union-attr]
-            steps = editor.constant(read(scales) * np.float32(op.linear.gain))
-            addends = [] if bias is None else [None, editor.constant(bias, "bias")]
-            result = multiply_integers(editor, rows, narrow, scale, steps, zero, *addends)
-            finish_product(op, editor, result, result)
+        narrow = editor.once(self._key(op, weight), lambda: editor.constant(stored, self._form))
+        scales, bias = read(steps), None if product is None else corrected_bias(product, shift)
+        if op.linear:
+            rounded, emitter = inputs_of(node)[0], emitter_of(context)
+            x = Quantized(*inputs_of(rounded.producer()))  # type: ignore[arg-type]
+            editor.remember(x.integers, qdq.DEQUANTIZED, rounded)
+            addend = None if bias is None else editor.constant(bias, "bias")
+            scales = scales * np.float32(op.linear.gain)
+            finish_product(op, editor, *emitter.multiply(editor, x, narrow, scales, addend))
             return
-        axis = _axis_as_read(op, weight, context)
-        node.replace_input_with(1, _dequantize(editor, narrow, read(scales), axis))
+        node.replace_input_with(
+            1, qdq.dequantize_weight(editor, narrow, scales, weight.output_axis)
+        )
         if product is None or bias is None:
             return
-        holder, index = node, 2
-        if node.op_type == "MatMul":
-            holder = editor.nodes[name_of(op.tail)]
-            index = holder.inputs.index(other_input(holder, node.outputs[0]))
-        elif node.op_type == "Gemm":
-            node.attributes.pop("beta", None)
-        if context.target.int8.integer_regions:
-            units = read(scales) * np.float32(levels_of(product.source, "int8", context).scale)
+        addend = editor.constant(bias, "bias")
+        if context.target.quantizers.integer_bias:
+            units = scales * np.float32(levels_of(product.source, "int8", context).scale)
             counts = np.rint(bias / np.maximum(units, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
-            addend = _dequantize(editor, editor.constant(counts.astype(np.int32)), units, 0)
-        else:
-            addend = editor.constant(bias, "bias")
-        holder.replace_input_with(index, addend)
+            addend = qdq.dequantize_weight(
+                editor, editor.constant(counts.astype(np.int32)), units, 0
+            )
+        node.replace_input_with(2, addend)
 
     def _borders(self, op: Op, context: Context) -> tuple[list[ir.Value], list[ir.Value]]:
-        """Return the op's 8-bit inputs and outputs. No inputs means that it does not apply."""
-        if op.in_loop:
-            return [], []
-        has_regions = context.target.int8.integer_regions
-        if _weight(op) is not None:
-            # Where no integers arrive, `Int8Product` has fixed ranges too, with its repairs.
-            if op.linear and has_regions and not has_region(context):
-                return [], []
-            return inputs_of(op.node)[:1], [op.result] if has_regions and not op.linear else []
-        if has_regions and op.name in _region(context):
-            return _data_inputs(op.node), [op.result]
-        return [], []
+        # Where no integers arrive, `Int8Product` has fixed ranges too, with its repairs.
+        is_needless = context.target.quantizers.quantized_results and not region_of(context)
+        return ([], []) if is_needless else borders(op, context)
 
-    def _key(self, op: Op, weight: Weight, context: Context) -> str:
-        return f"{weight.key}|{self.name}|{_axis_as_read(op, weight, context)}"
+    def _key(self, op: Op, weight: Weight) -> str:
+        return f"{weight.key}|{self.name}|{bool(op.linear)}"
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
@@ -182,87 +179,21 @@ class Static(Recipe):
                 calibrator = context.calibrator(weight)
                 rounded = context.round(weight, context.int8_grid, calibrator, least_scale=least)
                 narrow, scales, shift = rounded.integers, rounded.scales, rounded.shift
-            stored = weight.stored(narrow)
-            if _axis_as_read(op, weight, context) != weight.output_axis:
-                stored = np.ascontiguousarray(stored.T)
+            stored = np.ascontiguousarray(narrow[0]) if op.linear else weight.stored(narrow)
             return [stored, scales.ravel(), shift]
 
-        return context.store(self._key(op, weight, context), make)
+        return context.store(self._key(op, weight), make)
 
 
-def rounded_at(tensor: str, context: Context) -> str:
-    """Return the tensor that sets this one's levels, looking back through data movement ops."""
-    while (source := _moved_from(context).get(tensor)) in context.calibration.distributions:
-        tensor = source or tensor
-    return tensor
-
-
-def levels_of(tensor: str, form: Form, context: Context) -> Levels:
-    def choose() -> Levels:
-        observed = context.calibration.distributions[rounded_at(tensor, context)]
-        if form == "fp8":
-            return fp8_levels(observed)
-        return int8_levels(observed, symmetric=not context.target.int8.integer_regions)
-
-    return context.memo.get(("levels", tensor, form), choose)
-
-
-def as_rounded(editor: Editor, tensor: str, form: Form, context: Context) -> ir.Value:
-    value, levels = editor.values[tensor], levels_of(tensor, form, context)
-
-    def make() -> ir.Value:
-        # ONNX Runtime quantizes whatever it finds between a DQ and a Q, looking past clamps and
-        # reshapes. Its CPU provider also drops a Relu before an fp8 Q, and fails on a Clip there.
-        # A Sum of one input ends its search.
-        has_regions = context.target.int8.integer_regions
-        is_guarded = value.producer() if has_regions else form == "fp8" and _is_clamped(value)
-        return _round_trip(editor, levels, editor.add("Sum", value) if is_guarded else value)
-
-    return editor.derive(value, form, make)
-
-
-def roundings_of(offer: Offer, context: Context) -> list[Rounding]:
-    """Return the roundings in an integer region that an offer relies on. Ops may share them."""
-    narrow = [(tensor, form) for tensor, form in offer.forms.items() if form in ("int8", "fp8")]
-    return [(rounded_at(t, context), form) for t, form in narrow if t in region_tensors(context)]
-
-
-def has_region(context: Context) -> bool:
-    return bool(_region(context))
-
-
-def region_tensors(context: Context) -> frozenset[str]:
-    """Return the tensors whose rounding is probed as an error of its own."""
-
-    def collect() -> frozenset[str]:
-        recipe = Static("int8")
-        names = {name for op in context.ops if not op.linear for name in recipe.ranged(op, context)}
-        return frozenset(names)
-
-    return context.memo.get("region tensors", collect)
+def _round_trip(editor: Editor, levels: Levels, value: ir.Value) -> ir.Value:
+    return qdq.dequantize(editor, qdq.quantize(editor, levels, value))
 
 
 def _is_clamped(value: ir.Value) -> bool:
     producer = value.producer()
-    while producer is not None and is_op(producer, "Slice", *_MOVERS):
+    while producer is not None and is_op(producer, "Slice", *PASS_RANGES):
         producer = inputs_of(producer)[0].producer()
     return is_op(producer, "Relu", "Clip")
-
-
-def _weight(op: Op) -> Weight | None:
-    if op.product is not None:
-        return op.product.weight
-    plain = is_op(op.node, "ConvTranspose") and int_attribute(op.node, "group", 1) == 1
-    bias = input_at(op.node, 2)
-    return weight_at(op.node, 1) if plain and (bias is None or constant_of(bias)) else None
-
-
-def _axis_as_read(op: Op, weight: Weight, context: Context) -> int:
-    """Return the weight's output axis as the op reads it, after any Transpose of a tied weight."""
-    if op.linear and context.target.int8.integer_regions:
-        return 1
-    direct = constant_of(op.node.inputs[1]) is not None
-    return weight.output_axis if direct else 1 - weight.output_axis
 
 
 def _least_scale(weight: Weight, form: Form, context: Context) -> Array:
@@ -280,7 +211,7 @@ def _users(context: Context) -> dict[str, list[Op]]:
     def collect() -> dict[str, list[Op]]:
         users: dict[str, list[Op]] = {}
         for op in context.ops:
-            if weight := _weight(op):
+            if weight := quantizable_weight(op):
                 users.setdefault(weight.key, []).append(op)
         return users
 
@@ -295,51 +226,3 @@ def _bias(op: Op) -> Array:
     add = sole_reader(result, "Add") if is_op(op.node, "MatMul") else None
     tensor = constant_of(input_at(op.node, 2) if add is None else other_input(add, result))
     return np.empty(0) if tensor is None else read(tensor)
-
-
-def _data_inputs(node: ir.Node) -> list[ir.Value]:
-    return inputs_of(node)[: 1 if is_op(node, *_MOVERS) else None]
-
-
-def _region(context: Context) -> frozenset[str]:
-    """Find the convolutions, and the light ops that integer tensors can reach from them."""
-
-    def grow() -> frozenset[str]:
-        names, reached = set[str](), set[ir.Value]()
-        for op in context.ops:
-            node, inputs = op.node, _data_inputs(op.node)
-            heavy = is_op(node, "Conv", "ConvTranspose") and _weight(op) is not None
-            light = is_op(node, *_ARITHMETIC, *_MOVERS) and len(node.outputs) == 1
-            light &= node.attributes.get_string("mode", "nearest") == "nearest"
-            light &= all(constant_of(v) is None and tensor_type(v) == FLOAT for v in inputs)
-            if not op.in_loop and (heavy or (light and reached.issuperset(inputs))):
-                names.add(op.name)
-                reached.add(op.result)
-        return frozenset(names)
-
-    return context.memo.get("region", grow)
-
-
-def _moved_from(context: Context) -> dict[str, str]:
-    def collect() -> dict[str, str]:
-        region = _region(context) if context.target.int8.integer_regions else frozenset()
-        movers = [op for op in context.ops if op.name in region and is_op(op.node, *_MOVERS)]
-        return {name_of(op.result): name_of(op.node.inputs[0]) for op in movers}
-
-    return context.memo.get("moved", collect)
-
-
-def _round_trip(editor: Editor, levels: Levels, value: ir.Value) -> ir.Value:
-    scale = editor.constant(np.array(levels.scale, np.float32), "scale")
-    zero = editor.constant(np.array(levels.zero, levels.dtype), "zero")
-    narrow = editor.add("QuantizeLinear", value, scale, zero, dtype=zero.dtype)
-    wide = editor.add("DequantizeLinear", narrow, scale, zero, dtype=FLOAT)
-    narrow.shape = wide.shape = value.shape
-    return wide
-
-
-def _dequantize(editor: Editor, narrow: ir.Value, scales: Array, axis: int) -> ir.Value:
-    assert narrow.dtype is not None
-    zeros = editor.constant(np.zeros(len(scales), narrow.dtype.numpy()), "zero")
-    steps = editor.constant(scales, "scale")
-    return editor.add("DequantizeLinear", narrow, steps, zeros, dtype=FLOAT, axis=axis)

@@ -28,7 +28,7 @@ _HALF_NOISE = 2.0**-22 / 6
 class Int8Storage(Recipe):
     """Store int8 weights with a scale per output and, where it helps, a factor per input."""
 
-    name = family = "int8-weights"
+    name = "int8-weights"
     precision = "int8"
     computes_low = False
     only_stores = True
@@ -102,7 +102,7 @@ class Int8Storage(Recipe):
 
 
 class HalfStorage(Recipe):
-    name = family = "fp16-weights"
+    name = "fp16-weights"
     precision = "fp16"
     computes_low = False
     only_stores = True

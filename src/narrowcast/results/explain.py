@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.errors.wording import share_text
 from narrowcast.goals.base import Goal
 from narrowcast.graph.contrib import is_described
 from narrowcast.graph.formulas import stored_form
@@ -24,7 +25,6 @@ from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
 from narrowcast.search.solver import Cost, Option, Solution, Solver
 from narrowcast.targets.base import Precision
-from narrowcast.wording import share_text
 
 
 def explain_ops(
@@ -51,7 +51,8 @@ def explain_ops(
         if explainer is not None and (listed.choices or (is_planned and listed.listed)):
             result = result.model_copy(update=explainer.describe(listed))
         if (found := findings.departures.get(op.name)) is not None:
-            reason = f"the plan has it in {result.precision}, but ONNX Runtime runs it in {found}"
+            runtime = context.target.runtime
+            reason = f"the plan has it in {result.precision}, but {runtime} runs it in {found}"
             result = result.model_copy(update={"precision": found, "reason": reason})
         results.append(result)
     return results

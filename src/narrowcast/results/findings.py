@@ -50,7 +50,7 @@ class Findings:
     ) -> None:
         """Record how fast the judged model runs, where it does, and what it writes."""
         self.generation = describe_generation(harness, original, tuned, timing)
-        self.timing, self.providers = timing, tuned.placements() if harness.runtime.gpu else {}
+        self.timing, self.providers = timing, tuned.placements() if harness.backend.gpu else {}
 
     @property
     def has_model(self) -> bool:

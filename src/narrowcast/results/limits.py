@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.errors.wording import bytes_text, rounded_up, share_text
 from narrowcast.goals.base import Resource
 from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
@@ -16,7 +17,6 @@ from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.solver import Cost, Demands
 from narrowcast.spec import Spec
 from narrowcast.targets.releases import release_order
-from narrowcast.wording import bytes_text, rounded_up, share_text
 
 
 def review_limits(

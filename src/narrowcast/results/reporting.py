@@ -34,7 +34,7 @@ def build_report(
     findings: Findings, origin: Provenance, harness: Harness, context: Context | None, size: Size
 ) -> Report:
     """A check has no `context`, and its report has no ops."""
-    spec, runtime, subsets = origin.spec, harness.runtime, harness.split.subsets
+    spec, subsets = origin.spec, harness.split.subsets
     search, winner, evidence = findings.search, findings.winner, findings.evidence
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
     if (timing := findings.timing) is not None:
@@ -67,7 +67,7 @@ def build_report(
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
         warnings=list(list_warnings(findings, harness, spec)),
         notes=list(list_notes(findings, harness, lower_io=spec.lower_io)),
-        emulated=runtime.emulated,
+        emulated=spec.is_emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,
         metrics=evidence.metrics,
         buckets=evidence.buckets,

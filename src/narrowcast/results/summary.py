@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from narrowcast.data.split import Split
+from narrowcast.errors.wording import listed, quoted, rounded_up
 from narrowcast.goals.base import Goal
 from narrowcast.measure.harness import Harness
 from narrowcast.metrics.bounds import FEWEST_TO_CONFIRM
@@ -14,15 +15,13 @@ from narrowcast.report import in_buckets, nearest_limit, rank
 from narrowcast.results.findings import Findings
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
-from narrowcast.wording import EMULATED, SOFTWARE, listed, quoted, rounded_up
 
 _BUSY = 0.15
 
 
 def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: float) -> str:
-    runtime = harness.runtime
-    cause = EMULATED if runtime.emulated else SOFTWARE
-    notice, evidence = "" if runtime.is_timed else f" ({cause})", findings.evidence
+    cause, evidence = harness.backend.why_untimed, findings.evidence
+    notice = f" ({cause})" if cause else ""
     if not findings.has_model:
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, harness)}."
     if evidence.fault is not None:
@@ -98,6 +97,8 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
         yield f"Guards compare {held} with fp32. --ignore-output NAME waives those of an output."
     if findings.baseline.scores and not findings.evidence.metrics:
         yield f"On the steering samples, fp32 scores {', '.join(findings.baseline.scores)}."
+    if variants := list(harness.backend.variants):
+        yield f"Other machines compute otherwise, so the verdict also covers {listed(variants)}."
     if lower_io and findings.delivery is not None:
         yield f"Now in half precision at the interface: {quoted(findings.delivery.lowered_io)}."
     if fallen := findings.ops_on_cpu:
@@ -108,26 +109,15 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
 
 
 def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[str]:
-    runtime = harness.runtime
     yield from (*findings.baseline.warnings, *findings.warnings)
-    if runtime.emulated:
-        yield (
-            f'Target "{runtime.target.name}" was {EMULATED}: accuracy was checked on the CPU with '
-            "true rounding, and costs were estimated. The GPU's kernels may add to the loss, so "
-            "tune or check on the device to confirm it."
-        )
-    elif runtime.gpu is not None and runtime.gpu.is_software:
-        yield (
-            f"The job ran on {runtime.gpu.name}. The accuracy is that of the provider's own "
-            "kernels, but costs were estimated. Time the model on your GPU."
-        )
+    yield from filter(None, [harness.backend.caveat])
     if not findings.has_model:
         return
     for precision in sorted(set(findings.departures.values())):
         names = quoted(name for name, own in findings.departures.items() if own == precision)
         yield (
-            f"ONNX Runtime runs {names} in {precision}, against the plan. The loss and the speed "
-            "were measured that way."
+            f"{harness.backend.target.runtime} runs {names} in {precision}, against the plan. "
+            "The loss and the speed were measured that way."
         )
     if (timing := findings.timing) is not None:
         yield from _timing_warnings(timing, spec.min_speedup)
@@ -180,7 +170,7 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
     if pinned or has_choices:
         cause = _binding_guards(findings, harness)
         return f"no plan{pinned} was both within the tolerance and {gain}{cause}"
-    return f'no allowed recipe makes any op {gain} on target "{harness.runtime.target.name}"'
+    return f'no allowed recipe makes any op {gain} on target "{harness.backend.target.name}"'
 
 
 def _binding_guards(findings: Findings, harness: Harness) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -19,14 +20,12 @@ _INSTRUCTION_SETS = (
 )
 
 
-def describe_environment(gpu: Device | None) -> Environment:
+def describe_environment(gpu: Device | None = None, further: Mapping[str, str] = {}) -> Environment:
     flags = (cpu_field("flags") or cpu_field("Features")).split()
     versions = {
         name: metadata.version(name) for name in ("narrowcast", "onnx-ir", "numpy", "scipy")
     }
     versions |= {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
-    if gpu is not None and gpu.plugin_device is not None:
-        versions[gpu.plugin_device.ep_name] = gpu.plugin_device.ep_metadata.get("version", "")
     return Environment(
         cpu=this_cpu().name,
         instruction_sets=[name for name in _INSTRUCTION_SETS if name in flags],
@@ -34,7 +33,7 @@ def describe_environment(gpu: Device | None) -> Environment:
         gpu=None if gpu is None else gpu.name,
         software_adapter=gpu is not None and gpu.is_software,
         platform=f"{platform.system()} {platform.machine()}",
-        versions=versions | {"python": platform.python_version()},
+        versions=versions | {**further, "python": platform.python_version()},
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import quoted
 from narrowcast.goals import GOALS
 from narrowcast.goals.base import Resource
 from narrowcast.graph.quantized import quantized_as
@@ -18,7 +19,6 @@ from narrowcast.recipes.rules import Restriction
 from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
-from narrowcast.wording import quoted
 
 
 @dataclass
@@ -171,7 +171,7 @@ def _doubt(choice: Choice, context: Context) -> str | None:
     kind = class_of(choice.op.node)
     if kind not in PRONE_TO_OVERFLOW or not choice.offer.is_half:
         return None
-    if kind == "accumulating" and context.emulated:
+    if kind == "accumulating" and not context.sums_are_real:
         return "it sums many values, and emulation cannot show that error"
     if not context.calibration.distributions.keys() >= {*choice.recipe.ranged(choice.op, context)}:
         return "it is prone to overflow, and its range is unknown"

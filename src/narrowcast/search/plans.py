@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import did_you_mean
 from narrowcast.recipes.base import NEEDS_CALIBRATION, UNCHANGED, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
@@ -10,7 +11,6 @@ from narrowcast.recipes.ops import Op
 from narrowcast.recipes.registry import recipes_for
 from narrowcast.search.options import OpChoices, tied_ops
 from narrowcast.spec import Plan
-from narrowcast.wording import did_you_mean
 
 
 def read_plan(plan: Plan, context: Context) -> dict[Op, list[Recipe]]:

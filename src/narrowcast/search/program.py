@@ -16,7 +16,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op, stored_behind
-from narrowcast.recipes.static import roundings_of
+from narrowcast.recipes.regions import roundings_of
 from narrowcast.search.options import OpChoices, tied_ops
 from narrowcast.search.solver import Cost, Option, Problem
 

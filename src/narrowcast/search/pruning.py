@@ -59,7 +59,7 @@ def prune(
 
 
 def _time_choices(unit: _Unit, latencies: Latencies, *, only_time: bool) -> None:
-    taken: dict[Recipe | None, float] = {}
+    taken: dict[str | None, float] = {}
     for choice in list(unit[0].choices):
         recipe, fastest = choice.recipe, min([_seconds(unit, None, latencies), *taken.values()])
         is_hopeless = taken.get(recipe.refines, 0) > _HOPELESS * fastest
@@ -67,7 +67,7 @@ def _time_choices(unit: _Unit, latencies: Latencies, *, only_time: bool) -> None
             _drop(unit, recipe, unit[0].reason)
             continue
         try:
-            taken[recipe] = _seconds(unit, recipe, latencies)
+            taken[recipe.name] = _seconds(unit, recipe, latencies)
         except UnfitError as error:
             _drop(unit, recipe, str(error))
 

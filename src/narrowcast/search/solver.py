@@ -12,11 +12,11 @@ from functools import partial
 import numpy as np
 from scipy import optimize, sparse
 
+from narrowcast.files.stdout import stdout_silenced
 from narrowcast.goals.base import Goal, Resource
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.streams import stdout_silenced
 
 _OVERRUN = 1e3
 """Pins may leave no plan within a budget. This penalty then makes the least overrun win."""

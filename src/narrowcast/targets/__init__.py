@@ -6,10 +6,13 @@ Other packages ask a target for its traits, and never compare its name.
 from narrowcast.targets.base import DeviceKind, Target
 from narrowcast.targets.cpu import CPU
 from narrowcast.targets.cuda import CUDA
+from narrowcast.targets.openvino import OPENVINO
 from narrowcast.targets.tensorrt import TENSORRT
 from narrowcast.targets.webgpu import WEBGPU
 
-TARGETS: dict[str, Target] = {target.name: target for target in (CPU, CUDA, TENSORRT, WEBGPU)}
+TARGETS: dict[str, Target] = {
+    target.name: target for target in (CPU, OPENVINO, CUDA, TENSORRT, WEBGPU)
+}
 DEVICE_KINDS: dict[str, DeviceKind] = {t.device_kind.name: t.device_kind for t in TARGETS.values()}
 
 

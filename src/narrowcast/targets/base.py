@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
+ONNX_RUNTIME = "ONNX Runtime"
 CPU_PROVIDER = "CPUExecutionProvider"
 COMMON_PASSES = (
     "unstacked weights",
@@ -20,6 +22,12 @@ COMMON_FUSIONS = (
     "fused attention",
     "fused residual RMSNorm",
 )
+PASS_RANGES = ("MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Resize")
+GPU_BLOCKS = (
+    *("int4-blocks{128,64,32}{,+smooth}", "int8-blocks128"),
+    *("int4-blocks{128,32}+fp16", "int8-blocks128+fp16"),
+)
+STORAGE = "{int8,fp16}-weights"
 Providers = Mapping[str, Mapping[str, str]]
 """These are ONNX Runtime's execution providers in order of preference, each with its options."""
 
@@ -70,18 +78,33 @@ class DeviceKind:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8Rules:
-    saturates: bool = False
-    """Sums of 8-bit products may saturate, so weights get 7 bits unless the user opts out."""
-    integer_regions: bool = False
-    """Q/DQ pairs fuse into kernels that pass unsigned integers on, and absorb a bias or a clamp.
-    Without this, values are signed and symmetric, and only products are quantized."""
-    quantizes_block_inputs: bool = False
-    """MatMulNBits is asked to quantize its activations too."""
-    gathers: bool = True
-    """Gather takes int8. Where it does not, an 8-bit embedding table is stored in blocks."""
+class Quantizers:
+    """These rules say which tensors a target wants in 8 bits, and in which form.
+
+    A weighted op always needs its input quantized. An *integer region* starts at each op that needs
+    its result quantized too, and grows through the light ops below, which share those tensors.
+    """
+
+    quantized_results: tuple[str, ...] = ()
+    integer_ops: tuple[str, ...] = ()
+    """These compute on integers if their inputs and their result are quantized."""
+    pass_ranges: tuple[str, ...] = ()
+    """These only move values, so their result keeps the range of their input."""
     lacks: tuple[str, ...] = ()
     """These op types would compute in fp32 between Q and DQ."""
+    signed: bool = True
+    """Activations are int8 around zero, and else uint8 with a zero point."""
+    saturates: bool = False
+    """Sums of 8-bit products may saturate, so weights get 7 bits unless the user opts out."""
+    absorbs_tails: bool = False
+    """A kernel applies the bias or the clamp that follows it."""
+    integer_bias: bool = False
+    rounds_between: bool = False
+    """The runtime quantizes any float op that it finds between a DQ and a Q."""
+    quantizes_block_inputs: bool = False
+    """The kernel for weights in blocks quantizes its activations too."""
+    gathers: bool = True
+    """Gather takes int8. Where it does not, an 8-bit embedding table is stored in blocks."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,18 +112,26 @@ class Target:
     name: str
     title: str
     device_kind: DeviceKind
-    providers: Providers
+    runtime: str = ONNX_RUNTIME
+    """This names the backend that judges the result: see `backends.BACKENDS`."""
+    extra: str | None = None
+    """The runtime comes with this extra of Narrowcast's, as a package of the same name."""
+    providers: Providers = field(default_factory=dict)
     """These providers run the deployed model. The CPU provider takes whatever they leave."""
     reference_providers: Providers = field(default_factory=dict)
     """These run the reference, calibration and probes. By default the CPU does."""
     precisions: tuple[Precision, ...]
     recipes: tuple[str, ...]
-    """The provider runs these families of recipes: see `Recipe.family`."""
+    """The search tries these, with braces as in a shell. A precision means the first to fit."""
+    emitter: str = "kernels"
+    """This names the ops in which products are written: see `recipes.emitters.EMITTERS`."""
+    floats: Precision = "fp32"
+    """The runtime may compute in this precision what the model leaves in fp32."""
     passes: tuple[str, ...] = COMMON_PASSES
     """These exact rewrites, named as in `graph.passes`, are applied before the search."""
     fusions: tuple[str, ...] = ()
     """These, named as in `graph.passes.fusion`, come first: where they pay, or a workload asks."""
-    int8: Int8Rules = Int8Rules()
+    quantizers: Quantizers = Quantizers()
     timing: Literal["profiler", "wall clock"] = "wall clock"
     compiles_graph: bool = False
     """The provider builds an engine per session, so light ops are not checked one at a time."""
@@ -126,3 +157,13 @@ class Target:
     @property
     def needs_gpu(self) -> bool:
         return self.device_kind.is_gpu
+
+    @property
+    def judge(self) -> str:
+        """Name what runs the target's models, as the subject of a sentence."""
+        return f"the {self.title} provider" if self.runtime == ONNX_RUNTIME else self.runtime
+
+    def why_not_installed(self) -> str | None:
+        if self.extra is None or find_spec(self.extra) is not None:
+            return None
+        return f'needs {self.runtime}: run `pip install ".[{self.extra}]"` in a clone of Narrowcast'

@@ -9,9 +9,11 @@ from narrowcast.targets.base import (
     COMMON_FUSIONS,
     COMMON_PASSES,
     CPU_PROVIDER,
+    PASS_RANGES,
+    STORAGE,
     Device,
     DeviceKind,
-    Int8Rules,
+    Quantizers,
     Target,
 )
 
@@ -38,8 +40,16 @@ CPU = Target(
     providers={CPU_PROVIDER: {}},
     precisions=("fp16", "int8", "int4"),  # fp16 is only stored: the arithmetic stays fp32
     recipes=(
-        *("int8-products", "int8-lstm", "int8-static"),
-        *("blocks", "packed blocks", "int8-weights", "fp16-weights"),
+        "int8-dynamic{+rows,+smooth+rows,+smooth+rows+outliers}",
+        "int8-{fixed,dynamic}{,+smooth,+smooth+split,+smooth+rotated,+smooth+outliers}",
+        "int8-{lstm,static}",
+        "int4-blocks{128,64,32}{,+smooth}",
+        "int8-blocks128",
+        STORAGE,
+        "int{6,5,3}-blocks64{,+smooth}",
+        "int{5,4,3}-blocks64+smooth+frequent",
+        "int8-{fixed,dynamic}+smooth{,+outliers}+packed{6,5,4}",
+        "int8-dynamic+smooth+rows+packed{6,5,4}",
     ),
     passes=(
         *COMMON_PASSES,
@@ -47,8 +57,19 @@ CPU = Target(
         *("folded into Conv", "fused GELU", "fusable RMSNorm", "separate residual sum"),
     ),
     fusions=(*COMMON_FUSIONS, "fused cache"),
-    int8=Int8Rules(
-        saturates=True, integer_regions=True, quantizes_block_inputs=True, lacks=("ConvTranspose",)
+    quantizers=Quantizers(
+        quantized_results=("Conv", "ConvTranspose"),
+        integer_ops=(
+            *("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu"),
+        ),
+        pass_ranges=PASS_RANGES,
+        lacks=("ConvTranspose",),
+        signed=False,
+        saturates=True,
+        absorbs_tails=True,
+        integer_bias=True,
+        rounds_between=True,
+        quantizes_block_inputs=True,
     ),
     timing="profiler",
 )

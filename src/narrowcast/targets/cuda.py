@@ -6,8 +6,8 @@ import os
 from importlib import resources
 
 from narrowcast.errors import DeviceError
-from narrowcast.streams import stdout_to_stderr
-from narrowcast.targets.base import COMMON_FUSIONS, Device, DeviceKind, Target
+from narrowcast.files.stdout import stdout_to_stderr
+from narrowcast.targets.base import COMMON_FUSIONS, GPU_BLOCKS, STORAGE, Device, DeviceKind, Target
 from narrowcast.targets.nvml import NVIDIA, VISIBLE, NvidiaGpu, list_gpus
 
 PROVIDER = "CUDAExecutionProvider"
@@ -68,7 +68,7 @@ CUDA = Target(
     providers={PROVIDER: {}},
     reference_providers={PROVIDER: {"use_tf32": "0"}},
     precisions=("fp16", "bf16", "int8", "int4"),
-    recipes=("fp16", "bf16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    recipes=("fp16", "bf16", *GPU_BLOCKS, STORAGE),
     fusions=COMMON_FUSIONS,
     kernel_types=kernel_types,
     # bf16 kernels came one by one, and the table of kernels shows only this release's.

@@ -49,7 +49,8 @@ TENSORRT = Target(
     providers={PROVIDER: {}, **CUDA.providers},
     reference_providers=CUDA.reference_providers,
     precisions=("fp16", "bf16", "fp8", "int8"),
-    recipes=("fp16", "bf16", "int8-static", "fp8-static", "fp16-weights"),
+    recipes=("{int8,fp8}-static", "fp16", "bf16", "fp16-weights"),
+    emitter="qdq",
     compiles_graph=True,
     # bf16 came with ONNX Runtime's pull request 24743, and fp8 with its move to TensorRT 10.
     first_releases={"bf16 tensors": "1.23", "fp8 tensors": "1.18"},

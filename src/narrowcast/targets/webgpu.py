@@ -8,7 +8,15 @@ from typing import Any
 
 from narrowcast.errors import DeviceError
 from narrowcast.targets import vulkan
-from narrowcast.targets.base import COMMON_FUSIONS, Device, DeviceKind, Int8Rules, Target
+from narrowcast.targets.base import (
+    COMMON_FUSIONS,
+    GPU_BLOCKS,
+    STORAGE,
+    Device,
+    DeviceKind,
+    Quantizers,
+    Target,
+)
 
 PROVIDER = "WebGpuExecutionProvider"
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
@@ -95,9 +103,9 @@ WEBGPU = Target(
     # The device outlives its sessions, so that each shader is compiled once.
     providers={PROVIDER: {"preserveDevice": "1"}},
     precisions=("fp16", "int8", "int4"),
-    recipes=("fp16", "blocks", "blocks+fp16", "int8-weights", "fp16-weights"),
+    recipes=("fp16", *GPU_BLOCKS, STORAGE),
     fusions=COMMON_FUSIONS,
-    int8=Int8Rules(gathers=False),
+    quantizers=Quantizers(gathers=False),
     # ONNX Runtime's pull request 26769 lets all heads share a mask.
     first_releases={"MultiHeadAttention with input 5": "1.24"},
     remedy="install a newer driver for it",

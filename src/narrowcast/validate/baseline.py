@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import quoted
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import Scorer
 from narrowcast.metrics import get_metric
@@ -16,7 +17,6 @@ from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.retrieval import Ranking
 from narrowcast.validate.chance import CLEAR_OF_CHANCE, Skill, measure_skill
-from narrowcast.wording import quoted
 
 _MOST_SAMPLES, _MOST_VALUES = 512, 10**7
 _BORNE_OUT = 0.5

@@ -14,7 +14,7 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.reference import Reference
 from narrowcast.measure.risk import by_bucket, stand_in
 from narrowcast.measure.runner import Runner
-from narrowcast.measure.scoring import BrokenOutputError, Scorer, Scores
+from narrowcast.measure.scoring import BrokenOutputError, Scorer, Scores, original_scores
 from narrowcast.measure.store import cache_key
 from narrowcast.metrics.base import TINY, Pair
 from narrowcast.metrics.bounds import (
@@ -91,9 +91,7 @@ class HeldOutTest:
 
     def judge(self, runner: Runner, *, is_doubtful: bool) -> Evidence:
         """Judge a model. With `is_doubtful`, the samples may not be like its real inputs."""
-        # A GPU's own kernels may add to the loss that emulation shows.
-        best: Verdict = "likely" if self._harness.runtime.emulated else "confirmed"
-        best = "unverified" if is_doubtful else best
+        best = "unverified" if is_doubtful else self._harness.backend.best_verdict
         confidence = self._confidence or DEFAULT_CONFIDENCE
         level = level_for(self.attempts, confidence, self._error_shares)
         self.attempts += 1
@@ -153,7 +151,7 @@ class HeldOutTest:
 
     def _parts(self, scores: Scores) -> Iterator[_Part]:
         buckets, fp32 = self._harness.split.buckets, self.scorer.fp32
-        wholes = ((i, None, name, own, fp32[i, name]) for (i, name), own in scores.items())
+        wholes = ((i, None, n, scores[i, n], original_scores(fp32, i, n)) for i, n in scores)
         in_buckets = by_bucket(buckets, scores, fp32) if len(buckets) > 1 else ()
         for index, bucket, output, tuned, original in chain(wholes, in_buckets):
             requirement = self._harness.requirements[index]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.reference import Reference
 from narrowcast.metrics.base import Pair

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
+from narrowcast.errors.wording import rounded_up
 from narrowcast.metrics.bounds import FEWEST_TO_CONFIRM, Estimate
 from narrowcast.report import Verdict, rank
-from narrowcast.wording import rounded_up
 
 
 def judge(estimate: Estimate, tolerance: float, level: float, smooth_loss: float | None) -> Verdict:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.fit import fit_dataset
 from narrowcast.data.formats.base import Fit, Format

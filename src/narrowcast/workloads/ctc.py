@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import LOGITS, TEXT, Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.settings import MODEL_SETTINGS, TOKENIZER
 from narrowcast.errors import ModelError
 from narrowcast.graph.config import read_object
-from narrowcast.graph.signature import ValueInfo
+from narrowcast.graph.signature import LOGITS, TEXT, ValueInfo
 from narrowcast.workloads.base import RunGraph, Usage
 from narrowcast.workloads.single import Single
 

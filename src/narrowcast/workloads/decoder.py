@@ -4,10 +4,11 @@ from statistics import median_high
 
 import numpy as np
 
-from narrowcast.batch import LOGITS, TOKENS, Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.errors import DataError
+from narrowcast.graph.signature import LOGITS, TOKENS
 from narrowcast.workloads.base import Phase, RunGraph, Usage
 from narrowcast.workloads.decoding import POSITIONS, Array, DecoderGraphs, Decoding
 from narrowcast.workloads.generative import Generative

@@ -8,11 +8,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import LOGITS, TOKENS, Feed
+from narrowcast.data.batch import Feed
 from narrowcast.data.conversions import numpy_dtype
 from narrowcast.data.implied import MASK
 from narrowcast.errors import ModelError
-from narrowcast.graph.signature import MemberInfo, ModelConfig, ValueInfo, is_batch_symbol
+from narrowcast.graph.signature import (
+    LOGITS,
+    TOKENS,
+    MemberInfo,
+    ModelConfig,
+    ValueInfo,
+    is_batch_symbol,
+)
 from narrowcast.workloads.base import Phase, RunGraph
 
 Array = NDArray[Any]

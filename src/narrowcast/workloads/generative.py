@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from narrowcast.batch import LOGITS, Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.formats.base import Format
 from narrowcast.data.implied import MASK
 from narrowcast.data.settings import TOKENIZER
 from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
 from narrowcast.errors import SpecError
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.graph.signature import LOGITS, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.workloads.base import RunGraph, Usage, Workload
 from narrowcast.workloads.decoding import Array, DecoderGraphs
 

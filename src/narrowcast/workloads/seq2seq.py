@@ -5,13 +5,13 @@ from statistics import median_high
 
 import numpy as np
 
-from narrowcast.batch import LOGITS, TEXT, TOKENS, Batch, Feed, Outputs
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.data.settings import TOKENIZER
 from narrowcast.errors import ModelError, SpecError
-from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.wording import quoted
+from narrowcast.errors.wording import quoted
+from narrowcast.graph.signature import LOGITS, TEXT, TOKENS, MemberInfo, ValueInfo
 from narrowcast.workloads.base import Phase, RunGraph, Usage
 from narrowcast.workloads.decoding import Array, DecoderGraphs, Decoding
 from narrowcast.workloads.generative import Generative

@@ -1,6 +1,6 @@
 """Run a single model once for each batch."""
 
-from narrowcast.batch import Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs
 from narrowcast.workloads.base import Phase, RunGraph, Usage, Workload
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Feed
+from narrowcast.data.batch import Feed
 from narrowcast.data.conversions import numpy_dtype
 from narrowcast.errors import DataError, SpecError
+from narrowcast.errors.wording import did_you_mean, quoted, shape_text
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo, is_batch_symbol
 from narrowcast.spec import Spec
-from narrowcast.wording import did_you_mean, quoted, shape_text
 
 Pairs = dict[str, ValueInfo]
 """The keys are outputs' names, and the values are the inputs that they come back as."""

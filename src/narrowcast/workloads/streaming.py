@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.batch import Batch, Feed, Outputs
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.split import Split
 from narrowcast.data.streams import StreamDataset, StreamFit, count_files, holds_streams
 from narrowcast.errors import SpecError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics.choice import choose_metric
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import Spec
-from narrowcast.wording import quoted
 from narrowcast.workloads.base import Feedback, Phase, RunGraph, Unmeasured, Usage
 from narrowcast.workloads.state import find_state, zero_state
 from narrowcast.workloads.variants import Variants

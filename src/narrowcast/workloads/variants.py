@@ -1,6 +1,6 @@
 """Send each batch to the model that fits it, in a set such as one model per input length."""
 
-from narrowcast.batch import Batch
+from narrowcast.data.batch import Batch
 from narrowcast.workloads.base import Usage
 from narrowcast.workloads.single import Single
 

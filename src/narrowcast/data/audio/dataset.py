@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.audio.plan import AudioPlan
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import chunks, fixed_batch_size
 from narrowcast.data.grouping import Grouping
 

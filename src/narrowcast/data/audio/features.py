@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from narrowcast.data.audio.mel import mel_power
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.errors import DataError
-from narrowcast.mel import mel_power
 from narrowcast.spec import describe_faults
 
 _Count = Annotated[int, Field(ge=1, le=2**14)]

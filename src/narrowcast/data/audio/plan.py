@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import Feed
 from narrowcast.data.audio.features import Features, LogMel, Wave, read_features
+from narrowcast.data.batch import Feed
 from narrowcast.data.conversions import convert, fits
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.data.summary import AudioInfo, Guess
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import quoted, shape_text
 from narrowcast.graph.signature import ModelInfo, ValueInfo
-from narrowcast.wording import quoted, shape_text
 
 _MASK_NAMES = ("attention_mask", "padding_mask", "mask")
 _RECORDERS_RATE = 44_100

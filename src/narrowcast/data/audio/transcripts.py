@@ -21,8 +21,8 @@ from narrowcast.data.tables.roles import (
 from narrowcast.data.tables.sources import table_files
 from narrowcast.data.tables.table import Row, Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import quoted
+from narrowcast.errors.wording import quoted
+from narrowcast.spec.preprocessing import Preprocessing
 
 LISTING_NAMES = ("metadata", "labels", "transcripts", "transcriptions")
 _TEXT_SUFFIXES = (".txt", ".lab")

@@ -11,7 +11,7 @@ from narrowcast.data.formats.npz_feeds import NpzFeeds
 from narrowcast.data.formats.onnx_tests import OnnxTests
 from narrowcast.data.formats.table import Tabular
 from narrowcast.errors import DataError
-from narrowcast.wording import quoted
+from narrowcast.errors.wording import quoted
 
 FORMATS: dict[str, type[Format]] = {
     each.name: each

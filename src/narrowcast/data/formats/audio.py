@@ -21,10 +21,10 @@ from narrowcast.data.settings import (
 from narrowcast.data.summary import AudioInfo, Caveat, DatasetInfo
 from narrowcast.data.tables.roles import named_label
 from narrowcast.data.tables.sources import table_files
+from narrowcast.errors.wording import aside, quoted
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.preprocessing import Preprocessing, short_settings
 from narrowcast.spec import Spec
-from narrowcast.wording import aside, quoted
+from narrowcast.spec.preprocessing import Preprocessing, short_settings
 
 
 class Audio(Format):

@@ -33,8 +33,8 @@ from narrowcast.data.stacked import LABEL_KEY, MadeRows, Rows, StackedDataset
 from narrowcast.data.summary import ColumnInfo, DatasetInfo, Layout
 from narrowcast.data.tables.roles import named_label
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.preprocessing import Preprocessing, short_settings
 from narrowcast.spec import Spec
+from narrowcast.spec.preprocessing import Preprocessing, short_settings
 
 _DECODED_AT_ONCE = 32
 

@@ -25,9 +25,9 @@ from narrowcast.data.tables.numbers import looks_numeric, parse_number
 from narrowcast.data.tables.records import ONE_A_LINE, read_records
 from narrowcast.data.tables.sources import holds_records, table_files
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import excerpt
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
-from narrowcast.wording import excerpt
 
 Shape = tuple[int, ...]
 

@@ -33,10 +33,10 @@ from narrowcast.data.text.dataset import TextDataset, plan_text
 from narrowcast.data.text.inputs import find_ids
 from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.preprocessing import Preprocessing
 from narrowcast.spec import Spec
-from narrowcast.wording import quoted
+from narrowcast.spec.preprocessing import Preprocessing
 
 
 class Tabular(Format):

@@ -15,8 +15,8 @@ from narrowcast.data.files import File
 from narrowcast.data.images.plan import ImagePlan
 from narrowcast.data.images.sizing import Size
 from narrowcast.errors import DataError, LimitError
+from narrowcast.errors.wording import quoted
 from narrowcast.files import sniff
-from narrowcast.wording import quoted
 
 MOST_PIXELS = 80_000_000
 _MOST_PHOTO_PIXELS, _PHOTO_SCALE = 256_000_000, 4

@@ -15,7 +15,7 @@ from narrowcast.data.tables.roles import INDEX
 from narrowcast.data.tables.sources import table_files
 from narrowcast.data.tables.table import Row, Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import aside, listed, quoted
+from narrowcast.errors.wording import aside, listed, quoted
 
 _MASK_FOLDERS = {"masks", "labels", "annotations", "segmentations", "segmentationclass", "trimaps"}
 _LABEL_FILES = ("labels", "label", "metadata")

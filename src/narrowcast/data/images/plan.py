@@ -11,9 +11,9 @@ from narrowcast.data.images.sizing import Size, Sizing
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import quoted, shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import quoted, shape_text
+from narrowcast.spec.preprocessing import Preprocessing
 
 PIXEL_MASK = "pixel_mask"
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -14,7 +14,7 @@ from narrowcast.data.images.sizing import Sizing
 from narrowcast.data.settings import PREPROCESSOR, as_defaults
 from narrowcast.data.tables.numbers import parse_number
 from narrowcast.errors import DataError
-from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec.preprocessing import Preprocessing
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CONVNEXT_STRETCHES_FROM = 384

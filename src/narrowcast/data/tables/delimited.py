@@ -17,7 +17,7 @@ from narrowcast.data.tables.numbers import looks_numeric
 from narrowcast.data.tables.roles import is_known_name
 from narrowcast.data.tables.table import PLACE, Row, Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt, listed
+from narrowcast.errors.wording import excerpt, listed
 
 _SAMPLED_RECORDS, _SUMMED_COLUMNS = 200, 32
 _TOTAL = re.compile(r"(?P<anywhere>(sub[ -]?|grand )?totals?):?|(sum|average|avg|mean):?", re.I)

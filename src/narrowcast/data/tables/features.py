@@ -14,9 +14,9 @@ from narrowcast.data.summary import ColumnInfo, DatasetInfo
 from narrowcast.data.tables.roles import find_column, is_serial, named_label, text_roles
 from narrowcast.data.tables.table import Table
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import did_you_mean, quoted, shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import did_you_mean, quoted, shape_text
+from narrowcast.spec.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

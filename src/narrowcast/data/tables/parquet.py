@@ -10,9 +10,9 @@ from narrowcast.data.files import File
 from narrowcast.data.summary import Caveat
 from narrowcast.data.tables.table import PLACE, Table, note_lists
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import excerpt, listed
 from narrowcast.files import sniff
 from narrowcast.files.limits import DEFAULT_LIMITS
-from narrowcast.wording import excerpt, listed
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 2**27
 

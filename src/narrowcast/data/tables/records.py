@@ -11,7 +11,7 @@ from narrowcast.data.tables.lines import note_encoding, read_lines
 from narrowcast.data.tables.parquet import parquet_parts, read_parquet_table
 from narrowcast.data.tables.table import PLACE, Table, note_lists, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt
+from narrowcast.errors.wording import excerpt
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _COMMENT = re.compile(r"^[ \t]*(//|#|```).*")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from narrowcast.data.summary import ColumnInfo
 from narrowcast.errors import DataError
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import did_you_mean, quoted
+from narrowcast.errors.wording import did_you_mean, quoted
+from narrowcast.spec.preprocessing import Preprocessing
 
 NO_COLUMN = "none"
 INDEX = "index"

@@ -12,7 +12,7 @@ from narrowcast.data.tables.lines import read_text
 from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.table import Table, text_table
 from narrowcast.errors import DataError
-from narrowcast.wording import MOST_LISTED, aside, quoted
+from narrowcast.errors.wording import MOST_LISTED, aside, quoted
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)
 

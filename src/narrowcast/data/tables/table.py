@@ -15,7 +15,7 @@ from narrowcast.data.summary import Caveat, ColumnInfo
 from narrowcast.data.tables.numbers import find_decimal_mark, looks_numeric, parse_number
 from narrowcast.data.tables.roles import is_label_name
 from narrowcast.errors import DataError
-from narrowcast.wording import excerpt, quoted
+from narrowcast.errors.wording import excerpt, quoted
 
 Row = tuple[str, Sequence[str]]
 """Where it is, such as `line 7`, and its cells without surrounding space."""

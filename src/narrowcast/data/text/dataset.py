@@ -9,8 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from narrowcast.batch import Batch
 from narrowcast.data.array_file import ArrayFile
+from narrowcast.data.batch import Batch
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.binding import implied_note
 from narrowcast.data.grouping import read_grouping
@@ -23,9 +23,9 @@ from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
 from narrowcast.data.text.limits import check_tokenizer, most_tokens, vocabulary_size
 from narrowcast.data.text.tokenizer import Tokenizer
 from narrowcast.errors import DataError
+from narrowcast.errors.wording import excerpt, listed, quoted
 from narrowcast.graph.signature import ModelInfo
-from narrowcast.preprocessing import Preprocessing
-from narrowcast.wording import excerpt, listed, quoted
+from narrowcast.spec.preprocessing import Preprocessing
 
 DEFAULT_MAX_LENGTH = 512
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.batch import TOKENS, Feed
+from narrowcast.data.batch import Feed
 from narrowcast.data.batching import fixed_batch_size
 from narrowcast.data.conversions import convert
 from narrowcast.data.implied import implied_inputs, is_implied
 from narrowcast.errors import DataError
-from narrowcast.graph.signature import MemberInfo, ValueInfo
-from narrowcast.wording import shape_text
+from narrowcast.errors.wording import shape_text
+from narrowcast.graph.signature import TOKENS, MemberInfo, ValueInfo
 
 _ID_NAMES = (TOKENS, "input_word_ids", "token_ids", "tokens", "ids")
 _MASK_NAMES = ("attention_mask", "input_mask", "mask")

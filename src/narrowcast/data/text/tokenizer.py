@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from narrowcast.data.files import File
 from narrowcast.data.settings import TOKENIZER, read_object
 from narrowcast.errors import DataError, ModelError
+from narrowcast.errors.wording import excerpt
 from narrowcast.graph.signature import ModelConfig
-from narrowcast.vocabulary import Vocabulary
-from narrowcast.wording import excerpt
+from narrowcast.graph.vocabulary import Vocabulary
 
 _TEXTS_AT_ONCE = 256
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.batch import Feed
+from narrowcast.data.batch import Feed
 from narrowcast.targets.base import ShapeProfile, ShapeRange
 
 Shapes = tuple[tuple[int, ...], ...]

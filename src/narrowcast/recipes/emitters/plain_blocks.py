@@ -1,7 +1,4 @@
-"""Decode weights in blocks with standard ops, for a runtime that has no kernel for them.
-
-`data` has the bytes as [outputs, blocks, bytes], and `steps` the scales as [outputs, blocks].
-"""
+"""Decode weights in blocks with standard ops, for a runtime that has no kernel for them."""
 
 from functools import partial
 
@@ -9,28 +6,28 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
-from narrowcast.recipes.ops import FLOAT, Weight
+from narrowcast.recipes.emitters.base import BlockWeight
+from narrowcast.recipes.ops import FLOAT
 
 
-def look_up(
-    editor: Editor, table: Weight, data: ir.Value, steps: ir.Value, bits: int, indexes: ir.Value
-) -> ir.Value:
+def look_up(editor: Editor, table: BlockWeight, indexes: ir.Value) -> ir.Value:
     """Decode only the rows that are asked for, so that the table stays narrow in memory."""
-    rows = [editor.add("Gather", each, indexes) for each in (data, _per_byte(editor, steps, bits))]
-    shape = editor.add("Concat", editor.add("Shape", indexes), editor.ints(table.shape[1]), axis=0)
-    return editor.add("Reshape", _decode(editor, rows[0], rows[1], bits), shape)
+    steps, width = _per_byte(editor, table.scales, table.bits), table.weight.shape[1]
+    rows = [editor.add("Gather", each, indexes) for each in (table.data, steps)]
+    shape = editor.add("Concat", editor.add("Shape", indexes), editor.ints(width), axis=0)
+    return editor.add("Reshape", _decode(editor, rows[0], rows[1], table.bits), shape)
 
 
-def widen(editor: Editor, weight: Weight, block: int, data: ir.Value, steps: ir.Value) -> ir.Value:
+def widen(editor: Editor, weight: BlockWeight) -> ir.Value:
     """Return an 8-bit weight as fp32 [inputs, outputs]. The runtime folds this as it loads."""
-    _, inputs, outputs = weight.shape
+    _, inputs, outputs = weight.weight.shape
     # Folding takes memory for each step's result, so the bytes are transposed, not the floats.
     data, steps = (
         editor.add("Transpose", each, perm=(1, 2, 0))
-        for each in (data, _per_byte(editor, steps, 8))
+        for each in (weight.data, _per_byte(editor, weight.scales, 8))
     )
     matrix = editor.add("Reshape", _decode(editor, data, steps, 8), editor.ints(-1, outputs))
-    if inputs % block:
+    if inputs % weight.block:
         return editor.add("Slice", matrix, editor.ints(0), editor.ints(inputs))
     return matrix
 

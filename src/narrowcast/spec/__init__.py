@@ -20,12 +20,12 @@ from pydantic import (
 )
 
 from narrowcast.errors import LimitError, SpecError
+from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.goals import GOALS
-from narrowcast.preprocessing import Preprocessing
+from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
 from narrowcast.targets.releases import OLDEST, release_order
-from narrowcast.wording import MOST_LISTED
 
 if TYPE_CHECKING:
     TargetName = str
@@ -264,6 +264,12 @@ class Spec(_Frozen):
                     f'target "{self.target}" cannot run {precision}: '
                     f"choose from fp32, {', '.join(offered)}, or another target"
                 )
+        floats = TARGETS[self.target].floats
+        if any("fp32" in rule.precisions and floats not in rule.precisions for rule in self.rules):
+            raise ValueError(
+                f"{TARGETS[self.target].judge} computes in {floats} where the hardware has that, "
+                f"and a model cannot forbid it: let each rule that allows fp32 allow {floats} too"
+            )
         if self.accept is not None and self.confidence is not None:
             raise ValueError("accept and confidence contradict each other: give one")
         if self.is_emulated and self.confidence is not None:

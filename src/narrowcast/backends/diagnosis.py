@@ -10,9 +10,11 @@ from typing import Literal
 import numpy as np
 import onnx
 
+from narrowcast.backends import BACKENDS
+from narrowcast.backends.base import Backend
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors import DeviceError
 from narrowcast.runtime.machine import describe_environment
-from narrowcast.runtime.sessions import RUNTIME_FAULTS, Runtime, explain_fault
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import CPU_PROVIDER, Device, Target
 
@@ -30,7 +32,7 @@ check (float[1, 8, 8, 8] x, float[8, 8, 1, 1] w) => (float[1, 8, 8, 8] y) {
 class Finding:
     target: str
     device: str | None
-    state: Literal["ready", "emulated", "broken"]
+    state: Literal["ready", "emulated", "missing", "broken"]
     detail: str
 
 
@@ -42,25 +44,28 @@ def diagnose() -> Iterator[Finding]:
         except DeviceError as error:
             yield Finding(target.name, None, "broken", explain_fault(error))
             continue
-        if not devices:
-            yield Finding(
-                target.name, None, "emulated", f"latency is not measured: {kind.if_absent}"
-            )
-        for device in devices:
-            yield check_gpu(target, device) if target.needs_gpu else _check_cpu(target, device)
+        if missing := target.why_not_installed():
+            yield Finding(target.name, None, "missing", f"it {missing}")
+        elif not devices:
+            yield Finding(target.name, None, "emulated", f"only with --emulate: {kind.if_absent}")
+        else:
+            yield from (check_device(target, device) for device in devices)
 
 
-def check_gpu(target: Target, gpu: Device) -> Finding:
+def check_device(target: Target, device: Device) -> Finding:
     """Run a small model on the device, before any job depends on it."""
-    device = f"{target.device_kind.address(gpu.index)} {gpu.name}"
+    backend = BACKENDS[target.runtime](target, device if target.needs_gpu else None)
+    if backend.is_reference:
+        return _check_cpu(target, device)
+    name = f"{target.device_kind.address(device.index)} " * target.needs_gpu + device.name
     try:
-        _run_small_model(target, gpu)
+        _run_small_model(backend)
     except DeviceError as error:
-        return Finding(target.name, device, "broken", str(error))
+        return Finding(target.name, name, "broken", str(error))
     except RUNTIME_FAULTS as error:
-        return Finding(target.name, device, "broken", f"{explain_fault(error)}: {target.remedy}")
-    caveat = ", so accuracy is real, but latency is not measured" if gpu.is_software else ""
-    return Finding(target.name, device, "ready", f"a test model ran on it{caveat}")
+        return Finding(target.name, name, "broken", f"{explain_fault(error)}: {target.remedy}")
+    caveat = ", so accuracy is real, but latency is not measured" if device.is_software else ""
+    return Finding(target.name, name, "ready", f"a test model ran on it{caveat}")
 
 
 def _check_cpu(target: Target, cpu: Device) -> Finding:
@@ -68,18 +73,18 @@ def _check_cpu(target: Target, cpu: Device) -> Finding:
     if {"onnxruntime", "onnxruntime-gpu"} <= installed:
         detail = "onnxruntime and onnxruntime-gpu overwrite each other: remove both, and reinstall"
         return Finding(target.name, cpu.name, "broken", detail)
-    features = describe_environment(None).instruction_sets
+    features = describe_environment().instruction_sets
     exact = any("vnni" in name or name in ("asimddp", "amx_int8") for name in features)
     detail = "do not saturate" if exact else "may saturate: avoid --full-range-int8"
     return Finding(target.name, cpu.name, "ready", f"its int8 products {detail}")
 
 
-def _run_small_model(target: Target, gpu: Device) -> None:
+def _run_small_model(backend: Backend) -> None:
     feed = {"x": np.ones((1, 8, 8, 8), np.float32), "w": np.ones((8, 8, 1, 1), np.float32)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "check.onnx")
         onnx.save(onnx.parser.parse_model(_MODEL), path)
-        session = Runtime(target, gpu).activate().for_accuracy(path)
+        session = backend.activate().open(path)
     if CPU_PROVIDER in session.placements().values():
         raise RuntimeError("ONNX Runtime placed the test model's nodes on the CPU")
     if not np.allclose(session.run(feed)["y"], 64):

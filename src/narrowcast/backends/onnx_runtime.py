@@ -1,0 +1,146 @@
+"""The backend for ONNX Runtime's providers. It is also the reference for every other backend."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from narrowcast.backends.base import Backend, Session
+from narrowcast.backends.engines import Engines
+from narrowcast.backends.faults import memory_faults
+from narrowcast.backends.ort_sessions import GPU_TURN, EngineSession, OrtSession
+from narrowcast.errors import DeviceError
+from narrowcast.graph.load import load_graph
+from narrowcast.graph.save import to_proto
+from narrowcast.runtime.threads import CORES_PER_TASK
+from narrowcast.runtime.watchdog import FATAL_ONLY
+from narrowcast.targets.base import CPU_PROVIDER, Providers, ShapeProfile
+from narrowcast.targets.cpu import CPU
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # the caller may have loaded ONNX Runtime first
+    ort.disable_telemetry_events()
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Backend):
+    @cached_property
+    def engines(self) -> Engines | None:
+        """Return what the sessions of a provider that builds engines share."""
+        return Engines() if self.gpu and self.target.engine_options else None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.gpu is None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        plugin = self.gpu and self.gpu.plugin_device
+        return {plugin.ep_name: plugin.ep_metadata.get("version", "")} if plugin else {}
+
+    def activate(self) -> Self:
+        if self.gpu is not None:
+            self.target.device_kind.activate(self.gpu)
+            self.target.load_libraries()
+        return self
+
+    def open(self, path: Path, *, profile: Path | None = None) -> Session:
+        return self._deploy(path, lambda: self._task_options(profile))
+
+    def open_timed(self, path: Path, *, profile: Path | None = None) -> Session:
+        """With `profile`, work that ops could share stays in its own nodes."""
+        options = partial(self._options, self.threads, profile)
+        unfused = [] if profile is None else ["DynamicQuantizeMatMulFusion"]
+        return self._deploy(path, options, disabled_optimizers=unfused)
+
+    def open_exact(
+        self,
+        path: Path,
+        *,
+        profile: Path | None = None,
+        rewrite: Callable[[ir.Model], bool] | None = None,
+    ) -> Session:
+        """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written.
+
+        `rewrite` may edit the model first, and says whether it did.
+        """
+        options, providers = self._task_options(profile), self.target.reference_providers
+        source: Path | bytes = path
+        if rewrite is not None and rewrite(model := load_graph(path)):
+            source, folder = to_proto(model).SerializeToString(), str(path.parent)
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", folder
+            )
+        if profile is not None:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        inner = self._open(source, options, providers)
+        return OrtSession(inner, self._output_place(providers), self.engines)
+
+    def _task_options(self, profile: Path | None) -> ort.SessionOptions:
+        options = self._options(CORES_PER_TASK, profile)
+        options.enable_mem_pattern = False  # it takes a second copy of a run's memory
+        return options
+
+    def _options(self, threads: int, profile: Path | None) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
+        # An idle session's spinning threads would slow down the one that runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        return options
+
+    def _deploy(
+        self, path: Path, options: Callable[[], ort.SessionOptions], **further: Any
+    ) -> Session:
+        providers, engines = self.target.providers, self.engines
+        place, engine_options = self._output_place(providers), self.target.engine_options
+        if engines is None or engine_options is None:
+            return OrtSession(self._open(path, options(), providers, **further), place)
+
+        def open_for(profile: ShapeProfile) -> ort.InferenceSession | None:
+            added = engine_options(profile, engines.folder_for(path), engines.folder)
+            if added is None:
+                return None
+            first = next(iter(providers))
+            chain = {**providers, first: {**providers[first], **added}}
+            return self._open(path, options(), chain, **further)
+
+        return EngineSession(open_for, place, engines)
+
+    def _output_place(self, providers: Providers) -> tuple[str, int] | None:
+        if self.gpu is None or not providers:
+            return None
+        memory = self.target.device_kind.output_memory
+        return memory, 0 if memory == "cpu" else self.gpu.index
+
+    def _open(
+        self, path: Path | bytes, options: ort.SessionOptions, providers: Providers, **further: Any
+    ) -> ort.InferenceSession:
+        gpu = self.gpu if providers else None
+        chain = [(name, {**own, **gpu.options}) for name, own in providers.items()] if gpu else []
+        wanted = chain[0][0] if chain else CPU_PROVIDER
+        if gpu and gpu.plugin_device is not None:
+            options.add_provider_for_devices([gpu.plugin_device], chain[0][1])
+        else:
+            further["providers"] = [*chain, (CPU_PROVIDER, {})]
+        with GPU_TURN if gpu else nullcontext(), memory_faults():
+            inner = ort.InferenceSession(path, options, enable_fallback=False, **further)
+        if wanted not in inner.get_providers():
+            raise DeviceError(
+                f"ONNX Runtime could not start {wanted} and fell back to "
+                f"{inner.get_providers()[0]}: {self.target.remedy}"
+            )
+        return inner
+
+
+def reference_for(backend: Backend) -> OnnxRuntime:
+    """Return the backend whose `open_exact` gives fp32's outputs, calibrates and probes."""
+    return backend if isinstance(backend, OnnxRuntime) else OnnxRuntime(CPU)

@@ -1,0 +1,12 @@
+"""An emitter writes a quantized product in the ONNX ops that a target runs fast."""
+
+from narrowcast.recipes.context import Context
+from narrowcast.recipes.emitters.base import Emitter
+from narrowcast.recipes.emitters.kernels import Kernels
+from narrowcast.recipes.emitters.qdq import Qdq
+
+EMITTERS: dict[str, Emitter] = {"kernels": Kernels(), "qdq": Qdq()}
+
+
+def emitter_of(context: Context) -> Emitter:
+    return EMITTERS[context.target.emitter]
