@@ -3,16 +3,14 @@
 import shutil
 import tempfile
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.kernels import find_departures
 from narrowcast.measure.placement import KernelCheck
 from narrowcast.measure.runner import write_drafts
-from narrowcast.measure.shapes import trace_shapes
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
+from narrowcast.pipeline.stages import calibrate
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.results.deliver import deliver
 from narrowcast.search.options import usable_recipes
@@ -20,9 +18,11 @@ from narrowcast.spec import Spec
 
 
 class Bench:
-    def __init__(self, job, harness, context, traces, rewrites):
-        self.rewrites = rewrites
-        self.job, self.harness, self.context, self.traces = job, harness, context, traces
+    def __init__(self, job, calibrated):
+        self.job, self.rewrites = job, calibrated.provenance.rewrites
+        self.harness, self.traces = calibrated.harness, calibrated.traces
+        self.builder = calibrated.builder()
+        self.context = context = calibrated.context
         self.choices = {
             op.name: [
                 Choice(op, recipe, offer)
@@ -43,9 +43,7 @@ class Bench:
         return find_departures(self.harness, drafts, self.context.ops, choices)
 
     def write(self, choices):
-        options = {"lower_io": False, "batch_size": 1, "links": {}}
-        delivery = deliver(self.context, choices, self.job.work_dir, **options)
-        (file,) = delivery.everything
+        (file,) = deliver(self.builder, choices, None).everything
         return Path(shutil.copyfile(file, self.job.model.with_name("tuned.onnx")))
 
 
@@ -55,13 +53,4 @@ def open_bench(model, data, **options):
     with tempfile.TemporaryDirectory() as folder:
         job = Job(model=model, data=data, spec=spec, work_dir=Path(folder))
         with prepare(job) as prepared:
-            harness, context = prepared.harness, prepared.context
-            traces = trace_shapes(harness, context.network)
-            with calibrate(harness, context, usable_recipes(spec), traces) as calibration:
-                yield Bench(
-                    job,
-                    harness,
-                    replace(context, calibration=calibration),
-                    traces,
-                    prepared.provenance.rewrites,
-                )
+            yield Bench(job, calibrate(prepared, usable_recipes(spec)))

@@ -133,7 +133,7 @@ def test_with_no_trials_left_a_rejected_plan_is_followed_by_one_that_passed_earl
         return evidence if self.attempts > 1 else Evidence("rejected")
 
     monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1e-3]))
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, max_trials=2)
     assert [trial.passed for trial in report.trials] == [True, True]
     assert [point.trial for point in report.frontier if point.chosen] == [1]
@@ -184,7 +184,7 @@ def test_max_trials(case):
 
 
 def test_trials_that_run_out_are_named_as_the_cause(case, monkeypatch):
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1.0]))
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1.0]))
     report, _ = checks.tune(*case, objective="size", max_trials=1)
     assert not report.accepted
     assert "the trials ran out" in report.summary and "--max-trials" in report.summary
@@ -224,7 +224,7 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
         return trials[-1]
 
     monkeypatch.setattr(TrialRunner, "trial", count_trials)
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1e-3]))
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, timeout=1000)
     assert report.accepted
     assert len(report.trials) == 1

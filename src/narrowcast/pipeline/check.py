@@ -12,17 +12,16 @@ from narrowcast.graph.requires import required_runtime
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.placement import rehearse_benchmark
-from narrowcast.measure.reference import Reference
-from narrowcast.measure.runner import ModelFiles
+from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.scoring import Scorer
 from narrowcast.pipeline.intake import take_in
 from narrowcast.pipeline.job import Job
 from narrowcast.report import Report, Size
-from narrowcast.results.findings import Findings
+from narrowcast.results.findings import Findings, Judgement, describe_runs
 from narrowcast.results.reporting import build_report
 from narrowcast.runtime.watchdog import watch_runs
-from narrowcast.spec import Spec
-from narrowcast.validate.baseline import review_baseline
-from narrowcast.validate.holdout import Evidence, HeldOutTest, count_use
+from narrowcast.validate.baseline import Baseline, review_baseline
+from narrowcast.validate.holdout import Evidence, HeldOutTest
 from narrowcast.validate.survey import with_guards
 
 _SAME_MODEL = (
@@ -36,16 +35,14 @@ def run_check(job: Job) -> Report:
     assert job.tuned is not None
     spec = job.spec.for_check(has_data=job.data is not None)
     intake = take_in(replace(job, spec=spec))
-    harness, findings = intake.harness, Findings(intake.notes, is_check=True)
-    loaded = load_models(job.tuned, job.work_dir)
+    harness, loaded = intake.harness, load_models(job.tuned, job.work_dir)
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
-    findings.requires = required_runtime(
+    requires = required_runtime(
         *loaded.models.values(), target=harness.backend.target, batch_size=harness.split.batch_size
     )
-    paths = as_counterpart(loaded, intake.loaded, job.work_dir, findings.notes)
-    if loaded.graphs_sha256 == intake.loaded.graphs_sha256:
-        findings.warnings.append(_SAME_MODEL)
+    paths = as_counterpart(loaded, intake.loaded, job.work_dir, origin.notes)
+    warnings = [_SAME_MODEL] * (loaded.graphs_sha256 == intake.loaded.graphs_sha256)
     tuned = ModelFiles(paths, loaded.size_bytes)
     del intake, loaded  # they hold both models' weights
 
@@ -60,51 +57,54 @@ def run_check(job: Job) -> Report:
         harness.clock.enter("confirm", "checking the samples")
         reference = harness.kept_reference(original)
         harness = with_guards(harness, reference, spec.ignore_output)
-        _examine(harness, spec, original, reference, tuned, findings)
-    findings.held_out_jobs = count_use(harness, origin.model_sha256, origin.data_sha256)
+        runner = _open(harness, tuned)
+        test = HeldOutTest(harness, reference, spec, origin.samples_sha256, error_shares=[1.0])
+        baseline = _review(harness, test.scorer, warnings)
+        if not harness.backend.is_reference:
+            rehearse_benchmark(harness, original)
+        evidence = test.judge(runner, is_doubtful=bool(baseline.doubt))
+        # No trial speaks for this model, so a loss over the tolerance is never excused.
+        is_accepted = test.accepts(evidence.verdict) and evidence.verdict != "inconclusive"
+        judged = Judgement(evidence, is_accepted)
+        if evidence.fault is None:
+            judged = _timed(judged, harness, original, tuned, runner, spec.min_speedup)
     harness.store.journals.save()
-    harness.clock.advance(1, "done")
-    return build_report(findings, origin, harness, None, Size.of(original.size, tuned.size))
+    findings = Findings(baseline, judged=judged, is_check=True)
+    size = Size.of(original.size, tuned.size)
+    return build_report(findings, origin, harness, size, requires, test.use)
 
 
-def _examine(
-    harness: Harness,
-    spec: Spec,
-    original: ModelFiles,
-    reference: Reference,
-    tuned: ModelFiles,
-    findings: Findings,
-) -> None:
+def _open(harness: Harness, tuned: ModelFiles) -> Runner:
     try:
-        runner = harness.deployed(tuned).load()
+        return harness.deployed(tuned).load()
     except RUNTIME_FAULTS as error:
-        fault = explain_fault(error)
-        raise ModelError(
-            f"{harness.backend.target.runtime} cannot load the tuned model: {fault}"
-        ) from None
-    test = HeldOutTest(harness, reference, spec, error_shares=[1.0])
-    findings.baseline = review_baseline(harness, test.scorer)
-    unmeasured = harness.workload.unmeasured(harness.split)
-    findings.warnings += filter(None, [unmeasured.warning])
-    if unmeasured.exact and not unmeasured.loops:  # a search would keep that state in fp32
+        runtime, fault = harness.backend.target.runtime, explain_fault(error)
+        raise ModelError(f"{runtime} cannot load the tuned model: {fault}") from None
+
+
+def _review(harness: Harness, scorer: Scorer, warnings: list[str]) -> Baseline:
+    baseline, state = review_baseline(harness, scorer), harness.workload.unmeasured(harness.split)
+    if state.exact and not state.loops:  # a search would keep that state in fp32
         doubt = "single steps cannot show how its state drifts: give streams"
-        findings.baseline = replace(findings.baseline, doubt=doubt)
-    if not harness.backend.is_reference:
-        rehearse_benchmark(harness, original)
-    findings.evidence = test.judge(runner, is_doubtful=bool(findings.baseline.doubt))
-    findings.held_out_plans = 1
-    # No trial speaks for this model, so a loss over the tolerance is never excused.
-    verdict = findings.evidence.verdict
-    findings.accepted = test.accepts(verdict) and verdict != "inconclusive"
-    if findings.evidence.fault is not None:
-        return
+        baseline = replace(baseline, doubt=doubt)
+    warnings = [*baseline.warnings, *warnings, *filter(None, [state.warning])]
+    return replace(baseline, warnings=warnings)
+
+
+def _timed(
+    judged: Judgement,
+    harness: Harness,
+    original: ModelFiles,
+    tuned: ModelFiles,
+    runner: Runner,
+    gate: float | None,
+) -> Judgement:
     timing = None
     if harness.backend.is_timed:
         harness.clock.advance(1, "timing both models")
         try:
-            timing = benchmark(harness, original, tuned, spec.min_speedup)
+            timing = benchmark(harness, original, tuned, gate)
         except RUNTIME_FAULTS as error:  # a deployed batch or prompt may be longer than any sample
             fault = f"it fails as it would be deployed: {explain_fault(error)}"
-            findings.evidence, findings.accepted = Evidence("rejected", fault=fault), False
-            return
-    findings.record_runs(harness, original, runner, timing)
+            return Judgement(Evidence("rejected", fault=fault))
+    return replace(judged, runs=describe_runs(harness, original, runner, timing))

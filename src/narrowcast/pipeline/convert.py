@@ -1,25 +1,22 @@
 """Apply a given plan, without a search."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors import DataError, SpecError
-from narrowcast.measure.calibration import calibrate
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import write_drafts
+from narrowcast.measure.runner import ModelFiles
 from narrowcast.measure.scoring import BrokenOutputError, Scorer
-from narrowcast.measure.shapes import trace_shapes
+from narrowcast.pipeline import stages
 from narrowcast.pipeline.intake import SAMPLING_OPTIONS
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
-from narrowcast.recipes.context import Context
-from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.recipes.registry import recipes_for
 from narrowcast.report import Requires
 from narrowcast.results.deliver import deliver
 from narrowcast.runtime.watchdog import watch_runs
-from narrowcast.search.plans import choose, read_plan
+from narrowcast.search.plans import fit_plan, recipes_named
 from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
 
 _CHECKED_SAMPLES = 32
@@ -41,45 +38,27 @@ def convert(job: Job, plan: Plan) -> Converted:
     options = kept | plan.model_dump(include={*PLAN_OPTIONS})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
     with watch_runs(None), prepare(replace(job, spec=spec), plan) as prepared:
-        harness, context = prepared.harness, prepared.context
-        wanted = read_plan(plan, context)
+        harness = prepared.harness
         harness.clock.enter("observe", "running the original model")
         subsets = [subset.held_out[:_CHECKED_SAMPLES] for subset in harness.split.subsets]
         scorer = Scorer(harness, prepared.reference, subsets)
-        recipes = list(dict.fromkeys(recipe for named in wanted.values() for recipe in named))
+        recipes = recipes_named({*plan.recipes.values()}, recipes_for(harness.backend.target))
         try:
-            traces = trace_shapes(harness, context.network)
-            calibration = calibrate(harness, context, recipes, traces)
+            builder = stages.calibrate(prepared, recipes).builder()
         except RUNTIME_FAULTS as error:
             raise DataError(
                 f"the original model fails on a calibration sample: {explain_fault(error)}. "
                 "Check that the data is prepared for this model"
             ) from None
-        context = replace(context, calibration=prepared.resources.enter_context(calibration))
         harness.clock.enter("verify", "converting")
-        choices = [choose(op, named, context) for op, named in wanted.items()]
-        distance = _check(harness, scorer, choices, context)
-        delivery = deliver(
-            context,
-            choices,
-            job.work_dir,
-            lower_io=plan.lower_io,
-            batch_size=harness.split.batch_size,
-            links=harness.workload.links,
-            folder=prepared.folder,
-        )
+        choices = [*filter(None, fit_plan(plan, builder.context, must_fit=True)[0].values())]
+        distance = _distance(harness, scorer, builder.build(choices))
+        delivery = deliver(builder, choices, prepared.folder)
     measured = None if harness.split.dataset.generated else distance
     return Converted(delivery.root, len(choices), measured, delivery.requires)
 
 
-def _check(harness: Harness, scorer: Scorer, choices: Sequence[Choice], context: Context) -> float:
-    drafts = write_drafts(
-        lower_models(
-            choices,
-            context,
-        ),
-        context.network,
-    )
+def _distance(harness: Harness, scorer: Scorer, drafts: ModelFiles) -> float:
     try:
         scores = scorer.score(harness.simulated(drafts).load())
     except BrokenOutputError as error:

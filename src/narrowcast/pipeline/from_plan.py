@@ -1,74 +1,69 @@
 """Give an earlier plan a verdict on this model. That takes no probe and no trial."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.errors.wording import quoted
-from narrowcast.measure.builder import Builder
-from narrowcast.measure.calibration import calibrate
+from narrowcast.measure.clock import OutOfTimeError
 from narrowcast.measure.latency import LatencyTable
-from narrowcast.measure.shapes import trace_shapes
-from narrowcast.pipeline.finalists import Finals
-from narrowcast.pipeline.listing import list_guarded_choices
+from narrowcast.pipeline import stages
+from narrowcast.pipeline.confirm import Finals
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.recipes.regions import roundings_of
 from narrowcast.results.findings import Findings
 from narrowcast.results.summary import describe_loss
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Finalist
-from narrowcast.search.options import usable_recipes
-from narrowcast.search.plans import fit_plan
+from narrowcast.search.options import Listing, usable_recipes
+from narrowcast.search.plans import recipes_named
 from narrowcast.search.program import Sensitivities, build_problem
 from narrowcast.search.solver import Solver
 from narrowcast.spec import Plan
 from narrowcast.validate.baseline import review_baseline
 
 
-def why_plan_fails(
-    plan: Plan, prepared: Prepared, finals: Finals, findings: Findings
-) -> str | None:
-    """Calibrate a plan and judge it. If it holds, it is the job's result and this returns None."""
+def check_plan(plan: Plan, prepared: Prepared, finals: Finals) -> Findings:
+    """Return findings in which the plan is accepted, or else has its fault."""
     if plan.is_empty:
-        return "it changes nothing"
+        return Findings(plan_fault="it changes nothing")
     try:
-        return _judge(plan, prepared, finals, findings)
+        with prepared.harness.clock.scheduled(
+            {"observe": 0.06, "list": 0.19, "confirm": 0.2}, end=0.3
+        ):
+            return _judge(plan, prepared, finals)
+    except OutOfTimeError:
+        return Findings(plan_fault="the timeout ended its check")
     except RUNTIME_FAULTS as error:  # the search tells a fault of the data from one of a recipe
-        return f"it fails: {explain_fault(error)}"
+        return Findings(plan_fault=f"it fails: {explain_fault(error)}")
 
 
-def _judge(plan: Plan, prepared: Prepared, finals: Finals, findings: Findings) -> str | None:
-    harness, context, spec = prepared.harness, prepared.context, prepared.provenance.spec
-    harness.clock.enter("observe", "calibrating the given plan")
-    findings.baseline = review_baseline(harness, finals.test.scorer)
-    named, traces = {*plan.recipes.values()}, trace_shapes(harness, context.network)
-    recipes = [each for each in usable_recipes(spec) if {each.name, each.precision} & named]
-    calibration = calibrate(harness, context, recipes, traces)
-    context = replace(context, calibration=prepared.resources.enter_context(calibration))
+def _judge(plan: Plan, prepared: Prepared, finals: Finals) -> Findings:
+    prepared.harness.clock.enter("observe", "calibrating the given plan")
+    baseline = review_baseline(prepared.harness, finals.test.scorer)
+    recipes = recipes_named(plan.recipes.values(), usable_recipes(prepared.spec))
+    calibrated = stages.calibrate(prepared, recipes)
+    listing = stages.list_recipes(calibrated, finals.test.scorer)
+    if listing.misfits:
+        fault = f"it does not fit this model or these options at {quoted(listing.misfits)}"
+        return Findings(baseline, plan_fault=fault)
 
-    latencies = LatencyTable(harness, context, traces, estimated=True)
-    ops, on_rules = list_guarded_choices(prepared, context, traces, latencies, finals.test.scorer)
-    if misfits := fit_plan(ops, plan)[1]:
-        return f"it does not fit this model or these options at {quoted(misfits)}"
+    prepared.harness.clock.enter("confirm", "checking the given plan")
+    listing, builder, choices = listing.as_planned(), calibrated.builder(), listing.planned_choices
+    solver, size = _unmeasured_solver(calibrated, listing), builder.size(choices)
+    finalist = Finalist(solver, solver.only({*choices}), size, timing=builder.timing(choices))
+    if not finals.is_a_gain(finalist):
+        return Findings(baseline, plan_fault=f"it is not measurably {finals.goal.comparative} here")
+    if prepared.limits.shortfall(Footprint(size, finalist.speedup)):
+        return Findings(baseline, plan_fault="it misses a limit")
+    judged = finals.judge(finalist, builder, baseline)
+    fault = judged.evidence.fault or describe_loss(judged.evidence, baseline.doubt)
+    return Findings(baseline, listing, judged=judged, plan_fault=None if judged.accepted else fault)
 
-    choices = [choice for each in ops if (choice := each.choice_of(each.planned))]
-    for each in ops:
-        each.choices = [choice for choice in each.choices if choice.recipe is each.planned]
-    unknown = np.zeros(1)
+
+def _unmeasured_solver(calibrated: Prepared, listing: Listing) -> Solver:
+    """Return a solver that knows the plan's bytes and coverage, but no op's error or time."""
+    context, choices, unknown = calibrated.context, listing.planned_choices, np.zeros(1)
+    latencies = LatencyTable(calibrated.harness, context, calibrated.traces, estimated=True)
     roundings = [rounding for choice in choices for rounding in roundings_of(choice.offer, context)]
     errors = Sensitivities(dict.fromkeys(choices, unknown), dict.fromkeys(roundings, unknown))
-    solver = Solver(build_problem(context, ops, latencies, errors, prepared.original.size))
-
-    harness.clock.enter("confirm", "checking the given plan")
-    builder = Builder(harness, context, spec, prepared.original)
-    finalist = Finalist(solver.only({*choices}), builder.size(choices))
-    if not finals.is_a_gain(finalist, builder):
-        return f"it is not measurably {finals.goal.comparative} here"
-    if finals.limits.shortfall(Footprint(finalist.size, finalist.speedup)):
-        return "it misses a limit"
-    finals.confirm(finalist, builder)
-    if not findings.accepted:
-        return findings.evidence.fault or describe_loss(findings)
-    findings.ops, findings.solver, findings.warnings = ops, solver, on_rules
-    return None
+    return Solver(build_problem(context, listing.ops, latencies, errors, calibrated.original.size))

@@ -54,7 +54,6 @@ class Intake:
     harness: Harness
     loaded: ModelSet
     provenance: Provenance
-    notes: list[str]
 
 
 def take_in(job: Job) -> Intake:
@@ -94,11 +93,11 @@ def take_in(job: Job) -> Intake:
     options = {"target", "runtime_version", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
+    notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
     return Intake(
         Harness(backend, workload, split, requirements, clock, store, job.work_dir),
         loaded,
-        Provenance(spec, environment, *hashes),
-        [*loaded.notes, *workload.notes, *dataset.notes, *notes],
+        Provenance(spec, environment, *hashes, notes),
     )
 
 

@@ -1,7 +1,7 @@
 """Normalise a job's model and apply its exact rewrites, so that its ops can be lowered."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -15,12 +15,14 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import WIDENED, fuse
 from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.signature import MemberInfo, ModelInfo
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.opsets import can_raise
 from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles
+from narrowcast.measure.shapes import Trace
 from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
 from narrowcast.pipeline.intake import for_runs, take_in
 from narrowcast.pipeline.job import Job
@@ -30,13 +32,15 @@ from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.threads import CORES_PER_TASK
+from narrowcast.search.limits import Limits
 from narrowcast.search.options import wanted_resources
+from narrowcast.search.plans import check_names
 from narrowcast.spec import Plan, Spec
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """This holds a prepared job. The pipeline hands each step only the parts that it reads."""
+    """Hold a job whose model is normalised and whose samples are split."""
 
     harness: Harness
     context: Context
@@ -47,16 +51,28 @@ class Prepared:
     """These are the user's own files."""
     rules: dict[str, Restriction]
     provenance: Provenance
-    notes: list[str]
     resources: ExitStack
     folder: ModelFolder | None
+    traces: Sequence[Trace] = ()
+    """Calibration adds these, and the context's statistics."""
+
+    @property
+    def spec(self) -> Spec:
+        return self.provenance.spec
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.spec.most_bytes(self.original.size), self.spec.min_speedup or 0)
+
+    def builder(self) -> Builder:
+        return Builder(self.harness, self.context, self.spec, self.original)
 
 
 @contextmanager
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
     spec, intake = job.spec, take_in(job)
-    harness, loaded, notes = intake.harness, intake.loaded, intake.notes
+    harness, loaded, notes = intake.harness, intake.loaded, intake.provenance.notes
     backend, workload, split = harness.backend, harness.workload, harness.split
     (folder := job.work_dir.absolute() / "drafts").mkdir()
     dataset = split.dataset
@@ -108,6 +124,8 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         sums_are_real=backend.runs_target,
         single_samples=_takes_single_samples(spec, workload.model, typical),
     )
+    if plan is not None:
+        check_names(plan, context)
     workload.run_original = harness.reference(original).run_graph
     # NumPy's threads are limited, so that parallel tasks share the cores.
     with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
@@ -115,9 +133,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
         given = ModelFiles(loaded.paths, loaded.size_bytes)
         fp32 = original, harness.kept_reference(original)
-        yield Prepared(
-            harness, context, *fp32, given, rules, origin, notes, resources, loaded.folder
-        )
+        yield Prepared(harness, context, *fp32, given, rules, origin, resources, loaded.folder)
 
 
 def _takes_single_samples(spec: Spec, model: ModelInfo, typical: Batch) -> bool:

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from narrowcast.graph.requires import (
     why_too_new,
 )
 from narrowcast.graph.save import save_copy, save_final
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.runner import ModelFiles
-from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.report import Requires
 from narrowcast.targets.base import Target
@@ -36,27 +36,19 @@ class Delivery:
     lowered_io: list[str] = field(default_factory=list)
 
 
-def deliver(
-    context: Context,
-    choices: Sequence[Choice],
-    work_dir: Path,
-    *,
-    lower_io: bool,
-    batch_size: int,
-    links: Mapping[str, str],
-    folder: ModelFolder | None = None,
-) -> Delivery:
-    root, paths = _lay_out(context.network.models, work_dir, folder)
+def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | None) -> Delivery:
+    harness, context, lower_io = builder.harness, builder.context, builder.spec.lower_io
+    root, paths = _lay_out(context.network.models, harness.work_dir, folder)
     written, lowered, names = [], [], context.network.original_names
     models = lower_models(choices, context)
     features = set(features_of(models.values()))
     # The search offers nothing that is too new, but a plan may be written by hand.
     if fault := why_too_new(features, context.target, context.runtime_version):
         raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
-    requires = requirement_of(features, context.target, batch_size)
+    requires = requirement_of(features, context.target, harness.split.batch_size)
     if lower_io:
         graphs = [model.graph for model in models.values()]
-        lowered = lower_interfaces(graphs, links, context.network.original_name)
+        lowered = lower_interfaces(graphs, harness.workload.links, context.network.original_name)
     for name, model in models.items():
         if lower_io:
             drop_unused(model)
@@ -68,7 +60,7 @@ def deliver(
 
 
 def deliver_original(
-    original: ModelFiles, target: Target, work_dir: Path, folder: ModelFolder | None = None
+    original: ModelFiles, target: Target, work_dir: Path, folder: ModelFolder | None
 ) -> Delivery:
     root, paths = _lay_out(original.paths, work_dir, folder)
     written = []

@@ -1,13 +1,14 @@
 """Say for each op what was chosen and why."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowcast.errors.wording import share_text
+from narrowcast.goals import GOALS
 from narrowcast.goals.base import Goal
 from narrowcast.graph.contrib import is_described
 from narrowcast.graph.formulas import stored_form
@@ -16,26 +17,27 @@ from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import is_op, name_of
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.base import UNCHANGED
-from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import FLOAT, Op
 from narrowcast.report import OpResult
 from narrowcast.results.findings import Findings
 from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.options import OpChoices
-from narrowcast.search.solver import Cost, Option, Solution, Solver
-from narrowcast.targets.base import Precision
+from narrowcast.search.solver import Cost, Option, Solution
+from narrowcast.spec import Spec
+from narrowcast.targets.base import Precision, Target
 
 
 def explain_ops(
-    findings: Findings, context: Context, goal: Goal, *, is_planned: bool
+    findings: Findings, ops: Sequence[Op], target: Target, spec: Spec
 ) -> list[OpResult]:
     """Report each float op's recipe and reason. Without a winning plan, all are unchanged."""
-    explainer = None
-    if findings.solver is not None and findings.winner is not None:
-        explainer = _Explainer(findings.solver, findings.winner, findings.search, goal, is_planned)
-    results = []
-    for listed in findings.ops or [OpChoices(op, reason=findings.obstacle) for op in context.ops]:
+    winner, search, results = findings.judged.winner, findings.search, []
+    is_planned = spec.exact_plan is not None or search is None
+    planned = findings.listing.planned if is_planned else None
+    explainer = _Explainer(winner, search, GOALS[spec.objective], planned) if winner else None
+    for listed in findings.listing.ops or [OpChoices(op, reason=findings.obstacle) for op in ops]:
         op, dtype = listed.op, _float_type(listed.op)
         if dtype is None:
             continue
@@ -44,14 +46,14 @@ def explain_ops(
             op_type=op.node.op_type,
             precision=_own_precision(op, dtype),
             recipe=UNCHANGED,
-            reason=_without_choice(listed, dtype, context.target.name),
+            reason=_without_choice(listed, dtype, target.name),
             precisions=sorted(listed.offered),
             provider=findings.providers.get(op.name),
         )
         if explainer is not None and (listed.choices or (is_planned and listed.listed)):
             result = result.model_copy(update=explainer.describe(listed))
-        if (found := findings.departures.get(op.name)) is not None:
-            runtime = context.target.runtime
+        if (found := findings.judged.runs.departures.get(op.name)) is not None:
+            runtime = target.runtime
             reason = f"the plan has it in {result.precision}, but {runtime} runs it in {found}"
             result = result.model_copy(update={"precision": found, "reason": reason})
         results.append(result)
@@ -105,14 +107,13 @@ def _without_choice(listed: OpChoices, dtype: ir.DataType, target: str) -> str:
 class _Explainer:
     def __init__(
         self,
-        solver: Solver,
         winner: Finalist,
         search: PlanSearch | None,
         goal: Goal,
-        is_planned: bool,
+        planned: Mapping[Op, Choice | None] | None,
     ) -> None:
         """Without a search, no op's error or time has been measured."""
-        self._solver, self._is_planned = solver, is_planned
+        self._solver, self._planned = winner.solver, planned
         self._banned = search.banned if search else {}
         self._budgets = search.budgets if search else np.ones(1)
         # Where the loss is the goal, ops are lowered for the sake of a limit.
@@ -142,7 +143,7 @@ class _Explainer:
         }
 
     def _why_fp32(self, listed: OpChoices) -> str:
-        if self._is_planned:
+        if self._planned is not None:
             return "the given plan leaves it as it is"
         for choice in listed.choices:
             if (cause := self._banned.get(choice)) is not None:
@@ -157,11 +158,7 @@ class _Explainer:
     def _why_lowered(self, listed: OpChoices, option: Option) -> str:
         if listed.pinned and listed.rule is not None:
             return f"{listed.rule.rule} asks for it"
-        if (
-            self._is_planned
-            and option.choice is not None
-            and option.choice.recipe is listed.planned
-        ):
+        if self._planned and option.choice is self._planned.get(listed.op):
             return "the given plan asks for it"
         options = self._solver.problem.options[listed.op]
         best = min(options, key=self._value)

@@ -70,7 +70,7 @@ def trace_frontier(
                     tolerance=trial.loss_upper,
                     speedup=candidate.speedup,
                     size_ratio=candidate.size / fp32_bytes,
-                    coverage=solver.coverage(candidate.solution.cost),
+                    coverage=candidate.coverage,
                     measured=True,
                     chosen=candidate is winner,
                     trial=trial.number,

@@ -10,7 +10,7 @@ from narrowcast.errors.wording import bytes_text, rounded_up, share_text
 from narrowcast.goals.base import Resource
 from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
-from narrowcast.report import LimitResult, Size, in_buckets
+from narrowcast.report import LimitResult, Requires, Size, in_buckets
 from narrowcast.results.findings import Findings
 from narrowcast.results.frontier import forecast_from
 from narrowcast.search.limits import Footprint, Limits
@@ -20,7 +20,11 @@ from narrowcast.targets.releases import release_order
 
 
 def review_limits(
-    findings: Findings, spec: Spec, size: Size, requirements: Sequence[Requirement]
+    findings: Findings,
+    spec: Spec,
+    size: Size,
+    requires: Requires,
+    requirements: Sequence[Requirement],
 ) -> Iterator[LimitResult]:
     def result(name: Any, limit: float, measured: float | None, miss: str | None) -> LimitResult:
         found = LimitResult(name=name, limit=limit, measured=measured, met=miss is None)
@@ -40,22 +44,23 @@ def review_limits(
         miss = f"The size of {bytes_text(taken)} is {over}" if taken > most else None
         yield result("max_size", most, taken, miss)
     if (least := spec.min_speedup) is not None:
-        timing = findings.timing
+        timing = findings.judged.runs.timing
         speedup = timing.speedup if timing else None if findings.has_model else 1.0
         miss = f"Latency was not measured, so min_speedup {least:g} is not met"
         if speedup is not None:
             under = f"{share_text(1 - speedup / least)} below min_speedup {least:g}"
             miss = f"The speed-up of {speedup:.3f}× is {under}" if speedup < least else None
         yield result("min_speedup", least, speedup, miss)
-    if findings.is_check and findings.requires and (oldest := spec.runtime_version):
-        needed = findings.requires.onnxruntime
+    if findings.is_check and (oldest := spec.runtime_version):
+        needed = requires.onnxruntime
         met = release_order(needed) <= release_order(oldest)
         message = "" if met else f"It does not run in runtime_version {oldest}."
         yield LimitResult(
             name="runtime_version", limit=oldest, measured=needed, met=met, message=message
         )
-    results, buckets = findings.evidence.metrics, findings.evidence.buckets
-    for index, wanted in enumerate(requirements[: len(results)] if findings.winner else ()):
+    judged = findings.judged
+    results, buckets = judged.evidence.metrics, judged.evidence.buckets
+    for index, wanted in enumerate(requirements[: len(results)] if judged.winner else ()):
         own = [results[index], *(each for _, each in in_buckets(results, index, buckets))]
         if any(each.verdict == "rejected" for each in own):  # only a given plan is delivered so
             miss = f"The {own[0].name} loss is over the job's tolerance of {wanted.tolerance:g}"
@@ -69,7 +74,7 @@ def _cause(
     if (search := findings.search) is None:
         return (None, "") if findings.obstacle else ("recipes", ", and no allowed recipe helps")
     (resource,) = limit.resources
-    forecast, budgets = forecast_from(search, findings.winner), search.budgets
+    forecast, budgets = forecast_from(search, findings.judged.winner), search.budgets
     # No tie-break may keep these solutions from their extremes.
     goal = replace(search.goal, minimises=resource, tie_breaks={})
     alone = replace(search.demands(budgets), goal=goal, caps={})

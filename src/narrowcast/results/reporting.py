@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from narrowcast.goals import GOALS
 from narrowcast.measure.harness import Harness
 from narrowcast.metrics.bounds import DEFAULT_CONFIDENCE
-from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, recipe_names
-from narrowcast.report import Environment, HoldoutUse, Latency, Report, Size
+from narrowcast.recipes.ops import Op
+from narrowcast.report import Environment, HoldoutUse, Latency, Report, Requires, Size
 from narrowcast.results.changes import compare_plans
 from narrowcast.results.explain import explain_ops
 from narrowcast.results.findings import Findings
@@ -26,18 +26,29 @@ class Provenance:
     environment: Environment
     model_sha256: str
     data_sha256: str | None
+    notes: list[str]
+    """These tell of choices that were made for the user."""
     checked_sha256: str | None = None
     rewrites: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def samples_sha256(self) -> str:
+        return self.data_sha256 or self.model_sha256  # generated inputs follow from the model
+
 
 def build_report(
-    findings: Findings, origin: Provenance, harness: Harness, context: Context | None, size: Size
+    findings: Findings,
+    origin: Provenance,
+    harness: Harness,
+    size: Size,
+    requires: Requires,
+    holdout: HoldoutUse,
+    model_ops: Sequence[Op] = (),
 ) -> Report:
-    """A check has no `context`, and its report has no ops."""
-    spec, subsets = origin.spec, harness.split.subsets
-    search, winner, evidence = findings.search, findings.winner, findings.evidence
+    spec, search, judged = origin.spec, findings.search, findings.judged
+    winner, evidence = judged.winner, judged.evidence
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
-    if (timing := findings.timing) is not None:
+    if (timing := judged.runs.timing) is not None:
         latency = Latency(
             fp32_ms=timing.fp32_ms,
             tuned_ms=timing.tuned_ms,
@@ -45,10 +56,8 @@ def build_report(
             speedup_lower=timing.least_speedup,
             speedup_upper=timing.most_speedup,
         )
-    limits = list(review_limits(findings, spec, size, harness.requirements))
-    goal = GOALS[spec.objective]
-    is_planned = spec.exact_plan is not None or search is None
-    ops = [] if context is None else explain_ops(findings, context, goal, is_planned=is_planned)
+    limits = list(review_limits(findings, spec, size, requires, harness.requirements))
+    ops = explain_ops(findings, model_ops, harness.backend.target, spec)
 
     def plan_of(choices: Sequence[Choice], rewrites: Iterable[str] = origin.rewrites) -> Plan:
         options = spec.model_dump(include={*PLAN_OPTIONS})
@@ -56,27 +65,27 @@ def build_report(
 
     plan = plan_of(() if winner is None else winner.solution.choices, rewrites)
     from_plan = spec.from_plan and compare_plans(spec.from_plan, plan, ops, findings.plan_fault)
-    sentences = [summarise(findings, goal, harness, size.ratio)]
+    sentences = [summarise(findings, GOALS[spec.objective], harness, size.ratio)]
     sentences += filter(None, [describe_evidence(findings, harness.split, spec)])
-    if findings.has_model and findings.requires is not None:
-        sentences.append(findings.requires.sentence())
+    if findings.has_model:
+        sentences.append(requires.sentence())
     sentences += [limit.message for limit in limits if not limit.met]
     report = Report(
-        accepted=findings.accepted,
+        accepted=judged.accepted,
         verdict=evidence.verdict if findings.has_model else None,
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
         warnings=list(list_warnings(findings, harness, spec)),
-        notes=list(list_notes(findings, harness, lower_io=spec.lower_io)),
+        notes=[*origin.notes, *list_notes(findings, harness, lower_io=spec.lower_io)],
         emulated=spec.is_emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,
         metrics=evidence.metrics,
         buckets=evidence.buckets,
         latency=latency,
-        generation=findings.generation,
+        generation=judged.runs.generation,
         size=size,
-        requires=findings.requires,
+        requires=requires,
         limits=limits,
-        coverage=findings.coverage,
+        coverage=0 if winner is None else winner.coverage,
         ops=ops,
         ops_on_cpu=findings.ops_on_cpu,
         rewrites=rewrites,
@@ -85,12 +94,7 @@ def build_report(
         trials=[] if search is None else [each.trial for each in search.candidates],
         frontier=[] if search is None else trace_frontier(search, winner, size.fp32_bytes, plan_of),
         changed_samples=evidence.changed,
-        holdout=HoldoutUse(
-            steering_samples=sum(len(subset.steering) for subset in subsets),
-            held_out_samples=sum(len(subset.held_out) for subset in subsets),
-            candidates=findings.held_out_plans,
-            jobs=findings.held_out_jobs,
-        ),
+        holdout=holdout,
         spec=spec,
         environment=origin.environment,
         model_sha256=origin.model_sha256,
@@ -100,4 +104,5 @@ def build_report(
         stage_seconds=harness.clock.stage_seconds(),
         seconds=harness.clock.elapsed,
     )
+    harness.clock.advance(1, "done")
     return report if spec.quote_samples else report.without_quotes()

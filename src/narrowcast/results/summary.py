@@ -15,32 +15,33 @@ from narrowcast.report import in_buckets, nearest_limit, rank
 from narrowcast.results.findings import Findings
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
+from narrowcast.validate.holdout import Evidence
 
 _BUSY = 0.15
 
 
 def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: float) -> str:
-    cause, evidence = harness.backend.why_untimed, findings.evidence
+    cause, evidence = harness.backend.why_untimed, findings.judged.evidence
     notice = f" ({cause})" if cause else ""
     if not findings.has_model:
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, harness)}."
     if evidence.fault is not None:
         return f"The tuned model is broken: {evidence.fault.rstrip('.')}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
-    if (timing := findings.timing) is not None:
+    if (timing := findings.judged.runs.timing) is not None:
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
-    if findings.winner is not None and (timing is None or goal.needs_low_arithmetic):
-        gains = {"uncovered": f"{findings.coverage:.0%} of the arithmetic in low precision"} | gains
+    if (winner := findings.judged.winner) and (timing is None or goal.needs_low_arithmetic):
+        gains = {"uncovered": f"{winner.coverage:.0%} of the arithmetic in low precision"} | gains
     *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
     gained = " and ".join(filter(None, [", ".join(first), last]))
-    return f"The tuned model has {gained}{notice}; {describe_loss(findings)}."
+    loss = describe_loss(evidence, findings.baseline.doubt)
+    return f"The tuned model has {gained}{notice}; {loss}."
 
 
-def describe_loss(findings: Findings) -> str:
+def describe_loss(evidence: Evidence, doubt: str | None) -> str:
     """Give the verdict on the metric that is nearest its limit."""
-    evidence = findings.evidence
     if evidence.verdict == "unverified" or not evidence.metrics:
-        return f"its accuracy is unverified, since {findings.baseline.doubt}"
+        return f"its accuracy is unverified, since {doubt}"
     index = nearest_limit(evidence.metrics, evidence.buckets)
     result, verdict, where = evidence.metrics[index], evidence.verdict, ""
     if verdict in ("confirmed", "likely"):
@@ -61,7 +62,7 @@ def describe_loss(findings: Findings) -> str:
 
 def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | None:
     """Say what would settle a verdict short of confirmed, in the samples that a user gives."""
-    evidence = findings.evidence
+    evidence = findings.judged.evidence
     if not findings.has_model or evidence.verdict in ("confirmed", "rejected"):
         return None
     results = [(f' in bucket "{b.name}"', each) for b in evidence.buckets for each in b.metrics]
@@ -89,18 +90,17 @@ def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | Non
 
 
 def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Iterator[str]:
-    split = harness.split
-    yield from findings.notes
-    guards = [f'"{e.output}" by {e.name}' for e in findings.evidence.metrics if e.is_guard]
+    split, evidence, delivery = harness.split, findings.judged.evidence, findings.judged.delivery
+    guards = [f'"{e.output}" by {e.name}' for e in evidence.metrics if e.is_guard]
     if any(each.is_guard for each in harness.requirements):
         held = listed(guards) if guards else "what the metric cannot see"
         yield f"Guards compare {held} with fp32. --ignore-output NAME waives those of an output."
-    if findings.baseline.scores and not findings.evidence.metrics:
+    if findings.baseline.scores and not evidence.metrics:
         yield f"On the steering samples, fp32 scores {', '.join(findings.baseline.scores)}."
     if variants := list(harness.backend.variants):
         yield f"Other machines compute otherwise, so the verdict also covers {listed(variants)}."
-    if lower_io and findings.delivery is not None:
-        yield f"Now in half precision at the interface: {quoted(findings.delivery.lowered_io)}."
+    if lower_io and delivery is not None:
+        yield f"Now in half precision at the interface: {quoted(delivery.lowered_io)}."
     if fallen := findings.ops_on_cpu:
         yield f"ONNX Runtime runs these ops on the CPU, not on the GPU: {quoted(fallen)}."
     if len(split.buckets) == 1 and (pooled := split.buckets[0].pooled):
@@ -109,26 +109,27 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
 
 
 def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[str]:
-    yield from (*findings.baseline.warnings, *findings.warnings)
+    yield from (*findings.baseline.warnings, *findings.listing.warnings)
     yield from filter(None, [harness.backend.caveat])
     if not findings.has_model:
         return
-    for precision in sorted(set(findings.departures.values())):
-        names = quoted(name for name, own in findings.departures.items() if own == precision)
+    judged, runs = findings.judged, findings.judged.runs
+    for precision in sorted(set(runs.departures.values())):
+        names = quoted(name for name, own in runs.departures.items() if own == precision)
         yield (
             f"{harness.backend.target.runtime} runs {names} in {precision}, against the plan. "
             "The loss and the speed were measured that way."
         )
-    if (timing := findings.timing) is not None:
-        yield from _timing_warnings(timing, spec.min_speedup)
+    if runs.timing is not None:
+        yield from _timing_warnings(runs.timing, spec.min_speedup)
     if findings.obstacle is not None:
         yield f"This is the best plan so far: {findings.obstacle}."
-    if findings.evidence.verdict == "inconclusive":
+    if judged.evidence.verdict == "inconclusive":
         yield (
             "More held-out labels changed than the tolerance allows, but not significantly more, "
             "and the smooth estimate of the loss is within it. More samples would settle this."
         )
-    if findings.is_check and findings.evidence.verdict == "likely" and not findings.accepted:
+    if findings.is_check and judged.evidence.verdict == "likely" and not judged.accepted:
         yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
     if spec.from_plan and findings.plan_fault is None and spec.tolerance is None:
         yield "The job has no tolerance, so the given plan would hold at any loss: give one."
@@ -148,17 +149,18 @@ def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:
 
 
 def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
-    gain, search = goal.comparative, findings.search
-    if findings.obstacle is not None and not (findings.held_out_plans and search):
+    gain, search, ops = goal.comparative, findings.search, findings.listing.ops
+    if findings.obstacle is not None and not (findings.judged.is_made and search):
         return findings.obstacle
-    if findings.held_out_plans:
-        last = findings.evidence.fault or describe_loss(findings)
+    if findings.judged.is_made:
+        evidence = findings.judged.evidence
+        last = evidence.fault or describe_loss(evidence, findings.baseline.doubt)
         return f"the held-out samples did not bear out any plan (of the last, {last})"
     lowered = [each for each in (search.candidates if search else ()) if each.solution.choices]
     if any(each.trial.passed for each in lowered) or (search and search.passed() and not lowered):
         within = "" if goal.needs_limits else " within the tolerance"
         return f"no plan{within} was measurably {gain}"
-    sample, has_choices = findings.baseline.nan_sample, any(each.choices for each in findings.ops)
+    sample, has_choices = findings.baseline.nan_sample, any(each.choices for each in ops)
     # Without a trial, the probes have met the NaN already.
     is_broken = any(each.assessment is None for each in lowered) if lowered else has_choices
     if sample is not None and is_broken:
@@ -166,7 +168,7 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
             f"the original gives only NaN for sample {sample}, which a quantized op does not pass "
             "on: remove or mend such samples"
         )
-    pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
+    pinned = " that follows the rules" * any(each.pinned for each in ops)
     if pinned or has_choices:
         cause = _binding_guards(findings, harness)
         return f"no plan{pinned} was both within the tolerance and {gain}{cause}"

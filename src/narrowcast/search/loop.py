@@ -11,7 +11,6 @@ import numpy as np
 
 from narrowcast.goals.base import Goal
 from narrowcast.metrics.base import Array
-from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
 from narrowcast.report import Trial, finite
@@ -19,7 +18,7 @@ from narrowcast.search.attribution import attribute
 from narrowcast.search.budget import LEAST_BUDGET, Constraints, correct_budgets
 from narrowcast.search.evaluator import Assessment, Breakage, Evaluator, Measurement, Timing
 from narrowcast.search.limits import Footprint, Forecast, Limits
-from narrowcast.search.solver import Demands, Option, Solution, Solver
+from narrowcast.search.solver import Demands, Solution, Solver
 
 logger = logging.getLogger("narrowcast")
 DEFAULT_TRIALS = 10
@@ -41,15 +40,16 @@ class Aim:
     max_trials: int
     fp32_may_do: bool = False
     """The model may be worth delivering with nothing lowered, as after fusions."""
-    planned: Mapping[Op, Recipe | None] | None = None
-    """With these, the only trial gives the ops their recipes. The goal decides for other ops."""
-    start: Mapping[Op, Recipe | None] = field(default_factory=dict)
-    """The first trial gives the ops these recipes, and later ones change no more than pays."""
+    start: Mapping[Op, Choice | None] = field(default_factory=dict)
+    """The first trial makes these choices, and later ones change no more than pays."""
+    is_exact: bool = False
+    """That trial is the only one. The goal decides for the ops that `start` leaves out."""
     start_was_rejected: bool = False
 
 
 @dataclass
 class Finalist:
+    solver: Solver
     solution: Solution
     size: int
     timing: Timing | None = field(default=None, kw_only=True)
@@ -57,6 +57,10 @@ class Finalist:
     @property
     def speedup(self) -> float | None:
         return None if self.timing is None else self.timing.speedup
+
+    @property
+    def coverage(self) -> float:
+        return self.solver.coverage(self.solution.cost)
 
 
 @dataclass
@@ -80,6 +84,12 @@ class PlanSearch:
         self.given_limits, self.limits = aim.limits, aim.limits.apart_from(aim.goal.minimises)
         self._aim, self._first_budgets = aim, first_budgets
         self._evaluator, self._on_trial = evaluator, on_trial
+        self._start = {
+            op: option
+            for op, choice in aim.start.items()
+            for option in solver.problem.options[op]
+            if option.choice is choice
+        }
         self.forecast = Forecast.of_fp32(solver.fp32.cost, solver.problem.model_bytes)
         self._footprints: dict[frozenset[Choice], Footprint] = {}
         self._steps_back = chain([_FIRST_STEP_BACK], repeat(0.5))
@@ -95,7 +105,7 @@ class PlanSearch:
 
     def demands(self, budgets: Array) -> Demands:
         caps = self.limits.caps(self.forecast)
-        kept = self._options_for(self._aim.start)
+        kept = {} if self._aim.is_exact else self._start
         return Demands(self.goal, budgets, self.constraints.binds, caps, self.banned, kept=kept)
 
     def passed(self) -> list[Candidate]:
@@ -104,11 +114,10 @@ class PlanSearch:
         return sorted(passing, key=lambda candidate: self._rank(candidate.solution))
 
     def run(self) -> None:
-        if self._aim.planned is not None:
-            self._follow(self._aim.planned)
+        if self._aim.start or self._aim.is_exact:
+            self._try_start()
+        if self._aim.is_exact:
             return
-        if self._aim.start:
-            self._start()
         while left := self._aim.max_trials - len(self.candidates):
             best = next((candidate.solution for candidate in self.passed()), None)
             # A first plan often just fails, which would leave a short job with nothing.
@@ -152,21 +161,9 @@ class PlanSearch:
             self._weigh(solution)
             self._try(solution)
 
-    def _options_for(self, recipes: Mapping[Op, Recipe | None]) -> dict[Op, Option]:
-        return {
-            op: option
-            for op, recipe in recipes.items()
-            for option in self.solver.problem.options[op]
-            if (option.choice and option.choice.recipe) is recipe
-        }
-
-    def _follow(self, recipes: Mapping[Op, Recipe | None]) -> Candidate:
-        demands = Demands(self.goal, self.budgets, fixed=self._options_for(recipes))
-        return self._try(self.solver.solve(demands))
-
-    def _start(self) -> None:
-        """Learn from an earlier plan's trial what this model tolerates."""
-        first = self._follow(self._aim.start)
+    def _try_start(self) -> None:
+        """Learn from a given plan's trial what this model tolerates."""
+        first = self._try(self.solver.solve(Demands(self.goal, self.budgets, fixed=self._start)))
         if self._aim.start_was_rejected and first.trial.passed:
             note = "the held-out samples had rejected it"
             first.trial = first.trial.model_copy(update={"passed": False, "note": note})
@@ -178,7 +175,7 @@ class PlanSearch:
 
         A plan that just passes its trial often just fails there, so the first step back is small.
         """
-        if self._aim.planned is not None:
+        if self._aim.is_exact:
             return None
         solution, step = rejected.solution, next(self._steps_back)
         while len(self.candidates) < self._aim.max_trials:
@@ -253,9 +250,10 @@ class PlanSearch:
         logger.info("trial %d %s: %s", number, outcome, trial.note or f"loss {trial.loss or 0:.3g}")
         self._on_trial(trial)
         risks = None if measured.assessment is None else measured.assessment.risks
-        self.candidates.append(
-            candidate := Candidate(solution, measured.size, measured.assessment, trial, risks)
+        candidate = Candidate(
+            self.solver, solution, measured.size, measured.assessment, trial, risks
         )
+        self.candidates.append(candidate)
         if measured.breakage is not None:
             self._ban_culprits(candidate, measured.breakage)
         elif not trial.passed and not self._evaluator.is_late():

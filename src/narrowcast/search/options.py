@@ -1,7 +1,7 @@
 """List the recipes that each op may take, given the target and the user's rules."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from narrowcast.errors import SpecError
 from narrowcast.errors.wording import quoted
@@ -33,8 +33,6 @@ class OpChoices:
     """This says why a recipe is missing from the choices."""
     rule: Restriction | None = None
     offered: set[Precision] = field(default_factory=lambda: {"fp32"})
-    planned: Recipe | None = None
-    """The job's exact plan gives the op this recipe."""
 
     @property
     def pinned(self) -> bool:
@@ -47,6 +45,24 @@ class OpChoices:
     def drop(self, choice: Choice, reason: str | None) -> None:
         self.choices.remove(choice)
         self.reason = reason
+
+
+@dataclass(frozen=True)
+class Listing:
+    ops: Sequence[OpChoices] = ()
+    warnings: Sequence[str] = ()
+    planned: Mapping[Op, Choice | None] = field(default_factory=dict)
+    misfits: Sequence[str] = ()
+    """A given plan makes the `planned` choices, and cannot be followed at these ops."""
+
+    @property
+    def planned_choices(self) -> list[Choice]:
+        return [choice for choice in self.planned.values() if choice is not None]
+
+    def as_planned(self) -> "Listing":
+        """Leave each op only the choice that the plan makes."""
+        ops = [replace(e, choices=[*filter(None, [self.planned[e.op]])]) for e in self.ops]
+        return replace(self, ops=ops)
 
 
 def wanted_resources(spec: Spec) -> set[Resource]:

@@ -1,11 +1,12 @@
 """Drop the choices that cannot run or cannot serve the goal, which saves probing them."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from narrowcast.goals.base import Resource
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.lowering import Choice
-from narrowcast.search.options import OpChoices, tied_ops
+from narrowcast.search.options import Listing, OpChoices, tied_ops
 from narrowcast.search.program import Latencies, UnfitError
 
 _Unit = Sequence[OpChoices]
@@ -17,15 +18,17 @@ _NOTABLE = 0.002
 
 
 def prune(
-    ops: Sequence[OpChoices],
+    listing: Listing,
     wanted: Collection[Resource],
     latencies: Latencies,
     on_progress: Callable[[float], None],
-) -> None:
-    """Keep the choices that can save some of the `wanted` resources.
+) -> Listing:
+    """Keep the choices that can save some of the `wanted` resources, and those of a given plan.
 
     Ops that must share a recipe, as in a decoder's two branches, are judged together.
     """
+    ops = [replace(each, choices=list(each.choices)) for each in listing.ops]
+    planned = {*listing.planned_choices}
     open_ops = [each for each in ops if each.choices]
     leads = {each.op: group for group in tied_ops(open_ops) for each in group}
     units = [unit for e in open_ops if (unit := leads.get(e.op, [e]))[0] is e]
@@ -43,27 +46,30 @@ def prune(
     for number, unit in enumerate(units):
         if number % (len(units) // 50 + 1) == 0:
             on_progress(number / len(units))
-        for choice in _droppable(unit) if {*wanted} == {"uncovered"} else []:
+        for choice in _droppable(unit, planned) if {*wanted} == {"uncovered"} else []:
             if not choice.recipe.computes_low and not follows_tie(choice):
                 reason = unit[0].reason or "no recipe computes it in low precision"
                 _drop(unit, choice.recipe, reason)
-        _time_choices(unit, latencies, only_time=only_time)
+        _time_choices(unit, planned, latencies, only_time=only_time)
     # Only now are the times final, since a kernel counts with its best time over all ops.
     for unit in units if only_time else []:
         fp32 = _seconds(unit, None, latencies)
-        for choice in _droppable(unit):
+        for choice in _droppable(unit, planned):
             # An op that takes or gives narrow tensors may pay off through its neighbours.
             has_use = choice.offer.forms or follows_tie(choice) or saves_bytes_for_free(choice)
             if not has_use and _seconds(unit, choice.recipe, latencies) >= fp32:
                 _drop(unit, choice.recipe, "no recipe is faster than fp32 at its shapes")
+    return replace(listing, ops=ops)
 
 
-def _time_choices(unit: _Unit, latencies: Latencies, *, only_time: bool) -> None:
+def _time_choices(
+    unit: _Unit, planned: Collection[Choice], latencies: Latencies, *, only_time: bool
+) -> None:
     taken: dict[str | None, float] = {}
     for choice in list(unit[0].choices):
         recipe, fastest = choice.recipe, min([_seconds(unit, None, latencies), *taken.values()])
         is_hopeless = taken.get(recipe.refines, 0) > _HOPELESS * fastest
-        if is_hopeless and only_time and choice in _droppable(unit):
+        if is_hopeless and only_time and choice in _droppable(unit, planned):
             _drop(unit, recipe, unit[0].reason)
             continue
         try:
@@ -83,10 +89,10 @@ def _drop(unit: _Unit, recipe: Recipe, reason: str | None) -> None:
             each.drop(choice, reason)
 
 
-def _droppable(unit: _Unit) -> list[Choice]:
+def _droppable(unit: _Unit, planned: Collection[Choice]) -> list[Choice]:
     if any(each.pinned for each in unit):
         return []
-    return [choice for choice in unit[0].choices if choice.recipe is not unit[0].planned]
+    return [choice for choice in unit[0].choices if choice not in planned]
 
 
 def _tied_weights(ops: Sequence[OpChoices]) -> set[str]:

@@ -1,7 +1,7 @@
 """Look at fp32's own scores for signs that the data does not suit the model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -35,6 +35,8 @@ class Baseline:
     """These are those of fp32's scores that mean something by themselves."""
     nan_sample: int | None = None
     """The original gives only NaN for this sample."""
+    providers: Mapping[str, str] = field(default_factory=dict)
+    """On a real GPU, this says where each node of the original runs."""
 
 
 def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:

@@ -28,6 +28,7 @@ from narrowcast.report import (
     PASSING_BOUND,
     BucketResult,
     ChangedSample,
+    HoldoutUse,
     MetricResult,
     Verdict,
     finite,
@@ -71,11 +72,14 @@ class HeldOutTest:
         harness: Harness,
         reference: Reference,
         spec: Spec,
+        samples_sha256: str,
         error_shares: Sequence[float] = ERROR_SHARES,
     ) -> None:
         self._harness, self._reference = harness, reference
         self._confidence, self._accept = spec.confidence, spec.accept
         self._error_shares, self.attempts = error_shares, 0
+        self._journal = cache_key(OF_DATA, samples_sha256, harness.split.seed)
+        self._jobs = 0
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -86,6 +90,16 @@ class HeldOutTest:
     def is_spent(self) -> bool:
         return self.attempts == len(self._error_shares)
 
+    @property
+    def use(self) -> HoldoutUse:
+        subsets = self._harness.split.subsets
+        return HoldoutUse(
+            steering_samples=sum(len(subset.steering) for subset in subsets),
+            held_out_samples=sum(len(subset.held_out) for subset in subsets),
+            candidates=self.attempts,
+            jobs=self._jobs,
+        )
+
     def accepts(self, verdict: Verdict) -> bool:
         return verdict == "confirmed" or (self._confidence is None and verdict != "rejected")
 
@@ -94,6 +108,10 @@ class HeldOutTest:
         best = "unverified" if is_doubtful else self._harness.backend.best_verdict
         confidence = self._confidence or DEFAULT_CONFIDENCE
         level = level_for(self.attempts, confidence, self._error_shares)
+        if not self.attempts:
+            journals = self._harness.store.journals
+            self._jobs = journals.read(self._journal).get("jobs", 0) + 1
+            journals.write(self._journal, "jobs", self._jobs)
         self.attempts += 1
         changes: dict[int, float] = {}
 
@@ -223,16 +241,6 @@ def cannot_confirm(
                 "the holdout share, or drop the confidence level"
             )
     return None
-
-
-def count_use(harness: Harness, model_sha256: str, data_sha256: str | None) -> int:
-    """Count this job among those that have used these held-out samples, and return the total."""
-    # Generated inputs follow from the model.
-    journal = cache_key(OF_DATA, data_sha256 or model_sha256, harness.split.seed)
-    journals = harness.store.journals
-    jobs: int = journals.read(journal).get("jobs", 0) + 1
-    journals.write(journal, "jobs", jobs)
-    return jobs
 
 
 def _badness(result: MetricResult) -> tuple[int, bool, float]:

@@ -1,0 +1,168 @@
+"""The steps between a prepared model and its best plan. Each returns what later ones read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from narrowcast.goals import GOALS
+from narrowcast.goals.base import LEAST_GAIN
+from narrowcast.measure import calibration
+from narrowcast.measure.builder import Builder
+from narrowcast.measure.first_budget import first_budgets
+from narrowcast.measure.latency import LatencyTable
+from narrowcast.measure.placement import KernelCheck, place_original, rehearse_benchmark
+from narrowcast.measure.scoring import Scorer
+from narrowcast.measure.sensitivity import measure_sensitivities
+from narrowcast.measure.shapes import operations_per_sample, trace_shapes
+from narrowcast.measure.trials import TrialRunner
+from narrowcast.metrics.base import Array
+from narrowcast.pipeline.exact_ops import guard_exact_ops
+from narrowcast.pipeline.prepare import Prepared
+from narrowcast.recipes.base import Recipe
+from narrowcast.search.budget import Constraints
+from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
+from narrowcast.search.options import Listing, check_pins, list_choices, wanted_resources
+from narrowcast.search.plans import fit_plan
+from narrowcast.search.program import Sensitivities, build_problem
+from narrowcast.search.pruning import prune
+from narrowcast.search.solver import Solver
+from narrowcast.validate.baseline import Baseline, review_baseline
+from narrowcast.validate.holdout import cannot_confirm
+from narrowcast.validate.survey import with_guards
+
+
+@dataclass
+class NoSearchError(Exception):
+    """A search would be of no use. Without an obstacle, no op has a choice."""
+
+    obstacle: str | None = None
+
+
+def add_guards(prepared: Prepared) -> Prepared:
+    prepared.harness.clock.enter("observe", "running the original model")
+    harness = with_guards(prepared.harness, prepared.reference, prepared.spec.ignore_output)
+    return replace(prepared, harness=harness)
+
+
+def observe(prepared: Prepared) -> tuple[Scorer, Baseline]:
+    """Score fp32 on the steering samples, and check that the target runs it."""
+    harness = prepared.harness
+    harness.clock.check()
+    harness.clock.enter("observe", "scoring the original model")
+    steering = [subset.steering for subset in harness.split.subsets]
+    progress = harness.clock.reporter("running the original", 0.4)
+    scorer = Scorer(harness, prepared.reference, steering, progress)
+    baseline = review_baseline(harness, scorer)
+    if harness.backend.is_reference:
+        return scorer, baseline
+    rehearse_benchmark(harness, prepared.original)
+    return scorer, replace(baseline, providers=place_original(harness, prepared.context.network))
+
+
+def require_enough_samples(prepared: Prepared, scorer: Scorer, baseline: Baseline) -> None:
+    confidence = prepared.spec.confidence
+    if obstacle := cannot_confirm(prepared.harness, confidence, scorer.fp32, baseline.doubt):
+        raise NoSearchError(obstacle)
+
+
+def calibrate(prepared: Prepared, recipes: Sequence[Recipe]) -> Prepared:
+    """Return the job with its ops' shapes, and with the statistics that these recipes need."""
+    harness, context = prepared.harness, prepared.context
+    traces = trace_shapes(harness, context.network)
+    statistics = calibration.calibrate(harness, context, recipes, traces)
+    context = replace(context, calibration=prepared.resources.enter_context(statistics))
+    return replace(prepared, context=context, traces=traces)
+
+
+def list_recipes(calibrated: Prepared, scorer: Scorer) -> Listing:
+    """List each op's choices, under the user's rules and those that the model's structure needs."""
+    harness, context, spec = calibrated.harness, calibrated.context, calibrated.spec
+    harness.clock.enter("list", "listing each op's recipes")
+    unmeasured, scored = harness.workload.unmeasured(harness.split), [n for _, n in scorer.fp32]
+    rules, warnings = guard_exact_ops(context.network, calibrated.rules, unmeasured, scored)
+    runs = LatencyTable(harness, context, calibrated.traces, estimated=True).runs
+    why_no_kernel = KernelCheck(harness, context, calibrated.traces).why_missing
+    ops = list_choices(context, spec, rules, runs, why_no_kernel)
+    warnings += check_pins(ops, context)
+    if (plan := spec.exact_plan or spec.from_plan) is None:
+        return Listing(ops, warnings)
+    return Listing(ops, warnings, *fit_plan(plan, context, ops, must_fit=plan is spec.exact_plan))
+
+
+def time_ops(calibrated: Prepared, listing: Listing) -> tuple[Listing, LatencyTable]:
+    """Time each choice, and leave out those that cannot serve the goal or a limit."""
+    clock, wanted = calibrated.harness.clock, wanted_resources(calibrated.spec)
+    clock.enter("price", "timing each kind of op")
+    latencies = LatencyTable(calibrated.harness, calibrated.context, calibrated.traces)
+    return prune(listing, wanted, latencies, clock.reporter("timing each kind of op")), latencies
+
+
+def set_up_trials(calibrated: Prepared, scorer: Scorer) -> TrialRunner:
+    harness, context, spec = calibrated.harness, calibrated.context, calibrated.spec
+    samples = calibration.calibration_samples(harness.split, calibrated.traces, context.ops)
+    return TrialRunner(harness, context, spec, calibrated.original, scorer, [*chain(*samples)])
+
+
+def take_aim(
+    prepared: Prepared, listing: Listing, builder: Builder, *, start_was_rejected: bool
+) -> Aim:
+    harness, spec = prepared.harness, prepared.spec
+    goal, wanted = GOALS[spec.objective], wanted_resources(spec)
+    is_fused = not prepared.provenance.rewrites.keys().isdisjoint(harness.backend.target.fusions)
+    fp32_may_do = (
+        goal.needs_limits
+        or spec.exact_plan is not None
+        or ("seconds" in wanted and is_fused and harness.backend.is_timed)
+        or ("size" in wanted and builder.size(()) * LEAST_GAIN < prepared.original.size)
+    )
+    if not fp32_may_do and not any(each.choices for each in listing.ops):
+        raise NoSearchError
+    return Aim(
+        goal,
+        Constraints.of(harness.requirements, len(harness.split.buckets)),
+        prepared.limits,
+        spec.max_trials or DEFAULT_TRIALS,
+        fp32_may_do=fp32_may_do,
+        start={} if spec.from_plan and not spec.from_plan.recipes else listing.planned,
+        is_exact=spec.exact_plan is not None,
+        start_was_rejected=start_was_rejected,
+    )
+
+
+def measure_sensitivity(
+    calibrated: Prepared, listing: Listing, scorer: Scorer
+) -> tuple[Sensitivities, Array]:
+    """Return each choice's drift, and the drift that the tolerances are first taken to allow."""
+    harness, context = calibrated.harness, calibrated.context
+    harness.clock.enter("probe", "measuring each op's sensitivity")
+    budgets = first_budgets(harness, scorer)
+    operations = operations_per_sample(calibrated.traces, context.ops) * harness.workload.probe_runs
+    return measure_sensitivities(harness, context, listing.ops, operations, budgets), budgets
+
+
+def set_up_solver(
+    listing: Listing, latencies: LatencyTable, errors: Sensitivities, builder: Builder
+) -> Solver:
+    builder.harness.clock.enter("solve", "choosing a recipe for each op")
+    return Solver(build_problem(builder.context, listing.ops, latencies, errors, builder.size(())))
+
+
+def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
+    """Run the search. Return what kept it from a plan within the tolerance, if that is known."""
+    backend = trials.harness.backend
+    trials.harness.clock.enter("verify", "trying plans on the real model")
+    search.run()
+    if not search.passed() and not backend.is_reference:
+        fp32 = trials.trial(len(search.candidates) + 1, ()).assessment
+        if fp32 is not None and (misses := search.constraints.exceeded(fp32.losses)).any():
+            return (
+                f"even in fp32 {backend.target.judge} loses {fp32.losses[misses].max():.2g} "
+                "against exact arithmetic, which is over the tolerance"
+            )
+    last = next((each for each in search.candidates[::-1] if each.solution.choices), None)
+    if not search.ran_out or last is None or last.trial.passed or last.assessment is None:
+        return None
+    return (
+        f"the trials ran out before a plan was within the tolerance (the last lost "
+        f"{last.trial.loss or 0:.2g}): raise --max-trials"
+    )
