@@ -36,7 +36,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(sys, "platform", "linux")
         monkeypatch.setattr(os, "environ", {webgpu.ALLOW_SOFTWARE: allow_software})
         listed = [slot(*each) for each in enumerate(cards)][::-1]
-        monkeypatch.setattr(webgpu, "_plugin_devices", lambda: listed)
+        monkeypatch.setattr(webgpu, "plugin_devices", lambda: listed)
         monkeypatch.setattr(vulkan, "list_adapters", lambda: drivers)
         return webgpu.list_adapters()
 
@@ -84,7 +84,8 @@ def test_serve_takes_each_gpu_that_cuda_does_not_serve(
     found = {"cuda": cards[:1], "webgpu": [*cards, Device(2, "", is_software=True)]}
     for kind, devices in found.items():
         monkeypatch.setitem(vars(DEVICE_KINDS[kind]), "discover", devices.copy)
-    monkeypatch.setattr(hardware, "_works", lambda address: cuda_works)
+    faults = {} if cuda_works else {"cuda": "no driver", "tensorrt": "no driver"}
+    monkeypatch.setattr(hardware, "find_faults", lambda address: faults)
     assert hardware.gpus_to_serve() == expected
 
 
@@ -92,7 +93,7 @@ def test_a_plugin_that_does_not_load_stops_neither_serve_nor_doctor(monkeypatch)
     plugin = pytest.importorskip("onnxruntime_ep_webgpu")
     monkeypatch.setattr(plugin, "get_library_path", lambda: "/missing.so")
     monkeypatch.setattr(ort, "get_ep_devices", list)
-    monkeypatch.setattr(webgpu, "_plugin_devices", webgpu._plugin_devices.__wrapped__)
+    monkeypatch.setattr(webgpu, "plugin_devices", webgpu.plugin_devices.__wrapped__)
     assert "webgpu:0" in hardware.gpus_to_serve(), "its worker must tell jobs the reason"
     assert [each.state for each in diagnose() if each.target == "webgpu"] == ["broken"]
 
@@ -129,7 +130,7 @@ def driver(monkeypatch, tmp_path):
         for name, function in functions.items():
             monkeypatch.setattr(pynvml, f"nvml{name}", function)
         monkeypatch.setattr(os, "environ", {} if visible is None else {nvml.VISIBLE: visible})
-        monkeypatch.setattr(nvml, "_PCI_DEVICES", tmp_path / "pci")
+        monkeypatch.setattr(nvml, "PCI_DEVICES", tmp_path / "pci")
         for number in range(len(cards)):
             (tmp_path / f"pci/{number}").mkdir(parents=True)
             (tmp_path / f"pci/{number}/vendor").write_text("0x10de\n")

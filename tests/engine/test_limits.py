@@ -214,7 +214,7 @@ def test_timing_goes_on_while_its_interval_is_wide(noise, spells, case, monkeypa
 
     rng, taken = np.random.default_rng(0), []
     monkeypatch.setattr("narrowcast.measure.benchmark.interleave", interleave)
-    monkeypatch.setattr("narrowcast.results.summary._BUSY", 1)
+    monkeypatch.setattr(time, "thread_time", time.monotonic)  # as on an idle machine
     report, _ = checks.tune(*case, objective="size")
     latency = report.latency
     assert len(taken) == spells

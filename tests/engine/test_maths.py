@@ -26,7 +26,7 @@ def test_compensated_rounding_wins_on_unseen_rows_by_what_it_predicts(
     grid, groups, too_wide, monkeypatch
 ):
     if too_wide:
-        monkeypatch.setattr("narrowcast.recipes.maths.inputs._MOST_CORRELATED", groups * 96 * 64)
+        monkeypatch.setattr("narrowcast.recipes.maths.inputs.MOST_CORRELATED", groups * 96 * 64)
     rng = np.random.default_rng(0)
     rows, unseen = (correlated_rows(rng, 1000, groups, 96) for _ in range(2))
     matrix = rng.standard_normal((groups, 96, 40)).astype(np.float32)

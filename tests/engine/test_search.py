@@ -9,8 +9,9 @@ from scipy import optimize
 
 import narrowcast
 from narrowcast.graph import save
-from narrowcast.measure import calibration, clock, noise_probes
+from narrowcast.measure import clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
+from narrowcast.recipes.calibration import CalibrationWriter
 from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
@@ -103,8 +104,8 @@ def test_held_out_samples_do_not_steer(case):
 def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
     options = {"objective": "size", "home": tmp_path / "home"}
     first, _ = checks.tune(*case, **options)
-    monkeypatch.delattr(calibration, "_Collector")
-    monkeypatch.delattr(noise_probes.ProbeModel, "__init__")
+    monkeypatch.delattr(CalibrationWriter, "finish")
+    monkeypatch.delattr(noise_probes.ProbeModel, "drifts")
     second, _ = checks.tune(*case, tolerance=0.1, **options)
     assert (first.reused_cache, second.reused_cache) == (False, True)
     assert (first.holdout.jobs, second.holdout.jobs) == (1, 2)
@@ -232,13 +233,14 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
 
 
 def test_a_timeout_ends_the_timing_of_ops(case, monkeypatch):
-    def expire(self, stage, message, enter=clock.Clock.enter):
-        enter(self, stage, message)
-        self._timeout = 0 if stage == "price" else self._timeout
+    def expire_at_the_timing(self):
+        if events[-1].stage == "price":
+            raise clock.OutOfTimeError
 
-    monkeypatch.setattr(clock.Clock, "enter", expire)
-    monkeypatch.delattr("narrowcast.measure.op_profiler.Profiler._measure")
-    assert "timeout" in checks.tune(*case, timeout=1000)[0].summary
+    events = []
+    monkeypatch.setattr(clock.Clock, "check", expire_at_the_timing)
+    report, _ = checks.tune(*case, timeout=1000, on_progress=events.append)
+    assert "timeout" in report.summary and "probe" not in report.stage_seconds
 
 
 def test_a_timeout_before_any_trial_gives_the_original(case):
@@ -265,7 +267,7 @@ def test_without_data_the_verdict_is_unverified(case):
 
 def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
     kept, _ = checks.tune(*case, objective="size", precisions="fp16")
-    monkeypatch.setattr("narrowcast.measure.reference._MOST_KEPT_BYTES", 20_000)
+    monkeypatch.setattr("narrowcast.measure.reference.MOST_KEPT_BYTES", 20_000)
     assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
 
 

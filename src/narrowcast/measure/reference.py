@@ -12,7 +12,7 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.runner import Runner
 
-_MOST_KEPT_BYTES = 8 * 2**30
+MOST_KEPT_BYTES = 8 * 2**30
 
 
 class Reference:
@@ -42,7 +42,7 @@ class Reference:
                 kept: Outputs = pickle.load(file)
             return kept
         outputs = self._run(batch)
-        if self._kept_bytes <= _MOST_KEPT_BYTES:
+        if self._kept_bytes <= MOST_KEPT_BYTES:
             with path.open("wb") as file:
                 pickle.dump(outputs, file, protocol=5)
                 self._kept_bytes += file.tell()

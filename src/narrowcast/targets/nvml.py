@@ -16,7 +16,7 @@ from narrowcast.targets.base import Device
 
 NVIDIA = 0x10DE
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,4 +107,4 @@ def _describe(index: int, card: Any, part: Any) -> NvidiaGpu:
 
 
 def _has_card() -> bool:
-    return any(int(file.read_text(), 16) == NVIDIA for file in _PCI_DEVICES.glob("*/vendor"))
+    return any(int(file.read_text(), 16) == NVIDIA for file in PCI_DEVICES.glob("*/vendor"))

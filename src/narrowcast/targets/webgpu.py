@@ -24,7 +24,7 @@ ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 def list_adapters() -> list[Device]:
     """Return the GPUs that the plugin can use. A software adapter counts only if there is none."""
-    listed = _plugin_devices()
+    listed = plugin_devices()
     if not listed:
         return []
     drivers = vulkan.list_adapters() if sys.platform == "linux" else None
@@ -51,7 +51,7 @@ def list_adapters() -> list[Device]:
 
 
 @functools.cache
-def _plugin_devices() -> list[Any]:
+def plugin_devices() -> list[Any]:
     if find_spec("onnxruntime_ep_webgpu") is None:
         return []
     import onnxruntime

@@ -15,7 +15,7 @@ from narrowcast.graph.weights import Array
 _MASSIVE = 5.0
 _MOST_EXAMPLES = 128
 _FEWEST_ROWS = 16
-_MOST_CORRELATED = 2**27
+MOST_CORRELATED = 2**27
 """A covariance has at most this many entries. Wider inputs are compensated block by block."""
 STEP = 64
 """Rounding takes this many channels at a time, and a block is a whole number of such steps."""
@@ -104,7 +104,7 @@ def factorise(rows: Array, power: Array, damping: Array) -> Feedback | None:
     count, channels = len(rows), power.shape[1]
     order = np.argsort(-power.sum(0), kind="stable")
     spread = np.sqrt(power + damping)[:, order]
-    blocks = math.ceil(power.size * channels / _MOST_CORRELATED)
+    blocks = math.ceil(power.size * channels / MOST_CORRELATED)
     width = min(math.ceil(channels / blocks / STEP) * STEP, channels)
     transfers = np.zeros((len(power), channels, width), np.float16)
     feedback = Feedback(order, spread, transfers, np.zeros_like(spread))
