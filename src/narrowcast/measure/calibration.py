@@ -199,7 +199,9 @@ class _Collector:
     def _summarise(self, key: str, writer: CalibrationWriter) -> None:
         groups, inputs, _ = self._products[key].weight.shape
         # The latest samples go first, where they are held out from the covariance.
-        rows = np.fromfile(self._paths[key], np.float32).reshape(-1, groups, inputs)[::-1].copy()
+        rows = np.array(
+            np.memmap(self._paths[key], np.float32, "r").reshape(-1, groups, inputs)[::-1]
+        )
         self._paths[key].unlink()
         lows, highs = map(np.array, zip(*self._ranges[key], strict=True))
         if max(highs.max(), -lows.min()) < 1e15:  # else its squares overflow, or it has a NaN
@@ -212,7 +214,7 @@ def _merge(into: dict[str, Distribution], seen: Mapping[str, Distribution]) -> N
 
 def _join(runs: Sequence[_Rows], quota: int, rng: np.random.Generator) -> _Rows:
     samples, lows, highs = zip(*runs, strict=True)
-    rows = np.concatenate(samples)
+    rows = np.concatenate(samples) if samples[1:] else samples[0]
     chosen = rng.permutation(len(rows))[:quota] if len(rows) > quota else slice(None)
     return rows[chosen], np.min(lows, axis=0), np.max(highs, axis=0)
 

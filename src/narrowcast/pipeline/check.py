@@ -17,7 +17,7 @@ from narrowcast.measure.scoring import Scorer
 from narrowcast.pipeline.intake import take_in
 from narrowcast.pipeline.job import Job
 from narrowcast.report import Report, Size
-from narrowcast.results.findings import Findings, Judgement, describe_runs
+from narrowcast.results.findings import Findings, Judgement
 from narrowcast.results.reporting import build_report
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.validate.baseline import Baseline, review_baseline
@@ -56,18 +56,24 @@ def run_check(job: Job) -> Report:
         watchdog.allow_overtime()
         harness.clock.enter("confirm", "checking the samples")
         reference = harness.kept_reference(original)
-        harness = with_guards(harness, reference, spec.ignore_output)
+        harness = with_guards(harness, reference, spec.ignore_output, only_judges=True)
         runner = _open(harness, tuned)
         test = HeldOutTest(harness, reference, spec, origin.samples_sha256, error_shares=[1.0])
         baseline = _review(harness, test.scorer, warnings)
         if not harness.backend.is_reference:
             rehearse_benchmark(harness, original)
-        evidence = test.judge(runner, is_doubtful=bool(baseline.doubt))
+        evidence, timing = test.judge(runner, is_doubtful=bool(baseline.doubt)), None
+        if evidence.fault is None and harness.backend.is_timed:
+            harness.clock.advance(1, "timing both models")
+            try:
+                timing = benchmark(harness, original, tuned, spec.min_speedup)
+            except RUNTIME_FAULTS as error:  # a deployed batch may be longer than any sample
+                fault = f"it fails as it would be deployed: {explain_fault(error)}"
+                evidence = Evidence("rejected", fault=fault)
         # No trial speaks for this model, so a loss over the tolerance is never excused.
         is_accepted = test.accepts(evidence.verdict) and evidence.verdict != "inconclusive"
-        judged = Judgement(evidence, is_accepted)
-        if evidence.fault is None:
-            judged = _timed(judged, harness, original, tuned, runner, spec.min_speedup)
+        judged = Judgement(evidence, is_accepted, timing)
+        judged = judged if evidence.fault else judged.with_runs(harness, original, runner)
     harness.store.journals.save()
     findings = Findings(baseline, judged=judged, is_check=True)
     size = Size.of(original.size, tuned.size)
@@ -89,22 +95,3 @@ def _review(harness: Harness, scorer: Scorer, warnings: list[str]) -> Baseline:
         baseline = replace(baseline, doubt=doubt)
     warnings = [*baseline.warnings, *warnings, *filter(None, [state.warning])]
     return replace(baseline, warnings=warnings)
-
-
-def _timed(
-    judged: Judgement,
-    harness: Harness,
-    original: ModelFiles,
-    tuned: ModelFiles,
-    runner: Runner,
-    gate: float | None,
-) -> Judgement:
-    timing = None
-    if harness.backend.is_timed:
-        harness.clock.advance(1, "timing both models")
-        try:
-            timing = benchmark(harness, original, tuned, gate)
-        except RUNTIME_FAULTS as error:  # a deployed batch or prompt may be longer than any sample
-            fault = f"it fails as it would be deployed: {explain_fault(error)}"
-            return Judgement(Evidence("rejected", fault=fault))
-    return replace(judged, runs=describe_runs(harness, original, runner, timing))

@@ -11,7 +11,7 @@ from narrowcast.pipeline.job import Outcome
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.report import Size, Trial
 from narrowcast.results.deliver import deliver, deliver_original
-from narrowcast.results.findings import Findings, Judgement, describe_runs
+from narrowcast.results.findings import Findings, Judgement
 from narrowcast.results.reporting import build_report
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Candidate, Finalist, PlanSearch
@@ -77,10 +77,11 @@ class Finals:
         is_accepted = is_wanted or self.test.accepts(evidence.verdict)
         if not is_accepted or (must_pass and evidence.is_weak):
             return Judgement(evidence)
-        runs = describe_runs(harness, builder.original, runner, finalist.timing)
+        judged = Judgement(evidence, True, finalist.timing, winner=finalist, delivery=delivery)
+        judged = judged.with_runs(harness, builder.original, runner)
         del runner
         departures = find_departures(harness, builder.build(choices), builder.context.ops, choices)
-        return Judgement(evidence, True, replace(runs, departures=departures), finalist, delivery)
+        return replace(judged, departures=departures)
 
     def conclude(self, findings: Findings) -> Outcome:
         """Report on the winner. Without one, the user's own model is the result."""

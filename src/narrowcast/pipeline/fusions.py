@@ -55,13 +55,9 @@ def time_fusions(
 
 
 def choose_fusions(
-    network: Network,
-    offered: Sequence[str],
-    spec: Spec,
-    equivalence: Equivalence,
-    notes: list[str],
-) -> Fused:
-    """Try all fusions at once, and else one by one. Each that is left out adds to `notes`."""
+    network: Network, offered: Sequence[str], spec: Spec, equivalence: Equivalence
+) -> tuple[Fused, dict[str, str]]:
+    """Try all fusions at once, and else one by one. Return the faults of those left out too."""
 
     def attempt(names: Sequence[str]) -> Fused | str:
         fused = fuse(network, names)
@@ -75,14 +71,13 @@ def choose_fusions(
         return fault or fused
 
     if not isinstance(whole := attempt(offered), str):
-        return whole
-    kept, best = list[str](), fuse(network, ())
+        return whole, {}
+    kept, best, faults = list[str](), fuse(network, ()), dict[str, str]()
     for name in offered:
         if not isinstance(outcome := attempt([*kept, name]), str):
             kept, best = [*kept, name], outcome
-        elif name == FOLDED:
-            notes.append(f"No fusion was applied, since {outcome}.")
+            continue
+        faults[name] = outcome
+        if name == FOLDED:  # the others rely on it
             break
-        else:
-            notes.append(f'The rewrite "{name}" was left out, since {outcome}.')
-    return best
+    return best, faults

@@ -51,22 +51,19 @@ def choose_passes(network: Network, backend: Backend, plan: Plan | None) -> list
     return [name for name in PASSES if name in planned]
 
 
-def without_harmful(
-    passes: Sequence[str], network: Network, equivalence: Equivalence, notes: list[str]
-) -> list[str]:
-    """Leave out a change of type that the model's outputs depend on, and add that to `notes`."""
-    kept = list(passes)
+def harmful_passes(passes: Sequence[str], network: Network, check: Equivalence) -> dict[str, str]:
+    """Return each change of type that the model's outputs depend on, with its fault."""
+    faults = {}
     for name, dtype in (FROM_FP64, ir.DataType.DOUBLE), (FROM_FP16, ir.DataType.FLOAT16):
         values = (value for _, node in network.nodes() for value in node.outputs)
         if name not in passes or all(tensor_type(value) != dtype for value in values):
             continue
         models = {member: model.clone() for member, model in network.models.items()}
         if apply_passes(models, network.weights, [name]) and (
-            fault := equivalence.fault(write_drafts(models, network), may_round=True)
+            fault := check.fault(write_drafts(models, network), may_round=True)
         ):
-            kept.remove(name)
-            notes.append(f'The rewrite "{name}" was left out, since {fault}.')
-    return kept
+            faults[name] = fault
+    return faults
 
 
 def apply_passes(models: Models, weights: WeightFile, names: Sequence[str]) -> dict[str, int]:

@@ -12,7 +12,7 @@ from narrowcast.data.batch import Batch
 from narrowcast.errors import SpecError
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.network import Network
-from narrowcast.graph.passes.fusion import WIDENED, fuse
+from narrowcast.graph.passes.fusion import FOLDED, WIDENED, Fused, fuse
 from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.signature import MemberInfo, ModelInfo
 from narrowcast.measure.builder import Builder
@@ -26,7 +26,7 @@ from narrowcast.measure.shapes import Trace
 from narrowcast.pipeline.fusions import FusionTiming, choose_fusions, time_fusions
 from narrowcast.pipeline.intake import for_runs, take_in
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.passes import apply_passes, choose_passes, without_harmful
+from narrowcast.pipeline.passes import apply_passes, choose_passes, harmful_passes
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import list_ops
 from narrowcast.recipes.rules import Restriction, match_rules
@@ -72,7 +72,7 @@ class Prepared:
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
     spec, intake = job.spec, take_in(job)
-    harness, loaded, notes = intake.harness, intake.loaded, intake.provenance.notes
+    harness, loaded = intake.harness, intake.loaded
     backend, workload, split = harness.backend, harness.workload, harness.split
     (folder := job.work_dir.absolute() / "drafts").mkdir()
     dataset = split.dataset
@@ -86,30 +86,17 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
             "or export the model for the older one"
         )
 
-    # The plan of a job without a gain says nothing about which rewrites pay.
-    earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
-    passes = choose_passes(network, backend, plan or earlier)
-    fusions, typical = backend.target.fusions, split.typical_batch(split.subsets[0])
-    if plan is not None:
-        fused = fuse(network, {*fusions} & {*(plan.rewrites or ())})
+    typical = split.typical_batch(split.subsets[0])
+    if plan is None:
+        fused, passes, left_out = _choose_rewrites(network, harness, spec, original, typical)
     else:
-        if earlier is not None:
-            fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
-        elif not workload.fuses:
-            is_timed = "seconds" in wanted_resources(spec) and backend.target.timing == "profiler"
-            times = GraphTimes(backend, workload, typical, job.work_dir)
-            measure = functools.partial(time_fusions, network, fusions, passes, times)
-            task = FusionTiming(passes, backend.threads)
-            fusions = harness.store.result(task, measure) if is_timed else ()
-        check = Equivalence(backend, workload, original, typical)
-        fused = choose_fusions(network, fusions, spec, check, notes)
-        if WIDENED not in fused.counts:
-            passes = without_harmful(passes, network, check, notes)
-        del check  # its recorded runs keep their sessions' memory
+        passes, left_out = choose_passes(network, backend, plan), []
+        fused = fuse(network, {*backend.target.fusions} & {*(plan.rewrites or ())})
     rules = match_rules(spec.rules, network, fused)
     network.models = dict(fused.models)
     rewrites = fused.counts | apply_passes(network.models, network.weights, passes)
-    origin = replace(intake.provenance, rewrites=rewrites)
+    notes = [*intake.provenance.notes, *left_out]
+    origin = replace(intake.provenance, notes=notes, rewrites=rewrites)
     harness = replace(harness, store=harness.store.within(rewrites))
     context = Context(
         network=network,
@@ -132,8 +119,38 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         resources.callback(harness.store.journals.save)
         resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
         given = ModelFiles(loaded.paths, loaded.size_bytes)
-        fp32 = original, harness.kept_reference(original)
-        yield Prepared(harness, context, *fp32, given, rules, origin, resources, loaded.folder)
+        reference = harness.kept_reference(original)
+        yield Prepared(
+            harness, context, original, reference, given, rules, origin, resources, loaded.folder
+        )
+
+
+def _choose_rewrites(
+    network: Network, harness: Harness, spec: Spec, original: ModelFiles, typical: Batch
+) -> tuple[Fused, list[str], list[str]]:
+    """Return the fused model, the passes to follow, and a note on each rewrite that is left out."""
+    backend, workload, fusions = harness.backend, harness.workload, harness.backend.target.fusions
+    # The plan of a job without a gain says nothing about which rewrites pay.
+    earlier = spec.from_plan if spec.from_plan and not spec.from_plan.is_empty else None
+    passes = choose_passes(network, backend, earlier)
+    if earlier is not None:
+        fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
+    elif not workload.fuses:
+        is_timed = "seconds" in wanted_resources(spec) and backend.target.timing == "profiler"
+        times = GraphTimes(backend, workload, typical, harness.work_dir)
+        measure = functools.partial(time_fusions, network, fusions, passes, times)
+        task = FusionTiming(passes, backend.threads)
+        fusions = harness.store.result(task, measure) if is_timed else ()
+    check = Equivalence(backend, workload, original, typical)
+    fused, faults = choose_fusions(network, fusions, spec, check)
+    faults |= {} if WIDENED in fused.counts else harmful_passes(passes, network, check)
+    notes = [
+        f"No fusion was applied, since {fault}."
+        if name == FOLDED
+        else f'The rewrite "{name}" was left out, since {fault}.'
+        for name, fault in faults.items()
+    ]
+    return fused, [name for name in passes if name not in faults], notes
 
 
 def _takes_single_samples(spec: Spec, model: ModelInfo, typical: Batch) -> bool:

@@ -1,7 +1,7 @@
 """The steps between a prepared model and its best plan. Each returns what later ones read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
 from narrowcast.goals import GOALS
@@ -31,16 +31,17 @@ from narrowcast.validate.holdout import cannot_confirm
 from narrowcast.validate.survey import with_guards
 
 
-@dataclass
 class NoSearchError(Exception):
-    """A search would be of no use. Without an obstacle, no op has a choice."""
-
-    obstacle: str | None = None
+    """A search would be of no use. The message says why, and is empty if no op has a choice."""
 
 
 def add_guards(prepared: Prepared) -> Prepared:
-    prepared.harness.clock.enter("observe", "running the original model")
-    harness = with_guards(prepared.harness, prepared.reference, prepared.spec.ignore_output)
+    harness, spec = prepared.harness, prepared.spec
+    harness.clock.enter("observe", "running the original model")
+    may_only_judge = spec.from_plan is not None
+    harness = with_guards(
+        harness, prepared.reference, spec.ignore_output, only_judges=may_only_judge
+    )
     return replace(prepared, harness=harness)
 
 

@@ -36,7 +36,7 @@ def run_tune(job: Job) -> Outcome:
             search = PlanSearch(solver, aim, budgets, trials, job.on_trial)
             obstacle = stages.try_plans(search, trials)
         except stages.NoSearchError as error:
-            obstacle = error.obstacle
+            obstacle = str(error) or None
         except OutOfTimeError:
             obstacle = f"the timeout of {spec.timeout:g} s ended the search"
         except RunStoppedError:

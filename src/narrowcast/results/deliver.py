@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.errors import SpecError
@@ -27,13 +27,17 @@ from narrowcast.targets.base import Target
 
 @dataclass(frozen=True)
 class Delivery:
-    files: ModelFiles
+    paths: Mapping[str, Path]
     everything: tuple[Path, ...]
     """These are the models and their external data."""
     root: Path
     """This folder holds the result and nothing else. A model folder's other files are in it."""
     requires: Requires
-    lowered_io: list[str] = field(default_factory=list)
+    lowered_io: Sequence[str] = ()
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.paths, sum(path.stat().st_size for path in self.everything))
 
 
 def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | None) -> Delivery:
@@ -56,7 +60,7 @@ def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | N
         model.metadata_props[METADATA_KEY] = f"onnxruntime>={requires.onnxruntime}"
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
-    return _delivery(root, paths, written, requires, lowered)
+    return Delivery(paths, tuple(written), root, requires, lowered)
 
 
 def deliver_original(
@@ -71,7 +75,7 @@ def deliver_original(
         written.append(_copy(source, paths[name]))
         written += [_copy(source.parent / f, paths[name].parent / f) for f in folder.data[name]]
     requires = required_runtime(*original.paths.values(), target=target)
-    return _delivery(root, paths, list(dict.fromkeys(written)), requires, [])
+    return Delivery(paths, tuple(dict.fromkeys(written)), root, requires)
 
 
 def _lay_out(
@@ -91,10 +95,3 @@ def _lay_out(
 def _copy(source: Path, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return shutil.copyfile(source, path)
-
-
-def _delivery(
-    root: Path, paths: dict[str, Path], written: list[Path], requires: Requires, lowered: list[str]
-) -> Delivery:
-    size = sum(path.stat().st_size for path in written)
-    return Delivery(ModelFiles(paths, size), tuple(written), root, requires, lowered)

@@ -52,7 +52,7 @@ def explain_ops(
         )
         if explainer is not None and (listed.choices or (is_planned and listed.listed)):
             result = result.model_copy(update=explainer.describe(listed))
-        if (found := findings.judged.runs.departures.get(op.name)) is not None:
+        if (found := findings.judged.departures.get(op.name)) is not None:
             runtime = target.runtime
             reason = f"the plan has it in {result.precision}, but {runtime} runs it in {found}"
             result = result.model_copy(update={"precision": found, "reason": reason})

@@ -1,7 +1,8 @@
 """Define what a job's steps have found. A job that ends early reports with the defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, Runner
@@ -19,36 +20,28 @@ _NO_EVIDENCE = Evidence("rejected")
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Say how fast a model runs, what it writes, and where its nodes run on a real GPU."""
-
-    timing: Timing | None = None
-    generation: Generation | None = None
-    providers: Mapping[str, str] = field(default_factory=dict)
-    departures: Mapping[str, Precision] = field(default_factory=dict)
-    """The runtime gives these ops another precision than the plan does."""
-
-
-def describe_runs(
-    harness: Harness, original: ModelFiles, tuned: Runner, timing: Timing | None
-) -> Runs:
-    generation = describe_generation(harness, original, tuned, timing)
-    return Runs(timing, generation, tuned.placements() if harness.backend.gpu else {})
-
-
-@dataclass(frozen=True)
 class Judgement:
     """Say what became of one model. Only an accepted plan has a winner and a delivery."""
 
     evidence: Evidence = _NO_EVIDENCE
     accepted: bool = False
-    runs: Runs = field(default_factory=Runs)
+    timing: Timing | None = None
+    generation: Generation | None = None
+    providers: Mapping[str, str] = field(default_factory=dict)
+    departures: Mapping[str, Precision] = field(default_factory=dict)
+    """The runtime gives these ops another precision than the plan does."""
     winner: Finalist | None = None
     delivery: Delivery | None = None
 
     @property
     def is_made(self) -> bool:
         return self.evidence is not _NO_EVIDENCE
+
+    def with_runs(self, harness: Harness, original: ModelFiles, tuned: Runner) -> Self:
+        """Add what the model writes, and where its nodes run on a real GPU."""
+        generation = describe_generation(harness, original, tuned, self.timing)
+        providers = tuned.placements() if harness.backend.gpu else {}
+        return replace(self, generation=generation, providers=providers)
 
 
 @dataclass(frozen=True)
@@ -71,7 +64,7 @@ class Findings:
 
     @property
     def providers(self) -> Mapping[str, str]:
-        return self.judged.runs.providers if self.has_model else self.baseline.providers
+        return self.judged.providers if self.has_model else self.baseline.providers
 
     @property
     def ops_on_cpu(self) -> list[str]:

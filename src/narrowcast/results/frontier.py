@@ -7,19 +7,12 @@ import numpy as np
 
 from narrowcast.recipes.lowering import Choice
 from narrowcast.report import FrontierPoint
-from narrowcast.search.limits import Forecast
 from narrowcast.search.loop import Finalist, PlanSearch
 from narrowcast.search.solver import Solution
 from narrowcast.spec import Plan
 
 _SWEEP = np.geomspace(1 / 64, 16, 11)
 """The frontier is predicted at these multiples of the tolerance."""
-
-
-def forecast_from(search: PlanSearch, anchor: Finalist | None) -> Forecast:
-    if anchor is None:
-        return search.forecast
-    return search.forecast.after(anchor.solution.cost, anchor.size, anchor.timing)
 
 
 def trace_frontier(
@@ -33,7 +26,7 @@ def trace_frontier(
     anchor = next((c for c in measured if c is winner), measured[-1] if measured else None)
     if anchor is None or anchor.assessment is None:
         return []
-    solver, constraints, forecast = search.solver, search.constraints, forecast_from(search, anchor)
+    solver, constraints, forecast = search.solver, search.constraints, search.forecast_from(anchor)
     place = constraints.worst_bucket(anchor.assessment.risks)
     known, power = anchor.solution.cost.errors[place], constraints.powers[place]
     risk, loss = anchor.assessment.risks[place], anchor.assessment.losses[place]

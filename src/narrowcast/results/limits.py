@@ -12,7 +12,6 @@ from narrowcast.metrics.base import Array
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.report import LimitResult, Requires, Size, in_buckets
 from narrowcast.results.findings import Findings
-from narrowcast.results.frontier import forecast_from
 from narrowcast.search.limits import Footprint, Limits
 from narrowcast.search.solver import Cost, Demands
 from narrowcast.spec import Spec
@@ -44,7 +43,7 @@ def review_limits(
         miss = f"The size of {bytes_text(taken)} is {over}" if taken > most else None
         yield result("max_size", most, taken, miss)
     if (least := spec.min_speedup) is not None:
-        timing = findings.judged.runs.timing
+        timing = findings.judged.timing
         speedup = timing.speedup if timing else None if findings.has_model else 1.0
         miss = f"Latency was not measured, so min_speedup {least:g} is not met"
         if speedup is not None:
@@ -74,7 +73,7 @@ def _cause(
     if (search := findings.search) is None:
         return (None, "") if findings.obstacle else ("recipes", ", and no allowed recipe helps")
     (resource,) = limit.resources
-    forecast, budgets = forecast_from(search, findings.judged.winner), search.budgets
+    forecast, budgets = search.forecast_from(findings.judged.winner), search.budgets
     # No tie-break may keep these solutions from their extremes.
     goal = replace(search.goal, minimises=resource, tie_breaks={})
     alone = replace(search.demands(budgets), goal=goal, caps={})

@@ -48,7 +48,7 @@ def build_report(
     spec, search, judged = origin.spec, findings.search, findings.judged
     winner, evidence = judged.winner, judged.evidence
     rewrites, latency = {} if winner is None else origin.rewrites, Latency()
-    if (timing := judged.runs.timing) is not None:
+    if (timing := judged.timing) is not None:
         latency = Latency(
             fp32_ms=timing.fp32_ms,
             tuned_ms=timing.tuned_ms,
@@ -74,14 +74,14 @@ def build_report(
         accepted=judged.accepted,
         verdict=evidence.verdict if findings.has_model else None,
         summary=" ".join(sentences + ([from_plan.message] if from_plan else [])),
-        warnings=list(list_warnings(findings, harness, spec)),
+        warnings=list(list_warnings(findings, harness.backend, spec)),
         notes=[*origin.notes, *list_notes(findings, harness, lower_io=spec.lower_io)],
         emulated=spec.is_emulated,
         confidence=spec.confidence or DEFAULT_CONFIDENCE,
         metrics=evidence.metrics,
         buckets=evidence.buckets,
         latency=latency,
-        generation=judged.runs.generation,
+        generation=judged.generation,
         size=size,
         requires=requires,
         limits=limits,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from narrowcast.backends.base import Backend
 from narrowcast.data.split import Split
 from narrowcast.errors.wording import listed, quoted, rounded_up
 from narrowcast.goals.base import Goal
@@ -28,7 +29,7 @@ def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: floa
     if evidence.fault is not None:
         return f"The tuned model is broken: {evidence.fault.rstrip('.')}."
     gains = {"size": f"{size_ratio:.0%} of the size"}
-    if (timing := findings.judged.runs.timing) is not None:
+    if (timing := findings.judged.timing) is not None:
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
     if (winner := findings.judged.winner) and (timing is None or goal.needs_low_arithmetic):
         gains = {"uncovered": f"{winner.coverage:.0%} of the arithmetic in low precision"} | gains
@@ -108,20 +109,20 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
         yield f"The buckets {names} have too few samples each, so they were pooled."
 
 
-def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[str]:
+def list_warnings(findings: Findings, backend: Backend, spec: Spec) -> Iterator[str]:
     yield from (*findings.baseline.warnings, *findings.listing.warnings)
-    yield from filter(None, [harness.backend.caveat])
+    yield from filter(None, [backend.caveat])
     if not findings.has_model:
         return
-    judged, runs = findings.judged, findings.judged.runs
-    for precision in sorted(set(runs.departures.values())):
-        names = quoted(name for name, own in runs.departures.items() if own == precision)
+    judged = findings.judged
+    for precision in sorted(set(judged.departures.values())):
+        names = quoted(name for name, own in judged.departures.items() if own == precision)
         yield (
-            f"{harness.backend.target.runtime} runs {names} in {precision}, against the plan. "
+            f"{backend.target.runtime} runs {names} in {precision}, against the plan. "
             "The loss and the speed were measured that way."
         )
-    if runs.timing is not None:
-        yield from _timing_warnings(runs.timing, spec.min_speedup)
+    if judged.timing is not None:
+        yield from _timing_warnings(judged.timing, spec.min_speedup)
     if findings.obstacle is not None:
         yield f"This is the best plan so far: {findings.obstacle}."
     if judged.evidence.verdict == "inconclusive":

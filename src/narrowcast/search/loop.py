@@ -108,6 +108,12 @@ class PlanSearch:
         kept = {} if self._aim.is_exact else self._start
         return Demands(self.goal, budgets, self.constraints.binds, caps, self.banned, kept=kept)
 
+    def forecast_from(self, anchor: Finalist | None) -> Forecast:
+        forecast = self.forecast
+        return (
+            forecast.after(anchor.solution.cost, anchor.size, anchor.timing) if anchor else forecast
+        )
+
     def passed(self) -> list[Candidate]:
         """Return the candidates that passed their trial: nearest the limits, and then cheapest."""
         passing = [candidate for candidate in self.candidates if candidate.trial.passed]

@@ -7,10 +7,10 @@ all if the chosen option of the tensor's producer provides it.
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy  # it imports its parts when they are used, and only a search uses these
 
 from narrowcast.files.stdout import stdout_silenced
 from narrowcast.goals.base import Goal, Resource
@@ -101,7 +101,6 @@ class Solver:
         costs = [*(option.cost for option in self._options), *problem.needs.values()]
         self._amounts = np.array([cost.amounts for cost in costs])
         self._errors = np.array([cost.errors for cost in costs])
-        self._structure = self._constraints()
         self.fp32 = self.evaluate({op: options[0] for op, options in problem.options.items()})
 
     def solve(self, demands: Demands, *, roughly: bool = False) -> Solution:
@@ -205,21 +204,26 @@ class Solver:
             for option in closed if len(closed) < len(options) else closed[1:]:
                 upper[self._column[option]] = 0
         matrix, low, high = self._structure
-        padded = sparse.hstack([matrix, sparse.csr_array((len(low), limits))], format="csr")
-        rows = sparse.vstack([padded, sparse.csr_array(np.c_[limited, -np.eye(limits)])])
+        padded = scipy.sparse.hstack(
+            [matrix, scipy.sparse.csr_array((len(low), limits))], format="csr"
+        )
+        rows = scipy.sparse.vstack(
+            [padded, scipy.sparse.csr_array(np.c_[limited, -np.eye(limits)])]
+        )
         bounds = np.r_[low, np.full(limits, -np.inf)], np.r_[high, most]
         # Scaled up, because the solver's absolute tolerances would hide the smallest ops.
         with stdout_silenced():  # HiGHS sometimes prints, whatever it is told
-            result = optimize.milp(
+            result = scipy.optimize.milp(
                 1e4 * np.r_[objective, overruns or np.zeros(limits)],
-                constraints=optimize.LinearConstraint(rows, *bounds),
+                constraints=scipy.optimize.LinearConstraint(rows, *bounds),
                 integrality=(np.arange(count + limits) < whole * len(self._options)).astype(int),
-                bounds=optimize.Bounds(0, upper),
+                bounds=scipy.optimize.Bounds(0, upper),
                 options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
             )
         return None if result.x is None else np.asarray(result.x[:count])
 
-    def _constraints(self) -> tuple[sparse.csr_array, Array, Array]:
+    @cached_property
+    def _structure(self) -> "tuple[scipy.sparse.csr_array, Array, Array]":
         entries: list[tuple[int, int, float]] = []
         bounds: list[tuple[float, float]] = []
 
@@ -247,7 +251,7 @@ class Solver:
                 for name in sorted(lead.keys() | follow.keys()):
                     add(lead.get(name, []), follow.get(name, []), 0, 0)
         rows, columns, values = zip(*entries, strict=True)
-        matrix = sparse.csr_array((values, (rows, columns)), (len(bounds), len(self._column)))
+        matrix = scipy.sparse.csr_array((values, (rows, columns)), (len(bounds), len(self._column)))
         low, high = np.array(bounds).T
         return matrix, low, high
 
