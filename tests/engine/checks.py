@@ -31,6 +31,11 @@ def tune(model, data, **options):
     return result.report, path
 
 
+def retune(model, data, **options):
+    """As `tune`, with the measurements of earlier jobs on this model, which saves half the time."""
+    return tune(model, data, home=model.with_name("home"), **options)
+
+
 def session(path, *, on_webgpu=False):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1

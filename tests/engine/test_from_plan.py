@@ -10,7 +10,7 @@ from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.spec import Plan
 from tests.engine import checks, models
-from tests.engine.nets import build_case
+from tests.engine.nets import F32, build_case
 
 OPTIONS = {"objective": "size", "tolerance": 0.03}
 
@@ -18,7 +18,7 @@ OPTIONS = {"objective": "size", "tolerance": 0.03}
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     model, data = build_case(models.three_layers, tmp_path_factory.mktemp("first"), samples=128)
-    report, tuned = checks.tune(model, data, **OPTIONS)
+    report, tuned = checks.retune(model, data, **OPTIONS)
     return model, data, report, tuned.read_bytes()
 
 
@@ -45,6 +45,30 @@ def test_a_plan_that_holds_gives_the_same_model_without_a_search(first):
     assert report.coverage == earlier.coverage
     for op, before in zip(report.ops, earlier.ops, strict=True):
         assert (op.recipe, op.bytes_saved) == (before.recipe, before.bytes_saved)
+
+
+def test_the_guards_of_a_large_output_come_from_the_samples_that_judge_a_plan(tmp_path):
+    def wide_with_an_offset(n):
+        x = n.input("x", F32, [1, 64, 8], lambda i: n.normal(1, 64, 8))
+        n.output(n.op("Add", n.dense(x, 8, 2048), n.const(50), out="y"), [1, 64, 2048])
+
+    model, data = build_case(wide_with_an_offset, tmp_path, samples=32)
+    options = {"holdout": 0.625, "objective": "size", "precisions": "fp16"}
+    searched, _ = checks.tune(model, data, **options)
+    feeds = list(checks.feeds(data))
+    for index in np.random.default_rng(0).permutation(32)[20:]:  # these steer
+        feeds[index] = {"x": np.full_like(feeds[index]["x"], index * np.float32(1e6))}
+    report, _ = checks.tune(model, feeds, from_plan=searched.plan, **options)
+    assert report.from_plan.held
+    assert [each.is_guard for each in report.metrics] == [False, True]
+    assert report.metrics[1].loss == pytest.approx(searched.metrics[1].loss, rel=0.1)
+
+
+def test_a_timeout_ends_the_check_of_a_plan(first):
+    model, data, earlier, _ = first
+    report, tuned = checks.tune(model, data, from_plan=earlier.plan, timeout=1e-6, **OPTIONS)
+    assert "the timeout ended its check" in report.from_plan.message
+    assert tuned.read_bytes() == model.read_bytes()
 
 
 def test_a_plan_that_fails_is_searched_from(first, tmp_path):
@@ -74,14 +98,14 @@ def test_a_plan_that_fails_is_searched_from(first, tmp_path):
 )
 def test_the_job_s_own_demands_win_over_the_plan(first, options, cause):
     model, data, earlier, _ = first
-    report, _ = checks.tune(model, data, from_plan=earlier.plan, **OPTIONS | options)
+    report, _ = checks.retune(model, data, from_plan=earlier.plan, **OPTIONS | options)
     assert report.accepted and cause in report.from_plan.message and report.from_plan.changes
 
 
 def test_a_plan_of_another_structure_is_searched_from(first):
     model, data, earlier, _ = first
     plan = earlier.plan.model_copy(update={"recipes": earlier.plan.recipes | {"gone": "int8"}})
-    report, _ = checks.tune(model, data, from_plan=plan, **OPTIONS)
+    report, _ = checks.retune(model, data, from_plan=plan, **OPTIONS)
     assert report.accepted and '"gone"' in report.from_plan.message
     assert [change.op for change in report.from_plan.changes] == ["gone"]
 
@@ -104,7 +128,7 @@ def test_a_sample_that_the_model_cannot_run_is_named_on_either_side_of_the_split
 def test_without_a_tolerance_a_plan_holds_with_a_warning(first):
     model, data, earlier, _ = first
     options = {"objective": "accuracy", "max_size": 0.5, "tolerance": None}
-    report, _ = checks.tune(model, data, from_plan=earlier.plan, **options)
+    report, _ = checks.retune(model, data, from_plan=earlier.plan, **options)
     assert report.from_plan.held and "at any loss" in " ".join(report.warnings)
 
 

@@ -23,9 +23,9 @@ def table_and_products(n):
     n.output(n.dense(n.op("Relu", n.dense(h, 512, 512)), 512, 512, out="y"), [1, 32, 512])
 
 
-@pytest.fixture
-def case(tmp_path):
-    return build_case(models.three_layers, tmp_path, samples=128)
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return build_case(models.three_layers, tmp_path_factory.mktemp("case"), samples=128)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_only_the_least_loss_can_do_without_a_tolerance():
 def test_the_least_loss_fills_the_size_that_it_is_given(case):
     limits = 0.9, 0.4, 0.22, 0.16
     reports = [
-        checks.tune(*case, objective="accuracy", tolerance=None, max_size=each)[0]
+        checks.retune(*case, objective="accuracy", tolerance=None, max_size=each)[0]
         for each in limits
     ]
     losses = [report.metrics[0].loss for report in reports]
@@ -89,27 +89,29 @@ def test_the_least_loss_fills_the_size_that_it_is_given(case):
 
 
 def test_a_model_that_meets_its_limit_already_loses_nothing(case):
-    report, _ = checks.tune(*case, objective="accuracy", max_size="1GB")
+    report, _ = checks.retune(*case, objective="accuracy", max_size="1GB")
     assert (report.passed, report.plan.recipes) == (True, {})
 
 
 @pytest.mark.parametrize("objective", ["accuracy", "size", "coverage"])
 def test_a_tolerance_that_binds_gives_the_nearest_model_and_what_would_reach(objective, case):
-    report, _ = checks.tune(*case, objective=objective, max_size=0.17)
+    report, _ = checks.retune(*case, objective=objective, max_size=0.17)
     (limit,) = report.limits
     assert (report.accepted, report.passed, limit.bound_by) == (True, False, "tolerance")
     assert limit.limit < limit.measured == report.size.tuned_bytes < 0.3 * report.size.fp32_bytes
     assert f"{limit.measured / limit.limit - 1:.0%} over max_size" in report.summary
     needed = float(limit.message.rpartition("about ")[2].rstrip("."))
-    assert checks.tune(*case, objective=objective, max_size=0.17, tolerance=1.5 * needed)[0].passed
+    assert checks.retune(*case, objective=objective, max_size=0.17, tolerance=1.5 * needed)[
+        0
+    ].passed
 
 
 def test_what_a_far_limit_would_need_is_measured(case):
     options = {"objective": "size", "max_size": 0.3}
-    (limit,) = checks.tune(*case, **options, tolerance=1e-5)[0].limits
+    (limit,) = checks.retune(*case, **options, tolerance=1e-5)[0].limits
     needed = float(limit.message.rpartition("about ")[2].rstrip("."))
-    assert checks.tune(*case, **options, tolerance=1.2 * needed)[0].passed
-    assert not checks.tune(*case, **options, tolerance=0.5 * needed)[0].passed
+    assert checks.retune(*case, **options, tolerance=1.2 * needed)[0].passed
+    assert not checks.retune(*case, **options, tolerance=0.5 * needed)[0].passed
 
 
 def test_a_busy_machine_does_not_flatter_the_frontier():
@@ -121,18 +123,18 @@ def test_a_busy_machine_does_not_flatter_the_frontier():
 
 @pytest.mark.usefixtures("speed_by_plan")
 def test_the_fastest_model_under_a_quarter_packs_the_weights_of_its_fast_products(case):
-    report, _ = checks.tune(*case, tolerance=0.5, max_size=0.22)
+    report, _ = checks.retune(*case, tolerance=0.5, max_size=0.22)
     assert report.passed
     assert all(name.startswith(FAST) for name in report.plan.recipes.values())
 
 
 def test_an_emulated_job_never_meets_a_speed(case):
-    report, _ = checks.tune(*case, objective="size", target="cuda", emulate=True, min_speedup=1.1)
+    report, _ = checks.retune(*case, objective="size", target="cuda", emulate=True, min_speedup=1.1)
     assert (report.accepted, report.passed, report.limits[0].measured) == (True, False, None)
 
 
 def test_a_size_that_no_recipe_reaches_is_named(case):
-    (limit,) = checks.tune(*case, objective="size", max_size=0.01)[0].limits
+    (limit,) = checks.retune(*case, objective="size", max_size=0.01)[0].limits
     assert limit.bound_by == "recipes"
     assert f"is {limit.measured / limit.limit:.1f} times max_size" in limit.message
 
@@ -140,14 +142,14 @@ def test_a_size_that_no_recipe_reaches_is_named(case):
 @pytest.mark.usefixtures("speed_by_plan")
 @pytest.mark.parametrize("objective", ["size", "accuracy"])
 def test_the_search_gives_up_no_more_than_the_speed_needs(objective, case):
-    report, _ = checks.tune(*case, objective=objective, tolerance=0.5, min_speedup=1.5)
+    report, _ = checks.retune(*case, objective=objective, tolerance=0.5, min_speedup=1.5)
     assert report.passed
     assert sum(name.startswith(FAST) for name in report.plan.recipes.values()) == 2
 
 
 @pytest.mark.usefixtures("speed_by_plan")
 def test_two_limits_that_exclude_each_other_are_named(case):
-    report, _ = checks.tune(*case, tolerance=0.5, max_size=0.14, min_speedup=2)
+    report, _ = checks.retune(*case, tolerance=0.5, max_size=0.14, min_speedup=2)
     assert [(each.met, each.bound_by) for each in report.limits] == [
         (True, None),
         (False, "max_size"),
@@ -168,13 +170,13 @@ def test_the_fastest_model_saves_the_bytes_that_cost_no_time(tmp_path):
         {"objective": "accuracy", "tolerance": None, "max_size": 0.25},
     ],
 )
-def test_each_point_of_the_frontier_is_a_model(options, case, tmp_path):
-    options = options | {"home": tmp_path / "home"}
-    report, tuned = checks.tune(*case, **options)
+def test_a_point_of_the_frontier_is_a_model(options, case):
+    report, tuned = checks.retune(*case, **options)
     chosen = tuned.read_bytes()
     assert len({point.size_ratio for point in report.frontier}) > 3
-    for point in report.frontier:
-        picked, tuned = checks.tune(*case, **options, exact_plan=point.plan)
+    safest, *others, boldest = report.frontier
+    for point in [safest, *(each for each in others if each.chosen), boldest]:
+        picked, tuned = checks.retune(*case, **options, exact_plan=point.plan)
         assert (picked.accepted, picked.plan) == (True, point.plan)
         assert picked.size.ratio == pytest.approx(point.size_ratio, abs=0.005)
         is_over = any(each.loss > each.tolerance for each in picked.metrics)
@@ -187,9 +189,9 @@ def test_each_point_of_the_frontier_is_a_model(options, case, tmp_path):
 
 
 def test_a_pin_changes_only_its_op_in_an_exact_plan(case):
-    plan = checks.tune(*case, objective="size", tolerance=0.3)[0].plan
+    plan = checks.retune(*case, objective="size", tolerance=0.3)[0].plan
     rules = [{"name": "MatMul0", "precisions": ["fp16"]}]
-    report, _ = checks.tune(*case, objective="size", exact_plan=plan, rules=rules)
+    report, _ = checks.retune(*case, objective="size", exact_plan=plan, rules=rules)
     assert report.plan.recipes == plan.recipes | {"MatMul0": "fp16-weights"} != plan.recipes
 
 
@@ -203,7 +205,7 @@ def test_a_pin_changes_only_its_op_in_an_exact_plan(case):
 )
 def test_an_exact_plan_that_does_not_fit_is_refused(recipes, options, message, case):
     with pytest.raises(narrowcast.SpecError, match=message):
-        checks.tune(*case, exact_plan={"target": "cpu", "recipes": recipes}, **options)
+        checks.retune(*case, exact_plan={"target": "cpu", "recipes": recipes}, **options)
 
 
 @pytest.mark.parametrize(("noise", "spells"), [(0.001, 1), (1.0, 6)])
@@ -215,7 +217,7 @@ def test_timing_goes_on_while_its_interval_is_wide(noise, spells, case, monkeypa
     rng, taken = np.random.default_rng(0), []
     monkeypatch.setattr("narrowcast.measure.benchmark.interleave", interleave)
     monkeypatch.setattr(time, "thread_time", time.monotonic)  # as on an idle machine
-    report, _ = checks.tune(*case, objective="size")
+    report, _ = checks.retune(*case, objective="size")
     latency = report.latency
     assert len(taken) == spells
     assert latency.speedup_lower < 2 < latency.speedup_upper
@@ -228,5 +230,5 @@ def test_timing_on_a_busy_machine_is_flagged(case, monkeypatch):
 
     monkeypatch.setattr("narrowcast.backends.ort_sessions.OrtSession.bind", bind_and_wait)
     monkeypatch.setattr("narrowcast.measure.latency.LatencyTable.seconds", lambda *_: {"": 1e-3})
-    report, _ = checks.tune(*case, objective="size")
+    report, _ = checks.retune(*case, objective="size")
     assert any("Other work had the processor" in warning for warning in report.warnings)

@@ -19,9 +19,9 @@ from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
 
 
-@pytest.fixture
-def case(tmp_path):
-    return build_case(models.three_layers, tmp_path, samples=128)
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return build_case(models.three_layers, tmp_path_factory.mktemp("case"), samples=128)
 
 
 def test_the_report_holds_the_evidence(case):
@@ -61,12 +61,12 @@ def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_pat
 
 
 def test_a_tighter_tolerance_gives_a_safer_model(case):
-    results = [checks.tune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
+    results = [checks.retune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
     assert results[0].size.ratio < results[1].size.ratio < results[2].size.ratio < 0.75
 
 
 def test_without_a_gain_the_original_comes_back(case):
-    report, tuned = checks.tune(*case, objective="size", tolerance=0)
+    report, tuned = checks.retune(*case, objective="size", tolerance=0)
     assert (report.accepted, report.verdict, report.plan.recipes) == (False, None, {})
     assert tuned.read_bytes() == case[0].read_bytes()
 
@@ -120,7 +120,7 @@ def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case
         return evidence if self.attempts > 1 else Evidence("rejected")
 
     monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
-    report, _ = checks.tune(*case, objective="size", tolerance=0.15)
+    report, _ = checks.retune(*case, objective="size", tolerance=0.15)
     assert report.accepted
     assert report.holdout.candidates == 2
     assert report.metrics[0].loss < 0.95 * max(t.loss for t in report.trials if t.passed)
@@ -135,7 +135,7 @@ def test_with_no_trials_left_a_rejected_plan_is_followed_by_one_that_passed_earl
 
     monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
     monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1e-3]))
-    report, _ = checks.tune(*case, objective="size", tolerance=0.3, max_trials=2)
+    report, _ = checks.retune(*case, objective="size", tolerance=0.3, max_trials=2)
     assert [trial.passed for trial in report.trials] == [True, True]
     assert [point.trial for point in report.frontier if point.chosen] == [1]
 
@@ -153,7 +153,7 @@ def test_a_probe_that_breaks_the_model_does_not_stop_the_search(case, monkeypatc
     whole = []
     monkeypatch.setattr(TrialRunner, "trial", trial)
     monkeypatch.setattr(TrialRunner, "drifts", drifts)
-    report, _ = checks.tune(*case, objective="size")
+    report, _ = checks.retune(*case, objective="size")
     assert [trial.passed for trial in report.trials][:2] == [False, True]
 
 
@@ -179,14 +179,14 @@ def test_an_op_that_the_probes_misjudge_is_found(tmp_path, monkeypatch):
 
 
 def test_max_trials(case):
-    report, _ = checks.tune(*case, objective="size", tolerance=0.1, max_trials=1)
+    report, _ = checks.retune(*case, objective="size", tolerance=0.1, max_trials=1)
     assert report.accepted
     assert len(report.trials) == 1
 
 
 def test_trials_that_run_out_are_named_as_the_cause(case, monkeypatch):
     monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1.0]))
-    report, _ = checks.tune(*case, objective="size", max_trials=1)
+    report, _ = checks.retune(*case, objective="size", max_trials=1)
     assert not report.accepted
     assert "the trials ran out" in report.summary and "--max-trials" in report.summary
 
@@ -204,7 +204,7 @@ def test_a_solver_that_runs_out_of_time_keeps_the_budget_and_prints_nothing(
     monkeypatch.setattr(optimize, "milp", hasty)
     case = build_case(models.three_layers, tmp_path)
     for tolerance in (0.02, 0.05, 0.1):
-        report, _ = checks.tune(*case, objective="size", tolerance=tolerance)
+        report, _ = checks.retune(*case, objective="size", tolerance=tolerance)
         assert report.size.ratio < 0.3
         assert report.trials[0].predicted_loss <= tolerance
     assert capfd.readouterr().out == ""
@@ -250,8 +250,8 @@ def test_a_timeout_before_any_trial_gives_the_original(case):
 
 
 def test_confidence_accepts_only_what_is_confirmed(case):
-    assert checks.tune(*case, objective="size", confidence=0.99)[0].verdict == "confirmed"
-    report, _ = checks.tune(
+    assert checks.retune(*case, objective="size", confidence=0.99)[0].verdict == "confirmed"
+    report, _ = checks.retune(
         *case, objective="size", confidence=0.95, metric="agreement", tolerance=0.001
     )
     assert not report.accepted
@@ -271,10 +271,10 @@ def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
     assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
 
 
-def test_a_result_too_large_for_one_file_has_its_data_beside_it(case, monkeypatch):
+def test_a_result_too_large_for_one_file_has_its_data_beside_it(case, tmp_path, monkeypatch):
     monkeypatch.setitem(save.save_final.__kwdefaults__, "limit", 1000)
     result = narrowcast.tune(*case, objective="size")
-    files = result.save(case[0].parent / "out" / "small.onnx")
+    files = result.save(tmp_path / "out" / "small.onnx")
     assert len(files) == 2
     assert checks.distance(case[0], files[0], case[1]) < 0.3
 
