@@ -176,6 +176,7 @@ class Requires(_Record):
 
     onnxruntime: str = Field(description="The oldest release that runs it correctly, from 1.17 on")
     reasons: list[str] = Field([], description="What in the model the release before that lacks")
+    runtime: str | None = Field(None, description="The verdict is for this other runtime instead")
     compute_capability: str | None = Field(None, description="Of an NVIDIA GPU, for bf16 or fp8")
     batch_size: int | None = Field(
         None, description="Its ranges span a batch, so the verdict holds at this batch size only"
@@ -187,6 +188,8 @@ class Requires(_Record):
     def sentence(self) -> str:
         needs = [f"ONNX Runtime {self.onnxruntime} or later"]
         needs[0] += " with graph optimizations on" * self.graph_optimizations
+        if self.runtime is not None:
+            needs = [self.runtime]
         if self.compute_capability is not None:
             needs.append(f"a GPU of compute capability {self.compute_capability} or later")
         if self.batch_size is not None:

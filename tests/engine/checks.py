@@ -1,7 +1,9 @@
 """Judges a tuned model with ONNX's own tools, and none of the product's."""
 
+import os
 import warnings
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -42,6 +44,19 @@ def session(path, *, on_webgpu=False):
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+class InOpenVino:
+    """Run a model with OpenVINO's default settings, as a session of ONNX Runtime would."""
+
+    def __init__(self, path):
+        with patch.dict(os.environ, CI="true"):  # this declines its telemetry
+            import openvino
+
+        self.compiled = openvino.Core().compile_model(path, "CPU")
+
+    def run(self, _, feed):
+        return self.compiled(feed).to_tuple()
+
+
 def feeds(data):
     for path in sorted(data.glob("*.npz")):
         feed = {}
@@ -60,12 +75,14 @@ def flatten(value):
     return np.asarray(value, np.float64).ravel()
 
 
-def distance(source, tuned, samples, *, true_halves=False, on_webgpu=False):
+def distance(source, tuned, samples, *, true_halves=False, on_webgpu=False, in_openvino=False):
     """The worst output's relative L2 error. `samples` is a folder of feeds, or the feeds."""
     samples = list(samples if isinstance(samples, list) else feeds(samples))
     original = session(source)
     if true_halves:
         lowered = ReferenceEvaluator(onnx.load(tuned), new_ops=[MatMul])
+    elif in_openvino:
+        lowered = InOpenVino(tuned)
     else:
         lowered = session(tuned, on_webgpu=on_webgpu)
     with warnings.catch_warnings(action="ignore"):

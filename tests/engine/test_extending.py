@@ -1,4 +1,4 @@
-"""A new target, goal or workload takes one definition and its registration, and nothing else."""
+"""A new backend, format, target, goal or workload takes one definition and its registration."""
 
 import ast
 from dataclasses import replace
@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import narrowcast
+from narrowcast.backends import BACKENDS
 from narrowcast.goals import GOALS
+from narrowcast.recipes.registry import SCHEMES
 from narrowcast.targets import TARGETS
 from narrowcast.workloads import WORKLOADS
 from narrowcast.workloads.base import Phase, Workload
-from tests.engine import checks, models
+from tests.engine import checks, models, toy_backend, toy_format
 from tests.engine.nets import build_case
 
 STEPS = 6
@@ -54,6 +56,23 @@ def test_a_goals_limit_decides_whether_a_plan_is_accepted(case, limit, accepted,
 def test_a_targets_data_decides_its_recipes(case, monkeypatch):
     monkeypatch.setitem(TARGETS, "cpu", replace(TARGETS["cpu"], recipes=("fp16-weights",)))
     assert set(checks.tune(*case, objective="size")[0].plan.recipes.values()) == {"fp16-weights"}
+
+
+def test_a_backend_judges_its_targets_models(case, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "the evaluator", toy_backend.Evaluator)
+    toy = {"runtime": "the evaluator", "recipes": ("int8-weights",)}
+    monkeypatch.setitem(TARGETS, "cpu", replace(TARGETS["cpu"], **toy))
+    report, tuned = checks.tune(*case, objective="size")
+    assert report.passed and "an evaluator, latency not measured" in report.summary
+    assert report.metrics[0].loss == pytest.approx(checks.distance(case[0], tuned, case[1]), 0.2)
+
+
+def test_a_number_format_is_probed_and_chosen(case, monkeypatch):
+    monkeypatch.setitem(SCHEMES, "pow2-weights", toy_format.PowersOfTwo)
+    monkeypatch.setitem(TARGETS, "cpu", replace(TARGETS["cpu"], recipes=("{pow2,fp16}-weights",)))
+    report, tuned = checks.tune(*case, objective="size", tolerance=0.28)
+    assert set(report.plan.recipes.values()) == {"pow2-weights", "fp16-weights"}
+    assert 0.1 < checks.distance(case[0], tuned, case[1]) < 0.28
 
 
 def test_no_module_compares_the_name_of_a_target_or_a_goal():

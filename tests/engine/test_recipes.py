@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from narrowcast.recipes.registry import parse_recipe, recipes_for
+from narrowcast.targets import TARGETS
 from tests.engine import checks, hard_graphs, models
 from tests.engine.applying import open_bench
 from tests.engine.nets import F32, I64, ROWS, WIDTH, build_case
@@ -195,3 +197,8 @@ def test_the_frequent_tokens_of_a_vocabulary_keep_eight_bits(tmp_path):
     assert predicted[1] < predicted[0] / 10
     assert checks.size(tuned) < 0.17 * checks.size(model)
     assert "ScatterND" not in optimised_op_types(tuned)
+
+
+def test_a_name_reads_back_as_itself():
+    for target in TARGETS.values():
+        assert all(parse_recipe(recipe.name) is recipe for recipe in recipes_for(target))

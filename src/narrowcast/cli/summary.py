@@ -81,7 +81,7 @@ def _details(report: Report) -> Iterator[str]:
             op.precision != "fp32" for op in report.ops
         )
         yield f"Ops: {listed}; {'only the weights are narrow' if is_stored_only else share}."
-    if (requires := report.requires) is not None and requires.reasons:
+    if (requires := report.requires) is not None and requires.reasons and not requires.runtime:
         yield f"ONNX Runtime {requires.onnxruntime} is needed for {'; '.join(requires.reasons)}."
     if report.environment.gpu is not None:
         yield f"GPU: {report.environment.gpu}."

@@ -12,7 +12,7 @@ from narrowcast.graph.types import infer_types, schema_of, tensor_type
 from narrowcast.graph.walk import input_at, inputs_of, is_op, made_by, sole_reader
 from narrowcast.graph.weights import constant_of
 from narrowcast.report import Requires
-from narrowcast.targets.base import Target
+from narrowcast.targets.base import ONNX_RUNTIME, Target
 from narrowcast.targets.releases import AFTER_DEQUANTIZE, OLDEST, first_release, release_order
 
 METADATA_KEY = "narrowcast.requires"
@@ -71,6 +71,7 @@ def requirement_of(features: Iterable[str], target: Target, batch_size: int = 1)
     return Requires(
         onnxruntime=release,
         reasons=sorted(reasons),
+        runtime=None if target.runtime == ONNX_RUNTIME else target.runtime,
         compute_capability=max(capabilities, key=release_order, default=None),
         batch_size=batch_size if _SPANS_BATCH in firsts else None,
         graph_optimizations=_UNPACKS in firsts,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
-from narrowcast.errors import DeviceError
+from narrowcast.errors import DeviceError, ModelError, NarrowcastError
 from narrowcast.graph.network import Network
 from narrowcast.graph.walk import is_op
 from narrowcast.measure.harness import Harness
@@ -45,29 +45,30 @@ def rehearse_benchmark(harness: Harness, original: ModelFiles) -> None:
             for graph, feed, _ in phases:
                 each.run_graph(graph, feed)
     except RUNTIME_FAULTS as error:
-        raise DeviceError(f"{_failure(harness)}: {explain_fault(error)}") from None
+        raise _failure(harness, explain_fault(error)) from None
 
 
 def place_original(harness: Harness, network: Network) -> dict[str, str]:
     """Check that the original runs on the backend, so no recipe is blamed. Return placements."""
     drafts = write_drafts(network.models, network)
     runner, reference = harness.deployed(drafts), harness.reference(drafts)
-    failure = _failure(harness)
     for batch in map(harness.split.typical_batch, harness.split.subsets):
         try:
             outputs = runner.probe(batch)
         except RUNTIME_FAULTS as error:
-            raise DeviceError(f"{failure}: {explain_fault(error)}") from None
+            raise _failure(harness, explain_fault(error)) from None
         drifts = drifts_of(harness.requirements, outputs, reference.probe(batch), batch)
         if not np.isfinite(drifts).all():
-            raise DeviceError(f"{failure}: an output has a NaN, an infinity or a wrong shape")
+            raise _failure(harness, "an output has a NaN, an infinity or a wrong shape")
     if set((providers := runner.placements()).values()) == {CPU_PROVIDER}:
-        raise DeviceError(f"{failure}: every op fell to the CPU, so tune for the CPU instead")
+        raise _failure(harness, "every op fell to the CPU, so tune for the CPU instead")
     return providers
 
 
-def _failure(harness: Harness) -> str:
-    return f"{harness.backend.target.judge} cannot run the original model"
+def _failure(harness: Harness, cause: str) -> NarrowcastError:
+    """On a GPU the device may be at fault, and on the CPU only the model can be."""
+    kind = ModelError if harness.backend.gpu is None else DeviceError
+    return kind(f"{harness.backend.target.judge} cannot run the original model: {cause}")
 
 
 @dataclass(frozen=True)

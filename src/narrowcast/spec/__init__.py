@@ -24,7 +24,7 @@ from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.goals import GOALS
 from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
-from narrowcast.targets.base import Precision
+from narrowcast.targets.base import ONNX_RUNTIME, Precision
 from narrowcast.targets.releases import OLDEST, release_order
 
 if TYPE_CHECKING:
@@ -264,6 +264,8 @@ class Spec(_Frozen):
                     f'target "{self.target}" cannot run {precision}: '
                     f"choose from fp32, {', '.join(offered)}, or another target"
                 )
+        if self.runtime_version and TARGETS[self.target].runtime != ONNX_RUNTIME:
+            raise ValueError(f'runtime_version is for ONNX Runtime, not "{self.target}"')
         floats = TARGETS[self.target].floats
         if any("fp32" in rule.precisions and floats not in rule.precisions for rule in self.rules):
             raise ValueError(

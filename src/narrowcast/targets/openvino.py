@@ -20,7 +20,7 @@ OPENVINO = Target(
         STORAGE,
     ),
     emitter="qdq",
-    passes=(*COMMON_PASSES, "fp16 ops in fp32", "folded into Conv"),
+    passes=(*COMMON_PASSES, "fp16 ops in fp32", "folded into Conv", "softmax on the last axis"),
     quantizers=Quantizers(
         quantized_results=("Conv", "ConvTranspose"),
         integer_ops=("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool"),

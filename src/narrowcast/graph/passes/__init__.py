@@ -11,6 +11,7 @@ from narrowcast.graph.passes.conv_affine import fold_into_convolutions
 from narrowcast.graph.passes.einsum import einsums_as_products
 from narrowcast.graph.passes.gelu import fuse_gelu
 from narrowcast.graph.passes.in_fp32 import narrow_products, widen
+from narrowcast.graph.passes.last_axis import softmax_on_last_axis
 from narrowcast.graph.passes.residual import separate_residuals
 from narrowcast.graph.passes.rms_norm import expose_rms_norm
 from narrowcast.graph.passes.unpack import unpack_weights
@@ -27,6 +28,7 @@ PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
     FROM_FP16: widen,
     "unpacked weights": unpack_weights,
     "folded into Conv": fold_into_convolutions,
+    "softmax on the last axis": softmax_on_last_axis,
     "fused GELU": lambda editor, _: fuse_gelu(editor),
     "fusable RMSNorm": lambda editor, _: expose_rms_norm(editor),
     RESIDUAL: lambda editor, _: separate_residuals(editor),
