@@ -15,8 +15,10 @@ from narrowcast.report import (
     GeneratedText,
     Generation,
     Latency,
+    LimitResult,
     OpResult,
     Report,
+    Requires,
     TokenSpeed,
 )
 from narrowcast.service.dashboard.standalone import render_report
@@ -161,6 +163,44 @@ def test_5000_ops_can_be_sorted_searched_and_reached(page, show):
     expect(card.locator("tr:focus")).to_contain_text("layer.3333/")
     page.set_viewport_size(PHONE)
     assert overflow(page) == 0
+
+
+def test_only_a_pass_is_green(page, show, report):
+    def expect_outcome(tone, *words):
+        badges = region(page, "Verdict").locator(".badge")
+        expect(badges).to_have_text(words)
+        expect(badges.first).to_have_class(f"badge {tone}")
+        assert bool(page.locator(".good").count()) == (tone == "good")
+
+    held = report.metrics[0]
+    far = {"verdict": "likely", "loss_upper": 0.03, "samples_to_confirm": 1200}
+    guard = held.model_copy(update=far | {"is_guard": True, "output": "y[..., 4:] (variation)"})
+    weak = {"verdict": "likely", "metrics": [held, guard], "frontier": []}
+    needs = {"compute_capability": "8.9", "batch_size": 1, "graph_optimizations": True}
+    show(**weak, requires=Requires(onnxruntime="1.20", **needs), coverage=0)
+    expect_outcome("warning", "weak evidence", "likely")
+    own, added = rows(page, "Accuracy").all()
+    expect(own).not_to_contain_text("guard")
+    expect(added).to_contain_text(re.compile(r"guardof y\[..., 4:] \(variation\).*1,200 samples"))
+    expect(page.locator(".requires")).to_have_text(
+        "Requires ONNX Runtime 1.20 or later · graph optimizations on · "
+        "compute capability 8.9 or later · batches of 1 only"
+    )
+    expect(page.locator(".figures")).to_contain_text("Weights only2 of 3 ops store narrow weights")
+    expect(page.locator(".heading")).to_contain_text("any batch, timed at 1")
+
+    show(**weak, spec=report.spec.model_copy(update={"accept": "likely"}))
+    expect_outcome("good", "passed", "likely")
+
+    guessed = held.model_copy(update={"verdict": "unverified", "loss": 0.004})
+    show(verdict="unverified", metrics=[guessed], frontier=[])
+    expect_outcome("warning", "weak evidence", "unverified")
+    expect(page.locator(".figures")).to_contain_text("0.004unverified, tolerance 0.01")
+
+    over = LimitResult(name="tolerance", limit=0.01, measured=0.2, met=False)
+    picked = held.model_copy(update={"verdict": "rejected"})
+    show(verdict="rejected", metrics=[picked], limits=[over], frontier=[])
+    expect_outcome("bad", "limit missed", "rejected")
 
 
 def test_a_report_without_a_plan(page, show):

@@ -2,6 +2,7 @@
 
 export const EMULATED = "emulated, latency not measured";
 const SOFTWARE = "software adapter, latency not measured";
+export const WEIGHTS_ONLY = "Weights only";
 export const MISSING = "–";
 const LOCALE = "en-US";
 
@@ -70,7 +71,23 @@ export function whyUntimed({ emulated, environment }) {
 /** Where a job's figures were measured: "cpu, batch 8, 1 thread". */
 export function deployment({ target, batch_size, threads }) {
   const cores = threads ? plural(threads, "thread") : "all cores";
-  return `${target}, batch ${batch_size}${target === "cpu" ? `, ${cores}` : ""}`;
+  const batch = batch_size ? `batch ${batch_size}` : "any batch, timed at 1";
+  return `${target}, ${batch}${target === "cpu" ? `, ${cores}` : ""}`;
+}
+
+/** What a model needs where it is deployed, a phrase each. */
+export function needs({ onnxruntime, graph_optimizations, compute_capability, batch_size }) {
+  return [
+    `ONNX Runtime ${onnxruntime} or later`,
+    graph_optimizations && "graph optimizations on",
+    compute_capability && `compute capability ${compute_capability} or later`,
+    batch_size && `batches of ${batch_size} only`,
+  ].filter(Boolean);
+}
+
+/** An op with narrow weights may still compute in fp32. */
+export function arithmetic({ coverage, plan }) {
+  return coverage === 0 && Object.keys(plan.recipes).length > 0 ? WEIGHTS_ONLY : percent(coverage);
 }
 
 /** A job's limits on size and speed: "at most 30.0 MB". */

@@ -2,24 +2,30 @@
 
 import { h } from "./dom.js";
 
+// Of all that is said about a job, only "passed" is green.
 const TONES = {
-  good: ["succeeded", "confirmed", "passed", "idle"],
-  active: ["running", "busy", "likely", "chosen"],
-  warning: ["inconclusive", "unverified", "away", "limit missed"],
-  bad: ["failed", "rejected"],
+  good: ["passed", "idle"],
+  active: ["running", "busy", "chosen"],
+  warning: ["weak evidence", "away"],
+  bad: ["failed", "rejected", "limit missed"],
 };
 
-export function badge(word) {
-  const tone = Object.keys(TONES).find((each) => TONES[each].includes(word)) ?? "neutral";
-  return h(`span.badge.${tone}`, word);
+export function badge(word, tone = Object.keys(TONES).find((each) => TONES[each].includes(word))) {
+  return h(`span.badge.${tone ?? "neutral"}`, word);
 }
 
-/** For a report, or for the result of a job. */
-export function verdictBadge({ accepted, verdict, limits = [], missed_limits = [] }) {
-  if (!verdict) return badge("no gain");
-  if (!accepted && verdict !== "rejected") return [badge(verdict), " ", badge("failed")];
-  const isShort = missed_limits.length > 0 || limits.some((limit) => !limit.met);
-  return [badge(verdict), isShort && [" ", badge("limit missed")]];
+/** In a word or two, for a report or for the result of a job. */
+export function outcomeOf({ passed, accepted, verdict, limits = [], missed_limits = [] }) {
+  if (passed) return "passed";
+  if (missed_limits.length > 0 || limits.some((limit) => !limit.met)) return "limit missed";
+  if (!verdict) return "no gain";
+  return accepted && verdict !== "rejected" ? "weak evidence" : "failed";
+}
+
+/** The outcome, and the verdict that it rests on. */
+export function outcomeBadges(result) {
+  const words = new Set([outcomeOf(result), result.verdict ?? "no gain"]);
+  return [...words].map((word) => [badge(word), " "]);
 }
 
 export function precisionTag(precision, ...after) {

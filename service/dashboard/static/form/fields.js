@@ -22,7 +22,12 @@ export function text(
 ) {
   return maker(label, (initial) => {
     const input = h("input", { value: initial == null ? "" : write(initial), ...attributes });
-    const read = () => (input.value.trim() === "" ? undefined : parse(input.value.trim()));
+    const written = input.value;
+    const read = () => {
+      if (input.value.trim() === "") return undefined;
+      // Parsing would split a name that has a comma in it.
+      return input.value === written ? initial : parse(input.value.trim());
+    };
     return { element: labelled(label, hint, input), control: input, read };
   });
 }

@@ -28,7 +28,7 @@ const yesOrNo = (label) =>
     [true, "Yes"],
     [false, "No"],
   ]);
-const DEFAULT_GOAL = { tolerance: 0.01, batch_size: 1 };
+const DEFAULT_TOLERANCE = 0.01;
 
 const LABELS = {
   label_column: text("Label column", { hint: "A name or a number, or none." }),
@@ -79,15 +79,20 @@ const goalFields = (metrics) => ({
   precisions,
   target: oneOf("Target", [
     ["cpu", "CPU", "ONNX Runtime's CPU provider."],
-    ["cuda", "CUDA", "Emulated if there is no CUDA worker."],
-    ["tensorrt", "TensorRT", "Emulated if there is no CUDA worker."],
-    ["webgpu", "WebGPU", "Emulated if there is no WebGPU worker."],
+    ["cuda", "CUDA", "Needs a CUDA worker, unless you tick Emulate."],
+    ["tensorrt", "TensorRT", "Needs a TensorRT worker, unless you tick Emulate."],
+    ["webgpu", "WebGPU", "Needs a WebGPU worker, unless you tick Emulate."],
   ]),
+  emulate: flag("Emulate", { hint: "Imitate the GPU on a CPU: no speed, and never confirmed." }),
   runtime_version: text("Oldest ONNX Runtime", {
     placeholder: "No limit",
     hint: "That must run the result, from 1.17 on.",
   }),
-  batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
+  batch_size: whole("Batch size", {
+    min: 1,
+    placeholder: "Any, timed at 1",
+    hint: "As you will deploy it. With 1, the result may hold for single samples only.",
+  }),
   threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),
   context: whole("Context", {
     min: 1,
@@ -96,7 +101,7 @@ const goalFields = (metrics) => ({
   }),
   new_tokens: whole("New tokens", {
     min: 1,
-    placeholder: "64",
+    placeholder: "Usually 64",
     hint: "For generated text: the tokens in a reply.",
   }),
   exact_plan: kept("Keep the picked plan", { hint: "It is delivered whatever it loses." }),
@@ -107,12 +112,31 @@ const furtherFields = (metrics, jobs) => ({
     hint: "Keep that job's plan if it holds, and else search from it.",
   }),
   output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
+  ignore_output: text("Outputs to ignore", {
+    placeholder: "None",
+    hint: "Names, with commas. Every other output is held to fp32's.",
+    parse: commaList,
+    write: (names) => names.join(", "),
+  }),
+  accept: menu(
+    "Accept",
+    [
+      [null, "Only strong evidence"],
+      ["likely", "Any likely verdict"],
+      ["unverified", "Any verdict but rejected"],
+    ],
+    { hint: "What counts as passed." },
+  ),
   confidence: number("Confidence", {
     min: 0.5,
     max: 1,
     hint: "Accept only what is confirmed at this level.",
   }),
-  holdout: number("Held-out share", { min: 0, max: 1, placeholder: "0.25" }),
+  holdout: number("Held-out share", {
+    min: 0,
+    max: 1,
+    placeholder: "All that the search can spare",
+  }),
   group_column: text("Group column", {
     placeholder: "Usual names",
     hint: "Each sample's query or other group, or none.",
@@ -150,8 +174,6 @@ const furtherFields = (metrics, jobs) => ({
     hint: "Cast them to half precision at run time.",
   }),
   lower_io: flag("Lower inputs and outputs", { hint: "They may become half precision." }),
-  emulate: flag("Always emulate", { hint: "Even where there is a GPU." }),
-  require_device: flag("Never emulate", { hint: "Wait for a GPU worker." }),
   metrics: repeated("metric", "Every metric must hold.", {
     name: menu("Further metric", metrics),
     tolerance: number("Its tolerance", { min: 0, placeholder: "0.01" }),
@@ -183,19 +205,17 @@ export function fieldLabels(
 /** `initial` is the body of an earlier job, or empty. `jobs` are pairs of an id and a name. */
 export function optionsForm(choices, jobs, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
-  const goal = group(goalFields(metrics))({ ...DEFAULT_GOAL, ...initial });
+  // A stored job spells out the default tolerance, which would bind a search for the least loss.
+  const isDefault = initial.tolerance === DEFAULT_TOLERANCE && initial.objective !== "accuracy";
+  const goal = group(goalFields(metrics))({ ...initial, ...(isDefault && { tolerance: null }) });
   const further = group(furtherFields(metrics, jobs))(initial);
   const { objective, tolerance, target, precisions: offered, metric } = goal.fields;
-  // The default tolerance would bind a search for the least loss, which has none unless it is typed.
-  let isTyped = initial.tolerance != null && initial.tolerance !== DEFAULT_GOAL.tolerance;
-  tolerance.control.addEventListener("input", () => (isTyped = true));
-  objective.element.addEventListener("input", () => {
-    if (!isTyped)
-      tolerance.control.value = objective.read() === "accuracy" ? "" : DEFAULT_GOAL.tolerance;
-  });
-  const offer = () => offered.offer(choices.precisions[target.read()]);
-  target.element.addEventListener("input", offer);
-  offer();
+  const followGoal = () => {
+    tolerance.control.placeholder = objective.read() === "accuracy" ? "None" : DEFAULT_TOLERANCE;
+    offered.offer(choices.precisions[target.read()]);
+  };
+  for (const { element } of [objective, target]) element.addEventListener("input", followGoal);
+  followGoal();
 
   // These fields are only ever hidden, so that they keep their text and the focus.
   const reading = group(READING)(initial.preprocessing);

@@ -6,7 +6,8 @@ import { link, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { PagedTable, table } from "../common/table.js";
-import { card, heading, notice, select, verdictBadge } from "../common/widgets.js";
+import { card, heading, notice, outcomeBadges, select } from "../common/widgets.js";
+import { requirementName } from "../report/accuracy.js";
 import { frontierPlot } from "../report/frontier.js";
 import { gainsOf, mainRequirement } from "../report/frontier_plot.js";
 import { recipe } from "../report/ops.js";
@@ -78,7 +79,7 @@ function comparison(sides) {
     differs((report) => report.data_sha256) && "data",
     differs(({ environment }) => [environment.cpu, environment.gpu]) && "hardware",
     differs(({ spec }) => spec.target) && "target",
-    differs(({ spec }) => spec.batch_size) && "batch size",
+    differs(({ spec }) => spec.batch_size ?? 1) && "batch size",
     differs(({ spec, environment }) => spec.threads ?? environment.cores) && "threads",
     differs(({ spec }) => [spec.context, spec.new_tokens]) && "token counts",
     differs((report) => mainRequirement(report).name) && "metrics",
@@ -115,7 +116,7 @@ function results(sides) {
     (key) =>
     ({ report }) => {
       const found = report.metrics.find((each) => metricKey(each) === key);
-      if (!found || report.verdict === "unverified") return format.MISSING;
+      if (!found || !report.data_sha256) return format.MISSING;
       return [
         format.number(found.loss, 2),
         h("small", `tolerance ${format.number(found.tolerance)}`),
@@ -134,7 +135,7 @@ function results(sides) {
   ];
   return [
     ["Job", ({ job }) => h("a", { href: link("jobs", job.id) }, shortId(job.id))],
-    ["Verdict", ({ report }) => verdictBadge(report)],
+    ["Verdict", ({ report }) => outcomeBadges(report)],
     ["Speed", speed],
     ...(sides.some(tokenSpeed) ? tokenRows : []),
     [
@@ -144,11 +145,9 @@ function results(sides) {
         h("small", format.bytes(size.tuned_bytes)),
       ],
     ],
-    ...[...metrics].map(([key, { name, output }]) => [
-      [`Loss in ${name}`, h("small", output)],
-      loss(key),
-    ]),
-    ["Low-precision arithmetic", ({ report }) => format.percent(report.coverage)],
+    ...[...metrics].map(([key, result]) => [["Loss in ", requirementName(result)], loss(key)]),
+    ["Low-precision arithmetic", ({ report }) => format.arithmetic(report)],
+    ["Requires", ({ report }) => report.requires && format.needs(report.requires).join(", ")],
     ["Search time", ({ report }) => format.duration(report.seconds)],
   ];
 }

@@ -5,11 +5,13 @@ import { go, shortId } from "../app/parts.js";
 import { chart, plainLabel } from "../common/chart.js";
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { card } from "../common/widgets.js";
+import { card, outcomeOf } from "../common/widgets.js";
 
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon"];
 const HOUR_MS = 3_600_000;
-const COLOURS = ["accent", "second", "good", "muted"];
+// Green and amber are for the points, where they say how a job ended.
+const COLOURS = ["accent", "muted", "text"];
+const OUTCOME_COLOURS = { passed: "good", "weak evidence": "warning", "no gain": "muted" };
 
 const task = ({ spec, tuned_model_name }) => (tuned_model_name ? "check" : spec.objective);
 
@@ -49,7 +51,7 @@ export function historyCard(page) {
     return card({ title: "History" }, h("p.empty", "No job under this name has succeeded yet."));
   }
   const counted = `${page.next_cursor ? "The last " : ""}${format.plural(jobs.length, "job")}`;
-  const about = `${counted}, of all versions. A hollow point was not accepted, or missed a limit.`;
+  const about = `${counted}, of all versions. A filled green point passed, and an amber one has weak evidence.`;
   return card(
     { title: "History", about },
     h(
@@ -69,8 +71,7 @@ function plotOf(plot, jobs) {
   const figure = (colour) => ({
     data: series.map((name, index) => {
       const own = measured.filter((job) => plot.series(job) === name);
-      const ink = colour(COLOURS[index % COLOURS.length]);
-      return line(plot, name, own, ink, SYMBOLS[index % SYMBOLS.length]);
+      return line(plot, name, own, colour, index);
     }),
     layout: {
       showlegend: true,
@@ -81,18 +82,18 @@ function plotOf(plot, jobs) {
   return chart(`${plot.name} over time`, figure, (id) => go("jobs", id));
 }
 
-function line(plot, name, jobs, color, symbol) {
+function line(plot, name, jobs, colour, index) {
+  const symbol = SYMBOLS[index % SYMBOLS.length];
   const hover = (job) => {
     const limit = plot.limit?.(job.result);
     const within = limit == null ? "" : `, tolerance ${format.number(limit)}`;
     const lines = [
       `${plot.name} ${plot.text(plot.of(job.result))}${within}`,
-      modelOf(job),
+      `${modelOf(job)}: ${outcomeOf(job.result)}`,
       `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"}`,
     ];
     return lines.map(plainLabel).join("<br>");
   };
-  const passed = ({ result }) => result.accepted && result.missed_limits.length === 0;
   return {
     name: plainLabel(name),
     mode: "lines+markers",
@@ -102,7 +103,11 @@ function line(plot, name, jobs, color, symbol) {
     hovertext: jobs.map(hover),
     hoverinfo: "text",
     cliponaxis: false,
-    line: { color, width: 1.5 },
-    marker: { color, size: 8, symbol: jobs.map((job) => symbol + (passed(job) ? "" : "-open")) },
+    line: { color: colour(COLOURS[index % COLOURS.length]), width: 1.5 },
+    marker: {
+      size: 8,
+      color: jobs.map(({ result }) => colour(OUTCOME_COLOURS[outcomeOf(result)] ?? "bad")),
+      symbol: jobs.map(({ result }) => symbol + (result.passed ? "" : "-open")),
+    },
   };
 }

@@ -74,7 +74,7 @@ function succeeded(job, report, errors, mayWrite) {
     h("a.button", { href: link("compare", { b: job.id }) }, "Compare"),
     more,
     hasNewModel
-      ? download("model", "Download model", "button primary")
+      ? download("model", "Download model", report.passed ? "button primary" : "button")
       : picked.editLink(EDIT, "button"),
   );
   const [notes, warnings] = [report.notes, report.warnings].map((each) => each.map(inFormWords));

@@ -6,7 +6,7 @@ import { Listing, ago, go, link, shortId } from "../app/parts.js";
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
-import { badge, button, heading, progressBar, select, verdictBadge } from "../common/widgets.js";
+import { badge, button, heading, progressBar, outcomeBadges, select } from "../common/widgets.js";
 import { inFormWords } from "../form/words.js";
 import { mainRequirement } from "../report/frontier_plot.js";
 
@@ -127,7 +127,7 @@ function identity(job) {
 }
 
 function status(job) {
-  if (job.result) return h("span.choice", badge(job.status), verdictBadge(job.result));
+  if (job.result) return outcomeBadges(job.result);
   if (job.status === "running") {
     return h("span.choice", badge(job.status), progressBar("Progress", job.progress), job.stage);
   }

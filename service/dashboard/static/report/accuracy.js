@@ -7,8 +7,12 @@ import { badge, card, withBar } from "../common/widgets.js";
 
 const TOLERANCE_AT = 0.75;
 const LONGEST_SHORT_NAME = 24;
+const GUARDS = "Narrowcast added the guards, for what the job's own metrics cannot see.";
+/** A requirement that holds is not green on a job that did not pass. */
+const TONES_SHORT_OF_A_PASS = { confirmed: "neutral", rejected: "bad" };
 
-export function accuracyCard({ metrics, buckets, holdout, confidence, checked_sha256 }) {
+export function accuracyCard(report) {
+  const { metrics, buckets, holdout, confidence, checked_sha256, passed } = report;
   const rows = metrics.flatMap((result, index) => [
     result,
     ...buckets
@@ -28,7 +32,7 @@ export function accuracyCard({ metrics, buckets, holdout, confidence, checked_sh
       !row.absolute && h("small", "relative"),
     ]),
     { title: "Of the tolerance", cell: interval },
-    { title: "Verdict", cell: verdict },
+    { title: "Verdict", cell: (row) => verdict(row, passed) },
   ];
   const samples = format.plural(
     holdout.held_out_samples,
@@ -38,7 +42,8 @@ export function accuracyCard({ metrics, buckets, holdout, confidence, checked_sh
   const about =
     `On ${samples}, with one-sided bounds at ${format.number(confidence * 100)}%. ` +
     `Tested on them so far: ${plans}${format.plural(holdout.jobs, "job")} in all.`;
-  return card({ title: "Accuracy", about }, table("Accuracy", columns, rows));
+  const guards = metrics.some((result) => result.is_guard) && ` ${GUARDS}`;
+  return card({ title: "Accuracy", about: [about, guards] }, table("Accuracy", columns, rows));
 }
 
 export function changedSamplesCard({ changed_samples: samples }) {
@@ -61,17 +66,22 @@ export function changedSamplesCard({ changed_samples: samples }) {
   return element;
 }
 
-function subject({ name, output, bucket }) {
-  if (!bucket) return [h("strong", name), h("small", `of ${output}`)];
+/** A requirement's name, with the output that it reads. */
+export function requirementName({ name, output, is_guard }) {
+  return [h("strong", name), is_guard && [" ", badge("guard")], h("small", `of ${output}`)];
+}
+
+function subject({ bucket, ...result }) {
+  if (!bucket) return requirementName(result);
   const pooled = bucket.pooled.length > 0 && `, pooled with ${bucket.pooled.join(", ")}`;
   const share = `${format.percent(bucket.share)} of the samples`;
   return h("div.bucket", bucket.name, h("small", share, pooled));
 }
 
-function verdict(row) {
+function verdict(row, passed) {
   const needed = row.samples_to_confirm;
   return [
-    badge(row.verdict),
+    badge(row.verdict, passed ? "good" : (TONES_SHORT_OF_A_PASS[row.verdict] ?? "warning")),
     needed && h("small", `${format.count(needed)} samples would settle it`),
   ];
 }

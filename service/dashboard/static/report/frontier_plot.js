@@ -78,7 +78,8 @@ export function frontierFigure(series, gain, colour, picked) {
       ...style,
     };
   };
-  const data = series.flatMap(({ report: { frontier }, colour: name, label }) => {
+  const data = series.flatMap(({ report, colour: name, label }) => {
+    const { frontier } = report;
     const color = colour(name);
     // Two reports are told apart by colour, and the legend has only their chosen points.
     const showlegend = !label;
@@ -105,7 +106,11 @@ export function frontierFigure(series, gain, colour, picked) {
         frontier.filter((point) => point.chosen),
         label ? `Chosen by ${label}` : "Chosen",
         {
-          marker: { color: label ? color : colour("good"), size: 14, symbol: "diamond" },
+          marker: {
+            color: report.passed && !label ? colour("good") : color,
+            size: 14,
+            symbol: "diamond",
+          },
         },
       ),
     ];

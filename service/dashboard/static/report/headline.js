@@ -2,7 +2,7 @@
 
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
-import { bullets, notice, verdictBadge } from "../common/widgets.js";
+import { bullets, notice, outcomeBadges } from "../common/widgets.js";
 
 const UNBOUNDED = "too few samples to bound it";
 
@@ -10,11 +10,16 @@ export function headline(report) {
   return h(
     "section.card.headline",
     { "aria-label": "Verdict" },
-    h("p.verdict", verdictBadge(report), " ", report.summary),
+    h("p.verdict", outcomeBadges(report), report.summary),
     report.verdict && h("dl.figures", speed(report), size(report), loss(report), coverage(report)),
+    report.verdict && report.requires && requirements(report.requires),
     report.warnings.map((warning) => notice("warning", warning)),
     bullets(report.notes),
   );
+}
+
+function requirements(requires) {
+  return h("p.requires", h("span.muted", "Requires "), format.needs(requires).join(" · "));
 }
 
 function figure(name, value, detail) {
@@ -39,19 +44,25 @@ function size({ size }) {
   return figure("Size", format.percent(size.ratio), change);
 }
 
-function loss({ verdict, metrics, nearest_limit }) {
+function loss({ verdict, metrics, nearest_limit, data_sha256 }) {
   const result = metrics[nearest_limit];
-  if (!result || verdict === "unverified") {
+  if (!result || !data_sha256) {
     const why = verdict === "rejected" ? "the model is broken" : "not measured on real data";
     return figure("Loss", format.MISSING, why);
   }
   const bound = result.is_bounded ? `at most ${format.number(result.loss_upper, 2)}` : UNBOUNDED;
-  const detail = `${bound}, tolerance ${format.number(result.tolerance)}`;
-  return figure(`Loss in ${result.name}`, format.number(result.loss, 2), detail);
+  const known = verdict === "unverified" ? "unverified" : bound;
+  const detail = `${known}, tolerance ${format.number(result.tolerance)}`;
+  const guard = result.is_guard && h("small", `a guard on ${result.output}`);
+  return figure(`Loss in ${result.name}`, format.number(result.loss, 2), [detail, guard]);
 }
 
-function coverage({ coverage, ops, plan, checked_sha256 }) {
+function coverage(report) {
+  const { ops, plan, checked_sha256 } = report;
   if (checked_sha256) return null;
-  const lowered = `${format.count(Object.keys(plan.recipes).length)} of ${format.plural(ops.length, "op")}`;
-  return figure("Low-precision arithmetic", format.percent(coverage), `${lowered} lowered`);
+  const some = `${format.count(Object.keys(plan.recipes).length)} of ${format.plural(ops.length, "op")}`;
+  const share = format.arithmetic(report);
+  return share === format.WEIGHTS_ONLY
+    ? figure("Low precision", share, `${some} store narrow weights and compute in fp32`)
+    : figure("Low-precision arithmetic", share, `${some} lowered`);
 }

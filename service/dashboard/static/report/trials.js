@@ -21,7 +21,7 @@ function trialsTable(trials) {
       title: "Trial",
       kind: "lead",
       cell: (trial) => [
-        h("span.choice", trial.number, badge(trial.passed ? "passed" : "missed")),
+        h("span.choice", trial.number, trial.passed ? badge("held", "active") : badge("missed")),
         trial.note && h("small", trial.note),
       ],
     },
