@@ -20,6 +20,8 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.jobs import lifecycle, submission
+from narrowcast.service.jobs.search import jobs_named_like
+from narrowcast.service.retention import job_expiry, retention_period
 from narrowcast.service.storage.queries import delete_row, find, list_newest, set_tags
 from narrowcast.service.storage.tables import JobRow
 from narrowcast.service.workers.registry import load_fleet
@@ -60,6 +62,7 @@ def list_jobs(
     model_id: str | None = None,
     dataset_id: str | None = None,
     name: Filter = None,
+    search: Annotated[str | None, Query(min_length=1, max_length=200)] = None,
     tag: Filter = None,
     id: Annotated[str | None, Query(min_length=SHORT_ID_LENGTH)] = None,
     since: Moment | None = None,
@@ -67,12 +70,16 @@ def list_jobs(
     limit: PageSize = 50,
     cursor: str | None = None,
 ) -> Page[JobState]:
-    """`name` is the model's. `id` may be a short id. The dates are of creation, by default UTC."""
+    """`name` is the model's, and `search` a part of it in any case. `id` may be a short id.
+
+    The dates are of creation, by default in UTC.
+    """
+    table = jobs_named_like(search) if search else JobRow
     filters = {"status": status, "model_id": model_id, "dataset_id": dataset_id, "model_name": name}
     filters["short_id" if id and len(id) == SHORT_ID_LENGTH else "id"] = id
     with backend.database.read() as session:
         jobs, next_cursor = list_newest(
-            session, JobRow, limit, cursor, tag=tag, since=since, before=before, **filters
+            session, table, limit, cursor, tag=tag, since=since, before=before, **filters
         )
         return Page[JobState](items=_states(backend, session, jobs), next_cursor=next_cursor)
 
@@ -98,7 +105,7 @@ def cancel_job(backend: TheBackend, job_id: str) -> JobState:
     with backend.database.write() as session:
         job = find(session, JobRow, job_id, lock=True)
         lifecycle.cancel(session, job)
-    return JobState.model_validate(job, from_attributes=True)
+        return _states(backend, session, [job])[0]
 
 
 @router.post("/{job_id}/retry", status_code=202)
@@ -127,11 +134,15 @@ def _accepted(backend: Backend, job: JobRow, response: Response) -> JobState:
 
 
 def _states(backend: Backend, session: Session, jobs: list[JobRow]) -> list[JobState]:
-    states = [JobState.model_validate(job, from_attributes=True) for job in jobs]
-    if all(job.status not in ACTIVE_STATUSES for job in jobs):
-        return states
-    fleet = load_fleet(session, backend.settings)
+    is_active = [job.status in ACTIVE_STATUSES for job in jobs]
+    fleet = load_fleet(session, backend.settings) if any(is_active) else None
+    period = None if all(is_active) else retention_period(session, backend.settings)
     return [
-        state.model_copy(update={"message": fleet.message_for(job)})
-        for job, state in zip(jobs, states, strict=True)
+        JobState.model_validate(job, from_attributes=True).model_copy(
+            update={
+                "message": fleet.message_for(job) if fleet else job.message,
+                "expires_at": job_expiry(job, period),
+            }
+        )
+        for job in jobs
     ]

@@ -5,9 +5,10 @@ import hashlib
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from narrowcast.client.resources import SHORT_ID_LENGTH, JobRequest
+from narrowcast.client.resources import SHORT_ID_LENGTH, JobRequest, checked_name
 from narrowcast.data.summary import DatasetInfo
-from narrowcast.errors import SpecError
+from narrowcast.errors import ModelError, SpecError
+from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.inputs.admission import Admission, check_job
 from narrowcast.service.backend import Backend
@@ -18,9 +19,10 @@ from narrowcast.service.storage.columns import new_id
 from narrowcast.service.storage.database import now, take_turn
 from narrowcast.service.storage.queries import find, set_tags
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
-from narrowcast.service.uploads.queries import mark_used
+from narrowcast.service.uploads.queries import NAMING, file_under, keep, mark_used
 from narrowcast.service.workers.registry import load_fleet
 from narrowcast.spec import Spec, parse_spec
+from narrowcast.wording import shape_text
 
 
 def check(backend: Backend, request: JobRequest) -> Admission:
@@ -36,7 +38,7 @@ def submit(
     content = f"{retry_of} {request.model_dump_json(exclude_defaults=True)}"
     fingerprint = hashlib.sha256(content.encode()).hexdigest()
     with backend.database.write() as session:
-        take_turn(session, "submission")
+        take_turn(session, NAMING)
         if key and (earlier := session.scalar(sa.select(JobRow).filter_by(idempotency_key=key))):
             if earlier.request_sha256 != fingerprint:
                 raise SpecError(
@@ -46,7 +48,7 @@ def submit(
             return earlier
         mark_used(session, ModelRow, ModelRow.id.in_([request.model_id, request.tuned_model_id]))
         mark_used(session, DatasetRow, DatasetRow.id == request.dataset_id)
-        job, _ = _admit(backend, session, request)
+        job, _ = _admit(backend, session, _file_uploads(session, request))
         _check_room(session, backend.settings.max_queued_jobs)
         job.idempotency_key, job.request_sha256, job.retry_of = key, fingerprint, retry_of
         job.parent_id = request.parent_id or retry_of or job.from_job_id
@@ -84,6 +86,20 @@ def retry(backend: Backend, job_id: str, idempotency_key: str | None) -> JobRow:
     return submit(backend, request, idempotency_key, retry_of=job.id)
 
 
+def _file_uploads(session: Session, request: JobRequest) -> JobRequest:
+    """Give the job's uploads their names and versions. A refusal rolls this back with the job."""
+    model = find(session, ModelRow, request.model_id)
+    original = file_under(session, model, request.model_name or model.name)
+    ids = {"model_id": original.id}
+    if request.dataset_id:
+        keep(session, find(session, DatasetRow, request.dataset_id))
+    if request.tuned_model_id:
+        tuned = find(session, ModelRow, request.tuned_model_id)
+        name = checked_name(tuned.name, original.name) if tuned.is_draft else tuned.name
+        ids["tuned_model_id"] = file_under(session, tuned, name).id
+    return request.model_copy(update=ids)
+
+
 def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[JobRow, Admission]:
     model = find(session, ModelRow, request.model_id)
     dataset = find(session, DatasetRow, request.dataset_id) if request.dataset_id else None
@@ -95,6 +111,8 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
         spec,
         ModelInfo.model_validate(tuned.info) if tuned else None,
     )
+    if tuned:
+        _check_output_shapes(*(ModelInfo.model_validate(each.info) for each in (model, tuned)))
     if request.parent_id is not None:
         find(session, JobRow, request.parent_id)
     job_id = new_id(at=(created_at := now(session)))
@@ -117,6 +135,25 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
     )
     load_fleet(session, backend.settings).check_device(job)
     return job, admission
+
+
+def _check_output_shapes(original: ModelInfo, tuned: ModelInfo) -> None:
+    """Only ranks and fixed sizes count, since tools name a free axis as they like, or fix it."""
+    pairs = pair_members(original, tuned)
+    shapes = {(each.name, out.name): out.shape for each in tuned.members for out in each.outputs}
+    for member in original.members:
+        for output in member.outputs:
+            wanted, found = output.shape, shapes[pairs[member.name], output.name]
+            if wanted is None or found is None:
+                continue
+            if len(wanted) != len(found) or any(
+                isinstance(a, int) and isinstance(b, int) and a != b
+                for a, b in zip(wanted, found, strict=True)
+            ):
+                raise ModelError(
+                    f'the output "{output.name}" is {shape_text(wanted)} in the original but '
+                    f"{shape_text(found)} in the tuned model: give two versions of one model"
+                )
 
 
 def _with_plan(session: Session, request: JobRequest) -> Spec:

@@ -1,25 +1,33 @@
 """Uploading, listing, naming and deleting models."""
 
 from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
 
 from narrowcast.client.resources import Page, StoredModel, Upload, UploadChange
 from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import ModelRow
-from narrowcast.service.uploads.intake import NewName, NewTags, TheIntake
+from narrowcast.service.uploads.intake import IsDraft, NewName, NewTags, TheIntake
 from narrowcast.service.uploads.multipart import REQUEST_BODY
 from narrowcast.service.uploads.queries import change_upload, delete_upload, list_uploads
+from narrowcast.service.uploads.records import describe_upload
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": REQUEST_BODY})
 async def upload_model(
-    intake: TheIntake, request: Request, name: NewName = None, *, tag: NewTags
+    backend: TheBackend,
+    intake: TheIntake,
+    request: Request,
+    name: NewName = None,
+    draft: IsDraft = False,
+    *,
+    tag: NewTags,
 ) -> StoredModel:
     """Store an ONNX file, or a zip: of a model folder, a model with its data, or several models."""
-    row = await intake.accept(request, ModelRow, name, tag)
-    return StoredModel.model_validate(row, from_attributes=True)
+    row = await intake.accept(request, ModelRow, name, tag, is_draft=draft)
+    return await run_in_threadpool(describe_upload, backend, StoredModel, row)
 
 
 @router.get("")
@@ -39,14 +47,15 @@ def list_models(
 def get_model(backend: TheBackend, model_id: str) -> StoredModel:
     """The model with its signature."""
     with backend.database.read() as session:
-        return StoredModel.model_validate(find(session, ModelRow, model_id), from_attributes=True)
+        row = find(session, ModelRow, model_id)
+    return describe_upload(backend, StoredModel, row)
 
 
 @router.patch("/{model_id}")
 def change_model(backend: TheBackend, model_id: str, change: UploadChange) -> StoredModel:
     """Rename a model, in its jobs too, or change its tags."""
     row = change_upload(backend, ModelRow, model_id, change)
-    return StoredModel.model_validate(row, from_attributes=True)
+    return describe_upload(backend, StoredModel, row)
 
 
 @router.delete("/{model_id}", status_code=204)

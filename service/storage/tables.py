@@ -12,6 +12,8 @@ from narrowcast.service.storage.columns import AnyText, Counter, UtcTime, new_id
 from narrowcast.spec import TargetName
 
 BlobLocation = Literal["database", "s3"]
+DRAFT = 0
+"""The version of an upload that a form has made, and that nothing has used, named or tagged."""
 
 
 class Row(DeclarativeBase):
@@ -91,6 +93,10 @@ class UploadRow(TaggedRow):
     created_at: Mapped[datetime]
     used_at: Mapped[datetime | None]
     """When it was last uploaded again or given to a job. Retention counts from then."""
+
+    @property
+    def is_draft(self) -> bool:
+        return self.version == DRAFT
 
 
 class ModelRow(UploadRow):
@@ -230,6 +236,16 @@ class WorkerRow(ListedRow):
     """It stopped, or was found dead, and its job has been taken from it."""
     started_at: Mapped[datetime]
     last_seen_at: Mapped[datetime]
+
+
+class SweepRow(Row):
+    """When a worker last applied a retention period, which the API's own settings may lack."""
+
+    __tablename__ = "sweeps"
+
+    days: Mapped[float] = mapped_column(primary_key=True)
+    """Infinite for a worker that keeps everything."""
+    swept_at: Mapped[datetime]
 
 
 class KeyRow(ListedRow):

@@ -19,16 +19,19 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.storage.blobs import HashedFile
 from narrowcast.service.storage.database import now, storage_faults, take_turn
 from narrowcast.service.storage.queries import noun, set_tags
-from narrowcast.service.storage.tables import UploadRow
+from narrowcast.service.storage.tables import DRAFT, UploadRow
 from narrowcast.service.uploads.assembly import assemble
 from narrowcast.service.uploads.inspector import Question, ask_inspector
 from narrowcast.service.uploads.multipart import Form, disk_name, receive_form
-from narrowcast.service.uploads.queries import NAMING, mark_used, next_version
+from narrowcast.service.uploads.queries import NAMING, keep, mark_used
 from narrowcast.spec import describe_faults
 
 Stored = TypeVar("Stored", bound=UploadRow)
 NewName = Annotated[Name | None, Query(description="Uploads under one name are its versions")]
 NewTags = Annotated[Tags, Query(default_factory=list, description="May be repeated")]
+IsDraft = Annotated[
+    bool, Query(description="It gets no version and expires, unless it is used, named or tagged")
+]
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +39,16 @@ logger = logging.getLogger(__name__)
 class _Labels(BaseModel):
     name: Name | None
     tag: Tags
+    is_draft: bool
 
 
-def _labels(form: Form, name: str | None, tags: list[str]) -> _Labels:
+def _labels(form: Form, name: str | None, tags: list[str], is_draft: bool) -> _Labels:
     """The name and the tags may come in the query or in the form."""
     if name is not None and form.fields.get("name", name) != name:
         raise InputError("the query and the form give different names: give one")
+    name, tags = form.fields.get("name", name), [*tags, *form.tags]
     try:
-        return _Labels(name=form.fields.get("name", name), tag=[*tags, *form.tags])
+        return _Labels(name=name, tag=tags, is_draft=is_draft and not name and not tags)
     except ValidationError as error:
         raise InputError(describe_faults(error)) from None
 
@@ -55,7 +60,13 @@ class Intake:
         self._limiter = anyio.CapacityLimiter(4)
 
     async def accept(
-        self, request: Request, table: type[Stored], name: str | None, tags: list[str]
+        self,
+        request: Request,
+        table: type[Stored],
+        name: str | None,
+        tags: list[str],
+        *,
+        is_draft: bool,
     ) -> Stored:
         settings = self._backend.settings
         with storage_faults():
@@ -64,7 +75,7 @@ class Intake:
                 form = await receive_form(
                     request, folder, settings.max_upload_bytes, settings.limits
                 )
-                labels = _labels(form, name, tags)
+                labels = _labels(form, name, tags, is_draft)
                 return await anyio.to_thread.run_sync(
                     self._store, table, form, labels, folder, limiter=self._limiter
                 )
@@ -81,11 +92,18 @@ class Intake:
         name = labels.name or file_name
         is_twin = (table.sha256 == file.sha256) & (table.name == name)
         twin = sa.select(table).where(is_twin).with_for_update()
+
+        def label(session: Session, row: Stored) -> Stored:
+            if not labels.is_draft:
+                keep(session, row)
+            set_tags(session, row, [*row.tags, *labels.tag])
+            return row
+
         with self._backend.database.write() as session:
+            take_turn(session, NAMING)
+            mark_used(session, table, is_twin)
             if known := session.scalar(twin):
-                mark_used(session, table, is_twin)
-                set_tags(session, known, [*known.tags, *labels.tag])
-                return known
+                return label(session, known)
         path = file.path.rename(file.path.with_name(disk_name(file_name)))
         info = self._inspect(table, file_name, path)
 
@@ -93,7 +111,7 @@ class Intake:
             take_turn(session, NAMING)
             row = session.scalar(twin) or table(
                 name=name,
-                version=next_version(session, table, name),
+                version=DRAFT,
                 file_name=file_name,
                 sha256=file.sha256,
                 size_bytes=file.size_bytes,
@@ -102,8 +120,7 @@ class Intake:
             )
             session.add(row)
             session.flush()
-            set_tags(session, row, [*row.tags, *labels.tag])
-            return row
+            return label(session, row)
 
         row = self._backend.blobs.put(HashedFile(path, file.sha256, file.size_bytes), link)
         logger.info("stored %s %s: %s", noun(table), row.id, name)

@@ -6,9 +6,9 @@ from sqlalchemy.orm import Mapped, Session
 from narrowcast.client.resources import ACTIVE_STATUSES, Page, Upload, UploadChange
 from narrowcast.service.backend import Backend
 from narrowcast.service.errors import ConflictError
-from narrowcast.service.storage.database import clock, take_turn
+from narrowcast.service.storage.database import clock, now, take_turn
 from narrowcast.service.storage.queries import delete_row, find, list_newest, noun, set_tags
-from narrowcast.service.storage.tables import CacheRow, JobRow, ModelRow, UploadRow
+from narrowcast.service.storage.tables import DRAFT, CacheRow, JobRow, ModelRow, UploadRow
 
 NAMING = "submission"
 """The turn in which uploads get names. It is that of new jobs, which copy those names."""
@@ -31,8 +31,11 @@ def list_uploads(
 ) -> Page[Upload]:
     if sha256 is not None:  # a client asks this in place of uploading the file again
         with backend.database.write() as session:
-            named = [] if name is None else [table.name == name]
-            mark_used(session, table, table.sha256 == sha256, *named)
+            take_turn(session, NAMING)
+            asked = [table.sha256 == sha256, *([] if name is None else [table.name == name])]
+            mark_used(session, table, *asked)
+            for draft in session.scalars(sa.select(table).filter_by(version=DRAFT).where(*asked)):
+                keep(session, draft)
     with backend.database.read() as session:
         rows, next_cursor = list_newest(
             session, table, limit, cursor, sha256=sha256, name=name, tag=tag
@@ -56,6 +59,36 @@ def next_version(session: Session, table: type[UploadRow], name: str) -> int:
     return 1 + max(version or 0 for version in latest)
 
 
+def keep(session: Session, upload: UploadRow) -> None:
+    """Make a draft the next version of its name. Call this in the turn `NAMING`."""
+    if upload.is_draft:
+        upload.version = next_version(session, type(upload), upload.name)
+
+
+def file_under(session: Session, upload: UploadRow, name: str) -> UploadRow:
+    """Return the upload's file as a version of `name`. No other name loses a version to it."""
+    table = type(upload)
+    twin = sa.select(table).filter_by(sha256=upload.sha256, name=name).with_for_update()
+    filed = session.scalar(twin)
+    if filed is None and upload.is_draft:
+        filed, upload.name = upload, name
+    elif filed is None:
+        filed = table(
+            name=name,
+            version=DRAFT,
+            file_name=upload.file_name,
+            sha256=upload.sha256,
+            size_bytes=upload.size_bytes,
+            info=upload.info,
+            created_at=now(session),
+        )
+        session.add(filed)
+    keep(session, filed)
+    filed.used_at = now(session)
+    session.flush()
+    return filed
+
+
 def change_upload(
     backend: Backend, table: type[UploadRow], upload_id: str, change: UploadChange
 ) -> UploadRow:
@@ -64,6 +97,7 @@ def change_upload(
         upload = find(session, table, upload_id, lock=True)
         if change.name is not None and change.name != upload.name:
             _rename(session, upload, change.name)
+        keep(session, upload)
         set_tags(session, upload, change.tags_after(upload.tags))
         return upload
 

@@ -55,6 +55,12 @@ Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check
 Tag = Annotated[str, AfterValidator(_check_tag)]
 Tags = Annotated[list[Tag], Field(max_length=MAX_TAGS)]
 Moment = Annotated[datetime, BeforeValidator(_read_moment)]
+Expiry = Annotated[datetime | None, Field(description="When retention will delete it, if ever")]
+
+
+def checked_name(file_name: str, original: str) -> str:
+    """Return a name for a model that is checked, which keeps it out of its original's versions."""
+    return f"{file_name:.95} for {original:.100}".strip()
 
 
 class _Resource(BaseModel):
@@ -73,7 +79,7 @@ class Upload(_Resource):
 
     id: str
     name: str = Field(description="The file's name, unless another was given")
-    version: int = Field(1, description="Counts the uploads under this name")
+    version: int = Field(1, description="Counts the uploads under this name. A draft has 0")
     tags: list[str] = []
     sha256: str
     size_bytes: int
@@ -82,10 +88,12 @@ class Upload(_Resource):
 
 class StoredModel(Upload):
     info: ModelInfo
+    expires_at: Expiry = None
 
 
 class StoredDataset(Upload):
     info: DatasetInfo
+    expires_at: Expiry = None
 
 
 class JobChange(_Resource):
@@ -112,6 +120,9 @@ class JobRequest(Spec):
     """The options of `tune`, with what to tune and where."""
 
     model_id: Identifier
+    model_name: Name | None = Field(
+        None, description="Use the model's file as a version of this name. Nothing is renamed"
+    )
     dataset_id: Identifier | None = Field(None, description="Without it, inputs are generated")
     tuned_model_id: Identifier | None = Field(
         None, description="Check this model against `model_id`, without a search"
@@ -200,6 +211,7 @@ class JobState(_Resource):
     created_at: datetime
     started_at: datetime | None = Field(description="Of the current attempt")
     finished_at: datetime | None
+    expires_at: Expiry = None
 
 
 class LogLine(_Resource):
