@@ -5,8 +5,6 @@ import { untilAnswered } from "./outage.js";
 const UNREACHABLE = "The server cannot be reached. Check the connection and try again.";
 /** How long the server may be silent: before a read's answer or a write's, and within a body. */
 const PATIENCE_MS = { read: 10_000, write: 30_000, body: 120_000, inspection: 1_800_000 };
-/** An upload with less than this left to send may already have arrived. */
-const IN_FLIGHT_BYTES = 2 ** 22;
 
 /** Dispatches `unauthorized` when the server no longer knows the caller. */
 export const events = new EventTarget();
@@ -58,12 +56,11 @@ export async function queue(where, body) {
 }
 
 /**
- * With XMLHttpRequest, because `fetch` reports no progress. What the server is bound to store is
- * not aborted, so that the caller learns its id.
+ * Stores a draft, which the server expires if it is never used. With XMLHttpRequest, because
+ * `fetch` reports no progress.
  */
 export function upload(collection, { fields, files }, onProgress, signal) {
   const request = new XMLHttpRequest();
-  let unsent = files.reduce((sum, { file }) => sum + file.size, 0);
   let timer;
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
@@ -78,11 +75,10 @@ export function upload(collection, { fields, files }, onProgress, signal) {
       clearTimeout(timer);
       timer = setTimeout(breakOff, ms);
     };
-    request.open("POST", path(collection));
+    request.open("POST", `${path(collection)}?draft=true`);
     request.responseType = "json";
     request.upload.onprogress = ({ loaded, total }) => {
-      unsent = total - loaded;
-      wait(unsent > 0 ? PATIENCE_MS.write : PATIENCE_MS.inspection);
+      wait(loaded < total ? PATIENCE_MS.write : PATIENCE_MS.inspection);
       onProgress(loaded / total);
     };
     request.onerror = breakOff;
@@ -91,7 +87,7 @@ export function upload(collection, { fields, files }, onProgress, signal) {
       if (request.status === 201) resolve(request.response);
       else reject(failure(request.status, request.response));
     };
-    signal.addEventListener("abort", () => unsent > IN_FLIGHT_BYTES && request.abort());
+    signal.addEventListener("abort", () => request.abort());
     wait(PATIENCE_MS.write);
     request.send(form);
   }).finally(() => clearTimeout(timer));

@@ -25,6 +25,9 @@ const main = document.querySelector("main");
 const otherTabs = new BroadcastChannel("session");
 let visit = new AbortController();
 let caller = null;
+/** The cookie is out of a page's reach and goes when it expires, so this remembers it. */
+const SIGNED_IN = "narrowcast.signed-in";
+let hasLapsed = false;
 
 async function route(event) {
   visit.abort();
@@ -51,7 +54,7 @@ async function route(event) {
   try {
     if (!caller) setCaller(await api.get("v1/session", signal));
     const page = { id, query: new URLSearchParams(query), signal, show };
-    if (!caller.access) signInPage(page, changeCaller);
+    if (!caller.access) signInPage(page, hasLapsed, changeCaller);
     else if (!Object.hasOwn(PAGES, name)) throw new api.ApiError(404, "There is no such page.");
     else await PAGES[name]({ ...page, mayWrite: caller.access === "read-write" });
   } catch (error) {
@@ -66,10 +69,13 @@ async function route(event) {
 
 function setCaller(known) {
   caller = known;
+  if (caller.key_name) localStorage.setItem(SIGNED_IN, "yes");
+  hasLapsed = !caller.access && !caller.hasSignedOut && localStorage.getItem(SIGNED_IN) !== null;
   document.body.dataset.access = caller.access ?? "none";
   const signOut = attempt(document.getElementById("account-errors"), async () => {
     await api.remove("v1/session");
-    changeCaller({ access: null });
+    localStorage.removeItem(SIGNED_IN);
+    changeCaller({ access: null, hasSignedOut: true });
   });
   const name = `${caller.key_name}${caller.access === "read-only" ? " (read-only)" : ""}`;
   fill(

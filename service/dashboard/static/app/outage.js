@@ -1,4 +1,4 @@
-// The one way to meet an outage: a banner, reads that try again, and errors that go when it ends.
+// The one way to meet an outage: a banner, and reads that try again.
 
 import { fill } from "../common/dom.js";
 import { notice } from "../common/widgets.js";
@@ -25,9 +25,6 @@ export async function untilAnswered(read, signal) {
       signal?.throwIfAborted();
     }
   } finally {
-    if (hasFailed && --waiting === 0) {
-      fill(banner);
-      for (const error of document.querySelectorAll(".notice.passing")) error.remove();
-    }
+    if (hasFailed && --waiting === 0) fill(banner);
   }
 }

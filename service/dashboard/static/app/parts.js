@@ -38,12 +38,14 @@ export function ago(time) {
   return h("time", { datetime: time, title: new Date(time).toLocaleString() }, text);
 }
 
+export function date(time) {
+  return new Date(time).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
+}
+
 export function showError(place, error) {
   if (error.name === "AbortError") return;
   if (!(error instanceof api.ApiError)) reportError(error);
-  const shown = notice("bad", inFormWords(error.message));
-  shown.classList.toggle("passing", Boolean(error.isPassing));
-  fill(place, shown);
+  fill(place, notice("bad", inFormWords(error.message)));
 }
 
 /** Makes a listener that runs `work` one at a time, and shows its failure in `errors`. */

@@ -56,8 +56,8 @@ const IMAGES = {
 };
 const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES, audio: LABELS };
 const NAMING = {
-  name: text("Model's name", {
-    hint: "Uploads under one name are versions of one model: give another model its own.",
+  model_name: text("Model's name", {
+    hint: "The file becomes a version of this name. No stored model is renamed.",
   }),
 };
 const READING = { columns: TABLES.columns, ...IMAGES, ...TABLES };
@@ -109,7 +109,7 @@ const goalFields = (metrics) => ({
 
 const furtherFields = (metrics, jobs) => ({
   from_job_id: menu("Start from", [[null, "No earlier job"], ...jobs], {
-    hint: "Keep that job's plan if it holds, and else search from it.",
+    hint: "Take that job's options. Its plan is kept if it holds, and else searched from.",
   }),
   output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
   ignore_output: text("Outputs to ignore", {
@@ -162,8 +162,7 @@ const furtherFields = (metrics, jobs) => ({
     placeholder: "0",
     hint: "Higher runs first.",
   }),
-  // A rerun does not inherit these, or it would pass for the job that was released.
-  tags: () => text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." })(),
+  tags: text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." }),
   device: text("Device", {
     placeholder: "Any",
     hint: "A worker's label or hardware, such as A100.",
@@ -202,7 +201,7 @@ export function fieldLabels(
   ]);
 }
 
-/** `initial` is the body of an earlier job, or empty. `jobs` are pairs of an id and a name. */
+/** `initial` is shaped like a job's body. `jobs` are pairs of an id and a title. */
 export function optionsForm(choices, jobs, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
   // A stored job spells out the default tolerance, which would bind a search for the least loss.
@@ -221,23 +220,33 @@ export function optionsForm(choices, jobs, initial) {
   const reading = group(READING)(initial.preprocessing);
   const about = "An empty field takes its value from the data's own files or from the model.";
   const readingCard = card({ title: "Reading the data", about }, reading.element);
-  const readPreprocessing = () => {
-    const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
-    return Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
-  };
-  const naming = NAMING.name();
+  const naming = NAMING.model_name(initial.model_name);
+  const values = () => ({
+    ...goal.read(),
+    ...further.read(),
+    model_name: naming.read(),
+    preprocessing: reading.read(),
+  });
   const more = disclosure("More options", further.element);
-  more.open = initial.rules?.length > 0;
+  more.open = initial.rules?.length > 0 || Boolean(initial.from_job_id);
 
   return {
     elements: [card({ title: "Goal" }, goal.element), readingCard, more],
     naming: naming.element,
-    read: () => ({ ...goal.read(), ...further.read(), preprocessing: readPreprocessing() }),
-    readName: naming.read,
+    startFrom: further.fields.from_job_id,
+    /** What the fields hold, hidden ones too. As `initial`, it gives this form again. */
+    values,
 
-    showModel(stored) {
-      naming.element.hidden = !stored;
-      naming.control.placeholder = stored ? `${stored.name} (version ${stored.version})` : "";
+    request() {
+      const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
+      const preprocessing = Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
+      return { ...values(), preprocessing };
+    },
+
+    /** `usual` is what the model is called if no name is typed. Without a model it is null. */
+    showName(usual) {
+      naming.element.hidden = !usual;
+      naming.control.placeholder = usual ?? "";
     },
 
     /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
@@ -265,7 +274,6 @@ function parseBuckets(typed) {
 
 function writePairs(pairs) {
   if (typeof pairs === "string") return pairs;
-  return Object.entries(pairs)
-    .map((pair) => pair.join("="))
-    .join(", ");
+  const listed = Array.isArray(pairs) ? pairs : Object.entries(pairs).map((pair) => pair.join("="));
+  return listed.join(", ");
 }

@@ -1,6 +1,7 @@
 // Takes a model or a dataset: files that are dropped or chosen, and what they join on the server.
 
 import * as api from "../app/api.js";
+import { isDraft, versionOf } from "../app/labels.js";
 import { shortId, showError } from "../app/parts.js";
 import { fill, h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -22,7 +23,6 @@ export class Picker {
   #files = [];
   #collection;
   #kind;
-  #uploader;
   #onChange;
   #names;
   #work = new AbortController();
@@ -33,10 +33,9 @@ export class Picker {
   #add = this.#chooser("Add files", { multiple: true }, (files) => this.add(files));
   #remove = button("Remove", () => this.#drop(null, []), { class: "quiet" });
 
-  constructor(collection, recent, uploader, onChange, { allowsHub, ...kind } = {}) {
-    [this.#collection, this.#uploader, this.#onChange] = [collection, uploader, onChange];
+  constructor(collection, recent, onChange, { allowsHub, ...kind } = {}) {
+    [this.#collection, this.#onChange] = [collection, onChange];
     const { noun, title, hint } = (this.#kind = { ...KINDS[collection], ...kind });
-    uploader.pickers.push(this);
     this.#names = new Map(recent.map((stored) => [stored.id, nameOf(stored)]));
     const choices = [["", `Stored ${collection}`], ...this.#names];
     this.#menu = select(`Stored ${noun}`, choices, "", (id) =>
@@ -62,8 +61,14 @@ export class Picker {
     this.#showPieces();
   }
 
-  holds(id) {
-    return id === this.stored?.id || id === this.#base?.stored;
+  /** The id to `choose` after a reload. Files that are not yet on the server cannot be kept. */
+  get id() {
+    return this.stored?.id ?? this.#base?.stored;
+  }
+
+  /** Whether the user brought the file, and did not pick one that has a history of its own. */
+  get isBrought() {
+    return Boolean(this.stored) && (!this.#base?.stored || isDraft(this.stored));
   }
 
   choose(id) {
@@ -100,7 +105,6 @@ export class Picker {
     const { signal } = (this.#work = new AbortController());
     [this.#base, this.#files] = [base, files];
     this.stored = null;
-    this.#uploader.tidy(); // first, or what was stored on the way would use up version numbers
     [this.isBusy, this.hasFailed] = [true, false];
     fill(this.#status);
     this.#showPieces();
@@ -118,7 +122,6 @@ export class Picker {
       this.#showPieces();
       this.#onChange();
     }
-    this.#uploader.tidy();
   }
 
   async #obtain(signal) {
@@ -136,7 +139,7 @@ export class Picker {
       if (!signal.aborted) patch(this.#status, h("p.muted", text), progressBar("Upload", share));
     };
     report(0);
-    return this.#uploader.upload(this.#collection, { fields: base, files }, report, signal);
+    return api.upload(this.#collection, { fields: base, files }, report, signal);
   }
 
   #showFailure(error) {
@@ -224,8 +227,9 @@ export class Picker {
 }
 
 /** Many files are called model.onnx, and it is by their size that people know them. */
-function nameOf({ id, name, version, size_bytes }) {
-  return `${name} v${version}, ${format.bytes(size_bytes)} (${shortId(id)})`;
+function nameOf(stored) {
+  const { id, name, size_bytes } = stored;
+  return `${name} ${versionOf(stored)}, ${format.bytes(size_bytes)} (${shortId(id)})`;
 }
 
 function hubField(onFetch) {

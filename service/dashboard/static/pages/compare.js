@@ -1,16 +1,19 @@
 // Two finished jobs side by side: results, options, frontiers and ops.
 
 import * as api from "../app/api.js";
-import { modelOf } from "../app/labels.js";
+import { jobTitle } from "../app/labels.js";
 import { link, shortId, showError } from "../app/parts.js";
 import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { PagedTable, table } from "../common/table.js";
 import { card, heading, notice, outcomeBadges, select } from "../common/widgets.js";
+import { inFormWords, labelOf } from "../form/words.js";
 import { requirementName } from "../report/accuracy.js";
+import { causeOfMiss } from "../report/causes.js";
 import { frontierPlot } from "../report/frontier.js";
 import { gainsOf, mainRequirement } from "../report/frontier_plot.js";
 import { recipe } from "../report/ops.js";
+import { optionText } from "../report/run.js";
 
 const SIDES = [
   { key: "a", label: "A", colour: "accent" },
@@ -42,7 +45,7 @@ export async function comparePage({ query, signal, show }) {
     if (request === requests) fill(result, comparison(sides));
   }
 
-  const choices = [["", "Choose a job"], ...jobs.map((job) => [job.id, title(job)])];
+  const choices = [["", "Choose a job"], ...jobs.map((job) => [job.id, jobTitle(job)])];
   const picker = ({ key, label, colour }) =>
     h(
       "div.side",
@@ -64,16 +67,11 @@ async function predecessor({ id, parent_id, model_name }, signal) {
   return (parent_id && (await first({ id: parent_id }))) || first({ name: model_name, cursor: id });
 }
 
-function title(job) {
-  const { id, spec } = job;
-  const tolerance = spec.tolerance == null ? [] : [`tolerance ${spec.tolerance}`];
-  const goal = [`${spec.objective} on ${spec.target}`, ...tolerance, ...format.limits(spec)];
-  return `${shortId(id)} · ${modelOf(job)} · ${goal.join(", ")}`;
-}
-
 function comparison(sides) {
   const [a, b] = sides.map((side) => side.report);
   const differs = (read) => JSON.stringify(read(a)) !== JSON.stringify(read(b));
+  // A job that found no gain has no results, and so may not say which metric it chose.
+  const metrics = [a, b].map((report) => mainRequirement(report).name).filter(Boolean);
   const unlike = [
     differs((report) => report.model_sha256) && "models",
     differs((report) => report.data_sha256) && "data",
@@ -82,7 +80,7 @@ function comparison(sides) {
     differs(({ spec }) => spec.batch_size ?? 1) && "batch size",
     differs(({ spec, environment }) => spec.threads ?? environment.cores) && "threads",
     differs(({ spec }) => [spec.context, spec.new_tokens]) && "token counts",
-    differs((report) => mainRequirement(report).name) && "metrics",
+    new Set(metrics).size > 1 && "metrics",
   ].filter(Boolean);
   const listed = new Intl.ListFormat("en-GB").format(unlike);
   return [
@@ -135,7 +133,7 @@ function results(sides) {
   ];
   return [
     ["Job", ({ job }) => h("a", { href: link("jobs", job.id) }, shortId(job.id))],
-    ["Verdict", ({ report }) => outcomeBadges(report)],
+    ["Verdict", outcome],
     ["Speed", speed],
     ...(sides.some(tokenSpeed) ? tokenRows : []),
     [
@@ -152,6 +150,12 @@ function results(sides) {
   ];
 }
 
+function outcome({ report }) {
+  const missed = report.limits.filter((limit) => !limit.met).map((limit) => limit.message);
+  const reasons = [...missed.map(inFormWords), causeOfMiss(report)].filter(Boolean);
+  return [outcomeBadges(report), reasons.map((reason) => h("small", reason))];
+}
+
 function frontiersCard(sides) {
   const series = sides.filter(({ report }) => report.frontier.length > 0);
   if (series.length === 0) return null;
@@ -160,12 +164,8 @@ function frontiersCard(sides) {
 }
 
 function optionsCard(sides) {
-  const read =
-    (name) =>
-    ({ report }) =>
-      format.option(name === "exact_plan" ? Boolean(report.spec[name]) : report.spec[name]);
   const rows = [...new Set(sides.flatMap(({ report }) => Object.keys(report.spec)))]
-    .map((name) => [name, read(name)])
+    .map((name) => [labelOf(name), ({ report }) => optionText(report.spec[name])])
     .filter(([, text]) => text(sides[0]) !== text(sides[1]));
   const title = "Options that differ";
   return card({ title }, rows.length > 0 ? pairsTable(title, sides, rows) : h("p.muted", "None."));

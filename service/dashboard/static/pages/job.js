@@ -7,7 +7,7 @@ import { poll } from "../app/poll.js";
 import { h, patch } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { badge, button, disclosure, heading, notice } from "../common/widgets.js";
-import { inFormWords } from "../form/words.js";
+import { inFormWords, labelOf, reportInFormWords, withoutScratch } from "../form/words.js";
 import { optionFacts } from "../report/run.js";
 import { trialsCard } from "../report/trials.js";
 import { reportView } from "../report/view.js";
@@ -20,26 +20,47 @@ export async function jobPage(page) {
   const fetchPart = (part) => api.get(api.path("jobs", page.id, part), page.signal);
   const errors = h("div.errors");
   const log = new Log(fetchPart, errors);
-  const live = h("div.stack");
-  let job;
-  await poll(page.signal, 1000, async () => {
-    job = await fetchPart();
-    if (job.finished_at) return true;
-    const trials = await fetchPart("trials");
-    patch(live, progressCard(job), trialsCard(trials));
-    if (!live.isConnected) {
-      const cancel = attempt(errors, () => api.post(api.path("jobs", job.id, "cancel")));
-      const top = jobHeading(job, button("Cancel job", cancel, { class: "writes" }));
-      page.show(job.model_name, top, errors, live, options(job), log.element);
-    }
-    await log.readOn();
-  });
+  const job = await watch(page, fetchPart, errors, log);
   const content = job.result
     ? succeeded(job, await fetchPart("report"), errors, page.mayWrite)
     : stopped(job, await fetchPart("trials"), errors);
   const body = [deletedInputs(job), content.body];
   page.show(job.model_name, content.top, errors, body, log.element, content.bottom);
   await log.readOn();
+}
+
+/** Shows the job while it waits or runs, and resolves to it once it has ended. */
+function watch(page, fetchPart, errors, log) {
+  const live = h("div.stack");
+  const cancelled = Promise.withResolvers();
+  const cancel = async () => {
+    patch(canceller, "Cancelling…");
+    try {
+      cancelled.resolve(await api.post(api.path("jobs", page.id, "cancel")));
+    } finally {
+      patch(canceller, "Cancel job");
+    }
+  };
+  const canceller = button("Cancel job", attempt(errors, cancel), { class: "writes" });
+  let isShown = false;
+  const ended = poll(page.signal, 1000, async () => {
+    const job = await fetchPart();
+    if (job.finished_at) return job;
+    patch(live, progressCard(job), trialsCard(await fetchPart("trials")));
+    if (!isShown) {
+      page.show(
+        job.model_name,
+        jobHeading(job, canceller),
+        errors,
+        live,
+        options(job),
+        log.element,
+      );
+    }
+    isShown = true;
+    await log.readOn();
+  });
+  return Promise.race([cancelled.promise, ended]);
 }
 
 function succeeded(job, report, errors, mayWrite) {
@@ -77,8 +98,7 @@ function succeeded(job, report, errors, mayWrite) {
       ? download("model", "Download model", report.passed ? "button primary" : "button")
       : picked.editLink(EDIT, "button"),
   );
-  const [notes, warnings] = [report.notes, report.warnings].map((each) => each.map(inFormWords));
-  const body = reportView({ ...report, notes, warnings }, rerun);
+  const body = reportView(reportInFormWords(report), { rerun, labelOf });
   return { top, body, bottom: rerun && rerunBar(rerun) };
 }
 
@@ -86,31 +106,35 @@ function stopped(job, trials, errors) {
   const retry = attempt(errors, async () => {
     go("jobs", (await api.queue(api.path("jobs", job.id, "retry"))).id);
   });
-  const top = jobHeading(
-    job,
-    removal(job, errors),
-    new Rerun(job).editLink(EDIT, "button"),
-    !deletedInputs(job) && button("Retry", retry, { class: "primary writes" }),
-  );
   const outcome =
     job.status === "failed"
       ? notice("bad", badge(job.status), " ", inFormWords(job.error))
       : notice("neutral", badge(job.status), " This job was stopped before it had a result.");
-  return { top, body: [outcome, trialsCard(trials), options(job)] };
+  // Not in the heading, where a second click on Cancel would land on one of them.
+  const next = h(
+    "div.actions",
+    !deletedInputs(job) && button("Retry", retry, { class: "primary writes" }),
+    new Rerun(job).editLink(EDIT, "button"),
+    removal(job, errors),
+  );
+  return { top: jobHeading(job), body: [outcome, next, trialsCard(trials), options(job)] };
 }
 
 function jobHeading(job, ...actions) {
   const about = [
     `Job ${shortId(job.id)} · ${job.dataset_name ?? "generated inputs"} · `,
-    job.tuned_model_name ? `check of ${job.tuned_model_name}` : job.spec.objective,
+    job.tuned_model_name ? ["check of ", checked(job)] : job.spec.objective,
     ` on ${format.deployment(job.spec)}`,
     job.finished_at && [" · ", ago(job.finished_at)],
-    related("retry of", job.retry_of),
     related("from", job.from_job_id),
-    ![job.retry_of, job.from_job_id].includes(job.parent_id) && related("rerun of", job.parent_id),
+    job.parent_id !== job.from_job_id && related("rerun of", job.parent_id),
   ];
   about.push(job.model_id && [" · ", h("a", { href: link("models", job.model_id) }, "history")]);
   return [heading(modelOf(job), about, actions), labelEditor("jobs", job)];
+}
+
+function checked({ tuned_model_id: id, tuned_model_name: name }) {
+  return id ? h("a", { href: link("models", id) }, name) : name;
 }
 
 function related(relation, id) {
@@ -123,7 +147,7 @@ function removal(job, errors) {
 }
 
 function options(job) {
-  return disclosure("Options", optionFacts(job.spec));
+  return disclosure("Options", optionFacts(job.spec, labelOf));
 }
 
 function menu(label, ...items) {
@@ -156,7 +180,10 @@ class Log {
     const text = this.#text;
     const follows = text.scrollHeight - text.scrollTop - text.clientHeight < 20;
     for (const { number, time, message } of lines.filter((line) => line.number > this.#last)) {
-      text.append(h("span.muted", new Date(time).toLocaleTimeString("en-GB")), `  ${message}\n`);
+      text.append(
+        h("span.muted", new Date(time).toLocaleTimeString("en-GB")),
+        `  ${withoutScratch(message)}\n`,
+      );
       this.#last = number;
     }
     if (follows) text.scrollTop = text.scrollHeight;

@@ -1,9 +1,9 @@
 // The list of jobs, with its filters.
 
 import * as api from "../app/api.js";
-import { modelOf, tagLinks } from "../app/labels.js";
+import { expiryOf, modelOf, tagLinks, versionOf } from "../app/labels.js";
 import { Listing, ago, go, link, shortId } from "../app/parts.js";
-import { h } from "../common/dom.js";
+import { fill, h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { table } from "../common/table.js";
 import { badge, button, heading, progressBar, outcomeBadges, select } from "../common/widgets.js";
@@ -11,24 +11,38 @@ import { inFormWords } from "../form/words.js";
 import { mainRequirement } from "../report/frontier_plot.js";
 
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
+/** The ids of the jobs to compare, which may lie on any page of any search. */
+const ticked = new Set();
 
 export async function jobsPage({ query, signal, show }) {
   const [models, datasets] = await Promise.all(
     ["models", "datasets"].map((collection) => api.recent(collection, signal)),
   );
   const filters = {};
-  const ticked = new Set();
-  const compare = button("Compare", () => go("compare", { a: [...ticked][0], b: [...ticked][1] }), {
-    disabled: true,
-    title: "Tick two finished jobs",
-  });
+  const ticks = h("span.actions");
+  const openComparison = () => {
+    const [a, b] = ticked;
+    ticked.clear();
+    go("compare", { a, b });
+  };
+  const compare = button("Compare", openComparison, { title: "Tick two finished jobs" });
+  const untickAll = () => {
+    ticked.clear();
+    for (const box of list.querySelectorAll("[type=checkbox]")) box.checked = false;
+    showTicks();
+  };
+  const showTicks = () => {
+    compare.disabled = ticked.size !== 2;
+    const named = h("span.muted", `Ticked: ${[...ticked].map(shortId).join(", ")}`);
+    fill(ticks, ticked.size > 0 && [named, button("Clear", untickAll, { class: "quiet" })]);
+  };
   const tick = (job, isOn) => {
     ticked[isOn ? "add" : "delete"](job.id);
-    compare.disabled = ticked.size !== 2;
+    showTicks();
   };
+  showTicks();
   const render = (jobs) => {
-    for (const id of ticked) if (!jobs.some((job) => job.id === id)) tick({ id }, false);
-    if (jobs.length > 0) return jobsTable(jobs, ticked, tick);
+    if (jobs.length > 0) return jobsTable(jobs, tick);
     const isNarrowed = Object.values(filters).some(Boolean) || !listing.isOnFirstPage;
     return isNarrowed ? h("p.empty", "No job matches.") : firstSteps();
   };
@@ -53,12 +67,12 @@ export async function jobsPage({ query, signal, show }) {
     return h("label", h("small", label), input);
   };
   const named = (uploads) =>
-    uploads.map(({ id, name, version }) => [id, `${name} v${version} (${shortId(id)})`]);
+    uploads.map((each) => [each.id, `${each.name} ${versionOf(each)} (${shortId(each.id)})`]);
   const names = [...new Set(models.map(({ name }) => name))];
   const searches = h(
     "div.searches",
     { role: "search" },
-    search("name", "Model's name", { list: "model-names" }),
+    search("search", "Model's name", { list: "model-names", placeholder: "Any part of it" }),
     search("tag", "Tag"),
     search("id", "Job id", { pattern: " *\\w{6,} *", title: "Its last 6 characters, or all" }),
     search("since", "Since (UTC)", { type: "date", max: "9999-12-31" }),
@@ -76,11 +90,12 @@ export async function jobsPage({ query, signal, show }) {
       "Status",
       STATUSES.map((status) => [status, status]),
     ),
+    query.has("name") && filter("name", "Name", []),
     filter("model_id", "Model", named(models)),
     filter("dataset_id", "Dataset", named(datasets)),
   );
   const list = h("section.card", searches, toolbar, listing.element);
-  show("Jobs", heading("Jobs", null, compare), list);
+  show("Jobs", heading("Jobs", null, ticks, compare), list);
   await listing.keepFresh(2000);
 }
 
@@ -93,7 +108,7 @@ function firstSteps() {
   );
 }
 
-function jobsTable(jobs, ticked, tick) {
+function jobsTable(jobs, tick) {
   const checkbox = (job) =>
     h("input", {
       type: "checkbox",
@@ -112,7 +127,11 @@ function jobsTable(jobs, ticked, tick) {
       kind: "figure",
       cell: ({ result }) => result?.verdict && format.percent(result.size_ratio),
     },
-    { title: "Created", kind: "figure muted", cell: (job) => ago(job.created_at) },
+    {
+      title: "Created",
+      kind: "figure muted",
+      cell: (job) => [ago(job.created_at), job.expires_at && h("small", expiryOf(job))],
+    },
   ];
   return table("Jobs", columns, jobs, { mark: (job) => ({ "data-key": job.id }) });
 }

@@ -3,8 +3,9 @@
 import * as api from "../app/api.js";
 import { attempt } from "../app/parts.js";
 import { h } from "../common/dom.js";
+import { notice } from "../common/widgets.js";
 
-export function signInPage({ show }, onSignedIn) {
+export function signInPage({ show }, hasLapsed, onSignedIn) {
   const key = h("input", { type: "password", required: true, autocomplete: "current-password" });
   const errors = h("div.errors");
   const onsubmit = attempt(errors, async () => {
@@ -16,6 +17,7 @@ export function signInPage({ show }, onSignedIn) {
       "form.card.sign-in",
       { onsubmit },
       h("h1", "Sign in"),
+      hasLapsed && notice("warning", "Your sign-in has expired, or its key was revoked."),
       h(
         "p.muted",
         "This server needs an API key. ",

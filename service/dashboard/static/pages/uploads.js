@@ -1,7 +1,7 @@
 // Stored models and datasets: their lists, and the page of one with its versions and history.
 
 import * as api from "../app/api.js";
-import { labelEditor, tagLinks } from "../app/labels.js";
+import { isDraft, labelEditor, tagLinks, versionOf } from "../app/labels.js";
 import { Listing, ago, deleteButton, go, link, shortId } from "../app/parts.js";
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
@@ -32,7 +32,11 @@ export async function uploadPage({ id, signal, show }, collection) {
     name,
     heading(
       name,
-      [`Version ${version} · ${size} · uploaded `, ago(upload.created_at)],
+      [
+        isDraft(upload) ? "A draft that no job has used" : `Version ${version}`,
+        ` · ${size} · uploaded `,
+        ago(upload.created_at),
+      ],
       jobs && h("a.button", { href: link("jobs", { name }) }, "Jobs of all versions"),
       actions(collection, upload, errors, () => go(collection)),
     ),
@@ -60,7 +64,7 @@ function uploadsListing(title, collection, signal, filters) {
   const name = (upload) => [
     h("a", { href: link(collection, upload.id) }, h("strong", upload.name)),
     tagLinks(collection, upload.tags),
-    h("small", `v${upload.version} · ${shortId(upload.id)}`),
+    h("small", `${versionOf(upload)} · ${shortId(upload.id)}`),
   ];
   const columns = [
     { title: "Name", kind: "name", cell: name },

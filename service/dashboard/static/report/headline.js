@@ -3,14 +3,17 @@
 import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { bullets, notice, outcomeBadges } from "../common/widgets.js";
+import { causeOfMiss } from "./causes.js";
 
 const UNBOUNDED = "too few samples to bound it";
 
 export function headline(report) {
+  const cause = causeOfMiss(report);
   return h(
     "section.card.headline",
     { "aria-label": "Verdict" },
     h("p.verdict", outcomeBadges(report), report.summary),
+    cause && notice("warning", cause),
     report.verdict && h("dl.figures", speed(report), size(report), loss(report), coverage(report)),
     report.verdict && report.requires && requirements(report.requires),
     report.warnings.map((warning) => notice("warning", warning)),

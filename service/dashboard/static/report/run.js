@@ -4,27 +4,28 @@ import { h } from "../common/dom.js";
 import * as format from "../common/format.js";
 import { disclosure, facts, withBar } from "../common/widgets.js";
 
-export function runDetails(report) {
+export function runDetails(report, labelOf) {
   return disclosure(
     "Options, machine and time",
     h(
       "div.columns",
-      h("div", h("h3", "Options"), optionFacts(report.spec)),
+      h("div", h("h3", "Options"), optionFacts(report.spec, labelOf)),
       h("div", h("h3", "Machine and inputs"), machineFacts(report)),
       h("div", h("h3", `Time: ${format.duration(report.seconds)}`), stageFacts(report)),
     ),
   );
 }
 
-export function optionFacts(spec) {
+export function optionFacts(spec, labelOf = (key) => key) {
   const given = Object.entries(spec)
     .filter(([, value]) => value !== false)
-    .map(([name, value]) => [name, value?.recipes ? planSize(value) : format.option(value)]);
+    .map(([name, value]) => [labelOf(name), optionText(value)]);
   return facts(given.filter(([, text]) => text !== format.MISSING));
 }
 
-function planSize({ recipes }) {
-  return `${format.plural(Object.keys(recipes).length, "op")} lowered`;
+export function optionText(value) {
+  if (!value?.recipes) return format.option(value);
+  return `${format.plural(Object.keys(value.recipes).length, "op")} lowered`;
 }
 
 function machineFacts(report) {

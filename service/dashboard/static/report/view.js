@@ -11,7 +11,7 @@ import { runDetails } from "./run.js";
 import { trialsCard } from "./trials.js";
 
 /** With a `rerun` to collect them, frontier points can be picked and ops pinned. */
-export function reportView(report, rerun = null) {
+export function reportView(report, { rerun = null, labelOf } = {}) {
   return [
     headline(report),
     report.from_plan?.changes.length > 0 && changesCard(report.from_plan),
@@ -23,6 +23,6 @@ export function reportView(report, rerun = null) {
       h("div.stack", report.metrics.length > 0 && accuracyCard(report), trialsCard(report.trials)),
       report.changed_samples.length > 0 && changedSamplesCard(report),
     ),
-    runDetails(report),
+    runDetails(report, labelOf),
   ];
 }
