@@ -91,7 +91,7 @@ def test_pin_an_op_by_keyboard_then_compare(page, client, job, report):
     # The clock breaks ties between recipes, so the other op may have got another.
     is_other = rerun.plan.recipes[HOSTILE] != report.plan.recipes[HOSTILE]
     expect(differing).to_have_count(1 + is_other)
-    expect(rows(page, "Options that differ")).to_have_text([re.compile("^rules.*name second")])
+    expect(rows(page, "Options that differ")).to_have_text([re.compile("^Rule.*name second")])
     wait_for_chart(page)
 
 

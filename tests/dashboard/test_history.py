@@ -1,12 +1,16 @@
 """A model's page, the search for jobs, and where Compare starts."""
 
 import re
+import threading
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
 from narrowcast.client import Client
 from narrowcast.service.jobs import lifecycle
+from narrowcast.service.retention import delete_expired
 from narrowcast.service.storage.tables import JobRow
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import PHONE, button, overflow, region, rows, wait_for_chart
@@ -25,7 +29,7 @@ def local(site):
 def nights(site, local, job, report):
     """Two versions of one model with a job each, which end with copies of a real job's report.
 
-    The second is deployed in another way, and its parent is a job of another model.
+    The second has weak evidence, another deployment, and a job of another model as its parent.
     """
     dataset_id = site.store(write_data(site.folder / "<b>data.npz"))
 
@@ -37,7 +41,8 @@ def nights(site, local, job, report):
         loss = [report.metrics[0].model_copy(update={"loss": seed / 1000})]
         own = report.model_copy(update={"spec": spec, "model_sha256": sha256, "metrics": loss})
         figures = {"sha256": sha256, "speedup": 1 + seed / 10, "size_ratio": seed / 10}
-        result = job.result.model_copy(update=figures)
+        weak = {"passed": False, "verdict": "likely"} if seed == 3 else {}
+        result = job.result.model_copy(update=figures | weak)
         with site.database.write() as session:
             lifecycle.succeed(session, session.get(JobRow, job_id), own, result)
         return local.job(job_id)
@@ -60,12 +65,22 @@ def test_a_models_page_plots_the_jobs_of_all_its_versions(page, site, local, nig
         [[result.speedup] for result in results],  # two deployments are two lines
         [[result.size_ratio for result in results]],
     ]
+    points = page.locator("narrowcast-chart").first.locator(".scatterlayer .point")
+    expect(points.first).to_have_css("fill", "rgb(19, 113, 61)")
+    expect(points.last).to_have_css("stroke", "rgb(133, 87, 0)")
 
     button(page, "Edit name and tags").click()
+    local.tag("models", nights[0].model_id, add="meanwhile")
     page.get_by_label("Tags").fill("live, eu")
     page.keyboard.press("Enter")
     expect(page.get_by_role("link", name="live").first).to_be_visible()
-    assert [model.id for model in local.uploads("models", tag="eu")] == [nights[0].model_id]
+    [tagged] = local.uploads("models", tag="eu")
+    assert (tagged.id, tagged.tags) == (nights[0].model_id, ["eu", "live", "meanwhile"])
+    button(page, "Edit name and tags").click()
+    page.get_by_label("Tags").fill("live meanwhile")
+    page.keyboard.press("Enter")
+    expect(button(page, "Edit name and tags")).to_be_visible()
+    assert site.get(f"/v1/models/{tagged.id}")["tags"] == ["live", "meanwhile"]
 
     page.locator(".scatterlayer .point").first.hover(force=True)
     expect(page.locator(".hovertext")).to_contain_text(f"{NAME} v1")
@@ -78,26 +93,30 @@ def test_a_models_page_plots_the_jobs_of_all_its_versions(page, site, local, nig
     assert overflow(page) == 0
 
 
-def test_the_search_narrows_the_list_and_ticks_go_with_their_rows(page, site, nights):
+def test_the_search_narrows_the_list_and_ticks_outlast_it(page, site, nights):
     def search(label, text):
         page.get_by_role("search").get_by_label(label).fill(text)
         page.keyboard.press("Enter")
 
     first, second = (re.compile(job.id[-6:]) for job in nights)
     page.goto(f"{site.url}/#/jobs")
-    search("Model's name", NAME)
+    search("Model's name", ">SENTI")
     expect(rows(page, "Jobs")).to_have_text([second, first])
-    for job in nights:
-        page.get_by_label(f"Compare job {job.id[-6:]}").check()
-    expect(button(page, "Compare")).to_be_enabled()
+    page.get_by_label(f"Compare job {nights[1].id[-6:]}").check()
     search("Tag", "released")
     expect(rows(page, "Jobs")).to_have_text([first])
-    expect(button(page, "Compare")).to_be_disabled()
+    page.get_by_label(f"Compare job {nights[0].id[-6:]}").check()
+    expect(button(page, "Compare")).to_be_enabled()
 
     search("Tag", "")
     search("Job id", nights[1].id[-6:])
     expect(rows(page, "Jobs")).to_have_text([second])
+    expect(rows(page, "Jobs").get_by_role("checkbox")).to_be_checked()
+    expect(rows(page, "Jobs").locator(".badge")).to_have_text(["weak evidence", "likely"])
+    expect(page.locator("main .good")).to_have_count(0)
+    button(page, "Clear").click()
     expect(rows(page, "Jobs").get_by_role("checkbox")).not_to_be_checked()
+    expect(button(page, "Compare")).to_be_disabled()
     search("Before", "2020-01-01")
     page.reload()
     expect(page.get_by_text("No job matches.")).to_be_visible()
@@ -114,6 +133,49 @@ def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, site, loca
     page.route(f"**/{nights[0].id}/report", lambda route: route.fulfill(json=report))
     page.get_by_label("Job A").select_option(nights[0].id)
     expect(warning).to_contain_text("their models, target, batch size and threads, so")
+    expect(page.get_by_label("Job A").locator(":checked")).to_have_text(
+        re.compile(rf"{NAME} v1 · size on cpu, tolerance 0.01 · released · \d+ \w+ \d{{4}}")
+    )
+
+    # A job that found no gain has no metrics in its report.
+    miss = "The size of 131 kB is 4 times max_size 30 kB."
+    limit = {"name": "max_size", "limit": 3e4, "met": False, "bound_by": "recipes", "message": miss}
+    report |= {"accepted": False, "passed": False, "verdict": None, "metrics": [], "summary": miss}
+    report |= {
+        "limits": [limit],
+        "notes": ["It read /srv/run/worker-cpu-0/scratch/1f/model/m.onnx."],
+    }
+    report["spec"] |= {"metric": None, "rules": [{"name": "second", "precisions": ["fp32"]}]}
+    page.reload()
+    expect(rows(page, "Results").nth(1)).to_contain_text("limit missed no gain")
+    expect(warning).to_contain_text("batch size and threads, so")
+    page.goto(f"{site.url}/#/jobs/{nights[0].id}")
+    verdict = region(page, "Verdict")
+    expect(verdict).to_contain_text(
+        "limit missed no gain The size of 131 kB is 4 times “Largest size”"
+    )
+    expect(verdict).to_contain_text("Pins held the search back: second to fp32.")
+    expect(verdict).to_contain_text("It read m.onnx.")
+    report["spec"]["exact_plan"] = report["plan"]
+    page.reload()
+    expect(verdict).to_contain_text("The picked plan was kept")
+
+
+def test_pages_say_when_a_worker_will_delete_a_record(page, site, nights):
+    sweeper = replace(
+        site.backend, settings=site.settings.model_copy(update={"retention_days": 30})
+    )
+    delete_expired(sweeper, threading.Event())
+    job = nights[1]
+    day = (job.finished_at + timedelta(days=30)).astimezone()
+    for address in (f"jobs?id={job.id}", f"models/{job.model_id}", f"jobs/{job.id}"):
+        page.goto(f"{site.url}/#/{address}")
+        expect(page.locator("main")).to_contain_text(f"Will be deleted on {day.day} {day:%b}")
+    button(page, "Edit tags").click()
+    page.get_by_label("Tags").fill("keep")
+    page.keyboard.press("Enter")
+    expect(button(page, "Edit tags")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("Will be deleted")
 
 
 def test_the_report_says_what_it_is_of(page, site, nights, tmp_path):

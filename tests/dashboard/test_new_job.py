@@ -112,7 +112,7 @@ def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
 
 
 def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
-    page.route("**/v1/models", lambda route: None)  # never answered
+    page.route("**/v1/models?draft=*", lambda route: None)  # never answered
     page.goto("/#/new")
     choose(page, "Model", write_model(tmp_path / "model.onnx"))
     expect(page.get_by_role("progressbar", name="Upload")).to_be_visible()

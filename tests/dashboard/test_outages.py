@@ -22,7 +22,7 @@ def test_a_page_waits_out_a_server_that_hangs(page, job):
     expect(page.get_by_text(SILENT)).to_have_count(0)
 
 
-def test_a_failed_download_says_so_until_the_server_is_back(page, console, job, tmp_path):
+def test_a_failed_download_says_so_until_the_next_try(page, console, job, tmp_path):
     console.expect_failed_request("ERR_FAILED")
     outage = Outage(page)
     page.goto(f"/#/jobs/{job.id}")
@@ -37,5 +37,6 @@ def test_a_failed_download_says_so_until_the_server_is_back(page, console, job, 
 
     outage.end()
     expect(page.get_by_text(SILENT)).to_have_count(0)
-    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_contain_text("The download failed")
     assert download(page, model, tmp_path / "tuned").stat().st_size == job.result.size_bytes
+    expect(page.get_by_role("alert")).to_have_count(0)

@@ -1,5 +1,6 @@
-"""Files join, leave and are sent again, in any order, and leave nothing behind."""
+"""Files join, leave and are sent again, in any order."""
 
+import re
 import shutil
 import zipfile
 
@@ -14,8 +15,10 @@ from tests.intake.models import model_folder
 from tests.service.site import problem
 
 
-def names(site, collection):
-    return [each["name"] for each in site.get(f"/v1/{collection}")["items"]]
+def versions(site):
+    """The datasets that are no drafts."""
+    stored = site.get("/v1/datasets")["items"]
+    return [(each["name"], each["version"]) for each in stored if each["version"]]
 
 
 def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, tmp_path):
@@ -23,14 +26,15 @@ def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, 
     write(tmp_path, {"été.csv": REVIEWS, "old.csv": REVIEWS, "tokenizer.json": tokenizer_json()})
     model_id = site.store(write_text_model(tmp_path / "joined.onnx"))
     stored = site.store(tmp_path / "old.csv")
-    before, data = names(site, "datasets"), region(page, "Data")
+    before, data = versions(site), region(page, "Data")
     page.set_viewport_size(PHONE)
     page.goto(f"{site.url}/#/new?model_id={model_id}")
     drop(page, "Data", shutil.copy(tmp_path / "tokenizer.json", tmp_path / "tokenizer (1).json"))
     expect(data).to_contain_text("Waiting for the data itself")
     drop(page, "Model", tmp_path / "été.csv")  # the wrong zone
     expect(page.get_by_text(FITS)).to_be_visible()
-    assert names(site, "datasets") == ["été.zip", *before] and overflow(page) == 0
+    expect(data).to_contain_text("été.zip")
+    assert overflow(page) == 0
 
     page.get_by_label("Tokens per text").fill("7")
     page.get_by_label("Stored dataset").select_option(stored)
@@ -45,36 +49,35 @@ def test_a_tokenizer_joins_in_any_order_and_can_be_removed(page, console, site, 
     drop(page, "Model", tmp_path / "tokenizer.json")
     expect(region(page, "Model")).to_contain_text("With tokenizer.json")
     expect(page.get_by_text(FITS)).to_be_visible()
-    assert names(site, "datasets") == before
+    assert versions(site) == before
 
 
-def test_a_broken_upload_is_retried_and_a_replaced_one_deleted(page, console, site, tmp_path):
+def test_a_broken_upload_is_retried_and_a_replaced_one_is_not_deleted(
+    page, console, site, tmp_path
+):
     console.expect_failed_request("ERR_FAILED")
-    write(tmp_path, {"first.csv": REVIEWS, "second.csv": REVIEWS})
-    before, held = names(site, "datasets"), []
-
-    def hold(route):
-        held.append(route)
-        page.evaluate("held = true")
-
-    fates = iter([hold, Route.abort, Route.continue_, Route.continue_])
-    page.route("**/v1/datasets", lambda route: next(fates)(route))
+    write(tmp_path, {"first.csv": REVIEWS, "second.csv": f"{REVIEWS}good,1\n"})
+    fates = iter([Route.abort, Route.continue_, Route.continue_])
+    page.route("**/v1/datasets?draft=*", lambda route: next(fates)(route))
     page.goto(f"{site.url}/#/new")
     drop(page, "Data", tmp_path / "first.csv")
-    page.wait_for_function("() => window.held")
-    drop(page, "Data", tmp_path / "second.csv")
     expect(page.get_by_role("alert")).to_contain_text("The upload broke off")
-
-    with page.expect_response(lambda answer: answer.request.method == "DELETE"):
-        held[0].continue_()  # the first is stored although it was replaced meanwhile
     button(page, "Retry").click()
     expect(region(page, "Data")).to_contain_text("4 samples")
-    assert names(site, "datasets") == ["second.csv", *before]
 
-    changed = write(tmp_path / "later", {"second.csv": f"{REVIEWS}good,1\n"})
-    drop(page, "Data", changed / "second.csv")
+    [first] = site.get("/v1/datasets", name="first.csv")["items"]
+    other = page.context.new_page()
+    other.goto(f"{site.url}/#/datasets/{first['id']}")
+    expect(other.locator("main")).to_contain_text(re.compile("A draft.*Will be deleted on"))
+    button(other, "Edit name and tags").click()
+    other.get_by_label("Tags").fill("golden")
+    other.keyboard.press("Enter")
+    expect(other.locator(".heading")).to_contain_text("Version 1")
+    expect(other.locator("main")).not_to_contain_text("Will be deleted")
+
+    drop(page, "Data", tmp_path / "second.csv")
     expect(region(page, "Data")).to_contain_text("5 samples")
-    assert site.get("/v1/datasets")["items"][0]["version"] == 1  # the replaced one took no number
+    assert versions(site)[0] == ("first.csv", 1)
 
 
 def test_a_config_joins_the_folder_in_a_zip(site, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import Route, expect
 
 from narrowcast.client import Client
-from narrowcast.service.access.keys import create_key
+from narrowcast.service.access.keys import create_key, revoke_key
 from narrowcast.spec import Spec
 from tests.dashboard.browsing import Outage, button, press_for_new_job, region, rows
 from tests.service.samples import write_model
@@ -98,17 +98,29 @@ def test_signing_in_and_out_with_a_read_only_key(page, console, locked):
     [job] = locked.queue("read.onnx")
     assert httpx.get(f"{locked.url}/v1/jobs/{job.id}/report.html").status_code == 401
     page.goto(f"{locked.url}/#/jobs/{job.id}")
+    lapsed = page.get_by_text("Your sign-in has expired, or its key was revoked")
     sign_in(page, "wrong")
-    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked: “narrowcast keys")
+    expect(lapsed).to_have_count(0)
     sign_in(page, locked.reader)
     expect(region(page, "Progress")).to_contain_text("queued")
     expect(button(page, "Cancel job")).to_be_hidden()
     expect(page.get_by_role("link", name="New job")).to_be_hidden()
 
     page.context.clear_cookies()  # as when the sign-in expires
+    expect(lapsed).to_be_visible()
+    with locked.site.database.write() as session:
+        key, secret = create_key(session, "leaver", "read-only")
+    sign_in(page, secret)
+    expect(region(page, "Progress")).to_be_visible()
+    with locked.site.database.write() as session:
+        revoke_key(session, key.id)
+    page.reload()
+    expect(lapsed).to_be_visible()
     sign_in(page, locked.reader)
     button(page, "Sign out").click()
     expect(page.get_by_label("API key")).to_be_visible()
+    expect(lapsed).to_have_count(0)
     assert page.context.cookies() == []
 
 
@@ -160,14 +172,19 @@ def test_cancel_and_retry_after_a_lost_answer(page, console, locked):
     page.goto(f"{locked.url}/#/jobs/{job.id}")
     sign_in(page, locked.writer)
     expect(region(page, "Progress")).to_contain_text(job.message, ignore_case=True)
+    page.route(f"**/jobs/{job.id}", lambda route: None)  # only Cancel's own answer can show it
+    box = button(page, "Cancel job").bounding_box()
     button(page, "Cancel job").click()
+    expect(button(page, "Retry")).to_be_visible()
+    under = "(box) => document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2)"
+    assert page.evaluate(f"(box) => ({under})(box).closest('a, button')", box) is None
 
     fates = iter([lambda route: (route.fetch(), route.abort()), Route.continue_])
     page.route("**/retry", lambda route: next(fates)(route))
     button(page, "Retry").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     retried = press_for_new_job(page, "Retry")
-    assert [each.id for each in locked.client.jobs() if each.retry_of == job.id] == [retried]
+    assert [each.id for each in locked.client.jobs() if each.parent_id == job.id] == [retried]
 
 
 def test_the_job_list_pages_filters_keeps_its_page_and_stays_fresh(page, locked):

@@ -63,6 +63,7 @@ def test_a_picked_point_gives_a_file_of_its_size(options, page, client, tmp_path
         assert ratio == pytest.approx(points[index].size_ratio, abs=0.004)
         assert client.report(picked).plan == points[index].plan
         expect(region(page, "Verdict")).to_contain_text(client.report(picked).verdict)
+        assert region(page, "Verdict").locator(".good").count() == client.report(picked).passed
 
 
 def test_the_form_asks_for_the_least_loss_within_a_size(page, console, client, tmp_path):
@@ -85,11 +86,16 @@ def test_the_form_starts_from_a_job_and_checks_a_model(page, client, tmp_path):
     model = write_model(tmp_path / "model.onnx", seed=33)
     data = write_data(tmp_path / "data.npz", samples=165)
     first = finish(client, model, data, objective="size", tolerance=0.05)
-    page.goto(f"/#/new?from={first.id}")
+    page.goto(f"/#/new?model_id={first.model_id}&dataset_id={first.dataset_id}")
     page.get_by_label("Tolerance", exact=True).fill("0.0005")
     page.get_by_text("More options").click()
-    page.get_by_label("Start from").select_option(label=f"model.onnx ({first.id[-6:]})")
+    entry = page.get_by_role("option", name=first.id[-6:]).text_content()
+    assert entry.startswith(f"model.onnx v{first.model_version} · size on cpu")
+    page.get_by_label("Start from").select_option(label=entry)
+    expect(page.get_by_role("radio", name="Size")).to_be_checked()
     second = press_for_new_job(page, "Start job")
+    asked = client.job(second).spec
+    assert (asked.objective, asked.threads, asked.tolerance) == ("size", 1, 0.0005)
     before = client.report(first.id).plan.recipes["first"]
     expect(rows(page, "Changes to the given plan").first).to_contain_text(before)
 

@@ -4,7 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from datetime import timedelta, timezone
+from datetime import datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sa
@@ -23,7 +23,7 @@ from narrowcast.service.storage.tables import (
     TagRow,
 )
 from narrowcast.workers.shared_cache import SharedCache
-from tests.service.samples import write_data, write_model
+from tests.service.samples import build_model, write_data, write_model
 from tests.service.site import problem
 from tests.service.test_uploads import read_in_this_process
 
@@ -91,6 +91,62 @@ def test_jobs_are_found_by_name_tag_short_id_and_date(site):
         assert client.job(b.id).tags == [*"abcdefgh", "nightly"]
 
 
+def test_a_search_matches_a_part_of_a_name_in_any_case(site):
+    names = ["Détecteur (100%)", "DÉTECTEUR", "detect_v2", "Λόγος", "a\\b"]
+    ids = [
+        site.submit(model_name=name, tags=["even"] * (n % 2 == 0)) for n, name in enumerate(names)
+    ]
+
+    def found(search, **filters):
+        jobs = site.get("/v1/jobs", search=search, **filters)["items"]
+        return sorted(ids.index(job["id"]) for job in jobs)
+
+    assert found("déTECT") == [0, 1] and found("ΛΌΓΟΣ") == [3]
+    assert [found(part) for part in ("%", " (1", "_", "\\", ".", "\0")] == [
+        [0],
+        [0],
+        [2],
+        [4],
+        [],
+        [],
+    ]
+    assert found("tect", tag="even", status="queued") == [0, 2]
+    assert found("tect", limit=1, cursor=ids[2]) == [1]
+
+
+def test_a_draft_expires_unless_it_is_used_named_tagged_or_sent_for_good(site, monkeypatch, caplog):
+    def send(seed, **query):
+        content = build_model(seed=seed).SerializeToString()
+        return site.http.post(
+            "/v1/models", params=query, files={"file": ("m.onnx", content)}
+        ).json()
+
+    read_in_this_process(monkeypatch, site.folder)
+    spare, used, named, tagged, sent, skipped = (send(seed, draft=True) for seed in range(1, 7))
+    week = datetime.fromisoformat(spare["expires_at"]) - datetime.fromisoformat(spare["created_at"])
+    assert week == timedelta(days=7)
+    assert site.post_job(model_id=spare["id"], model_name="x", metric="accuracy").status_code == 422
+    assert site.get(f"/v1/models/{spare['id']}") == spare
+
+    job = site.submit(model_id=used["id"])
+    site.http.post(f"/v1/jobs/{job}/cancel")
+    site.http.delete(f"/v1/jobs/{job}")
+    site.http.patch(f"/v1/models/{named['id']}", json={"name": "n"})
+    site.http.patch(f"/v1/models/{tagged['id']}", json={"add_tags": ["t"]})
+    assert send(5)["id"] == sent["id"] == send(5, draft=True)["id"]
+    site.get("/v1/models", sha256=skipped["sha256"])
+    site.make_older(ModelRow, days=8)
+    recent = send(7, draft=True)
+    with caplog.at_level("INFO"):
+        delete_expired(site.backend, threading.Event())
+    assert f"{spare['id']} (m.onnx, a draft) after 7 days" in caplog.text
+    left = {each["id"]: each["version"] for each in site.get("/v1/models")["items"]}
+    versions = [
+        left.get(each["id"]) for each in (spare, used, named, tagged, sent, skipped, recent)
+    ]
+    assert versions == [None, 1, 1, 2, 3, 4, 0]
+
+
 def test_a_filter_that_is_not_understood_never_lists_everything(local_site):
     http, job = local_site.http, local_site.submit()
     for query, message in [
@@ -112,19 +168,27 @@ def test_a_filter_that_is_not_understood_never_lists_everything(local_site):
     assert "no such option" in problem(http.patch(f"/v1/jobs/{job}", json={"tag": "x"}), 422)
 
 
-def test_retention_spares_what_is_tagged_recent_active_or_in_use(open_site, database):
+def test_retention_spares_what_is_tagged_recent_active_or_in_use(open_site, database, caplog):
     site = open_site(retention_days=7, **database).serve()
     with Client(site.url) as client:
         models = [store_model(site, f"{seed}.onnx", seed) for seed in range(5)]
         site.store(write_data(site.folder / "unused.npz"))
         tagged = client.cancel(client.submit(models[0], tags="keep").id)
-        client.cancel(client.submit(models[1]).id)
+        old = client.cancel(client.submit(models[1]).id)
         waiting, late = client.submit(models[2]), client.submit(models[3])
         client.tag("models", models[4], add="keep")
         site.make_older(JobRow, ModelRow, DatasetRow, days=8)
-        client.cancel(late.id)
+        late = client.cancel(late.id)
+        assert late.expires_at == late.finished_at + timedelta(days=7)
+        assert tagged.expires_at is waiting.expires_at is None
+        ends = [site.get(f"/v1/models/{each}")["expires_at"] for each in models]
+        expected = [None, client.job(old.id).expires_at, None, late.expires_at, None]
+        assert [end and datetime.fromisoformat(end) for end in ends] == expected
 
-        delete_expired(site.backend, threading.Event())
+        with caplog.at_level("INFO"):
+            delete_expired(site.backend, threading.Event())
+        assert f"job {old.id} (1.onnx v1) after 7 days" in caplog.text
+        assert f"model {models[1]} (1.onnx v1) after 7 days" in caplog.text
         assert {job.id for job in client.jobs()} == {tagged.id, waiting.id, late.id}
         assert {model.id for model in client.uploads("models")} == {*models} - {models[1]}
         assert (site.count(DatasetRow), site.count(BlobRow)) == (0, 4)
