@@ -141,7 +141,6 @@ class JobRow(TaggedRow):
     device: Mapped[str | None]
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     request_sha256: Mapped[str]
-    retry_of: Mapped[str | None]
 
     status: Mapped[JobStatus] = mapped_column(default="queued")
     attempts: Mapped[int] = mapped_column(default=0)
@@ -246,6 +245,30 @@ class SweepRow(Row):
     days: Mapped[float] = mapped_column(primary_key=True)
     """Infinite for a worker that keeps everything."""
     swept_at: Mapped[datetime]
+
+
+class ReceiverRow(Row):
+    """An address for notices that some process has in its settings. Only its hash is stored."""
+
+    __tablename__ = "receivers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    gone: Mapped[bool]
+    """It has answered 410."""
+    last_seen_at: Mapped[datetime]
+
+
+class NoticeRow(Row):
+    """A notice that has yet to arrive. It outlasts its job."""
+
+    __tablename__ = "notices"
+    __table_args__ = (sa.Index(None, "receiver_id", "due_at"),)
+
+    job_id: Mapped[str] = mapped_column(primary_key=True)
+    receiver_id: Mapped[str] = mapped_column(primary_key=True)
+    body: Mapped[str]
+    tries: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime]
 
 
 class KeyRow(ListedRow):

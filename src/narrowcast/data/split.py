@@ -1,7 +1,9 @@
 """Splits samples into a part that steers the search and a part that only the verdict sees."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -9,6 +11,31 @@ from narrowcast.batch import Batch
 from narrowcast.data.buckets import Bucket
 from narrowcast.data.dataset import Dataset
 from narrowcast.spec import Spec
+
+_STEERING_SHARE, _MOST_STEERING = 3 / 8, 2048
+"""The search takes this share of many samples. Calibration has no use for more than so many."""
+_NEEDS = {False: (128, 2 / 3), True: (300, 3 / 4)}
+"""Of few samples it takes so many, up to this share: more if it must steer by their labels."""
+
+
+@dataclass(frozen=True)
+class Holdout:
+    given: float | None = None
+    steers_by_labels: bool = False
+    """Each sample is one right or wrong answer, which makes trials noisy."""
+
+    def share(self, samples: int) -> float:
+        """Return the given share, or else all that the search does not need."""
+        fewest, most_share = _NEEDS[self.steers_by_labels]
+        needed = min(max(_STEERING_SHARE * samples, fewest), _MOST_STEERING)
+        return self.given or 1 - min(needed / samples, most_share)
+
+    def samples_for(self, held_out: int) -> int:
+        """Return about how many samples it takes to hold out so many."""
+        samples = held_out
+        while samples * self.share(samples) < held_out:
+            samples = math.ceil(samples * 1.02)
+        return samples
 
 
 @dataclass(frozen=True)
@@ -29,6 +56,12 @@ class Split:
     subsets: Sequence[Subset]
     batch_size: int
     seed: int
+    holdout: Holdout
+
+    @property
+    def size(self) -> int:
+        """Return the number of samples that count."""
+        return sum(len(bucket.samples) for bucket in self.buckets)
 
     def batches(self, samples: Sequence[int], size: int | None = None) -> Iterator[Batch]:
         batches = self.dataset.batches(samples, size or self.batch_size)
@@ -36,10 +69,15 @@ class Split:
             return batches
         return (replace(batch, group_ids=grouping.ids[list(batch.samples)]) for batch in batches)
 
-    def by_group_id(self, samples: Sequence[int]) -> Sequence[int]:
-        """Put samples with the same group id next to each other, as a deployment batches them."""
-        grouping = self.dataset.grouping
-        return samples if grouping is None else sorted(samples, key=lambda at: grouping.ids[at])
+    def in_turns(self, subsets: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        """Alternate between the subsets' batches, so that the first few are of every kind.
+
+        Samples with the same group id come together, as a deployment batches them.
+        """
+        if (grouping := self.dataset.grouping) is not None:
+            subsets = [sorted(subset, key=lambda at: grouping.ids[at]) for subset in subsets]
+        turns = zip_longest(*(self.batches(subset) for subset in subsets if subset))
+        return filter(None, chain.from_iterable(turns))
 
     def typical_batch(self, subset: Subset) -> Batch:
         """Return samples of middling length, repeated to fill a batch. They steer, if any do."""
@@ -51,14 +89,15 @@ class Split:
 
 
 def split_samples(
-    dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, *, hold_out_all: bool = False
+    dataset: Dataset, buckets: Sequence[Bucket], spec: Spec, holdout: Holdout
 ) -> Split:
-    """Hold out the job's share of each bucket, or everything if no search is to be steered."""
-    rng = np.random.default_rng(spec.seed)
+    """Hold out the same share of each bucket. At 1, nothing is left to steer a search."""
+    rng, size = np.random.default_rng(spec.seed), sum(len(bucket.samples) for bucket in buckets)
+    share = holdout.share(size)
 
     def first_share(shuffled: Sequence[int]) -> set[int]:
-        count = min(max(round((spec.holdout or 0.25) * len(shuffled)), 1), len(shuffled) - 1)
-        return set(shuffled if hold_out_all else shuffled[:count])
+        count = min(max(round(share * len(shuffled)), 1), len(shuffled) - 1)
+        return set(shuffled if share == 1 else shuffled[:count])
 
     subsets = []
     for number, bucket in enumerate(buckets):
@@ -75,5 +114,5 @@ def split_samples(
         for order in orders:
             steering = tuple(index for index in order if index not in held)
             held_out = tuple(index for index in order if index in held)
-            subsets.append(Subset(number, steering, held_out, len(order) / len(dataset)))
-    return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed)
+            subsets.append(Subset(number, steering, held_out, len(order) / size))
+    return Split(dataset, buckets, subsets, spec.batch_size or 1, spec.seed, holdout)
