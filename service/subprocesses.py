@@ -17,7 +17,6 @@ _ALLOWED = """
     CUDA_* CUDNN_* CUBLAS_* NVIDIA_VISIBLE_DEVICES NVIDIA_TF32_OVERRIDE VK_* MESA_* DRI_PRIME
 """
 """These find Python and its libraries, or choose threads and devices. Any other may be a secret."""
-_FOR_THE_HUB = "HF_* HUGGING_FACE_HUB_TOKEN *_PROXY SSL_CERT_* *_CA_BUNDLE"
 
 
 def module_command(module: str) -> list[str]:
@@ -33,11 +32,6 @@ def child_environment(further: Iterable[str] = ()) -> dict[str, str]:
         for name, value in os.environ.items()
         if any(fnmatchcase(name.upper(), pattern) for pattern in patterns)
     }
-
-
-def environment_without_secrets() -> dict[str, str]:
-    """Return the allowed variables, with those that a download from the Hub needs."""
-    return child_environment(_FOR_THE_HUB.split())
 
 
 def resident_bytes(pid: int) -> int:

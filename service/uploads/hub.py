@@ -9,14 +9,11 @@ from pathlib import Path
 from narrowcast.errors import InputError, LimitError
 from narrowcast.service.errors import ForbiddenError
 from narrowcast.service.settings import Settings
-from narrowcast.service.subprocesses import (
-    describe_exit,
-    environment_without_secrets,
-    module_command,
-)
+from narrowcast.service.subprocesses import child_environment, describe_exit, module_command
 from narrowcast.service.uploads.multipart import check_size
 
 _REFUSED = 2
+_VARIABLES = ("HF_*", "HUGGING_FACE_HUB_TOKEN", "*_PROXY", "SSL_CERT_*", "*_CA_BUNDLE")
 
 
 def fetch_from_hub(address: str, folder: Path, settings: Settings) -> Path:
@@ -34,7 +31,7 @@ def fetch_from_hub(address: str, folder: Path, settings: Settings) -> Path:
             [*module_command(__name__), address, result, str(int(settings.max_upload_bytes))],
             capture_output=True,
             text=True,
-            env=environment_without_secrets() | places | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            env=child_environment(_VARIABLES) | places | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             timeout=settings.max_inspection_seconds,
         )
     except subprocess.TimeoutExpired:

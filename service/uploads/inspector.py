@@ -17,8 +17,8 @@ from narrowcast.errors import InputError, LimitError, ResourceError
 from narrowcast.exhaustion import explain_exhaustion
 from narrowcast.files.limits import Limits
 from narrowcast.service.subprocesses import (
+    child_environment,
     describe_exit,
-    environment_without_secrets,
     module_command,
     resident_bytes,
 )
@@ -53,7 +53,7 @@ def ask_inspector(question: Question, seconds: float, memory_bytes: int) -> Answ
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=environment_without_secrets() | {"TMPDIR": str(question.answer_path.parent)},
+        env=child_environment() | {"TMPDIR": str(question.answer_path.parent)},
     ) as process:
         try:
             output = _watch(process, question, seconds, memory_bytes)

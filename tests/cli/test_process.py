@@ -69,7 +69,7 @@ import os, onnxruntime
 calls = []
 onnxruntime.disable_telemetry_events = lambda: calls.append(True)
 import narrowcast.runtime.sessions
-from narrowcast.service.subprocesses import environment_without_secrets as for_jobs
+from narrowcast.service.subprocesses import child_environment as for_jobs
 print(os.environ["ORT_DISABLE_TELEMETRY"], for_jobs()["ORT_DISABLE_TELEMETRY"], any(calls))"""
     # ONNX Runtime sends nothing under this variable, whatever the other one says.
     variables = {k: v for k, v in variables.items() if v} | {"ORT_RUNNING_UNIT_TESTS": "1"}

@@ -79,3 +79,12 @@ def test_a_reader_without_resources_does_not_blame_the_file(
     )
     with pytest.raises(error, match=cause):
         inspector.ask_inspector(question, 120, 10**9)
+
+
+def test_the_reader_of_an_upload_gets_no_token_for_the_hub(local_site, monkeypatch, caplog):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    python = inspector.module_command("")[0]
+    code = "import os; print('its token is', os.environ.get('HF_TOKEN')); raise SystemExit(1)"
+    monkeypatch.setattr(inspector, "module_command", lambda _: [python, "-c", code])
+    problem(local_site.upload("models", b"any"), 422)
+    assert "its token is None" in caplog.text
