@@ -115,7 +115,7 @@ class Attempt:
             model=self._fetch(ModelRow, job.model_id),
             tuned=self._fetch(ModelRow, job.tuned_model_id) if job.tuned_model_id else None,
             data=self._fetch(DatasetRow, job.dataset_id) if job.dataset_id else None,
-            spec=Spec.model_validate(job.spec),
+            spec=Spec.model_validate(job.spec | {"quote_samples": True}),  # for the dashboard
             work_dir=self._folder / "work",
             device_index=int(self._worker.device.partition(":")[2] or 0),
         )
@@ -165,7 +165,10 @@ class Attempt:
         return path, finished.is_folder
 
     def _store(self, finished: Finished, order: Order) -> None:
-        report, (path, is_folder) = finished.report, self._pack(finished, order)
+        asked = {"quote_samples": Spec.model_validate(self._job.spec).quote_samples}
+        spec = finished.report.spec.model_copy(update=asked)
+        report = finished.report.model_copy(update={"spec": spec})
+        path, is_folder = self._pack(finished, order)
         file = HashedFile.of(path)
         result = JobResult(
             passed=report.passed,

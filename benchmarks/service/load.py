@@ -98,6 +98,7 @@ def queries(site: Site) -> dict[str, str]:
         "by status": "status=failed",
         "by model": f"model_id={site.model_id}",
         "by name": "name=model-7",
+        "by a part of a name": "search=EL-7",
         "by an absent name": "name=absent&status=succeeded",
         "by a common tag": "tag=nightly",
         "by a rare tag": "tag=released",

@@ -24,11 +24,14 @@ _FILE: dict[str, Any] = {"content": {media_type: {} for media_type in _MEDIA_TYP
 
 
 @router.get("/report")
-def get_report(backend: TheBackend, job_id: str, response: Response) -> Report:
+def get_report(
+    backend: TheBackend, job_id: str, response: Response, quote_samples: bool = False
+) -> Report:
+    """Samples are given by index, unless the job or this request has `quote_samples`."""
     with backend.database.read() as session:
         job = succeeded(session, job_id)
         response.headers.update(attachment(_file_name(job, "report.json")))
-        return report_of(session, job)
+        return report_of(session, job, quote_samples=quote_samples)
 
 
 @router.get("/plan")
@@ -95,11 +98,13 @@ def succeeded(session: Session, job_id: str) -> JobRow:
     return job
 
 
-def report_of(session: Session, job: JobRow) -> Report:
+def report_of(session: Session, job: JobRow, *, quote_samples: bool = False) -> Report:
+    """A stored report quotes its samples, for the dashboard. What may be passed on does not."""
     stored = session.get(ReportRow, job.id)
     if stored is None:
         raise ConflictError(f"job {job.id} has just been deleted")
-    return Report.model_validate(stored.report)
+    report = Report.model_validate(stored.report)
+    return report if quote_samples or report.spec.quote_samples else report.without_quotes()
 
 
 def _file_name(job: JobRow, ending: str) -> str:

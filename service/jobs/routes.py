@@ -20,7 +20,7 @@ from narrowcast.service.backend import Backend
 from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.errors import ConflictError
 from narrowcast.service.jobs import lifecycle, submission
-from narrowcast.service.jobs.search import jobs_named_like
+from narrowcast.service.jobs.search import is_named_like
 from narrowcast.service.retention import job_expiry, retention_period
 from narrowcast.service.storage.queries import delete_row, find, list_newest, set_tags
 from narrowcast.service.storage.tables import JobRow
@@ -74,12 +74,12 @@ def list_jobs(
 
     The dates are of creation, by default in UTC.
     """
-    table = jobs_named_like(search) if search else JobRow
     filters = {"status": status, "model_id": model_id, "dataset_id": dataset_id, "model_name": name}
     filters["short_id" if id and len(id) == SHORT_ID_LENGTH else "id"] = id
     with backend.database.read() as session:
+        named = [is_named_like(session, search)] if search else []
         jobs, next_cursor = list_newest(
-            session, table, limit, cursor, tag=tag, since=since, before=before, **filters
+            session, JobRow, limit, cursor, *named, tag=tag, since=since, before=before, **filters
         )
         return Page[JobState](items=_states(backend, session, jobs), next_cursor=next_cursor)
 

@@ -34,14 +34,15 @@ def list_newest(
     table: type[Listed],
     limit: int,
     cursor: str | None,
-    *,
+    *conditions: sa.ColumnElement[bool],
     tag: str | None = None,
     since: datetime | None = None,
     before: datetime | None = None,
     **filters: str | None,
 ) -> tuple[list[Listed], str | None]:
     """A page and the next one's cursor. It costs the same however many rows there are."""
-    query = sa.select(table).filter_by(**{name: v for name, v in filters.items() if v is not None})
+    given = {name: value for name, value in filters.items() if value is not None}
+    query = sa.select(table).filter_by(**given).where(*conditions)
     keys = [table.id]
     if tag is not None:
         keys.append(TagRow.owner_id)

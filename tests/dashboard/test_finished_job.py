@@ -100,7 +100,7 @@ def test_a_point_and_a_pin_reach_a_rerun_and_survive_back_and_the_form(page, job
     aim = report.frontier[0].model_copy(update={"loss": 0.2, "measured": False, "chosen": False})
     shown = report.model_copy(update={"frontier": [aim, *report.frontier]})
     page.route(
-        f"**/{job.id}/report", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
+        f"**/{job.id}/report*", lambda route: route.fulfill(json=shown.model_dump(mode="json"))
     )
     page.goto(f"/#/jobs/{job.id}")
     wait_for_chart(page)
@@ -139,7 +139,7 @@ def test_a_read_only_key_finds_no_write_action_in_the_menu(page, job):
 def test_the_plot_stops_at_100_percent_hides_no_point_and_follows_the_colours(page, job, report):
     whole = [point.model_copy(update={"coverage": 1.0}) for point in report.frontier]
     shown = report.model_copy(update={"frontier": whole}).model_dump(mode="json")
-    page.route(f"**/{job.id}/report", lambda route: route.fulfill(json=shown))
+    page.route(f"**/{job.id}/report*", lambda route: route.fulfill(json=shown))
     page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
     page.goto(f"/#/jobs/{job.id}")

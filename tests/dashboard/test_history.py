@@ -130,7 +130,7 @@ def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, site, loca
 
     report = local.report(nights[0].id).model_dump(mode="json")
     report["spec"]["target"] = "cuda"
-    page.route(f"**/{nights[0].id}/report", lambda route: route.fulfill(json=report))
+    page.route(f"**/{nights[0].id}/report*", lambda route: route.fulfill(json=report))
     page.get_by_label("Job A").select_option(nights[0].id)
     expect(warning).to_contain_text("their models, target, batch size and threads, so")
     expect(page.get_by_label("Job A").locator(":checked")).to_have_text(

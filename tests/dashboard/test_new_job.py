@@ -59,9 +59,8 @@ def test_from_upload_to_download(page, client, tmp_path):
     assert report.spec == asked
     expect(region(page, "Verdict")).to_contain_text(report.summary)
     expect(rows(page, "Trials")).to_have_count(len(report.trials))
-    expect(rows(page, "Samples that changed most").first).to_contain_text(
-        report.changed_samples[0].name
-    )
+    sample = f"row {report.changed_samples[0].index}"
+    expect(rows(page, "Samples that changed most").first).to_contain_text(sample)
 
     def save(label, name):
         return download(page, page.get_by_role("link", name=label), tmp_path / name)
@@ -166,7 +165,11 @@ def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
     expect(page.get_by_role("link", name="Download model")).to_have_count(0)
 
 
-def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
+def test_the_form_keeps_every_option_of_a_failed_job(page, client, job, tmp_path):
+    model = build_model()
+    model.graph.node.append(onnx.helper.make_node("Identity", ["hidden"], ["a, b"]))
+    model.graph.output.add(name="a, b", type=model.graph.output[0].type)
+    onnx.save(model, path := tmp_path / "two outputs.onnx")
     spec = Spec(
         **QUICK_JOB | {"target": "cuda", "precisions": ["bf16", "int8"]},
         tolerance=0.03,
@@ -189,8 +192,9 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
         keep_fp32_weights=True,
         lower_io=True,
         emulate=True,
+        quote_samples=True,
     )
-    failing = client.submit(job.model_id, job.dataset_id, spec, priority=3)
+    failing = client.submit(client.upload_model(path).id, job.dataset_id, spec, priority=3)
     page.goto(f"/#/jobs/{failing.id}")
     expect(page.get_by_role("alert")).to_contain_text("matches no node")
     page.get_by_text("Log", exact=True).click()

@@ -62,8 +62,13 @@ def test_a_picked_point_gives_a_file_of_its_size(options, page, client, tmp_path
         ratio = download_model(page, tmp_path / "picked.onnx").stat().st_size / model.stat().st_size
         assert ratio == pytest.approx(points[index].size_ratio, abs=0.004)
         assert client.report(picked).plan == points[index].plan
-        expect(region(page, "Verdict")).to_contain_text(client.report(picked).verdict)
-        assert region(page, "Verdict").locator(".good").count() == client.report(picked).passed
+        result, verdict = client.job(picked).result, region(page, "Verdict")
+        expect(verdict).to_contain_text(result.verdict)
+        assert verdict.locator(".good").count() == result.passed
+        assert result.tolerance == job.result.tolerance
+    # The smallest point loses more than the user allowed.
+    assert (result.passed, result.missed_limits[0]) == (False, "tolerance")
+    expect(verdict).to_contain_text("limit missed")
 
 
 def test_the_form_asks_for_the_least_loss_within_a_size(page, console, client, tmp_path):

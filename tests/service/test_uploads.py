@@ -186,7 +186,7 @@ def test_a_name_and_tags_may_be_fields_of_the_form(local_site, monkeypatch):
         assert cause in problem(refused, 422)
     assert_nothing_is_stored(local_site)
 
-    model = post("tag=a", name="sentiment", tag=["c", "b"], filename="for people").json()
+    model = post("tag=a", name="sentiment", tag=["c", "b"]).json()
     assert (model["name"], model["tags"]) == ("sentiment", ["a", "b", "c"])
     many = [str(number) for number in range(30)]
     assert "33 tags" in problem(post(name="sentiment", tag=many), 422)

@@ -173,6 +173,9 @@ const furtherFields = (metrics, jobs) => ({
     hint: "Cast them to half precision at run time.",
   }),
   lower_io: flag("Lower inputs and outputs", { hint: "They may become half precision." }),
+  quote_samples: flag("Quote samples", {
+    hint: "Put their text and names in the downloaded report too.",
+  }),
   metrics: repeated("metric", "Every metric must hold.", {
     name: menu("Further metric", metrics),
     tolerance: number("Its tolerance", { min: 0, placeholder: "0.01" }),

@@ -22,7 +22,7 @@ export async function jobPage(page) {
   const log = new Log(fetchPart, errors);
   const job = await watch(page, fetchPart, errors, log);
   const content = job.result
-    ? succeeded(job, await fetchPart("report"), errors, page.mayWrite)
+    ? succeeded(job, await fetchPart("report?quote_samples=true"), errors, page.mayWrite)
     : stopped(job, await fetchPart("trials"), errors);
   const body = [deletedInputs(job), content.body];
   page.show(job.model_name, content.top, errors, body, log.element, content.bottom);
