@@ -59,8 +59,8 @@ def test_from_upload_to_download(page, client, tmp_path):
     assert report.spec == asked
     expect(region(page, "Verdict")).to_contain_text(report.summary)
     expect(rows(page, "Trials")).to_have_count(len(report.trials))
-    sample = f"row {report.changed_samples[0].index}"
-    expect(rows(page, "Samples that changed most").first).to_contain_text(sample)
+    changed, index = rows(page, "Samples that changed most").first, report.changed_samples[0].index
+    expect(changed).to_contain_text(f"row {index}")  # the data's own name for it
 
     def save(label, name):
         return download(page, page.get_by_role("link", name=label), tmp_path / name)
@@ -84,6 +84,7 @@ def test_from_upload_to_download(page, client, tmp_path):
 
     page.goto((tmp_path / "report.html").as_uri())
     expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(changed).to_contain_text(f"sample {index}")
 
 
 def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from narrowcast.cli import app
 from narrowcast.client import Client
 from narrowcast.errors import InputError
-from narrowcast.report import Plan
+from narrowcast.report import Plan, Report
 from narrowcast.spec import Spec
 from tests.service.processes import run_command
 from tests.service.samples import QUICK_JOB, cosine_between, write_data, write_model
@@ -136,6 +136,19 @@ def test_the_jobs_commands(jobs_command, job, tmp_path):
 def test_a_name_that_a_pipe_cannot_encode_is_escaped(job, server_url):
     variables = {"PYTHONIOENCODING": "ascii", "NARROWCAST_SERVER": server_url}
     assert "mod\\xe8le" in run_command("jobs", "show", job.id, variables=variables).stdout
+
+
+def test_a_report_quotes_samples_only_if_its_job_or_the_request_asks(client, job, http):
+    def names(report):
+        return {sample.name.split()[0] for sample in report.changed_samples}
+
+    assert names(client.report(job.id)) == {"sample"}
+    asked = Report.model_validate(http.get("/report?quote_samples=true").json())
+    assert (names(asked), asked.spec) == ({"row"}, job.spec)
+
+    spec = Spec(metric="cosine", threads=1, quote_samples=True)
+    check = client.submit(job.model_id, job.dataset_id, spec, tuned_model_id=job.model_id)
+    assert names(client.report(client.wait(check.id, timeout=120).id)) == {"row"}
 
 
 def test_a_job_that_asks_for_emulation_says_that_it_was_emulated(client, job, jobs_command):
