@@ -123,8 +123,6 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
         )
     if not findings.has_model:
         return
-    if unjudged := _unjudged_members(harness):
-        yield f"No judged sample goes to {quoted(unjudged)}, so the verdict says nothing about it."
     for precision in sorted(set(findings.departures.values())):
         names = quoted(name for name, own in findings.departures.items() if own == precision)
         yield (
@@ -144,14 +142,6 @@ def list_warnings(findings: Findings, harness: Harness, spec: Spec) -> Iterator[
         yield f"The samples do not confirm the tolerance at the level of {spec.confidence:g}."
     if spec.from_plan and findings.plan_fault is None and spec.tolerance is None:
         yield "The job has no tolerance, so the given plan would hold at any loss: give one."
-
-
-def _unjudged_members(harness: Harness) -> list[str]:
-    members, split = harness.workload.interface.members, harness.split
-    judged = {
-        split.dataset.member(subset.held_out[0]) for subset in split.subsets if subset.held_out
-    }
-    return [each.name for each in members if each.name not in judged] if len(members) > 1 else []
 
 
 def _timing_warnings(timing: Timing, gate: float | None) -> Iterator[str]:
@@ -178,14 +168,16 @@ def _why_unchanged(findings: Findings, goal: Goal, harness: Harness) -> str:
     if any(each.trial.passed for each in lowered) or (search and search.passed() and not lowered):
         within = "" if goal.needs_limits else " within the tolerance"
         return f"no plan{within} was measurably {gain}"
-    sample = findings.baseline.nan_sample
-    if sample is not None and any(each.assessment is None for each in lowered):
+    sample, has_choices = findings.baseline.nan_sample, any(each.choices for each in findings.ops)
+    # Without a trial, the probes have met the NaN already.
+    is_broken = any(each.assessment is None for each in lowered) if lowered else has_choices
+    if sample is not None and is_broken:
         return (
             f"the original gives only NaN for sample {sample}, which a quantized op does not pass "
             "on: remove or mend such samples"
         )
     pinned = " that follows the rules" * any(each.pinned for each in findings.ops)
-    if pinned or any(each.choices for each in findings.ops):
+    if pinned or has_choices:
         cause = _binding_guards(findings, harness)
         return f"no plan{pinned} was both within the tolerance and {gain}{cause}"
     return f'no allowed recipe makes any op {gain} on target "{harness.runtime.target.name}"'
