@@ -89,3 +89,4 @@ def play(site, client, receiver, folder):
     assert answer["passed"] and answer["files"] == [] and answer["report"]["checked_sha256"]
     [audit] = client.jobs(tag="audit")
     assert (audit.id, audit.model_id) == (answer["job_id"], third.model_id)
+    assert audit.tuned_model_name == "tuned.onnx for sentiment"

@@ -35,7 +35,8 @@ def original(tmp_path_factory):
 @pytest.fixture(scope="module")
 def job(client, original):
     model = client.upload_model(original)
-    dataset = client.upload_dataset(write_data(original.with_name("data.npz")))
+    # Unlike any other test's data, or the client would reuse that upload, with its name.
+    dataset = client.upload_dataset(write_data(original.with_name("data.npz"), samples=167))
     return client.wait(client.submit(model.id, dataset.id, Spec(**QUICK_JOB)).id, timeout=120)
 
 
@@ -73,6 +74,7 @@ def test_a_job_has_passed_exactly_if_its_command_exits_with_0(
     done = CliRunner().invoke(app, [*command, "--server", server_url, *flags])
     assert done.exit_code == code
     job_id = json.loads(done.stdout)["job_id"]
+    assert ("not passed: unverified" in jobs_command("list", "--limit", 1)) == (code == 4)
     [listed] = json.loads(jobs_command("list", "--id", job_id, "--json"))
     for job in (listed, json.loads(jobs_command("show", job_id, "--json"))):
         assert (job["result"]["accepted"], job["result"]["passed"]) == (True, code == 0)

@@ -170,6 +170,7 @@ def _run_here(request: Request, sources: Sources, destination: Path, show: Show)
 
 def _run_on_server(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
     from narrowcast.client import Client, OnBytes
+    from narrowcast.client.resources import checked_name
 
     def transfer(stage: str, name: str) -> OnBytes:
         return lambda done, total: show(stage, done / max(total, 1), name)
@@ -185,7 +186,8 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
             dataset_id = client.upload_dataset(sources.data, on_progress=sent).id
         if sources.tuned is not None:
             sent = transfer("upload", "the tuned model")
-            tuned_id = client.upload_model(sources.tuned, on_progress=sent).id
+            name = checked_name(sources.tuned.name, model.name)
+            tuned_id = client.upload_model(sources.tuned, name=name, on_progress=sent).id
         job = client.submit(
             model.id,
             dataset_id,

@@ -135,4 +135,5 @@ def _outcome(job: "JobState") -> str:
     speed = "latency not measured" if result.speedup is None else f"{result.speedup:.2f}× speed"
     emulated = "emulated, " if result.emulated else ""
     missed = "".join(f", misses {limit}" for limit in result.missed_limits)
-    return f"{result.verdict}, {emulated}{speed}, {result.size_ratio:.2f}× size{missed}"
+    gate = "passed" if result.passed else "not passed"
+    return f"{gate}: {result.verdict}, {emulated}{speed}, {result.size_ratio:.2f}× size{missed}"
