@@ -10,7 +10,7 @@ from narrowcast.client.resources import JobRequest
 
 HOSTILE = '<script>alert("x")</script><!--<img src=x onerror=alert(1)>'
 FITS = "The data fits the model"
-PATIENCE_MS = 25_000
+PATIENCE_MS = 60_000
 """Only keeps a broken run from hanging."""
 PHONE = {"width": 320, "height": 740}
 

@@ -103,6 +103,13 @@ def test_the_search_narrows_the_list_and_ticks_outlast_it(page, site, nights):
     search("Model's name", ">SENTI")
     expect(rows(page, "Jobs")).to_have_text([second, first])
     page.get_by_label(f"Compare job {nights[1].id[-6:]}").check()
+    page.route(
+        "**/v1/jobs?*",
+        lambda route: route.continue_(url=re.sub(r"limit=\d+", "limit=1", route.request.url)),
+    )
+    button(page, "Older").click()
+    expect(rows(page, "Jobs")).to_have_text([first])
+    page.unroute("**/v1/jobs?*")
     search("Tag", "released")
     expect(rows(page, "Jobs")).to_have_text([first])
     page.get_by_label(f"Compare job {nights[0].id[-6:]}").check()
@@ -144,6 +151,7 @@ def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, site, loca
     report |= {
         "limits": [limit],
         "notes": ["It read /srv/run/worker-cpu-0/scratch/1f/model/m.onnx."],
+        "warnings": ["--ignore-output NAME waives it."],
     }
     report["spec"] |= {"metric": None, "rules": [{"name": "second", "precisions": ["fp32"]}]}
     page.reload()
@@ -155,7 +163,7 @@ def test_compare_starts_from_the_parent_and_says_what_is_unlike(page, site, loca
         "limit missed no gain The size of 131 kB is 4 times “Largest size”"
     )
     expect(verdict).to_contain_text("Pins held the search back: second to fp32.")
-    expect(verdict).to_contain_text("It read m.onnx.")
+    expect(verdict).to_contain_text("“Outputs to ignore” waives it.It read m.onnx.")
     report["spec"]["exact_plan"] = report["plan"]
     page.reload()
     expect(verdict).to_contain_text("The picked plan was kept")

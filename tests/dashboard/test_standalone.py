@@ -181,7 +181,7 @@ def test_only_a_pass_is_green(page, show, report):
     expect_outcome("warning", "weak evidence", "likely")
     own, added = rows(page, "Accuracy").all()
     expect(own).not_to_contain_text("guard")
-    expect(added).to_contain_text(re.compile(r"guardof y\[..., 4:] \(variation\).*1,200 samples"))
+    expect(added).to_contain_text(re.compile(r"guardof y\[..., 4:] \(variation\).*1,200 held-out"))
     expect(page.locator(".requires")).to_have_text(
         "Requires ONNX Runtime 1.20 or later · graph optimizations on · "
         "compute capability 8.9 or later · batches of 1 only"

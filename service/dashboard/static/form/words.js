@@ -17,7 +17,7 @@ const LABELS = new Map([
 ]);
 // What is in quotation marks is the user's own. A key is told from a word by its place or its "_".
 const MENTION =
-  /"[^"]*"|`[^`]*`|(?<![^\s(])--[a-z][\w-]*|(?<=^|; )[a-z][\w.]*(?=: )|(?<![\w./])[a-z]+_\w+\b(?!\.\w)/g;
+  /"[^"]*"|`[^`]*`|(?<![^\s(])--[a-z][\w-]*( NAME\b)?|(?<=^|; )[a-z][\w.]*(?=: )|(?<![\w./])[a-z]+_\w+\b(?!\.\w)/g;
 // The folders in which the server and its workers keep a file while they read it.
 const SCRATCH = /[^\s"'(]*\/run\/[\w-]+\/scratch\/([^\s/]+\/)*/g;
 
@@ -29,7 +29,7 @@ export function inFormWords(message) {
     const bare = mention.replace(/^`|`$/g, "");
     const [name, ...value] = bare.startsWith("--") ? bare.split(" ") : [bare];
     const label = fieldOf(name);
-    if (label) return [label, ...value].join(" ");
+    if (label) return [label, ...value.filter((word) => word !== "NAME")].join(" ");
     return bare === mention ? mention : `“${bare}”`;
   });
 }

@@ -82,7 +82,7 @@ function verdict(row, passed) {
   const needed = row.samples_to_confirm;
   return [
     badge(row.verdict, passed ? "good" : (TONES_SHORT_OF_A_PASS[row.verdict] ?? "warning")),
-    needed && h("small", `${format.count(needed)} samples would settle it`),
+    needed && h("small", `${format.count(needed)} held-out samples would settle it`),
   ];
 }
 
