@@ -1,83 +1,74 @@
-"""Finds how a delimited file splits into fields."""
+"""Tells a table from lines of prose, and finds how its lines split into fields."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from narrowcast.data.tables.lines import TextFile
-from narrowcast.data.tables.numbers import looks_numeric
+from narrowcast.data.files import File
 from narrowcast.data.tables.roles import is_known_name
 from narrowcast.errors import DataError
 
-WHITESPACE = " "
-UNSPLIT = "\x1f"
-"""A separator that text never holds, which leaves one column."""
-_SEPARATORS = ("\t", ";", ",", "|")
+Lines = Callable[[], Iterable[str]]
+PADDING = " \n\x1a\ufeff"
+"""Files that were joined keep their byte-order marks, and DOS ends a file with Ctrl-Z."""
+_UNSPLIT, _SEPARATORS = "\x1f", "\t;,|"
 """Of those that split equally well the earliest wins, since commas also occur inside values."""
-_SAMPLED_LINES = 500
-_LONGEST_FIELD = 2**24
-_TIGHT_SEPARATOR = re.compile(r"""\t|\||[,;](?!\s|["'”]\s|(?<=\d,)\d{3}\b)""")
+_DOUBLED, _ESCAPED = '""', '\\"'
+_SAMPLED_LINES, _LONGEST_FIELD = 200, 2**24
+_VALUE = re.compile(r'"[^"]*"|\de|[-+.\d]|\b(na|nan|inf|true|false)\b', re.IGNORECASE)
+_QUOTED_NAMES = re.compile(r'"[^"\n]*"(?:([^\w"\n]+)"[^"\n]*")+$', re.MULTILINE)
+_ROW = re.compile(r"""[\t|]|[,;](?!\s|$|["'”]\s|(?<=\d,)\d{3}\b)|^[\d.]+[,;]|[,;] *[-\d.]+$""")
 """Punctuation has a space after it, unless it ends a quotation or groups thousands."""
 
 
 class Record(NamedTuple):
-    place: str
+    line: int
     cells: list[str]
-    after_blank: bool
 
 
 class Dialect(NamedTuple):
-    delimiter: str
-    quoting: Any = csv.QUOTE_MINIMAL
+    separator: str
+    inner_quote: str | None
+    """This is how a quoted field writes a quote of its own, or None if no field is quoted."""
 
-    def records(self, lines: Iterable[str], name: str) -> Iterator[Record]:
-        """The records that hold anything."""
-        if self.delimiter == WHITESPACE:
-            lines = (WHITESPACE.join(line.split()) for line in lines)
+    def records(self, lines: Iterable[str], name: str, strict: bool = False) -> Iterator[Record]:
+        lines = (line.expandtabs(1) for line in lines) if self.separator == " " else lines
+        inner = self.inner_quote or _DOUBLED
+        source = (line.replace(inner, _DOUBLED).strip(PADDING) + "\n" for line in lines)
+        style: Any = {"delimiter": self.separator, "quotechar": self.inner_quote and '"'}
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
-        reader = csv.reader(lines, **self._asdict(), skipinitialspace=True)
-        line, after_blank = 1, False
+        rows, line = csv.reader(source, skipinitialspace=True, strict=strict, **style), 1
         try:
-            for cells in (list(map(str.strip, fields)) for fields in reader):
-                is_hint = line == 1 and cells[:1] in (["sep="], [f"sep={self.delimiter}"])
-                if any(cells) and not is_hint:
-                    yield Record(f"line {line}", cells, after_blank)
-                line, after_blank = reader.line_num + 1, not any(cells)
+            for cells in rows:
+                yield Record(line, list(map(str.strip, cells)))
+                line = rows.line_num + 1
         except csv.Error as error:
             raise DataError(f"{name}, line {line}: {error}; close the field's quote") from None
 
 
-def find_dialect(text: TextFile, *, prose: bool, spaced: bool = False) -> Dialect:
-    """In `prose` commas are punctuation. With `spaced`, spaces may also separate words."""
-    sample = list(islice(text.lines(), _SAMPLED_LINES))
-    numbers = _holds_only_numbers(sample)
-    is_strict = prose and not numbers
-    candidates = [Dialect(each) for each in (("\t",) if is_strict else _SEPARATORS)]
-    unquoted = ("\t", WHITESPACE) if numbers or spaced else ("\t",)
-    candidates += [Dialect(each, csv.QUOTE_NONE) for each in unquoted]
-    shares = {each: _even_rows(each, sample, text.name, is_strict) for each in candidates}
-    best = max(candidates, key=shares.__getitem__)
-    if not shares[best]:
-        return Dialect(UNSPLIT, csv.QUOTE_NONE) if prose else _quoted_if_sound(text, UNSPLIT)
-    return _quoted_if_sound(text, "\t") if best.delimiter == "\t" else best
+def find_dialect(file: File, lines: Lines, spaced: bool) -> Dialect | None:
+    """Return None for prose. With `spaced`, spaces may also separate words."""
+    sample = list(islice(filter(str.strip, lines()), _SAMPLED_LINES))
+    if (candidates := _separators(file, "".join(sample).replace(_ESCAPED, ""), spaced)) is None:
+        return None
 
+    def even_rows(dialect: Dialect) -> int:
+        records = list(dialect.records(sample, file.name))
+        width = usual_width(records)
+        return sum(len(record.cells) == width > 1 for record in records)
 
-def is_prose(text: TextFile) -> bool:
-    """Whether a file's lines are sentences, in which commas and semicolons are punctuation."""
-    lines = [line for line in islice(text.lines(), _SAMPLED_LINES) if line.strip()]
-    parts = [[part.strip(' "\n') for part in re.split("[,;\t|]", line)] for line in lines]
-    if all(len(each) == 1 for each in parts):
-        return False  # it may be a table of one column, and is read alike
-    is_header = any(map(is_known_name, parts[0])) and all(len(p.split()) < 3 for p in parts[0])
-    rows = sum(
-        bool(_TIGHT_SEPARATOR.search(line)) or looks_numeric(each[0]) or looks_numeric(each[-1])
-        for line, each in zip(lines, parts, strict=True)
-    )
-    return not is_header and 2 * rows < len(lines)
+    dialects = (Dialect(c, q) for c in [_UNSPLIT, *candidates] for q in _quotings(c))
+    separator = max(dialects, key=even_rows).separator
+    for quote in (_DOUBLED, _ESCAPED) if any('"' in line for line in lines()) else ():
+        with suppress(DataError):
+            records = Dialect(separator, quote).records(lines(), file.name, strict=True)
+            if not any("\n" in c and "\t" in c for record in records for c in record.cells):
+                return Dialect(separator, quote)
+    return Dialect(separator, _quotings(separator)[-1])
 
 
 def usual_width(records: Sequence[Record]) -> int:
@@ -86,24 +77,30 @@ def usual_width(records: Sequence[Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _even_rows(dialect: Dialect, sample: list[str], name: str, all_or_none: bool) -> int:
-    """How many records split into the usual number of fields, if that is more than one."""
-    records = list(dialect.records(sample, name))
-    width = usual_width(records)
-    even = sum(len(record.cells) == width for record in records)
-    return 0 if width == 1 or (all_or_none and even < len(records)) else even
+def _quotings(separator: str) -> tuple[str | None, ...]:
+    """R escapes a quote. Many files with tabs quote nothing, yet have texts that start with one."""
+    return (_ESCAPED, _DOUBLED, None) if separator in f"\t {_UNSPLIT}" else (_ESCAPED, _DOUBLED)
 
 
-def _holds_only_numbers(sample: list[str]) -> bool:
-    lines = [line for line in sample if line.strip()][-20:]
-    spaced = str.maketrans("".join(_SEPARATORS), " " * len(_SEPARATORS))
-    return all(all(map(looks_numeric, line.translate(spaced).split())) for line in lines[1:])
-
-
-def _quoted_if_sound(text: TextFile, separator: str) -> Dialect:
-    """Many tab-separated files quote nothing, so a text may start with a quote of its own."""
-    rows = csv.reader(text.lines(), delimiter=separator, strict=True, skipinitialspace=True)
-    with suppress(csv.Error):
-        if not any("\n" in field and separator in field for row in rows for field in row):
-            return Dialect(separator)
-    return Dialect(separator, csv.QUOTE_NONE)
+def _separators(file: File, sample: str, spaced: bool) -> list[str] | None:
+    """Return the characters that may separate a file's fields, or None if it holds sentences."""
+    usual = [each for each in _SEPARATORS if each in sample]
+    if names := _QUOTED_NAMES.match(sample):  # as R writes them, with any separator
+        between = [each for each in usual if each in names[1]] or [names[1].strip(" ") or " "]
+        if len(between[0]) > 1:
+            raise DataError(f'{file.name} has "{between[0]}" between fields: use one character')
+        return between
+    lines, left = sample.strip().split("\n"), _VALUE.sub("", sample).splitlines()
+    if 2 * len(bare := [line for line in left if not re.search(r"\w", line)]) >= len(left):
+        # It has only numbers and quoted texts, so a sign after its first text is a separator.
+        signs = re.findall(r'^"[^"]*"([^\w\s"])', sample, re.MULTILINE)[:1]
+        return [each for each in (*usual, " ", *signs) if each in "".join(bare)]
+    if len(words := lines[0].split(" ")) > 1 and all(map(is_known_name, words)):
+        return [" "]
+    if spaced or not (file.suffix == ".txt" or (file.is_lone and usual)):
+        return usual + [" "] * spaced
+    first = [cell.strip(' "') for cell in re.split(f"[{_SEPARATORS}]", lines[0])]
+    is_header = any(map(is_known_name, first)) and all(cell.count(" ") < 2 for cell in first)
+    rows = [x for x in map(str.strip, lines) if (_ROW.search(x) if file.is_lone else "\t" in x)]
+    is_table = (is_header and (file.is_lone or len(first) > 1)) or 2 * len(rows) >= len(lines)
+    return usual if is_table else None
