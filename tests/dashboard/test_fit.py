@@ -48,7 +48,7 @@ def test_only_what_will_start_is_green(page, console, site, tmp_path):
     open_form("larger", REVIEWS, [*WORDS, "more"])
     expect_fault("warning", "has 12 tokens but the model's vocabulary has 11")
     open_form("smaller", REVIEWS, WORDS[:8])
-    expect_fault("warning", "check that it is this model's own")
+    expect_fault("warning", "put the model's own in its folder")
     open_form("totals", f"{REVIEWS}\nTotal,3")
     expect_fault("warning", "Rows of totals were left out of a.csv")
     open_form("unread", REVIEWS.replace("label", "stars"))
