@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from narrowcast.client.resources import SHORT_ID_LENGTH, JobRequest, checked_name
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import ModelError, SpecError
+from narrowcast.errors.wording import shape_text
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.inputs.admission import Admission, check_job
@@ -22,7 +23,6 @@ from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
 from narrowcast.service.uploads.queries import NAMING, file_under, keep, mark_used
 from narrowcast.service.workers.registry import load_fleet
 from narrowcast.spec import Spec, parse_spec
-from narrowcast.wording import shape_text
 
 
 def check(backend: Backend, request: JobRequest) -> Admission:
