@@ -59,9 +59,8 @@ def test_from_upload_to_download(page, client, tmp_path):
     assert report.spec == asked
     expect(region(page, "Verdict")).to_contain_text(report.summary)
     expect(rows(page, "Trials")).to_have_count(len(report.trials))
-    expect(rows(page, "Samples that changed most").first).to_contain_text(
-        report.changed_samples[0].name
-    )
+    changed, index = rows(page, "Samples that changed most").first, report.changed_samples[0].index
+    expect(changed).to_contain_text(f"row {index}")  # the data's own name for it
 
     def save(label, name):
         return download(page, page.get_by_role("link", name=label), tmp_path / name)
@@ -85,6 +84,7 @@ def test_from_upload_to_download(page, client, tmp_path):
 
     page.goto((tmp_path / "report.html").as_uri())
     expect(region(page, "Verdict")).to_contain_text(report.summary)
+    expect(changed).to_contain_text(f"sample {index}")
 
 
 def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
@@ -112,7 +112,7 @@ def test_errors_show_in_place_and_go_when_mended(page, console, tmp_path):
 
 
 def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
-    page.route("**/v1/models", lambda route: None)  # never answered
+    page.route("**/v1/models?draft=*", lambda route: None)  # never answered
     page.goto("/#/new")
     choose(page, "Model", write_model(tmp_path / "model.onnx"))
     expect(page.get_by_role("progressbar", name="Upload")).to_be_visible()
@@ -166,14 +166,19 @@ def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
     expect(page.get_by_role("link", name="Download model")).to_have_count(0)
 
 
-def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
+def test_the_form_keeps_every_option_of_a_failed_job(page, client, job, tmp_path):
+    model = build_model()
+    model.graph.node.append(onnx.helper.make_node("Identity", ["hidden"], ["a, b"]))
+    model.graph.output.add(name="a, b", type=model.graph.output[0].type)
+    onnx.save(model, path := tmp_path / "two outputs.onnx")
     spec = Spec(
         **QUICK_JOB | {"target": "cuda", "precisions": ["bf16", "int8"]},
         tolerance=0.03,
         absolute=True,
         output="y[..., 4:]",
         metrics=[{"name": "relative_l2", "tolerance": 0.2, "output": "y"}],
-        confidence=0.9,
+        accept="likely",
+        ignore_output=["a, b"],
         holdout=0.3,
         batch_size=2,
         context=9,
@@ -188,8 +193,9 @@ def test_the_form_keeps_every_option_of_a_failed_job(page, client, job):
         keep_fp32_weights=True,
         lower_io=True,
         emulate=True,
+        quote_samples=True,
     )
-    failing = client.submit(job.model_id, job.dataset_id, spec, priority=3)
+    failing = client.submit(client.upload_model(path).id, job.dataset_id, spec, priority=3)
     page.goto(f"/#/jobs/{failing.id}")
     expect(page.get_by_role("alert")).to_contain_text("matches no node")
     page.get_by_text("Log", exact=True).click()
