@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import from_json
 from sqlalchemy.orm import Session
 
 from narrowcast.errors import InputError
@@ -54,6 +55,7 @@ class Database:
             connect_args={} if self.is_sqlite else timeouts,
             pool_size=10,
             hide_parameters=True,
+            json_deserializer=from_json,
         )
         sa.event.listen(self.engine, "connect", self._set_up)
         if not self.is_sqlite:

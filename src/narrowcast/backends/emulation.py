@@ -8,7 +8,6 @@ import onnxruntime as ort
 from narrowcast.backends.base import Session
 from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.errors.wording import EMULATED
-from narrowcast.graph.rounding import round_halves
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Emulation(OnnxRuntime):
     runs_target = False
 
     def open(self, path: Path, *, profile: Path | None = None) -> Session:
-        return self.open_exact(path, rewrite=round_halves)
+        return self.open_exact(path, halves=True)
 
     @property
     def why_untimed(self) -> str:

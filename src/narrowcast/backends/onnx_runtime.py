@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-import onnx_ir as ir
 import onnxruntime as ort
 
 from narrowcast.backends.base import Backend, Session
@@ -17,6 +16,7 @@ from narrowcast.backends.faults import memory_faults
 from narrowcast.backends.ort_sessions import GPU_TURN, EngineSession, OrtSession
 from narrowcast.errors import DeviceError
 from narrowcast.graph.load import load_graph
+from narrowcast.graph.rounding import round_halves
 from narrowcast.graph.save import to_proto
 from narrowcast.runtime.threads import CORES_PER_TASK
 from narrowcast.runtime.watchdog import FATAL_ONLY
@@ -59,19 +59,15 @@ class OnnxRuntime(Backend):
         return self._deploy(path, options, disabled_optimizers=unfused)
 
     def open_exact(
-        self,
-        path: Path,
-        *,
-        profile: Path | None = None,
-        rewrite: Callable[[ir.Model], bool] | None = None,
+        self, path: Path, *, profile: Path | None = None, halves: bool = False
     ) -> Session:
         """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written.
 
-        `rewrite` may edit the model first, and says whether it did.
+        With `halves`, tensors in half precision are truly rounded.
         """
         options, providers = self._task_options(profile), self.target.reference_providers
         source: Path | bytes = path
-        if rewrite is not None and rewrite(model := load_graph(path)):
+        if halves and round_halves(model := load_graph(path)):
             source, folder = to_proto(model).SerializeToString(), str(path.parent)
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", folder

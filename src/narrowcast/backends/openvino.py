@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ import onnx
 
 from narrowcast.backends.base import Backend, KernelRun, Opener, Session
 from narrowcast.backends.faults import memory_faults
-from narrowcast.backends.onnx_runtime import reference_for
 from narrowcast.data.batch import Feed
 from narrowcast.errors import DeviceError
+from narrowcast.graph.load import load_graph
 from narrowcast.graph.rounding import round_floats_to_bf16
+from narrowcast.graph.save import save_copy, save_draft
 from narrowcast.runtime.threads import CORES_PER_TASK, PARALLEL_TASKS
 from narrowcast.targets.openvino import OPENVINO
 
@@ -85,16 +87,20 @@ class OpenVino(Backend):
     def open_timed(self, path: Path, *, profile: Path | None = None) -> Session:
         return _compile(path, {"INFERENCE_NUM_THREADS": self.threads}, profile)
 
+    def open_simulating_bf16(self, path: Path) -> Session:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            copy = save_copy(path, Path(folder, "model.onnx"), limit=0)[0]
+            round_floats_to_bf16(model := load_graph(copy))
+            save_draft(model, copy)
+            return self.open(copy, floats="f32")
+
     @property
     def variants(self) -> Mapping[str, Opener]:
         """Float ops run in bf16 on a CPU that has it, and in fp32 on the others."""
         variants: dict[str, Opener] = {}
         for name, floats in {"fp32": "f32", "bf16": "bf16"}.items():
             if _floats_with(floats) != floats:
-                exact = reference_for(self).open_exact
-                variants[f"simulated {name}"] = functools.partial(
-                    exact, rewrite=round_floats_to_bf16
-                )
+                variants[f"simulated {name}"] = self.open_simulating_bf16
             elif _floats_with("") != floats:
                 variants[name] = functools.partial(self.open, floats=floats)
         return variants

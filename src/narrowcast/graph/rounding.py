@@ -53,7 +53,7 @@ def round_halves(model: ir.Model) -> bool:
     return True
 
 
-def round_floats_to_bf16(model: ir.Model) -> bool:
+def round_floats_to_bf16(model: ir.Model) -> None:
     """Round the tensors that a compiler's kernels would pass to each other in bf16.
 
     These are the operands of heavy float ops, the results of all heavy ops, and the later tensors
@@ -80,7 +80,6 @@ def round_floats_to_bf16(model: ir.Model) -> bool:
             node.replace_input_with(at, rounded)
     for value in filter(lambda each: each.name, results):
         editor.insert_after(value, partial(_to_8_bits, editor))
-    return True
 
 
 def _to_8_bits(editor: Editor, value: ir.Value) -> ir.Value:

@@ -8,7 +8,6 @@ from pathlib import Path
 from narrowcast.backends.base import Backend
 from narrowcast.backends.onnx_runtime import reference_for
 from narrowcast.data.split import Split
-from narrowcast.graph.rounding import round_halves
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.reference import Reference
 from narrowcast.measure.runner import ModelFiles, Runner
@@ -41,7 +40,7 @@ class Harness:
 
     def simulated(self, files: ModelFiles) -> Runner:
         """Run a quantized model on the reference, which is the same on every machine."""
-        opener = partial(reference_for(self.backend).open_exact, rewrite=round_halves)
+        opener = partial(reference_for(self.backend).open_exact, halves=True)
         return Runner(files, self.workload, opener)
 
     def kept_reference(self, files: ModelFiles) -> Reference:

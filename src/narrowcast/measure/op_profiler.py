@@ -97,7 +97,7 @@ class Profiler:
             self._kernels.record(run)
             if choice is not None and run.node in choice.offer.prepares:
                 uses.append((run.node, run.signature))
-            elif run.op_type in _BORDERS:
+            elif run.op_type in _BORDERS and not (choice and choice.offer.prepares):
                 size = math.prod(run.outputs[0])
                 self._borders.append((run.op_type, self._kernels[run.signature], size))
             else:

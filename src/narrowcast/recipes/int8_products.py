@@ -12,7 +12,7 @@ from narrowcast.graph.weights import Array, read
 from narrowcast.recipes import packing, smoothing
 from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
-from narrowcast.recipes.emitters import emitter_of, qdq
+from narrowcast.recipes.emitters import EMITTERS, emitter_of, qdq
 from narrowcast.recipes.emitters.base import Quantized
 from narrowcast.recipes.maths.activations import (
     batch_step,
@@ -41,13 +41,14 @@ class Int8Product(Recipe):
     uses_inputs = True
 
     def __init__(self, ranges: str, *repairs: str) -> None:
-        """With `packedN` last, the file stores the weights in N bits."""
+        """Last may come an emitter's name, or `packedN` for weights that are stored in N bits."""
         self.name = "+".join([f"int8-{ranges}", *repairs])
         self._is_fixed, self._by_row = ranges == "fixed", "rows" in repairs
         self.spans_batch, self._smooth = not (self._is_fixed or self._by_row), "smooth" in repairs
         self._kind = next((REPAIRS[name] for name in repairs if name in REPAIRS), Repair)
         # Every width prepares its input alike, so that products of several widths share it.
-        self._input, _, bits = self.name.partition("+packed")
+        self._emitter = next((name for name in repairs if name in EMITTERS), None)
+        self._input, _, bits = self.name.removesuffix(f"+{self._emitter}").partition("+packed")
         self._bits = int(bits or 0)
         if bits:
             self.runs_as, self.stored_as = self._input, "int4"
@@ -58,6 +59,8 @@ class Int8Product(Recipe):
             return None
         _, inputs, outputs = product.weight.shape
         if inputs < self._kind.least_inputs or (self._bits and inputs * outputs % 8):
+            return None
+        if self._emitter and op.is_routed:  # a convolution cannot take no rows
             return None
         stats = context.stats(product)
         if stats is None and (self._smooth or self._is_fixed):
@@ -109,7 +112,7 @@ class Int8Product(Recipe):
         steps, corrected = read(scales) * np.float32(product.gain), corrected_bias(product, shift)
         bias = None if corrected is None else editor.constant(corrected, "bias")
         early = bias if x.row_scales is None else None
-        result, core = emitter_of(context).multiply(editor, x, weight, steps, early)
+        result, core = emitter_of(context, self._emitter).multiply(editor, x, weight, steps, early)
         if x.row_scales is not None:
             result = editor.add("Mul", result, x.row_scales)
             result = result if bias is None else editor.add("Add", result, bias)
@@ -186,7 +189,7 @@ class Int8Product(Recipe):
             else:
                 calibrator = product if self._smooth else context.calibrator(weight)
                 rounded = repair.round(weight, grid, calibrator, self._factor(product, context))
-            integers = rounded.integers[0]
+            integers = emitter_of(context, self._emitter).arrange(rounded.integers[0])
             stored = packing.pack(integers, self._bits) if self._bits else [integers]
             return [rounded.scales[0, 0], rounded.shift[0], *stored]
 

@@ -12,8 +12,8 @@ OPENVINO = Target(
     precisions=("fp16", "bf16", "int8", "int4"),  # fp16 is only stored
     floats="bf16",
     recipes=(
-        "int8-dynamic{+rows,+smooth+rows}",
-        "int8-fixed{,+smooth,+smooth+split,+smooth+rotated,+smooth+outliers}",
+        "int8-dynamic{+rows,+smooth+rows}{,+conv}",
+        "int8-fixed{,+smooth,+smooth+split,+smooth+rotated,+smooth+outliers}{,+conv}",
         "int8-static",
         "int4-blocks{128,32}{,+smooth}",
         "int8-blocks128",

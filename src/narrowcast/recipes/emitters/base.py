@@ -38,11 +38,15 @@ class Emitter(ABC):
     pads_blocks = True
     """A weight's last block may be incomplete."""
 
+    def arrange(self, integers: Array) -> Array:
+        """Lay out a weight of [inputs, outputs] as `multiply` takes it."""
+        return integers
+
     @abstractmethod
     def multiply(
         self, editor: Editor, x: Quantized, weight: ir.Value, scales: Array, bias: ir.Value | None
     ) -> tuple[ir.Value, ir.Value]:
-        """Multiply by a narrow [inputs, outputs]. Return the result, and the product's own."""
+        """Multiply by a narrow weight. Return the result, and the product's own."""
 
     @abstractmethod
     def multiply_blocks(
