@@ -12,15 +12,15 @@ OPENVINO = Target(
     precisions=("fp16", "bf16", "int8", "int4"),  # fp16 is only stored
     floats="bf16",
     recipes=(
-        "int8-dynamic{+rows,+smooth+rows}",
-        "int8-fixed{,+smooth,+smooth+split,+smooth+rotated,+smooth+outliers}",
+        "int8-dynamic{+rows,+smooth+rows}{,+conv}",
+        "int8-fixed{,+smooth,+smooth+split,+smooth+rotated,+smooth+outliers}{,+conv}",
         "int8-static",
         "int4-blocks{128,32}{,+smooth}",
         "int8-blocks128",
         STORAGE,
     ),
     emitter="qdq",
-    passes=(*COMMON_PASSES, "fp16 ops in fp32", "folded into Conv"),
+    passes=(*COMMON_PASSES, "fp16 ops in fp32", "folded into Conv", "softmax on the last axis"),
     quantizers=Quantizers(
         quantized_results=("Conv", "ConvTranspose"),
         integer_ops=("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool"),
