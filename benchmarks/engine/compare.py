@@ -21,7 +21,10 @@ import onnxruntime as ort
 
 from benchmarks.engine.scoring import Batch, Feed, read_batches, relative_loss, sample_scores
 
+os.environ["CI"] = "true"  # this declines the telemetry of OpenVINO and NNCF
 TIMING_ROUNDS = 31
+UNCHECKED = {"cpu": "unchecked", "openvino": "openvino"}
+"""For each target, this peer is the speed to beat."""
 WEAK_EVIDENCE = 4
 """With this exit code the model is written, and the test split can judge it."""
 PEERS = {
@@ -29,8 +32,9 @@ PEERS = {
     "fused": "ONNX Runtime, fusions and dynamic int8",
     "openvino": "OpenVINO with NNCF's int8",
     "static": "ONNX Runtime, `quantize_static` defaults",
-    "nncf": "NNCF with accuracy control",
+    "nncf": "OpenVINO with NNCF's accuracy control",
 }
+OPENVINO_PEERS = ("openvino", "nncf")
 
 
 @dataclass(frozen=True)
@@ -93,21 +97,23 @@ def run(tool: str, command: list[object], model: Path, cap: float) -> Row:
 
 def produce(name: str, options: argparse.Namespace) -> list[Row]:
     workload, folder, rows = WORKLOADS[name], options.workloads / name, []
-    for number, flags in enumerate(workload.jobs):
+    in_openvino = options.target == "openvino"
+    for number, flags in enumerate(workload.jobs[:1] if in_openvino else workload.jobs):
         model = options.out / f"{name}-{number}.onnx"
         with tempfile.TemporaryDirectory() as empty_home:
             command = [
                 *(options.narrowcast, "tune", folder / "model.onnx"),
                 *("--data", folder / "tune.npz", "--metric", workload.metric, "--threads", 1),
-                *(*flags.split(), "--home", empty_home),
+                *(*flags.split(), "--home", empty_home, "--target", options.target),
                 *("--batch-size", workload.batch_size, "-o", model),
                 *("--report", model.with_suffix(".json")),
             ]
             rows.append(run(f"**Narrowcast**, `{flags}`", command, model, 3600))
-    for tool in dict.fromkeys(["unchecked", *options.peers]):
+    usual = OPENVINO_PEERS if in_openvino else [*PEERS][:-1]
+    for tool in dict.fromkeys([UNCHECKED[options.target], *(options.peers or usual)]):
         if tool == "fused" and not workload.is_transformer:
             continue
-        model = options.out / f"{name}-{tool}.{'xml' if tool == 'openvino' else 'onnx'}"
+        model = options.out / f"{name}-{tool}.{'xml' if tool in OPENVINO_PEERS else 'onnx'}"
         command = [sys.executable, "-m", "benchmarks.engine.peers", tool, folder]
         command += [workload.metric, workload.batch_size, workload.tolerance, model]
         rows.append(run(PEERS[tool], command, model, options.cap))
@@ -121,9 +127,9 @@ def open_model(path: Path, threads: int) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def runner(path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
-    """Gives the model's first output, from the runtime that its file is for."""
-    if path.suffix == ".onnx":
+def runner(path: Path, threads: int, target: str) -> Callable[[Feed], np.ndarray]:
+    """Gives the model's first output, from the target's runtime or the one that its file needs."""
+    if path.suffix == ".onnx" and target == "cpu":
         session = open_model(path, threads)
         return lambda feed: session.run(None, feed)[0]
     import openvino
@@ -133,9 +139,10 @@ def runner(path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
     return lambda feed: compiled(feed, share_outputs=True)[0]
 
 
-def score(paths: list[Path], metric: str, batches: list[Batch]) -> list[float]:
-    """Each model's loss against the first."""
-    models, columns = [runner(path, 0) for path in paths], [[] for _ in paths]
+def score(paths: list[Path], metric: str, batches: list[Batch], target: str) -> list[float]:
+    """Each model's loss against the first, which runs in fp32."""
+    models = [runner(path, 0, target if at else "cpu") for at, path in enumerate(paths)]
+    columns = [[] for _ in paths]
     for batch in batches:
         outputs = [model(batch[0]) for model in models]
         for column, output in zip(columns, outputs, strict=True):
@@ -143,9 +150,9 @@ def score(paths: list[Path], metric: str, batches: list[Batch]) -> list[float]:
     return [relative_loss(metric, np.mean(column), np.mean(columns[0])) for column in columns]
 
 
-def time_in_turns(paths: list[Path], batch: Batch) -> np.ndarray:
+def time_in_turns(paths: list[Path], batch: Batch, target: str) -> np.ndarray:
     """[models, rounds], on one thread."""
-    models = [runner(path, 1) for path in paths]
+    models = [runner(path, 1, target) for path in paths]
     seconds = np.empty((len(paths), TIMING_ROUNDS + 2))
     for turn in range(TIMING_ROUNDS + 2):
         for index in np.roll(range(len(paths)), turn):
@@ -169,8 +176,9 @@ def judge(name: str, rows: list[Row], options: argparse.Namespace) -> list[str]:
     paths = [original, *(row.model for row in made)]
     test = read_batches(folder / "test.npz", workload.batch_size)
     one_pass = pass_seconds(original, read_batches(folder / "tune.npz", workload.batch_size))
-    losses, (fp32, *times) = score(paths, workload.metric, test), time_in_turns(paths, test[0])
-    unchecked = times[[row.tool for row in made].index(PEERS["unchecked"])]
+    losses = score(paths, workload.metric, test, options.target)
+    fp32, *times = time_in_turns(paths, test[0], options.target)
+    unchecked = times[[row.tool for row in made].index(PEERS[UNCHECKED[options.target]])]
     for row, loss, own in zip(made, losses[1:], times, strict=True):
         row.loss, row.speedup = loss, np.median(fp32 / own)
         row.against_unchecked = np.median(unchecked / own)
@@ -199,7 +207,8 @@ def main() -> None:
     parser.add_argument("workloads", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--narrowcast", default=".venv/bin/narrowcast", help="the command")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS][:-1])
+    parser.add_argument("--peers", nargs="*", choices=PEERS)
+    parser.add_argument("--target", choices=UNCHECKED, default="cpu")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--cap", type=float, default=600, help="seconds for each peer")
     options = parser.parse_args()

@@ -4,6 +4,7 @@ python -m benchmarks.engine.peers TOOL WORKLOAD_DIR METRIC BATCH_SIZE TOLERANCE 
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -73,28 +74,22 @@ def openvino_int8(model: Path, calibration: list[Batch], out: Path) -> None:
 def nncf_with_accuracy_control(
     model: Path, calibration: list[Batch], batches: list[Batch], metric: str, drop: float, out: Path
 ) -> None:
+    """NNCF's search for a mix of int8 and float, in OpenVINO. `out` is its .xml file."""
     import nncf
+    import openvino
 
-    def run(candidate: onnx.ModelProto | Path) -> ort.InferenceSession:
-        source = candidate if isinstance(candidate, Path) else candidate.SerializeToString()
-        return ort.InferenceSession(source, providers=["CPUExecutionProvider"])
-
-    original = run(model)
+    original = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
     items = [(b, original.run(None, b[0])[0] if metric == "cosine" else None) for b in batches]
     del original
 
-    def validate(candidate: onnx.ModelProto, given: list) -> tuple[float, list[float]]:
-        session = run(candidate)
-        scores = [sample_scores(metric, b, session.run(None, b[0])[0], y).mean() for b, y in given]
+    def validate(candidate: Callable, given: list) -> tuple[float, list[float]]:
+        scores = [sample_scores(metric, b, candidate(b[0])[0], y).mean() for b, y in given]
         if metric == "perplexity":  # NNCF maximises
             return float(np.exp(-np.mean(scores))), [float(np.exp(-score)) for score in scores]
         return float(np.mean(scores)), list(map(float, scores))
 
-    loaded = onnx.load(model)
-    if max(opset.version for opset in loaded.opset_import if not opset.domain) < 13:
-        loaded = onnx.version_converter.convert_version(loaded, 13)  # for scales per channel
     quantized = nncf.quantize_with_accuracy_control(
-        loaded,
+        openvino.Core().read_model(model),
         nncf.Dataset(calibration, lambda batch: batch[0]),
         nncf.Dataset(items, lambda item: item[0][0]),
         validate,
@@ -102,11 +97,8 @@ def nncf_with_accuracy_control(
         drop_type=nncf.DropType.RELATIVE,
         model_type=None if is_convolutional(model) else nncf.ModelType.TRANSFORMER,
         subset_size=len(calibration),
-        advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(
-            overflow_fix=nncf.OverflowFix.ENABLE
-        ),
     )
-    onnx.save(quantized, out)
+    openvino.save_model(quantized, out, compress_to_fp16=False)
 
 
 def main(tool: str, folder: Path, metric: str, size: int, tolerance: float, out: Path) -> None:
