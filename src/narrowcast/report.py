@@ -214,7 +214,7 @@ class OpResult(_Record):
 
 
 class Trial(_Record):
-    """One plan, measured whole on the steering samples. Losses are the first requirement's."""
+    """One plan, measured whole on the calibration set. Losses are the first requirement's."""
 
     number: int
     predicted_loss: float | None
@@ -290,7 +290,7 @@ class Report(_Record):
 
     format_version: Literal[1] = 1
     accepted: bool = Field(
-        description="False: no lowering helped and the model is unlowered, or a check failed"
+        description="False: no plan helped and the model is unchanged, or a check failed"
     )
     verdict: Verdict | None = Field(description="None when a search accepted no plan")
     summary: str = Field(description="The outcome in one sentence")

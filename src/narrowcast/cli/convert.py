@@ -83,7 +83,7 @@ def convert(
         answer = {"files": list(map(str, files)), "lowered_ops": converted.lowered}
         print(json.dumps(answer | {"relative_l2": converted.distance}))
         return
-    print(f"Lowered {converted.lowered} ops. The accuracy is not verified.")
+    print(f"Converted {converted.lowered} ops. The accuracy is not verified.")
     print(converted.requires.sentence())
     if converted.distance is not None:
         print(f"On a few samples, the relative L2 distance from fp32 is {converted.distance:.3g}.")

@@ -25,7 +25,7 @@ from narrowcast.graph.signature import ModelInfo, ValueInfo
 _LATE_PARTS = 8
 """The last of this many parts of a long stream is also scored alone."""
 _LONE_STREAM = (
-    "The data is one stream, so one half of it steers and the other is held out, each played "
+    "The data is one stream, so one half of it calibrates and the other is held out, each played "
     "twice for the full length. Several streams give a firmer verdict."
 )
 

@@ -56,7 +56,7 @@ def run_check(job: Job) -> Report:
         watchdog.allow_overtime()
         harness.clock.enter("confirm", "checking the samples")
         reference = harness.kept_reference(original)
-        harness = with_guards(harness, reference, spec.ignore_output, only_judges=True)
+        harness = with_guards(harness, reference, spec.ignore_output)
         runner = _open(harness, tuned)
         test = HeldOutTest(harness, reference, spec, origin.samples_sha256, error_shares=[1.0])
         baseline = _review(harness, test.scorer, warnings)

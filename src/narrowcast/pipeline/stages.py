@@ -38,10 +38,7 @@ class NoSearchError(Exception):
 def add_guards(prepared: Prepared) -> Prepared:
     harness, spec = prepared.harness, prepared.spec
     harness.clock.enter("observe", "running the original model")
-    may_only_judge = spec.from_plan is not None
-    harness = with_guards(
-        harness, prepared.reference, spec.ignore_output, only_judges=may_only_judge
-    )
+    harness = with_guards(harness, prepared.reference, spec.ignore_output)
     return replace(prepared, harness=harness)
 
 

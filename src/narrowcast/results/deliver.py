@@ -57,7 +57,9 @@ def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | N
         if lower_io:
             drop_unused(model)
         context.network.drop_inferred(model)
-        model.metadata_props[METADATA_KEY] = f"onnxruntime>={requires.onnxruntime}"
+        model.metadata_props[METADATA_KEY] = (
+            requires.runtime or f"onnxruntime>={requires.onnxruntime}"
+        ).lower()
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
     return Delivery(paths, tuple(written), root, requires, lowered)

@@ -153,7 +153,7 @@ class _Explainer:
         least = min((self._error(option) for option in useful), default=0.0)
         if least > 0.005:
             return f"its safest useful recipe would take {share_text(least)} of the error budget"
-        return "lowering it would save too little to pay for its conversions and its error"
+        return "quantizing it would save too little to pay for its conversions and its error"
 
     def _why_lowered(self, listed: OpChoices, option: Option) -> str:
         if listed.pinned and listed.rule is not None:

@@ -97,7 +97,7 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
         held = listed(guards) if guards else "what the metric cannot see"
         yield f"Guards compare {held} with fp32. --ignore-output NAME waives those of an output."
     if findings.baseline.scores and not evidence.metrics:
-        yield f"On the steering samples, fp32 scores {', '.join(findings.baseline.scores)}."
+        yield f"On the calibration set, fp32 scores {', '.join(findings.baseline.scores)}."
     if variants := list(harness.backend.variants):
         yield f"Other machines compute otherwise, so the verdict also covers {listed(variants)}."
     if lower_io and delivery is not None:

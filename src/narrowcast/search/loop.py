@@ -293,7 +293,7 @@ class PlanSearch:
             drifts = self._evaluator.drifts(part, found.worst_samples[place])
             return np.asarray((drifts - self.solver.only(set(part)).cost.errors)[[place]])
 
-        logger.info("the trial drifted far more than predicted: probing its worst samples")
+        logger.info("the trial erred far more than predicted: probing its worst samples")
         if not 0 < (total := excess(solution.choices))[0] < np.inf:
             return
         # A part of the plan may break the model although the whole does not.

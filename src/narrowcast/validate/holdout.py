@@ -193,6 +193,7 @@ class HeldOutTest:
         def samples_within(bound: float) -> int | None:
             return verdicts.samples_within(measured, bound, level, smooth) if is_open else None
 
+        is_near = found == "likely" and measured.upper(level) <= PASSING_BOUND * tolerance
         to_confirm = samples_within(tolerance) if best == "confirmed" else None
         return MetricResult(
             name=requirement.metric.name,
@@ -209,7 +210,7 @@ class HeldOutTest:
             is_guard=requirement.is_guard,
             verdict=verdicts.weakest([found, best]),
             samples_to_confirm=to_confirm and max(to_confirm, verdicts.fewest_samples(measured)),
-            samples_to_pass=samples_within(PASSING_BOUND * tolerance),
+            samples_to_pass=None if is_near else samples_within(PASSING_BOUND * tolerance),
         )
 
 

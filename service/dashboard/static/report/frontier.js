@@ -42,7 +42,7 @@ export function frontierCard(report, rerun) {
     plot.redraw();
   });
   const about = [
-    "What more or less loss would buy, on the steering samples",
+    "What more or less loss would buy, on the calibration set",
     format.whyUntimed(report) && ` (${format.whyUntimed(report)})`,
     pickable.length > 0 ? ". Pick a point to get its model, with a verdict of its own." : ".",
   ];

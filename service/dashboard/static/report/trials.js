@@ -6,7 +6,7 @@ import { table } from "../common/table.js";
 import { badge, card, precisionTag } from "../common/widgets.js";
 
 const ABOUT =
-  "Plans that were built and measured whole, on the steering samples. It is the risk that must " +
+  "Plans that were built and measured whole, on the calibration set. It is the risk that must " +
   "be within the tolerance: the loss to expect on unseen data, with a margin. A loss that is " +
   "counted, as in accuracy, can be higher by chance.";
 
