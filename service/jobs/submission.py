@@ -129,7 +129,7 @@ def _with_plan(session: Session, request: JobRequest) -> Spec:
     if earlier.is_check:
         raise SpecError(f"job {earlier.id} is a check, so it has no plan: name a job that tuned")
     given = request.model_dump(include={*Spec.model_fields}, exclude_unset=True)
-    return parse_spec(given | {"from_plan": report_of(session, earlier).applied_plan})
+    return parse_spec(given | {"from_plan": report_of(session, earlier).plan})
 
 
 def _check_room(session: Session, limit: int) -> None:

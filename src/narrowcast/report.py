@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from narrowcast.errors.wording import without_asides
 from narrowcast.spec import Plan, Spec
+from narrowcast.spec.migration import migrate_report
 from narrowcast.targets.base import Precision
 
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
@@ -321,6 +322,8 @@ class Report(_Record):
     stage_seconds: dict[Stage, float]
     seconds: float
 
+    _migrate = model_validator(mode="before")(migrate_report)
+
     @computed_field(description="The position in `metrics` of the one nearest its limit")  # type: ignore[prop-decorator]
     @property
     def nearest_limit(self) -> int:
@@ -338,11 +341,6 @@ class Report(_Record):
                 "spec": self.spec.model_copy(update={"quote_samples": False}),
             }
         )
-
-    @property
-    def applied_plan(self) -> Plan:
-        """Return the plan with the rewrites that it got, which an older plan does not list."""
-        return self.plan.listing(self.rewrites)
 
     @property
     def meets_limits(self) -> bool:

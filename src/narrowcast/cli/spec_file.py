@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from narrowcast.errors import SpecError
 from narrowcast.errors.wording import did_you_mean
-from narrowcast.spec import RETIRED_OPTIONS, Plan, Spec, describe_faults, parse_spec
+from narrowcast.spec import Plan, Spec, describe_faults, parse_spec
+from narrowcast.spec.migration import migrate_report, migrate_spec
 from narrowcast.spec.preprocessing import Preprocessing
 
 
@@ -52,8 +53,8 @@ def read_spec_file(path: Path) -> dict[str, Any]:
     if not isinstance(options, dict | None):
         raise SpecError(f"{path} must map options to values, such as `tolerance: 0.01`")
     options = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
-    for name in options:
-        if name not in {*Spec.model_fields, *RETIRED_OPTIONS}:
+    for name in migrate_spec(options):
+        if name not in Spec.model_fields:
             raise SpecError(
                 f'{path}: there is no option "{name}"{did_you_mean(name, Spec.model_fields)}'
             )
@@ -62,9 +63,9 @@ def read_spec_file(path: Path) -> dict[str, Any]:
 
 def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
     """The plan and, from a report, the options of the job that found it."""
-    content, options, applied = read_document(path), {}, None
+    content, options = migrate_report(read_document(path)), {}
     if isinstance(content, dict) and isinstance(content.get("spec"), dict) and "plan" in content:
-        applied, content, options = content.get("rewrites"), content["plan"], content["spec"]
+        content, options = content["plan"], content["spec"]
         options.pop("rules", None)  # the plan has followed them, however many they were
     if not isinstance(content, dict):
         raise SpecError(f"{path} is not a plan: write one with `narrowcast tune --plan FILE`")
@@ -73,10 +74,9 @@ def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
             f'{path}: a plan has no field "{name}", only {", ".join(Plan.model_fields)}'
         )
     try:
-        plan = Plan.model_validate(content)
+        return Plan.model_validate(content), options
     except ValidationError as error:
         raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None
-    return plan.listing(map(str, applied)) if isinstance(applied, dict) else plan, options
 
 
 def _part(options: Mapping[str, Any], name: str, empty: Any) -> Any:

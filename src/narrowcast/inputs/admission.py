@@ -92,7 +92,7 @@ def _check_class_labels(
             continue
         if column and not column.numeric:  # names were numbered for this model
             break
-        if span is None:  # as an earlier release stored it
+        if span is None:  # the summary has no least and greatest label
             return [Caveat(_UNCHECKED.format("labels"))]
         if column and not column.whole:
             raise DataError(

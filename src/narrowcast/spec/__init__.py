@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -22,6 +22,7 @@ from pydantic import (
 from narrowcast.errors import LimitError, SpecError
 from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.goals import GOALS
+from narrowcast.spec.migration import migrate_spec
 from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
@@ -45,8 +46,6 @@ _SEARCH_OPTIONS = {
     *("exact_plan", "from_plan", "full_range_int8", "keep_fp32_weights", "lower_io"),
 }
 _FEWEST_BYTES = 1000
-RETIRED_OPTIONS = {"require_device"}
-"""Stored jobs, reports and spec files may hold these. What they asked for is now the default."""
 
 
 def _parse_release(value: object) -> str | None:
@@ -111,11 +110,6 @@ class Plan(BaseModel):
     @property
     def is_empty(self) -> bool:
         return not self.recipes and not self.rewrites
-
-    def listing(self, applied: Iterable[str]) -> Self:
-        """Return the plan with the rewrites that its job applied, which an older one lacks."""
-        is_older = self.rewrites is None
-        return self.model_copy(update={"rewrites": list(applied)}) if is_older else self
 
 
 class Spec(_Frozen):
@@ -202,12 +196,7 @@ class Spec(_Frozen):
     quote_samples: bool = Field(False, description="Put samples' text and names in the report")
     preprocessing: Preprocessing = Preprocessing()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_retired(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if name not in RETIRED_OPTIONS}
+    _migrate = model_validator(mode="before")(migrate_spec)
 
     @model_validator(mode="before")
     @classmethod
