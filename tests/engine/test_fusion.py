@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -75,6 +76,28 @@ def test_each_further_layer_adds_no_shape_arithmetic(tmp_path, monkeypatch):
         counts.append(Counter(checks.op_types(fused(source))))
     fused_ops = {"MultiHeadAttention": 1, "SkipSimplifiedLayerNormalization": 1}
     assert counts[1] - counts[0] == {"MatMul": 4, "RotaryEmbedding": 2, "Mul": 1} | fused_ops
+
+
+SIZES_THAT_INVITE_A_GUESS = {
+    "short input": "head = Slice(x, zero, eight, one) count = Shape<start=1>(head)",
+    "size as a truth": "n = Shape<start=1>(x) any = Cast<to=9>(n) count = Cast<to=7>(any)",
+}
+
+
+@pytest.mark.parametrize("case", SIZES_THAT_INVITE_A_GUESS)
+def test_only_what_holds_at_every_length_is_folded(case, tmp_path):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        scaled (float[batch, length] x) => (float[batch, length] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] eight = {{8}}> {{
+            {SIZES_THAT_INVITE_A_GUESS[case]}
+            factor = Cast<to=1>(count)
+            y = Mul(x, factor)
+        }}""")
+    (source := tmp_path / "model" / "model.onnx").parent.mkdir()
+    onnx.save(model, source)
+    feeds = [{"x": np.ones((1, length), np.float32)} for length in (4, 12)]
+    assert checks.distance(source, fused(source), feeds) == 0
 
 
 def test_both_branches_of_a_merged_decoder_are_fused(tmp_path):
