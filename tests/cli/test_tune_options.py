@@ -1,9 +1,8 @@
-import inspect
+import re
 
 import pytest
 
 from narrowcast.cli.spec_file import build_spec
-from narrowcast.cli.tune import tune
 from narrowcast.errors import SpecError
 from narrowcast.spec import MetricSpec, Spec
 from narrowcast.spec.preprocessing import Preprocessing
@@ -14,14 +13,28 @@ def spec_file(tmp_path, content):
     return write(tmp_path, {"spec": content}) / "spec"
 
 
-def test_every_plain_option_has_a_flag():
+def flags_of(command, name):
+    listed = re.findall(r"^  (?:-o, )?--([\w-]+)", command(f"{name} --help"), re.MULTILINE)
+    return {flag.replace("-", "_") for flag in listed}
+
+
+def test_every_plain_option_has_a_flag(command):
     options = {*Spec.model_fields, *Preprocessing.model_fields}
-    assert options - set(inspect.signature(tune).parameters) == {
-        "exact_plan",
-        "metrics",
-        "rules",
-        "preprocessing",
+    of_records = {"exact_plan", "metrics", "rules", "preprocessing"}
+    assert options - flags_of(command, "tune") == of_records
+
+
+def test_a_check_has_no_flag_that_only_steers_a_search(command):
+    assert flags_of(command, "tune") - flags_of(command, "check") == {
+        *("out", "force", "plan", "from_plan", "from_job", "objective", "precisions", "holdout"),
+        *("max_trials", "full_range_int8", "keep_fp32_weights", "lower_io", "emulate"),
     }
+
+
+def test_a_flag_s_help_gives_its_choices_and_its_default(command):
+    shown = " ".join(command("tune --help").split())
+    assert re.search(r"--target cpu\|openvino\|\S+ [^[]+ \[default: cpu\]", shown)
+    assert re.search(r"--threads N [^[]+ \[default: all cores\]", shown)
 
 
 @pytest.mark.parametrize(

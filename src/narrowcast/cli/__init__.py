@@ -6,11 +6,13 @@ the command's function.
 
 import io
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from narrowcast.cli import check, convert, doctor, jobs, keys, migrate, serve, tune, uploads, worker
+from narrowcast.cli.job_flags import add_with_flags, convert_flags, job_flags
 from narrowcast.errors import InputError, NarrowcastError
 from narrowcast.errors.exhaustion import explain_exhaustion
 
@@ -24,9 +26,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(tune.tune)
-app.command()(check.check)
-app.command()(convert.convert)
+add_with_flags(app, tune.tune, partial(job_flags, searches=True))
+add_with_flags(app, check.check, partial(job_flags, searches=False))
+add_with_flags(app, convert.convert, convert_flags)
 app.command()(doctor.doctor)
 app.command()(doctor.op_classes)
 app.command()(serve.serve)

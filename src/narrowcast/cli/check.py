@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from narrowcast.cli.job_flags import option, with_job_flags
+from narrowcast.cli.options import option
 
 
-@with_job_flags
 def check(
     command: typer.Context,
     original: Annotated[
@@ -18,9 +17,6 @@ def check(
         str, typer.Argument(metavar="TUNED", help="The model to judge, from any tool.")
     ],
     data: Annotated[Path, option("PATH", "Samples: a file, folder or zip. All of them count.")],
-    timeout: Annotated[
-        float | None, option("SECONDS", "Stop a run of either model that takes longer.")
-    ] = None,
 ) -> None:
     """Judge a tuned model against its original, without a search.
 

@@ -8,17 +8,7 @@ from typing import Annotated
 
 import typer
 
-from narrowcast.cli.options import (
-    AsJson,
-    ContextTokens,
-    Force,
-    Home,
-    Model,
-    NewTokens,
-    Out,
-    State,
-    resolve_home,
-)
+from narrowcast.cli.options import AsJson, Force, Home, Model, Out, option, resolve_home
 from narrowcast.cli.tables import list_written, printable
 from narrowcast.files.stdout import stdout_to_stderr
 
@@ -26,22 +16,11 @@ from narrowcast.files.stdout import stdout_to_stderr
 def convert(
     command: typer.Context,
     model: Model,
-    plan: Annotated[
-        Path, typer.Option(metavar="FILE", help="A plan as JSON or YAML, or a JSON report.")
-    ],
-    data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Samples to calibrate the recipes with.")
-    ] = None,
+    plan: Annotated[Path, option("FILE", "A plan as JSON or YAML, or a JSON report.")],
+    data: Annotated[Path | None, option("PATH", "Samples to calibrate the recipes with.")] = None,
     out: Out = None,
     force: Force = False,
-    spec: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The batch size, seed and preprocessing.")
-    ] = None,
-    context: ContextTokens = None,
-    new_tokens: NewTokens = None,
-    state: State = None,
-    tokenizer: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
-    preprocessor: Annotated[str | None, typer.Option(metavar="FILE", help="As for tune.")] = None,
+    spec: Annotated[Path | None, option("FILE", "The batch size, seed and preprocessing.")] = None,
     home: Home = None,
     as_json: AsJson = False,
 ) -> None:
@@ -57,12 +36,13 @@ def convert(
     from narrowcast.pipeline.job import Job
 
     chosen, options = read_plan_file(plan)
+    attached = Attached(command.params["tokenizer"], command.params["preprocessor"])
     with (
         tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch,
         stdout_to_stderr(),
         show_progress() as show,
     ):
-        sources = gather_sources(model, data, Path(scratch), Attached(tokenizer, preprocessor))
+        sources = gather_sources(model, data, Path(scratch), attached)
         destination = out or default_destination(model, sources)
         inputs = [*sources.originals, *filter(None, [plan, spec])]
         check_destination(destination, inputs, sources.folder, force=force)

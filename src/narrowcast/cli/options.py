@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,18 +31,11 @@ Out = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Let -o replace a folder that is not an earlier result.")
 ]
-ContextTokens = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Tokens in a deployed prompt. [default: the data's median]"),
-]
-NewTokens = Annotated[
-    int | None, typer.Option(metavar="N", help="Tokens in a deployed reply. [default: 64]")
-]
-State = Annotated[
-    list[str] | None,
-    typer.Option(metavar="OUT=IN", help="An output that is fed back, or none. May be repeated."),
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def option(metavar: str | None, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help)
 
 
 def resolve_home(home: Path | None) -> Path:

@@ -22,9 +22,6 @@ def build_spec(
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
     options = dict(defaults or {}) | ({} if file is None else read_spec_file(file))
     options |= {name: given[name] for name in Spec.model_fields if name in given}
-    if "=" in given.get("buckets", ""):
-        named = (part.partition("=") for part in given["buckets"].split(","))
-        options["buckets"] = {name.strip(): length for name, _, length in named}
     if steps := {name: given[name] for name in Preprocessing.model_fields if name in given}:
         options["preprocessing"] = _part(options, "preprocessing", {}) | steps
     if further := [_parse_requirement(text) for text in given.get("also", ())]:

@@ -5,12 +5,9 @@ from typing import Annotated
 
 import typer
 
-from narrowcast.cli.job_flags import option, switch, with_job_flags
-from narrowcast.cli.options import Force, Model, Out
-from narrowcast.goals import GOALS
+from narrowcast.cli.options import Force, Model, Out, option
 
 
-@with_job_flags
 def tune(
     command: typer.Context,
     model: Model,
@@ -25,27 +22,6 @@ def tune(
     ] = None,
     from_job: Annotated[
         str | None, option("ID", "With --server: start from that job's plan.")
-    ] = None,
-    objective: Annotated[str | None, option("|".join(GOALS), "[default: latency]")] = None,
-    precisions: Annotated[
-        str | None, option("P,P,...", "Of fp16, bf16, fp8, int8, int4. [default: the target's]")
-    ] = None,
-    holdout: Annotated[
-        float | None, option("SHARE", "Kept for the verdict. [default: all the search spares]")
-    ] = None,
-    timeout: Annotated[float | None, option("SECONDS", "Limit the search's time.")] = None,
-    max_trials: Annotated[int | None, option("N", "Plans to try at most. [default: 10]")] = None,
-    full_range_int8: Annotated[
-        bool | None, switch("--full-range-int8", "8-bit weights, for CPUs that do not saturate.")
-    ] = None,
-    keep_fp32_weights: Annotated[
-        bool | None, switch("--keep-fp32-weights", "Cast weights to half precision at run time.")
-    ] = None,
-    lower_io: Annotated[
-        bool | None, switch("--lower-io", "Let inputs and outputs become half precision.")
-    ] = None,
-    emulate: Annotated[
-        bool | None, switch("--emulate", "Emulate a GPU target on the CPU. It is never confirmed.")
     ] = None,
 ) -> None:
     """Find the fastest, smallest or most accurate model.

@@ -23,6 +23,7 @@ from narrowcast.errors import LimitError, SpecError
 from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.goals import GOALS
 from narrowcast.spec.migration import migrate_spec
+from narrowcast.spec.options import option, search_only
 from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
@@ -41,10 +42,6 @@ _LONGEST_FAULT = 400
 TOLERANCE = 0.01
 PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io", "runtime_version")
 """A plan records these options of its job."""
-_SEARCH_OPTIONS = {
-    *("objective", "precisions", "rules", "holdout", "max_trials"),
-    *("exact_plan", "from_plan", "full_range_int8", "keep_fp32_weights", "lower_io"),
-}
 _FEWEST_BYTES = 1000
 
 
@@ -69,20 +66,24 @@ class _Frozen(BaseModel):
 class MetricSpec(_Frozen):
     """One accuracy requirement."""
 
-    name: str
-    tolerance: Tolerance = TOLERANCE
+    name: str = Field(title="Further metric")
+    tolerance: Tolerance = Field(TOLERANCE, title="Its tolerance")
     absolute: bool = False
-    output: str | None = Field(None, description="An output's name, or a slice of it: `y[..., 4:]`")
+    output: str | None = option(
+        None, "Its output", "A name, or a slice: y[..., 4:]", otherwise="automatic"
+    )
 
 
 class Rule(_Frozen):
     """Restricts the ops that match every given field to `precisions`. One precision pins them."""
 
-    name: str | None = Field(None, description="A node's exact name")
-    pattern: str | None = Field(None, description="A shell-style pattern over node names")
-    op_type: str | None = None
+    name: str | None = option(None, "Node name", "A node's exact name.")
+    pattern: str | None = option(None, "Name pattern", "As in a shell: */attention/*")
+    op_type: str | None = option(None, "Op type", "Such as MatMul.")
     attributes: dict[str, int | float | str | list[int]] = {}
-    precisions: tuple[Precision, ...] = Field(min_length=1)
+    precisions: tuple[Precision, ...] = Field(
+        min_length=1, title="Allowed precisions", description="Such as fp32, fp16."
+    )
 
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
@@ -115,86 +116,188 @@ class Plan(BaseModel):
 class Spec(_Frozen):
     """The options of a job."""
 
-    metric: str | None = Field(None, description="Chosen from the outputs and labels if omitted")
-    tolerance: Tolerance | None = Field(
-        TOLERANCE, description="Under the objective `accuracy` there is none unless it is given"
+    metric: str | None = option(
+        None, "Metric", "How accuracy is scored.", otherwise="chosen from the outputs and labels"
     )
-    absolute: bool = Field(False, description="The tolerance is not relative to the fp32 score")
-    output: str | None = Field(None, description="The output, or slice of one, that `metric` reads")
-    metrics: tuple[MetricSpec, ...] = Field((), description="Further requirements; all must hold")
-    ignore_output: tuple[str, ...] = Field((), description="Outputs that no guard holds to fp32's")
-    accept: Literal["likely", "unverified"] | None = Field(
-        None, description="Pass with weak evidence: any `likely` verdict, or any but `rejected`"
+    tolerance: Tolerance | None = option(
+        TOLERANCE,
+        "Tolerance",
+        "The loss allowed: 0.01 is 1% of the fp32 score. "
+        "Under the accuracy objective, it binds only if it is given.",
+        syntax="T",
     )
-    confidence: float | None = Field(
-        None, ge=0.5, lt=1, description="Accept only a plan that is confirmed at this level"
+    absolute: bool = option(
+        False, "Absolute tolerance", "The tolerance is not relative to the fp32 score."
     )
-    holdout: float | None = Field(
-        None, gt=0, lt=1, description="Share kept for the verdict; default: all the search spares"
-    )
-    objective: Objective = "latency"
-    target: TargetName = "cpu"
-    precisions: tuple[Precision, ...] | None = Field(None, description="Default: all the target's")
-    batch_size: int | None = Field(
+    output: str | None = option(
         None,
+        "Output",
+        "The model's output that the metric reads, or a slice of one: y[..., 4:]",
+        otherwise="automatic",
+    )
+    metrics: tuple[MetricSpec, ...] = option((), "Metric", "Every further metric must hold too.")
+    ignore_output: tuple[str, ...] = option(
+        (), "Outputs to ignore", "An output not to hold to fp32's.", repeats=True
+    )
+    accept: Literal["likely", "unverified"] | None = option(
+        None,
+        "Accept",
+        "Pass on weaker evidence: any likely verdict, or any but rejected.",
+        otherwise="only strong evidence",
+    )
+    confidence: float | None = option(
+        None,
+        "Confidence",
+        "Accept only a plan that is confirmed at this level, such as 0.95.",
+        syntax="LEVEL",
+        ge=0.5,
+        lt=1,
+    )
+    holdout: float | None = option(
+        None,
+        "Held-out share",
+        "The share of the samples that is kept for the verdict.",
+        syntax="SHARE",
+        otherwise="all that the search can spare",
+        search_only=True,
+        gt=0,
+        lt=1,
+    )
+    objective: Objective = option("latency", "Objective", "What to aim for.", search_only=True)
+    target: TargetName = option("cpu", "Target", "Where the model will run.")
+    precisions: tuple[Precision, ...] | None = option(
+        None,
+        "Precisions",
+        "fp32 is always allowed.",
+        otherwise="all the target's",
+        search_only=True,
+    )
+    batch_size: int | None = option(
+        None,
+        "Batch size",
+        "As you will deploy it. With 1, the result may hold for single samples only.",
+        otherwise="any, timed at 1",
         ge=1,
         le=65536,
-        description="Of the deployment. Only with 1 may a result need single samples; default: "
-        "timed at 1",
     )
-    threads: int | None = Field(None, ge=1, le=1024, description="Of the deployment; default: all")
-    group_column: str | None = Field(
+    threads: int | None = option(
+        None, "Threads", "As you will deploy it.", otherwise="all cores", ge=1, le=1024
+    )
+    group_column: str | None = option(
         None,
+        "Group column",
+        "The column or array with each sample's query or other group, or none.",
+        otherwise="usual names",
         min_length=1,
         coerce_numbers_to_str=True,
-        description="The column or array that says which samples belong together, or `none`",
     )
-    context: int | None = Field(
+    context: int | None = option(
         None,
+        "Context",
+        "For generated text: the tokens in a prompt.",
+        otherwise="the data's median",
         ge=1,
         le=2**20,
-        description="Tokens in a deployed prompt; default: the data's median length",
     )
-    new_tokens: int | None = Field(
+    new_tokens: int | None = option(
         None,
+        "New tokens",
+        "For generated text: the tokens in a reply.",
+        otherwise="usually 64",
         ge=1,
         le=2**16,
-        description="Tokens in a deployed reply; default: 64, or an encoder-decoder's own median",
     )
-    state: Literal["none"] | dict[str, str] = Field(
+    state: Literal["none"] | dict[str, str] = option(
         {},
-        description="Each output that is fed back, with its input; a list of `OUT=IN`; or `none`",
+        "State",
+        "Outputs that are fed back as inputs, such as new_h=h, or none.",
+        syntax="OUT=IN",
+        otherwise="usual names",
+        repeats=True,
     )
-    max_size: int | float | None = Field(
+    max_size: int | float | None = option(
         None,
-        description="Bytes, a size such as `30MB`, or a share of the original up to 1",
+        "Largest size",
+        "A limit: bytes, such as 30MB, or a share of the original, such as 0.25.",
+        syntax="SIZE",
+        otherwise="no limit",
     )
-    min_speedup: float | None = Field(None, gt=0, allow_inf_nan=False)
-    runtime_version: Release = Field(
+    min_speedup: float | None = option(
         None,
-        description="The oldest ONNX Runtime that must run the result, such as `1.17`",
+        "Least speed-up",
+        "A limit on the measured speed-up, such as 1.5.",
+        otherwise="no limit",
+        gt=0,
+        allow_inf_nan=False,
     )
-    exact_plan: Plan | None = Field(
+    runtime_version: Release = option(
         None,
-        description="Deliver this plan with its verdict, whatever it loses; only rules change it",
+        "Oldest ONNX Runtime",
+        f"The oldest ONNX Runtime that must run the result, from {OLDEST} on.",
+        syntax="X.Y",
+        otherwise="no limit",
     )
-    from_plan: Plan | None = Field(
+    exact_plan: Plan | None = option(
         None,
-        description="Deliver this plan if it holds, and else search from it",
+        "Keep the picked plan",
+        "It is delivered whatever it loses. Only rules change it.",
+        search_only=True,
     )
-    timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds of search")
-    max_trials: int | None = Field(None, ge=1, le=10_000)
-    seed: int = Field(0, ge=0, lt=2**63)
-    full_range_int8: bool = Field(False, description="8-bit weights, for CPUs that do not saturate")
-    rules: tuple[Rule, ...] = ()
-    buckets: Literal["auto", "none"] | dict[str, int] = Field(
-        "auto", description="Each bucket's name with the longest sample length that it takes"
+    from_plan: Plan | None = option(
+        None,
+        "Start from",
+        "Deliver this plan if it holds, and else search from it.",
+        search_only=True,
     )
-    keep_fp32_weights: bool = Field(False, description="Cast weights to half precision at run time")
-    lower_io: bool = Field(False, description="Let inputs and outputs become half precision")
-    emulate: bool = Field(False, description="Emulate a GPU target on the CPU; never confirmed")
-    quote_samples: bool = Field(False, description="Put samples' text and names in the report")
-    preprocessing: Preprocessing = Preprocessing()
+    timeout: float | None = option(
+        None,
+        "Time limit, seconds",
+        "Ends the search. A check stops a run of either model that takes longer.",
+        syntax="SECONDS",
+        gt=0,
+        allow_inf_nan=False,
+    )
+    max_trials: int | None = option(
+        None,
+        "Most trials",
+        "Plans to try at most.",
+        otherwise="10",
+        search_only=True,
+        ge=1,
+        le=10_000,
+    )
+    seed: int = option(0, "Seed", "Decides the split.", ge=0, lt=2**63)
+    full_range_int8: bool = option(
+        False, "Full-range int8", "8-bit weights, for CPUs that do not saturate.", search_only=True
+    )
+    rules: tuple[Rule, ...] = option(
+        (), "Rule", "Restricts the ops that match to some precisions.", search_only=True
+    )
+    buckets: Literal["auto", "none"] | dict[str, int] = option(
+        "auto",
+        "Buckets",
+        "Groups by length: auto, none, or longest lengths, such as short=16,long=128.",
+        syntax="auto|none|NAME=LENGTH,...",
+    )
+    keep_fp32_weights: bool = option(
+        False, "Keep fp32 weights", "Cast weights to half precision at run time.", search_only=True
+    )
+    lower_io: bool = option(
+        False,
+        "Lower inputs and outputs",
+        "Let inputs and outputs become half precision.",
+        search_only=True,
+    )
+    emulate: bool = option(
+        False,
+        "Emulate",
+        "Imitate a GPU target on the CPU: no speed, and never confirmed.",
+        search_only=True,
+    )
+    quote_samples: bool = option(
+        False, "Quote samples", "Put samples' text and names in the report, not only indexes."
+    )
+    preprocessing: Preprocessing = Field(Preprocessing(), title="Reading the data")
 
     _migrate = model_validator(mode="before")(migrate_spec)
 
@@ -227,6 +330,14 @@ class Spec(_Frozen):
     @classmethod
     def _list_one_name(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("buckets", mode="before")
+    @classmethod
+    def _split_lengths(cls, value: object) -> object:
+        if not isinstance(value, str) or "=" not in value:
+            return value
+        named = (part.partition("=") for part in value.split(","))
+        return {name.strip(): length for name, _, length in named}
 
     @field_validator("state", mode="before")
     @classmethod
@@ -290,7 +401,7 @@ class Spec(_Frozen):
             raise SpecError("a check needs samples, or its verdict would say nothing: give data")
         if self.is_emulated:
             raise SpecError("a check runs the model on its real provider: leave out emulate")
-        return Spec(**self.model_dump(exclude=_SEARCH_OPTIONS, exclude_none=True))
+        return Spec(**self.model_dump(exclude={*search_only(Spec)}, exclude_none=True))
 
     def most_bytes(self, original: int) -> float:
         """Return the limit on the size of the result, which is infinite if there is none."""

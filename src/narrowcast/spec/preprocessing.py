@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from narrowcast.spec.options import option
+
 Side = Annotated[int, Field(ge=1, le=16384)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -18,25 +20,48 @@ class Preprocessing(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    columns: tuple[str, ...] | None = Field(
-        None, min_length=1, description="A table's text or feature columns: names, or 1, 2, ..."
+    columns: tuple[str, ...] | None = option(
+        None,
+        "Input columns",
+        "A table's text or feature columns, by name or by number from 1, with commas.",
+        min_length=1,
     )
-    label_column: str | None = Field(None, description="A name or a number; `none` for no labels")
-    classes: tuple[str, ...] | None = Field(
-        None, min_length=1, description="The classes' names, in the order of the model's scores"
+    label_column: str | None = option(
+        None, "Label column", "A table's labels: a name, a number or none."
     )
-    max_length: int | None = Field(None, ge=2, le=2**20, description="Tokens kept of each text")
-    resize: Side | tuple[Side, Side] | None = Field(
-        None, description="An image's shorter side, or its height and width"
+    classes: tuple[str, ...] | None = option(
+        None, "Classes", "The classes' names, in the order of the model's scores.", min_length=1
     )
-    max_side: Side | None = Field(None, description="A limit on the longer side after resizing")
-    crop: Side | tuple[Side, Side] | None = Field(None, description="The centre that is kept")
-    letterbox: bool | None = Field(None, description="Fit the whole image in, and pad with grey")
-    interpolation: Interpolation | None = Field(None, description="Default: bilinear")
-    scale: Positive | None = Field(None, description="Multiplies 0..255 pixels; default 1/255")
-    mean: tuple[Finite, ...] | None = Field(None, description="Subtracted after scaling")
-    std: tuple[Positive, ...] | None = Field(None, description="Divides after that")
-    bgr: bool | None = Field(None, description="Blue comes first, also in `mean` and `std`")
+    max_length: int | None = option(
+        None, "Tokens per text", "The tokens that are kept of each text.", ge=2, le=2**20
+    )
+    resize: Side | tuple[Side, Side] | None = option(
+        None, "Resize", "An image's shorter side, or both, such as 480x640.", syntax="N|HxW"
+    )
+    max_side: Side | None = option(
+        None, "Longest side", "A limit on an image's longer side after resizing."
+    )
+    crop: Side | tuple[Side, Side] | None = option(
+        None, "Centre crop", "The centre of an image that is kept.", syntax="N|HxW"
+    )
+    letterbox: bool | None = option(
+        None, "Letterbox", "Fit each image in whole, and pad with grey."
+    )
+    interpolation: Interpolation | None = option(
+        None, "Interpolation", "How images are resized: bilinear, unless the data says otherwise."
+    )
+    scale: Positive | None = option(
+        None, "Pixel scale", "Multiplies the 0..255 pixels: 1/255, unless the data says otherwise."
+    )
+    mean: tuple[Finite, ...] | None = option(
+        None, "Mean", "Subtracted from the scaled pixels. Per channel, with commas.", syntax="R,G,B"
+    )
+    std: tuple[Positive, ...] | None = option(
+        None, "Standard deviation", "Divides the pixels after that.", syntax="R,G,B"
+    )
+    bgr: bool | None = option(
+        None, "Blue first (BGR)", "Blue comes first, also in the mean and the standard deviation."
+    )
 
     @field_validator("columns", "classes", "mean", "std", mode="before")
     @classmethod
