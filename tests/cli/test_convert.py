@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from narrowcast.graph.passes import RESIDUAL
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 
@@ -28,22 +29,22 @@ def test_a_report_gives_the_same_model_again(run):
 
 @pytest.mark.parametrize("separate", [False, True])
 @pytest.mark.parametrize("given", ["plan.json", "older-report.json"])
-def test_a_rewrite_that_a_timing_decided_is_kept(run, separate, given, tmp_path, monkeypatch):
+def test_a_rewrite_that_a_timing_decided_is_kept(run, separate, given, tmp_path):
+    """One of the two cases goes against what a timing says on this machine."""
+
     def residual(n):
         h = n.op("Add", n.dense(n.rows()), "x")
         n.output(n.op("LayerNormalization", h, n.const([1] * 128), out="y"))
 
     build_case(residual, tmp_path / "own")
-    timing, inputs = (
-        "narrowcast.pipeline.passes._fused_residual_is_slower",
-        "own/model.onnx --data own/data",
-    )
-    monkeypatch.setattr(timing, lambda _: separate)
-    run(f"tune {inputs} --objective size -o a.onnx --plan plan.json --report report.json")
+    rewrites = [RESIDUAL] if separate else []
+    plan = {"target": "cpu", "recipes": {"MatMul0": "int8-weights"}, "rewrites": rewrites}
+    Path("spec.json").write_text(json.dumps({"exact_plan": plan, "objective": "size"}))
+    inputs = "own/model.onnx --data own/data"
+    run(f"tune {inputs} --spec spec.json -o a.onnx --plan plan.json --report report.json")
     report = json.loads(Path("report.json").read_text())
     del report["plan"]["rewrites"]
     Path("older-report.json").write_text(json.dumps(report))
-    monkeypatch.setattr(timing, lambda _: not separate)
     run(f"convert {inputs} --plan {given} -o b.onnx")
     assert ("Sum" in checks.op_types(Path("b.onnx"))) == separate
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
@@ -106,7 +107,7 @@ def test_a_faulty_plan_is_explained(run, recipes, message):
 
 def test_doctor_covers_every_target(run):
     states = {each["target"]: each["state"] for each in json.loads(run("doctor --json"))["targets"]}
-    assert states.keys() == {"cpu", "cuda", "tensorrt", "webgpu"}
+    assert states.keys() == {"cpu", "openvino", "cuda", "tensorrt", "webgpu"}
     assert states["cpu"] == "ready"
     assert "onnxruntime" in run("doctor")
 

@@ -40,9 +40,20 @@ def files(tmp_path):
     return tmp_path
 
 
+class FastClock:
+    """The watchdog's time, in which the three seconds that it gives any run pass in a half."""
+
+    def __init__(self):
+        self.speed, self.skipped = 6, 0
+
+    def monotonic(self):
+        return self.speed * time.monotonic() + self.skipped
+
+
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 0.5)
+def clock(monkeypatch):
+    monkeypatch.setattr(watchdog, "time", fast := FastClock())
+    return fast
 
 
 def fail(folder, arguments, code, before=""):
@@ -60,7 +71,7 @@ def fail(folder, arguments, code, before=""):
     return done.stderr.splitlines()[-1]
 
 
-def test_the_timeout_stops_an_endless_original(files, impatient, command, monkeypatch):
+def test_the_timeout_stops_an_endless_original(files, clock, command, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(files))
     assert "each Loop ends" in command("tune endless.onnx --data data.npz --timeout 0.1", 1)
     assert list(files.glob("narrowcast*")) == []
@@ -75,16 +86,16 @@ def test_ctrl_c_stops_an_endless_run(files, arguments, place):
     fail(files, arguments, 130, INTERRUPT_THE_FIRST_RUN + place)
 
 
-def test_the_timeout_stops_an_endless_model_in_a_check(files, impatient):
+def test_the_timeout_stops_an_endless_model_in_a_check(files, clock):
     models = files / "model.onnx", files / "endless.onnx"
     with pytest.raises(narrowcast.ResourceError, match="was stopped"):
         narrowcast.check(*models, files / "data.npz", timeout=1e-3)
 
 
-def test_a_run_that_never_ends_leaves_the_plan_found_before_it(files, impatient, monkeypatch):
+def test_a_run_that_never_ends_leaves_the_plan_found_before_it(files, clock, monkeypatch):
     def search(self, plain=PlanSearch.run):
         plain(self)
-        watchdog._WATCHDOG.get()._deadline = 0
+        clock.skipped = 1000
         OnnxRuntime(TARGETS["cpu"]).open_timed(files / "endless.onnx").bind(SAMPLE)()
 
     monkeypatch.setattr(PlanSearch, "run", search)
@@ -96,15 +107,15 @@ def test_a_run_that_never_ends_leaves_the_plan_found_before_it(files, impatient,
     assert any("a run that did not end" in warning for warning in report.warnings)
 
 
-def test_a_slow_model_is_not_taken_for_an_endless_one(monkeypatch):
+def test_a_slow_model_is_not_taken_for_an_endless_one(clock):
     def was_stopped(options):
         time.sleep(0.3)
         return options.terminate
 
-    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 0)
-    with watchdog.watch_runs(1000) as dog:
+    clock.speed = 100
+    with watchdog.watch_runs(1000):
         assert not watchdog.watched(was_stopped)
-        dog._deadline = 0
+        clock.skipped = 1000
         assert not watchdog.watched(was_stopped)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 import zipfile
 
 import numpy as np
@@ -109,20 +110,21 @@ def test_inlining_is_counted_exactly(tmp_path):
         inspect_model(path, limits=Limits(inlined_nodes=nodes - 1))
 
 
-def test_inlined_nodes_keep_the_names_that_plans_know_without_a_search_for_each(monkeypatch):
+def test_inlined_nodes_keep_the_names_that_plans_know():
     def names(model):
         return [(node.name, node.outputs[0].name) for node in model.graph]
 
-    def spy(name, *context, rename=inliner._make_unique_name):
-        found = rename(name, *context)
-        assert found == name
-        return found
-
     plain, ours = (ir.from_proto(hostile.doubling_functions(5)) for _ in range(2))
     inliner.InlinePass()(plain)
-    monkeypatch.setattr(inliner, "_make_unique_name", spy)
     inline_functions(ours)
     assert names(ours) == names(plain)
+
+
+def test_inlining_makes_no_search_for_each_name():
+    """That search takes forty times as long here, which is several times the limit."""
+    model, started = ir.from_proto(hostile.doubling_functions(12)), time.thread_time()
+    inline_functions(model)
+    assert time.thread_time() - started < 4
 
 
 def test_nesting_adds_up_through_calls(tmp_path):

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from narrowcast.cli.job_flags import option
-from narrowcast.cli.options import AsJson, Force
+from narrowcast.cli.options import AsJson, Force, option
 from narrowcast.cli.remote import (
     LOCAL_SERVER,
     Id,
@@ -98,8 +97,7 @@ def cancel(job_id: Id, server: Server = LOCAL_SERVER, as_json: AsJson = False) -
 def download(
     job_id: Id,
     output: Annotated[
-        Path | None,
-        typer.Option("--out", "-o", metavar="PATH", help="[default: ID.onnx, or the folder ID]"),
+        Path | None, option("PATH", "[default: ID.onnx, or the folder ID]", "--out", "-o")
     ] = None,
     force: Force = False,
     server: Server = LOCAL_SERVER,

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
+
+def option(metavar: str | None, help: str, *names: str, envvar: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, envvar=envvar)
+
+
 Home = Annotated[
     Path | None,
-    typer.Option(
-        metavar="DIR",
-        envvar="NARROWCAST_HOME",
-        help="Folder for state and caches. [default: ~/.narrowcast]",
-    ),
+    option("DIR", "For state and caches. [default: ~/.narrowcast]", envvar="NARROWCAST_HOME"),
 ]
 Model = Annotated[
     str,
@@ -21,21 +22,12 @@ Model = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    typer.Option(
-        "-o",
-        "--out",
-        metavar="PATH",
-        help="The tuned model or folder. [default: MODEL.tuned.onnx, or FOLDER.tuned]",
-    ),
+    option("PATH", "The result. [default: MODEL.tuned.onnx, or FOLDER.tuned]", "-o", "--out"),
 ]
 Force = Annotated[
     bool, typer.Option("--force", help="Let -o replace a folder that is not an earlier result.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-
-
-def option(metavar: str | None, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help)
 
 
 def resolve_home(home: Path | None) -> Path:

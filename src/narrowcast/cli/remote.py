@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from narrowcast.cli.options import AsJson
+from narrowcast.cli.options import AsJson, option
 from narrowcast.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,12 +18,9 @@ Collection = Literal["jobs", "models", "datasets"]
 LOCAL_SERVER = "http://127.0.0.1:8000"
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to print.")]
-WithTag = Annotated[str | None, typer.Option(metavar="TAG", help="Only those with this tag.")]
+WithTag = Annotated[str | None, option("TAG", "Only those with this tag.")]
 Server = Annotated[
-    str,
-    typer.Option(
-        metavar="URL", envvar="NARROWCAST_SERVER", help="Its key comes from NARROWCAST_API_KEY."
-    ),
+    str, option("URL", "Its key comes from NARROWCAST_API_KEY.", envvar="NARROWCAST_SERVER")
 ]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from narrowcast.cli.options import AsJson
+from narrowcast.cli.options import AsJson, option
 from narrowcast.cli.remote import (
     LOCAL_SERVER,
     Id,
@@ -29,9 +29,7 @@ def commands_for(collection: Literal["models", "datasets"]) -> typer.Typer:
 
     @app.command("list", help=f"List {collection}, newest first.")
     def list_uploads(
-        name: Annotated[
-            str | None, typer.Option(metavar="NAME", help="Only the versions of this one.")
-        ] = None,
+        name: Annotated[str | None, option("NAME", "Only the versions of this one.")] = None,
         tag: WithTag = None,
         limit: Limit = 20,
         server: Server = LOCAL_SERVER,
