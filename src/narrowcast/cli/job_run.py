@@ -142,7 +142,7 @@ def _check_flags(request: Request) -> None:
         raise SpecError("--from-job names a server's job: add --server, or use --from-plan")
     if remote.url is None and (remote.name is not None or remote.tags):
         raise SpecError("--name and --tag file a job in a server's history: add --server")
-    if request.spec.min_speedup is not None and request.spec.emulate:
+    if request.spec.min_speedup is not None and request.spec.is_emulated:
         raise SpecError("--min-speedup needs a measured latency, which --emulate rules out")
     if (output := request.spec.output or "").lower().endswith((".onnx", ".zip")):
         raise SpecError(f"--output names one of the model's outputs: to write {output}, use -o")

@@ -4,6 +4,7 @@ from narrowcast.goals.base import Goal
 
 ACCURACY = Goal(
     name="accuracy",
+    summary="The least loss within a size or a speed-up.",
     minimises="errors",
     tie_breaks={},
     worth_a_trial=0.01,

@@ -16,6 +16,7 @@ class Goal:
     """A goal names the cost to minimise, within the job's tolerances and limits."""
 
     name: str
+    summary: str = ""
     minimises: Resource
     tie_breaks: Mapping[Resource, float]
     """Other costs get these small weights, so the safer or smaller of two equal plans wins."""

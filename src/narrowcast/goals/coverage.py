@@ -4,6 +4,7 @@ from narrowcast.goals.base import Goal
 
 COVERAGE = Goal(
     name="coverage",
+    summary="The most arithmetic in low precision.",
     minimises="uncovered",
     tie_breaks={"seconds": 1e-3, "size": 1e-4, "errors": 1e-5},
     worth_a_trial=0.0005,

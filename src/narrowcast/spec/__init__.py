@@ -23,7 +23,7 @@ from narrowcast.errors import LimitError, SpecError
 from narrowcast.errors.wording import MOST_LISTED
 from narrowcast.goals import GOALS
 from narrowcast.spec.migration import migrate_spec
-from narrowcast.spec.options import option, search_only
+from narrowcast.spec.options import Choice, option, search_only
 from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.targets import TARGETS
 from narrowcast.targets.base import Precision
@@ -137,13 +137,20 @@ class Spec(_Frozen):
     )
     metrics: tuple[MetricSpec, ...] = option((), "Metric", "Every further metric must hold too.")
     ignore_output: tuple[str, ...] = option(
-        (), "Outputs to ignore", "An output not to hold to fp32's.", repeats=True
+        (),
+        "Outputs to ignore",
+        "Waives outputs, by name. Every other is held to fp32's.",
+        repeats=True,
     )
     accept: Literal["likely", "unverified"] | None = option(
         None,
         "Accept",
         "Pass on weaker evidence: any likely verdict, or any but rejected.",
         otherwise="only strong evidence",
+        choices=[
+            Choice("likely", "Any likely verdict"),
+            Choice("unverified", "Any verdict but rejected"),
+        ],
     )
     confidence: float | None = option(
         None,
@@ -163,8 +170,19 @@ class Spec(_Frozen):
         gt=0,
         lt=1,
     )
-    objective: Objective = option("latency", "Objective", "What to aim for.", search_only=True)
-    target: TargetName = option("cpu", "Target", "Where the model will run.")
+    objective: Objective = option(
+        "latency",
+        "Objective",
+        "What to aim for.",
+        choices=[Choice(name, name.capitalize(), goal.summary) for name, goal in GOALS.items()],
+        search_only=True,
+    )
+    target: TargetName = option(
+        "cpu",
+        "Target",
+        "Where the model will run.",
+        choices=[Choice(name, target.title, target.summary) for name, target in TARGETS.items()],
+    )
     precisions: tuple[Precision, ...] | None = option(
         None,
         "Precisions",
@@ -210,7 +228,7 @@ class Spec(_Frozen):
     state: Literal["none"] | dict[str, str] = option(
         {},
         "State",
-        "Outputs that are fed back as inputs, such as new_h=h, or none.",
+        "Outputs that are fed back as inputs, such as new_h=h,new_c=c, or none.",
         syntax="OUT=IN",
         otherwise="usual names",
         repeats=True,
@@ -336,7 +354,7 @@ class Spec(_Frozen):
     def _split_lengths(cls, value: object) -> object:
         if not isinstance(value, str) or "=" not in value:
             return value
-        named = (part.partition("=") for part in value.split(","))
+        named = (part.partition("=") for part in value.split(",") if part.strip())
         return {name.strip(): length for name, _, length in named}
 
     @field_validator("state", mode="before")

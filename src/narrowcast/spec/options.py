@@ -1,13 +1,22 @@
 """Declare an option once. Its flag and its field in the dashboard follow from its schema."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 Schema = Mapping[str, Any]
-SYNTAX, OTHERWISE, REPEATS, SEARCH_ONLY = "x-syntax", "x-otherwise", "x-repeats", "x-search-only"
+SYNTAX, OTHERWISE, CHOICES = "x-syntax", "x-otherwise", "x-choices"
+REPEATS, SEARCH_ONLY = "x-repeats", "x-search-only"
 """These keys add to an option's JSON Schema what the standard has no word for."""
+
+
+class Choice(NamedTuple):
+    """How the dashboard's form offers one of an option's values."""
+
+    value: str
+    title: str
+    meaning: str = ""
 
 
 def option(
@@ -17,6 +26,7 @@ def option(
     *,
     syntax: str | None = None,
     otherwise: str | None = None,
+    choices: Iterable[Choice] = (),
     repeats: bool = False,
     search_only: bool = False,
     **constraints: Any,
@@ -28,16 +38,18 @@ def option(
         description: The flag's help, and the hint in the form.
         syntax: How the flag's value is written, if its type does not say enough.
         otherwise: What holds if the option is left out, where `default` does not say it.
+        choices: Words for its values, if it has a few.
         repeats: The flag is given once for each value.
         search_only: A check has no use for the option.
         constraints: Pydantic's, such as `ge`.
     """
     extras = {SYNTAX: syntax, OTHERWISE: otherwise, REPEATS: repeats, SEARCH_ONLY: search_only}
+    described = {CHOICES: list(map(list, choices))}
     return Field(
         default,
         title=title,
         description=description,
-        json_schema_extra={key: value for key, value in extras.items() if value},
+        json_schema_extra={key: value for key, value in (extras | described).items() if value},
         **constraints,
     )
 

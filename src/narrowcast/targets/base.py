@@ -163,7 +163,17 @@ class Target:
         """Name what runs the target's models, as the subject of a sentence."""
         return f"the {self.title} provider" if self.runtime == ONNX_RUNTIME else self.runtime
 
+    @property
+    def summary(self) -> str:
+        if self.needs_gpu:
+            return f"Needs a {self.title} worker, unless it is emulated."
+        return f"Runs in {self.runtime} on a CPU."
+
+    @property
+    def how_to_install(self) -> str:
+        return f'run `pip install ".[{self.extra}]"` in a clone of Narrowcast'
+
     def why_not_installed(self) -> str | None:
         if self.extra is None or find_spec(self.extra) is not None:
             return None
-        return f'needs {self.runtime}: run `pip install ".[{self.extra}]"` in a clone of Narrowcast'
+        return f"needs {self.runtime}: {self.how_to_install}"
