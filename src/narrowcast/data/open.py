@@ -10,14 +10,14 @@ from narrowcast.data.formats.base import Format
 from narrowcast.data.generated import GeneratedDataset
 from narrowcast.files.archive import walk
 from narrowcast.files.hashing import hash_file, hash_files
-from narrowcast.files.limits import DEFAULT_LIMITS, Limits
+from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
 
 
-def read_source(path: Path, work_dir: Path, *, limits: Limits = DEFAULT_LIMITS) -> Format:
+def read_source(path: Path, work_dir: Path) -> Format:
     """A file, folder or zip. The result reads from `path` and `work_dir` while it is in use."""
-    return read_format(list_files(path, path.name, work_dir, limits))
+    return read_format(list_files(path, path.name, work_dir, DEFAULT_LIMITS))
 
 
 def open_dataset(

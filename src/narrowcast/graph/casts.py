@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.rounding import HALVES
-from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, sole_reader
+from narrowcast.graph.walk import SHAPE_READERS, is_op, made_by, readers, sole_reader
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -67,7 +67,7 @@ def lower_interfaces(
             graph.outputs[graph.outputs.index(value)] = source
         else:
             value.type = ir.TensorType(dtype)
-            for cast in _readers(value):
+            for cast in readers(value):
                 cast.outputs[0].replace_all_uses_with(value)
     return lowered
 
@@ -77,7 +77,7 @@ def _half_at(edge: ir.Value) -> ir.DataType | None:
     if edge.dtype != _FLOAT or edge.is_initializer():
         return None
     if edge.is_graph_input():
-        casts = _readers(edge)
+        casts = readers(edge)
         targets = {_target(node) if is_op(node, "Cast") else None for node in casts}
         is_alone = len(targets) == 1 and not _given_out(edge)
         dtype = targets.pop() if is_alone else None
@@ -90,13 +90,9 @@ def _half_at(edge: ir.Value) -> ir.DataType | None:
     return dtype if dtype in HALVES else None
 
 
-def _readers(value: ir.Value) -> list[ir.Node]:
-    return [use.node for use in value.uses() if not is_op(use.node, *SHAPE_READERS)]
-
-
 def _given_out(value: ir.Value) -> int:
     """Count the graph outputs that are this value or a cast of it."""
-    casts = [node.outputs[0] for node in _readers(value) if is_op(node, "Cast")]
+    casts = [node.outputs[0] for node in readers(value) if is_op(node, "Cast")]
     return sum(each.is_graph_output() for each in (value, *casts))
 
 

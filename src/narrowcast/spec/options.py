@@ -43,13 +43,18 @@ def option(
         search_only: A check has no use for the option.
         constraints: Pydantic's, such as `ge`.
     """
-    extras = {SYNTAX: syntax, OTHERWISE: otherwise, REPEATS: repeats, SEARCH_ONLY: search_only}
-    described = {CHOICES: list(map(list, choices))}
+    extras: dict[str, Any] = {
+        SYNTAX: syntax,
+        OTHERWISE: otherwise,
+        CHOICES: list(map(list, choices)),
+        REPEATS: repeats,
+        SEARCH_ONLY: search_only,
+    }
     return Field(
         default,
         title=title,
         description=description,
-        json_schema_extra={key: value for key, value in (extras | described).items() if value},
+        json_schema_extra={key: value for key, value in extras.items() if value},
         **constraints,
     )
 
