@@ -28,7 +28,7 @@ const yesOrNo = (label) =>
     [true, "Yes"],
     [false, "No"],
   ]);
-const DEFAULT_GOAL = { tolerance: 0.01, batch_size: 1 };
+const DEFAULT_TOLERANCE = 0.01;
 
 const LABELS = {
   label_column: text("Label column", { hint: "A name or a number, or none." }),
@@ -56,8 +56,8 @@ const IMAGES = {
 };
 const PREPROCESSING = { table: TABLES, records: TABLES, images: IMAGES, audio: LABELS };
 const NAMING = {
-  name: text("Model's name", {
-    hint: "Uploads under one name are versions of one model: give another model its own.",
+  model_name: text("Model's name", {
+    hint: "The file becomes a version of this name. No stored model is renamed.",
   }),
 };
 const READING = { columns: TABLES.columns, ...IMAGES, ...TABLES };
@@ -79,15 +79,20 @@ const goalFields = (metrics) => ({
   precisions,
   target: oneOf("Target", [
     ["cpu", "CPU", "ONNX Runtime's CPU provider."],
-    ["cuda", "CUDA", "Emulated if there is no CUDA worker."],
-    ["tensorrt", "TensorRT", "Emulated if there is no CUDA worker."],
-    ["webgpu", "WebGPU", "Emulated if there is no WebGPU worker."],
+    ["cuda", "CUDA", "Needs a CUDA worker, unless you tick Emulate."],
+    ["tensorrt", "TensorRT", "Needs a TensorRT worker, unless you tick Emulate."],
+    ["webgpu", "WebGPU", "Needs a WebGPU worker, unless you tick Emulate."],
   ]),
+  emulate: flag("Emulate", { hint: "Imitate the GPU on a CPU: no speed, and never confirmed." }),
   runtime_version: text("Oldest ONNX Runtime", {
     placeholder: "No limit",
     hint: "That must run the result, from 1.17 on.",
   }),
-  batch_size: whole("Batch size", { min: 1, hint: "As you will deploy it." }),
+  batch_size: whole("Batch size", {
+    min: 1,
+    placeholder: "Any, timed at 1",
+    hint: "As you will deploy it. With 1, the result may hold for single samples only.",
+  }),
   threads: whole("Threads", { min: 1, placeholder: "All cores", hint: "As you will deploy it." }),
   context: whole("Context", {
     min: 1,
@@ -96,7 +101,7 @@ const goalFields = (metrics) => ({
   }),
   new_tokens: whole("New tokens", {
     min: 1,
-    placeholder: "64",
+    placeholder: "Usually 64",
     hint: "For generated text: the tokens in a reply.",
   }),
   exact_plan: kept("Keep the picked plan", { hint: "It is delivered whatever it loses." }),
@@ -104,15 +109,34 @@ const goalFields = (metrics) => ({
 
 const furtherFields = (metrics, jobs) => ({
   from_job_id: menu("Start from", [[null, "No earlier job"], ...jobs], {
-    hint: "Keep that job's plan if it holds, and else search from it.",
+    hint: "Take that job's options. Its plan is kept if it holds, and else searched from.",
   }),
   output: text("Output", { placeholder: "Automatic", hint: "A name, or a slice: y[..., 4:]" }),
+  ignore_output: text("Outputs to ignore", {
+    placeholder: "None",
+    hint: "Names, with commas. Every other output is held to fp32's.",
+    parse: commaList,
+    write: (names) => names.join(", "),
+  }),
+  accept: menu(
+    "Accept",
+    [
+      [null, "Only strong evidence"],
+      ["likely", "Any likely verdict"],
+      ["unverified", "Any verdict but rejected"],
+    ],
+    { hint: "What counts as passed." },
+  ),
   confidence: number("Confidence", {
     min: 0.5,
     max: 1,
     hint: "Accept only what is confirmed at this level.",
   }),
-  holdout: number("Held-out share", { min: 0, max: 1, placeholder: "0.25" }),
+  holdout: number("Held-out share", {
+    min: 0,
+    max: 1,
+    placeholder: "All that the search can spare",
+  }),
   group_column: text("Group column", {
     placeholder: "Usual names",
     hint: "Each sample's query or other group, or none.",
@@ -138,8 +162,7 @@ const furtherFields = (metrics, jobs) => ({
     placeholder: "0",
     hint: "Higher runs first.",
   }),
-  // A rerun does not inherit these, or it would pass for the job that was released.
-  tags: () => text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." })(),
+  tags: text("Job's tags", { parse: parseTags, hint: "Retention spares a tagged job." }),
   device: text("Device", {
     placeholder: "Any",
     hint: "A worker's label or hardware, such as A100.",
@@ -150,8 +173,9 @@ const furtherFields = (metrics, jobs) => ({
     hint: "Cast them to half precision at run time.",
   }),
   lower_io: flag("Lower inputs and outputs", { hint: "They may become half precision." }),
-  emulate: flag("Always emulate", { hint: "Even where there is a GPU." }),
-  require_device: flag("Never emulate", { hint: "Wait for a GPU worker." }),
+  quote_samples: flag("Quote samples", {
+    hint: "Put their text and names in the downloaded report too.",
+  }),
   metrics: repeated("metric", "Every metric must hold.", {
     name: menu("Further metric", metrics),
     tolerance: number("Its tolerance", { min: 0, placeholder: "0.01" }),
@@ -180,44 +204,52 @@ export function fieldLabels(
   ]);
 }
 
-/** `initial` is the body of an earlier job, or empty. `jobs` are pairs of an id and a name. */
+/** `initial` is shaped like a job's body. `jobs` are pairs of an id and a title. */
 export function optionsForm(choices, jobs, initial) {
   const metrics = choices.metrics.map(({ name }) => [name, name]);
-  const goal = group(goalFields(metrics))({ ...DEFAULT_GOAL, ...initial });
+  // A stored job spells out the default tolerance, which would bind a search for the least loss.
+  const isDefault = initial.tolerance === DEFAULT_TOLERANCE && initial.objective !== "accuracy";
+  const goal = group(goalFields(metrics))({ ...initial, ...(isDefault && { tolerance: null }) });
   const further = group(furtherFields(metrics, jobs))(initial);
   const { objective, tolerance, target, precisions: offered, metric } = goal.fields;
-  // The default tolerance would bind a search for the least loss, which has none unless it is typed.
-  let isTyped = initial.tolerance != null && initial.tolerance !== DEFAULT_GOAL.tolerance;
-  tolerance.control.addEventListener("input", () => (isTyped = true));
-  objective.element.addEventListener("input", () => {
-    if (!isTyped)
-      tolerance.control.value = objective.read() === "accuracy" ? "" : DEFAULT_GOAL.tolerance;
-  });
-  const offer = () => offered.offer(choices.precisions[target.read()]);
-  target.element.addEventListener("input", offer);
-  offer();
+  const followGoal = () => {
+    tolerance.control.placeholder = objective.read() === "accuracy" ? "None" : DEFAULT_TOLERANCE;
+    offered.offer(choices.precisions[target.read()]);
+  };
+  for (const { element } of [objective, target]) element.addEventListener("input", followGoal);
+  followGoal();
 
   // These fields are only ever hidden, so that they keep their text and the focus.
   const reading = group(READING)(initial.preprocessing);
   const about = "An empty field takes its value from the data's own files or from the model.";
   const readingCard = card({ title: "Reading the data", about }, reading.element);
-  const readPreprocessing = () => {
-    const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
-    return Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
-  };
-  const naming = NAMING.name();
+  const naming = NAMING.model_name(initial.model_name);
+  const values = () => ({
+    ...goal.read(),
+    ...further.read(),
+    model_name: naming.read(),
+    preprocessing: reading.read(),
+  });
   const more = disclosure("More options", further.element);
-  more.open = initial.rules?.length > 0;
+  more.open = initial.rules?.length > 0 || Boolean(initial.from_job_id);
 
   return {
     elements: [card({ title: "Goal" }, goal.element), readingCard, more],
     naming: naming.element,
-    read: () => ({ ...goal.read(), ...further.read(), preprocessing: readPreprocessing() }),
-    readName: naming.read,
+    startFrom: further.fields.from_job_id,
+    /** What the fields hold, hidden ones too. As `initial`, it gives this form again. */
+    values,
 
-    showModel(stored) {
-      naming.element.hidden = !stored;
-      naming.control.placeholder = stored ? `${stored.name} (version ${stored.version})` : "";
+    request() {
+      const shown = Object.entries(reading.fields).filter(([, { control }]) => !control.disabled);
+      const preprocessing = Object.fromEntries(shown.map(([name, field]) => [name, field.read()]));
+      return { ...values(), preprocessing };
+    },
+
+    /** `usual` is what the model is called if no name is typed. Without a model it is null. */
+    showName(usual) {
+      naming.element.hidden = !usual;
+      naming.control.placeholder = usual ?? "";
     },
 
     /** Offers the preprocessing that this kind of data has, with what its files say as defaults. */
@@ -245,7 +277,6 @@ function parseBuckets(typed) {
 
 function writePairs(pairs) {
   if (typeof pairs === "string") return pairs;
-  return Object.entries(pairs)
-    .map((pair) => pair.join("="))
-    .join(", ");
+  const listed = Array.isArray(pairs) ? pairs : Object.entries(pairs).map((pair) => pair.join("="));
+  return listed.join(", ");
 }
