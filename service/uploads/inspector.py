@@ -107,7 +107,7 @@ def _inspect(question: Question) -> BaseModel:
     return inspect_dataset(question.path, filename=question.name, limits=question.limits)
 
 
-def _answer(question: Question) -> Answer:
+def answer(question: Question) -> Answer:
     try:
         with explain_exhaustion():  # before a refusal can blame the file
             return Answer(info=_inspect(question).model_dump(mode="json"))
@@ -119,7 +119,7 @@ def main() -> None:
     question = Question.model_validate_json(Path(sys.argv[1]).read_bytes())
     try:
         with explain_exhaustion():
-            question.answer_path.write_text(_answer(question).model_dump_json(), encoding="utf-8")
+            question.answer_path.write_text(answer(question).model_dump_json(), encoding="utf-8")
     except ResourceError as error:  # no answer could be written to a full disk
         sys.exit(errno.ENOSPC if error.resource == "storage" else errno.ENOMEM)
 

@@ -8,7 +8,7 @@ from threading import Barrier
 import pytest
 import sqlalchemy as sa
 from moto.s3.exceptions import MethodNotAllowed
-from moto.s3.responses import S3Response
+from moto.s3.models import S3Backend
 
 from narrowcast.errors import InputError
 from narrowcast.service.errors import DamagedBlobError, StorageUnavailableError
@@ -192,7 +192,7 @@ def test_a_store_without_bulk_deletion_frees_its_files(shelf, monkeypatch):
     def refuse(*_, **__):
         raise MethodNotAllowed
 
-    monkeypatch.setattr(S3Response, "_bucket_response_delete_keys", refuse)
+    monkeypatch.setattr(S3Backend, "delete_objects", refuse)
     shelf.put()
     shelf.forget()
     shelf.blobs.release([shelf.file.sha256])

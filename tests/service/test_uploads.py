@@ -60,7 +60,7 @@ def pickled_arrays() -> bytes:
 
 def read_in_this_process(monkeypatch, folder) -> None:
     """Save the second that the inspector's process takes, where a test is not about that."""
-    monkeypatch.setattr(intake, "ask_inspector", lambda question, *_: inspector._answer(question))
+    monkeypatch.setattr(intake, "ask_inspector", lambda question, *_: inspector.answer(question))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
 
 
