@@ -34,7 +34,9 @@ RUN --mount=from=wheel,source=/dist,target=/dist \
     pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3,webgpu]"
 USER narrowcast
 
+# For the target openvino too: docker build --target cpu --build-arg EXTRAS=s3,openvino .
 FROM base AS cpu
+ARG EXTRAS=s3
 RUN --mount=from=wheel,source=/dist,target=/dist \
-    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[s3]"
+    pip install --constraint /dist/constraints.txt "$(ls /dist/*.whl)[$EXTRAS]"
 USER narrowcast

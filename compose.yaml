@@ -2,7 +2,7 @@
 name: narrowcast
 
 x-narrowcast: &narrowcast
-  build: { context: ., target: cpu }
+  build: { context: ., target: cpu, args: { EXTRAS: "${NARROWCAST_EXTRAS:-s3}" } }
   environment: &settings
     NARROWCAST_DATABASE_URL: postgresql://narrowcast@postgres/narrowcast
     PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}

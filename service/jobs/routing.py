@@ -46,10 +46,17 @@ class Fleet:
             raise SpecError(self._describe_mismatch(job))
 
     def refusal(self, job: JobRow) -> str | None:
-        """Say why a job must not wait. One for a GPU waits only for a registered worker."""
+        """Say why a job must not wait for a worker that is not registered.
+
+        CPU workers come and go, so a job waits for the first. Those that there are show what the
+        next will have installed.
+        """
         target, workers = _runs_on(job), self._with_device(job)
-        if not target.needs_gpu or self._candidates(job) or any(map(_is_untested, workers)):
+        if self._candidates(job) or any(map(_is_untested, workers)):
             return None
+        if not target.needs_gpu:
+            cause = f'no worker can run target "{job.target}", since none has {target.runtime}'
+            return f"{cause}: {_remedy(job)}" if workers else None
         if workers:
             last = max(workers, key=lambda worker: worker.last_seen_at)
             fault = last.faults.get(job.target, "run `narrowcast doctor` there")
@@ -76,7 +83,10 @@ class Fleet:
         return job.message
 
     def _why_waiting(self, job: JobRow) -> str:
-        wanted = f"{job.target} worker" if _runs_on(job).needs_gpu else "CPU worker"
+        target = _runs_on(job)
+        wanted = f"{job.target} worker" if target.needs_gpu else "CPU worker"
+        if target.extra is not None:
+            wanted += f" with {target.runtime}"
         if job.device is not None:
             wanted += f' that matches "{job.device}"'
         if self.pools_for(job):
@@ -108,7 +118,8 @@ class Fleet:
 
 
 def _runs_on(job: JobRow) -> Target:
-    return CPU if job.spec["emulate"] else TARGETS[job.target]
+    target = TARGETS[job.target]
+    return CPU if job.spec["emulate"] and target.needs_gpu else target
 
 
 def _is_untested(worker: WorkerRow) -> bool:
@@ -116,9 +127,13 @@ def _is_untested(worker: WorkerRow) -> bool:
 
 
 def _remedy(job: JobRow) -> str:
-    if not (kind := _runs_on(job).device_kind).is_gpu:
-        return "start `narrowcast worker`"
-    return f"start `narrowcast worker --device {kind.address(0)}`{_or_emulate(job)}"
+    target = _runs_on(job)
+    if target.needs_gpu:
+        address = target.device_kind.address(0)
+        return f"start `narrowcast worker --device {address}`{_or_emulate(job)}"
+    if target.extra is not None:
+        return f"on a worker's machine, {target.how_to_install}, and start the worker anew"
+    return "start `narrowcast worker`"
 
 
 def _or_emulate(job: JobRow) -> str:

@@ -45,8 +45,8 @@ def check_in(session: Session, worker: WorkerRow, *, gone: bool = False) -> None
 
 def fail_hopeless_jobs(session: Session, settings: Settings) -> None:
     """End the queued jobs that would now be refused, such as those that came during a test."""
-    for_gpus = sa.select(JobRow).where(JobRow.status == "queued", JobRow.target != CPU.name)
-    jobs = session.scalars(for_gpus.order_by(JobRow.id).with_for_update()).all()
+    refusable = sa.select(JobRow).where(JobRow.status == "queued", JobRow.target != CPU.name)
+    jobs = session.scalars(refusable.order_by(JobRow.id).with_for_update()).all()
     fleet = load_fleet(session, settings)  # after the jobs, or it could lack a new job's worker
     for job in jobs:
         if refusal := fleet.refusal(job):

@@ -80,6 +80,14 @@ def test_a_job_has_passed_exactly_if_its_command_exits_with_0(
         assert (job["result"]["accepted"], job["result"]["passed"]) == (True, code == 0)
 
 
+def test_a_worker_runs_a_job_in_openvino(client, job):
+    spec = Spec(**QUICK_JOB, target="openvino", emulate=True)
+    done = client.wait(client.submit(job.model_id, job.dataset_id, spec).id, timeout=120)
+    assert (done.result.passed, done.result.emulated) == (True, False)
+    assert done.result.size_ratio < 0.5
+    assert client.report(done.id).requires.runtime == "OpenVINO"
+
+
 def test_the_job_carries_its_reports_headline(client, job, http):
     report = client.report(job.id)
     assert (job.progress, job.result.accepted) == (1, True)

@@ -34,6 +34,19 @@ def test_a_gpu_job_is_emulated_only_when_asked(local_site, offers):
     assert offers(fleet, **ON_GPU, emulate=True) == ({"cpu"}, "waiting for a free CPU worker")
 
 
+def test_an_openvino_job_goes_to_cpu_workers_with_the_extra(local_site, offers):
+    install = 'pip install ".[openvino]"'
+    _, reason = offers([], target="openvino")
+    assert "a CPU worker with OpenVINO, but none is registered" in reason and install in reason
+    fleet = [local_site.register_worker("plain")]
+    for emulate in (False, True):
+        assert install in problem(local_site.post_job(target="openvino", emulate=emulate), 422)
+    fleet.append(local_site.register_worker("extra", targets=["cpu", "openvino"]))
+    offered, reason = offers(fleet, target="openvino", emulate=True)
+    assert (offered, reason) == ({"extra"}, "waiting for a free CPU worker with OpenVINO")
+    assert offers(fleet)[0] == {"plain", "extra"}
+
+
 def test_jobs_go_by_target_and_device(local_site, offers):
     traits = {"cpu": {}, "a100": A100, "a10": A10}
     fleet = [local_site.register_worker(name, **each) for name, each in traits.items()]
