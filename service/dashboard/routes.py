@@ -4,7 +4,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-from narrowcast.service.dashboard.assets import STATIC, plotly_script
+from narrowcast.service.dashboard.assets import SCHEMA_MODULE, STATIC, plotly_script, schema_script
 from narrowcast.service.dashboard.standalone import render_report
 from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment
@@ -18,6 +18,11 @@ report_router = APIRouter(tags=["jobs"])
 @router.get("/", include_in_schema=False)
 def index() -> FileResponse:
     return FileResponse(STATIC / "index.html")
+
+
+@router.get(f"/static/{SCHEMA_MODULE}", include_in_schema=False)
+def schema() -> Response:
+    return Response(schema_script(), media_type="text/javascript")
 
 
 @router.get("/vendor/plotly.js", include_in_schema=False)

@@ -10,7 +10,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from narrowcast.report import Report
-from narrowcast.service.dashboard.assets import STATIC, plotly_script
+from narrowcast.service.dashboard.assets import SCHEMA_MODULE, STATIC, plotly_script, schema_script
 from narrowcast.service.jobs.subject import Subject
 
 _ENTRY = "report/standalone.js"
@@ -67,7 +67,7 @@ def _packed_plotly() -> str:
 
 
 def _read(name: str) -> str:
-    return (STATIC / name).read_text(encoding="utf-8")
+    return schema_script() if name == SCHEMA_MODULE else (STATIC / name).read_text(encoding="utf-8")
 
 
 def _data_url(media_type: str, text: str) -> str:

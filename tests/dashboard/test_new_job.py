@@ -11,6 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from narrowcast.spec import Spec
+from narrowcast.spec.preprocessing import Preprocessing
 from tests.dashboard.browsing import (
     FITS,
     button,
@@ -31,6 +32,32 @@ from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_
 def write_graph(path, text):
     onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {text}'), path)
     return path
+
+
+def test_every_option_has_a_field_as_its_schema_says(page):
+    page.goto("/#/new")
+    expect(page.get_by_label("Threads")).to_have_attribute("placeholder", "All cores")
+    expect(page.get_by_label("Threads")).to_have_attribute("max", "1024")
+    expect(page.get_by_label("Threads")).to_have_accessible_description(
+        Spec.model_fields["threads"].description
+    )
+    laid_out = page.evaluate("import('/static/form/options.js').then((m) => m.fieldLabels())")
+    options = {*Spec.model_fields, *Preprocessing.model_fields}
+    assert options - dict(laid_out).keys() == {"from_plan", "preprocessing"}
+
+
+def test_openvino_is_offered_as_a_target_on_a_cpu(page, job):
+    page.goto(f"/#/new?model_id={job.model_id}&dataset_id={job.dataset_id}")
+    page.get_by_role("radio", name="OpenVINO").check()
+    expect(page.get_by_text("Runs in OpenVINO on a CPU.")).to_be_visible()
+    page.get_by_role("checkbox", name="int4").uncheck()
+    asked = press_for_request(page, "Start job")
+    assert (asked.target, asked.precisions) == ("openvino", ("fp16", "bf16", "int8"))
+    phrases = page.evaluate("""import("/static/common/format.js").then((format) => [
+        format.deployment({ target: "openvino" }),
+        format.needs({ runtime: "OpenVINO", onnxruntime: "1.17", graph_optimizations: true }),
+    ])""")
+    assert phrases == ["openvino, any batch, timed at 1, all cores", ["OpenVINO"]]
 
 
 def test_from_upload_to_download(page, client, tmp_path):

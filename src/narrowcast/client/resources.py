@@ -11,6 +11,7 @@ from narrowcast.errors import LimitError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.report import Stage, Verdict
 from narrowcast.spec import Spec, TargetName, check_size
+from narrowcast.spec.options import option
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ErrorCode = Literal[
@@ -120,22 +121,26 @@ class JobRequest(Spec):
     """The options of `tune`, with what to tune and where."""
 
     model_id: Identifier
-    model_name: Name | None = Field(
-        None, description="Use the model's file as a version of this name. Nothing is renamed"
+    model_name: Name | None = option(
+        None, "Model's name", "The file becomes a version of this name. No stored model is renamed."
     )
     dataset_id: Identifier | None = Field(None, description="Without it, inputs are generated")
     tuned_model_id: Identifier | None = Field(
         None, description="Check this model against `model_id`, without a search"
     )
-    from_job_id: Identifier | None = Field(None, description="Its plan becomes `from_plan`")
+    from_job_id: Identifier | None = option(
+        None, "Start from", "That job's plan is kept if it holds, and else searched from."
+    )
     parent_id: Identifier | None = Field(None, description="The job that this one reruns")
-    tags: Tags = Field([], description="Retention spares a job that has any")
-    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first")
-    device: str | None = Field(
+    tags: Tags = option([], "Job's tags", "Retention spares a tagged job.")
+    priority: int = option(0, "Priority", "Higher runs first.", ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    device: str | None = option(
         None,
+        "Device",
+        "A worker's label, or whole words of its hardware's name, such as A100.",
+        otherwise="any",
         min_length=1,
         max_length=200,
-        description="A worker's label, or whole words of its hardware's name, such as `A100`",
     )
 
     @model_validator(mode="before")

@@ -68,10 +68,10 @@ class MetricSpec(_Frozen):
 
     name: str = Field(title="Further metric")
     tolerance: Tolerance = Field(TOLERANCE, title="Its tolerance")
-    absolute: bool = False
     output: str | None = option(
         None, "Its output", "A name, or a slice: y[..., 4:]", otherwise="automatic"
     )
+    absolute: bool = False
 
 
 class Rule(_Frozen):

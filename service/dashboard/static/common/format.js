@@ -1,5 +1,7 @@
 // Figures as text. A missing figure is a dash.
 
+import { GPU_TARGETS } from "./schema.js";
+
 export const EMULATED = "emulated, latency not measured";
 const SOFTWARE = "software adapter, latency not measured";
 export const WEIGHTS_ONLY = "Weights only";
@@ -72,14 +74,15 @@ export function whyUntimed({ emulated, environment }) {
 export function deployment({ target, batch_size, threads }) {
   const cores = threads ? plural(threads, "thread") : "all cores";
   const batch = batch_size ? `batch ${batch_size}` : "any batch, timed at 1";
-  return `${target}, ${batch}${target === "cpu" ? `, ${cores}` : ""}`;
+  return `${target}, ${batch}${GPU_TARGETS.includes(target) ? "" : `, ${cores}`}`;
 }
 
 /** What a model needs where it is deployed, a phrase each. */
-export function needs({ onnxruntime, graph_optimizations, compute_capability, batch_size }) {
+export function needs(requires) {
+  const { runtime, onnxruntime, graph_optimizations, compute_capability, batch_size } = requires;
   return [
-    `ONNX Runtime ${onnxruntime} or later`,
-    graph_optimizations && "graph optimizations on",
+    runtime ?? `ONNX Runtime ${onnxruntime} or later`,
+    !runtime && graph_optimizations && "graph optimizations on",
     compute_capability && `compute capability ${compute_capability} or later`,
     batch_size && `batches of ${batch_size} only`,
   ].filter(Boolean);

@@ -67,20 +67,24 @@ export function kept(label, options) {
   });
 }
 
-/** Each of `choices` is a value, its text and what it means. The first is the default. */
-export function oneOf(label, choices) {
+/** Each of `choices` is a value, its text and what it means. */
+export function oneOf(label, choices, usual) {
   return maker(label, (initial) => {
     const hint = h("small");
     const explain = (chosen) => fill(hint, choices.find(([value]) => value === chosen)[2]);
-    const group = segmented(label, choices, initial ?? choices[0][0], explain);
+    const group = segmented(label, choices, initial ?? usual, explain);
     const read = () => group.querySelector(":checked").value;
     explain(read());
     return { element: h("div.field", h("span", label), group, hint), read };
   });
 }
 
-/** Checkboxes, for whichever precisions `offer` was last given. */
-export function precisions(initial) {
+/** Checkboxes, for whichever values `offer` was last given. */
+export function checkboxes(label, { hint }) {
+  return maker(label, (initial) => boxesFor(label, hint, initial));
+}
+
+function boxesFor(label, hint, initial) {
   const boxes = h("div.boxes");
   const refused = new Set();
   let allowed = initial;
@@ -97,10 +101,10 @@ export function precisions(initial) {
   return {
     element: h(
       "div.field",
-      { role: "group", "aria-label": "Precisions" },
-      h("span", "Precisions"),
+      { role: "group", "aria-label": label },
+      h("span", label),
       boxes,
-      h("small", "fp32 is always allowed."),
+      h("small", hint),
     ),
     read: () => (ticked().length === boxes.children.length ? undefined : ticked()),
     offer(names) {
@@ -109,8 +113,6 @@ export function precisions(initial) {
     },
   };
 }
-
-precisions.label = "Precisions";
 
 /** Fields side by side, by the names of their values. */
 export function group(makers) {

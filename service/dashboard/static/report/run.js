@@ -30,6 +30,8 @@ export function optionText(value) {
 
 function machineFacts(report) {
   const { environment, model_sha256, data_sha256, rewrites, reused_cache, requires } = report;
+  const oldest =
+    requires && !requires.runtime ? [requires.onnxruntime, ...requires.reasons].join("; ") : null;
   return facts([
     ["CPU", `${environment.cpu}, ${format.plural(environment.cores, "core")}`],
     ["Instructions", environment.instruction_sets.join(", ")],
@@ -37,7 +39,7 @@ function machineFacts(report) {
     ["Fell to the CPU", report.ops_on_cpu?.join(", ") || null],
     ["Platform", environment.platform],
     ["Versions", format.option(environment.versions)],
-    ["Oldest ONNX Runtime", requires && [requires.onnxruntime, ...requires.reasons].join("; ")],
+    ["Oldest ONNX Runtime", oldest],
     ["Model SHA-256", h("code", model_sha256)],
     ["Tuned SHA-256", report.checked_sha256 && h("code", report.checked_sha256)],
     ["Data SHA-256", data_sha256 && h("code", data_sha256)],
