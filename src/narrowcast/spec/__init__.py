@@ -68,10 +68,10 @@ class MetricSpec(_Frozen):
 
     name: str = Field(title="Further metric")
     tolerance: Tolerance = Field(TOLERANCE, title="Its tolerance")
+    absolute: bool = False
     output: str | None = option(
         None, "Its output", "A name, or a slice: y[..., 4:]", otherwise="automatic"
     )
-    absolute: bool = False
 
 
 class Rule(_Frozen):
@@ -228,7 +228,7 @@ class Spec(_Frozen):
     state: Literal["none"] | dict[str, str] = option(
         {},
         "State",
-        "Outputs that are fed back as inputs, such as new_h=h,new_c=c, or none.",
+        "Outputs that are fed back as inputs, such as new_h=h, or none.",
         syntax="OUT=IN",
         otherwise="usual names",
         repeats=True,

@@ -56,9 +56,11 @@ function fieldOf(option) {
   if (form.$ref) return kept(title, { hint });
   if (form.items?.$ref) return rowsOf(option);
   const isList = form.type === "array" || option["x-repeats"];
+  const listHint = option["x-repeats"] && `${hint} Put commas between several.`;
   const separator = forms.some((each) => each.prefixItems) ? "x" : ", ";
   const write = (value) => asTyped(value).join(separator);
-  return text(title, { hint, placeholder, required, write, ...(isList && { parse: commaList }) });
+  const parse = isList ? commaList : undefined;
+  return text(title, { hint: listHint ?? hint, placeholder, required, write, parse });
 }
 
 /** The parts of a value, as its flag takes them. */
