@@ -23,7 +23,7 @@ def test_a_tuned_model_is_checked_and_its_report_starts_the_next_job(command, tm
     assert checked.keys() == tuned.keys() and checked["report"].keys() == tuned["report"].keys()
     assert checked["passed"] and checked["report"]["size"] == tuned["report"]["size"]
 
-    out = command(f"tune other.onnx {JOB} --spec spec.yaml --from-plan r.json --report r.json")
+    out = command(f"tune other.onnx {JOB} --spec spec.yaml --from-plan r.json")
     assert "The given plan holds." in out
 
 
