@@ -9,8 +9,9 @@ from scipy import optimize
 
 import narrowcast
 from narrowcast.graph import save
-from narrowcast.measure import calibration, clock, noise_probes
+from narrowcast.measure import clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
+from narrowcast.recipes.calibration import CalibrationWriter
 from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
@@ -18,9 +19,9 @@ from tests.engine import checks, hard_graphs, models
 from tests.engine.nets import F32, WIDTH, build_case
 
 
-@pytest.fixture
-def case(tmp_path):
-    return build_case(models.three_layers, tmp_path, samples=128)
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return build_case(models.three_layers, tmp_path_factory.mktemp("case"), samples=128)
 
 
 def test_the_report_holds_the_evidence(case):
@@ -60,12 +61,12 @@ def test_a_gain_that_is_slight_or_could_be_noise_is_not_accepted(timing, tmp_pat
 
 
 def test_a_tighter_tolerance_gives_a_safer_model(case):
-    results = [checks.tune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
+    results = [checks.retune(*case, objective="size", tolerance=t)[0] for t in (0.2, 0.02, 0.002)]
     assert results[0].size.ratio < results[1].size.ratio < results[2].size.ratio < 0.75
 
 
 def test_without_a_gain_the_original_comes_back(case):
-    report, tuned = checks.tune(*case, objective="size", tolerance=0)
+    report, tuned = checks.retune(*case, objective="size", tolerance=0)
     assert (report.accepted, report.verdict, report.plan.recipes) == (False, None, {})
     assert tuned.read_bytes() == case[0].read_bytes()
 
@@ -103,8 +104,8 @@ def test_held_out_samples_do_not_steer(case):
 def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
     options = {"objective": "size", "home": tmp_path / "home"}
     first, _ = checks.tune(*case, **options)
-    monkeypatch.delattr(calibration, "_Collector")
-    monkeypatch.delattr(noise_probes.ProbeModel, "__init__")
+    monkeypatch.delattr(CalibrationWriter, "finish")
+    monkeypatch.delattr(noise_probes.ProbeModel, "drifts")
     second, _ = checks.tune(*case, tolerance=0.1, **options)
     assert (first.reused_cache, second.reused_cache) == (False, True)
     assert (first.holdout.jobs, second.holdout.jobs) == (1, 2)
@@ -119,7 +120,7 @@ def test_a_plan_that_the_held_out_samples_reject_is_followed_by_a_safer_one(case
         return evidence if self.attempts > 1 else Evidence("rejected")
 
     monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
-    report, _ = checks.tune(*case, objective="size", tolerance=0.15)
+    report, _ = checks.retune(*case, objective="size", tolerance=0.15)
     assert report.accepted
     assert report.holdout.candidates == 2
     assert report.metrics[0].loss < 0.95 * max(t.loss for t in report.trials if t.passed)
@@ -133,8 +134,8 @@ def test_with_no_trials_left_a_rejected_plan_is_followed_by_one_that_passed_earl
         return evidence if self.attempts > 1 else Evidence("rejected")
 
     monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
-    report, _ = checks.tune(*case, objective="size", tolerance=0.3, max_trials=2)
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1e-3]))
+    report, _ = checks.retune(*case, objective="size", tolerance=0.3, max_trials=2)
     assert [trial.passed for trial in report.trials] == [True, True]
     assert [point.trial for point in report.frontier if point.chosen] == [1]
 
@@ -152,7 +153,7 @@ def test_a_probe_that_breaks_the_model_does_not_stop_the_search(case, monkeypatc
     whole = []
     monkeypatch.setattr(TrialRunner, "trial", trial)
     monkeypatch.setattr(TrialRunner, "drifts", drifts)
-    report, _ = checks.tune(*case, objective="size")
+    report, _ = checks.retune(*case, objective="size")
     assert [trial.passed for trial in report.trials][:2] == [False, True]
 
 
@@ -178,14 +179,14 @@ def test_an_op_that_the_probes_misjudge_is_found(tmp_path, monkeypatch):
 
 
 def test_max_trials(case):
-    report, _ = checks.tune(*case, objective="size", tolerance=0.1, max_trials=1)
+    report, _ = checks.retune(*case, objective="size", tolerance=0.1, max_trials=1)
     assert report.accepted
     assert len(report.trials) == 1
 
 
 def test_trials_that_run_out_are_named_as_the_cause(case, monkeypatch):
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1.0]))
-    report, _ = checks.tune(*case, objective="size", max_trials=1)
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1.0]))
+    report, _ = checks.retune(*case, objective="size", max_trials=1)
     assert not report.accepted
     assert "the trials ran out" in report.summary and "--max-trials" in report.summary
 
@@ -203,7 +204,7 @@ def test_a_solver_that_runs_out_of_time_keeps_the_budget_and_prints_nothing(
     monkeypatch.setattr(optimize, "milp", hasty)
     case = build_case(models.three_layers, tmp_path)
     for tolerance in (0.02, 0.05, 0.1):
-        report, _ = checks.tune(*case, objective="size", tolerance=tolerance)
+        report, _ = checks.retune(*case, objective="size", tolerance=tolerance)
         assert report.size.ratio < 0.3
         assert report.trials[0].predicted_loss <= tolerance
     assert capfd.readouterr().out == ""
@@ -224,7 +225,7 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
         return trials[-1]
 
     monkeypatch.setattr(TrialRunner, "trial", count_trials)
-    monkeypatch.setattr("narrowcast.pipeline.tune.first_budgets", lambda *_: np.array([1e-3]))
+    monkeypatch.setattr("narrowcast.pipeline.stages.first_budgets", lambda *_: np.array([1e-3]))
     report, _ = checks.tune(*case, objective="size", tolerance=0.3, timeout=1000)
     assert report.accepted
     assert len(report.trials) == 1
@@ -232,13 +233,14 @@ def test_a_timeout_keeps_the_best_plan_so_far(case, monkeypatch):
 
 
 def test_a_timeout_ends_the_timing_of_ops(case, monkeypatch):
-    def expire(self, stage, message, enter=clock.Clock.enter):
-        enter(self, stage, message)
-        self._timeout = 0 if stage == "price" else self._timeout
+    def expire_at_the_timing(self):
+        if events[-1].stage == "price":
+            raise clock.OutOfTimeError
 
-    monkeypatch.setattr(clock.Clock, "enter", expire)
-    monkeypatch.delattr("narrowcast.measure.op_profiler.Profiler._measure")
-    assert "timeout" in checks.tune(*case, timeout=1000)[0].summary
+    events = []
+    monkeypatch.setattr(clock.Clock, "check", expire_at_the_timing)
+    report, _ = checks.tune(*case, timeout=1000, on_progress=events.append)
+    assert "timeout" in report.summary and "probe" not in report.stage_seconds
 
 
 def test_a_timeout_before_any_trial_gives_the_original(case):
@@ -248,8 +250,8 @@ def test_a_timeout_before_any_trial_gives_the_original(case):
 
 
 def test_confidence_accepts_only_what_is_confirmed(case):
-    assert checks.tune(*case, objective="size", confidence=0.99)[0].verdict == "confirmed"
-    report, _ = checks.tune(
+    assert checks.retune(*case, objective="size", confidence=0.99)[0].verdict == "confirmed"
+    report, _ = checks.retune(
         *case, objective="size", confidence=0.95, metric="agreement", tolerance=0.001
     )
     assert not report.accepted
@@ -265,14 +267,14 @@ def test_without_data_the_verdict_is_unverified(case):
 
 def test_outputs_that_do_not_fit_on_disk_are_computed_again(case, monkeypatch):
     kept, _ = checks.tune(*case, objective="size", precisions="fp16")
-    monkeypatch.setattr("narrowcast.measure.reference._MOST_KEPT_BYTES", 20_000)
+    monkeypatch.setattr("narrowcast.measure.reference.MOST_KEPT_BYTES", 20_000)
     assert checks.tune(*case, objective="size", precisions="fp16")[0].metrics == kept.metrics
 
 
-def test_a_result_too_large_for_one_file_has_its_data_beside_it(case, monkeypatch):
+def test_a_result_too_large_for_one_file_has_its_data_beside_it(case, tmp_path, monkeypatch):
     monkeypatch.setitem(save.save_final.__kwdefaults__, "limit", 1000)
     result = narrowcast.tune(*case, objective="size")
-    files = result.save(case[0].parent / "out" / "small.onnx")
+    files = result.save(tmp_path / "out" / "small.onnx")
     assert len(files) == 2
     assert checks.distance(case[0], files[0], case[1]) < 0.3
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.errors import SpecError
@@ -18,8 +18,8 @@ from narrowcast.graph.requires import (
     why_too_new,
 )
 from narrowcast.graph.save import save_copy, save_final
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.runner import ModelFiles
-from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
 from narrowcast.report import Requires
 from narrowcast.targets.base import Target
@@ -27,36 +27,32 @@ from narrowcast.targets.base import Target
 
 @dataclass(frozen=True)
 class Delivery:
-    files: ModelFiles
+    paths: Mapping[str, Path]
     everything: tuple[Path, ...]
     """These are the models and their external data."""
     root: Path
     """This folder holds the result and nothing else. A model folder's other files are in it."""
     requires: Requires
-    lowered_io: list[str] = field(default_factory=list)
+    lowered_io: Sequence[str] = ()
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.paths, sum(path.stat().st_size for path in self.everything))
 
 
-def deliver(
-    context: Context,
-    choices: Sequence[Choice],
-    work_dir: Path,
-    *,
-    lower_io: bool,
-    batch_size: int,
-    links: Mapping[str, str],
-    folder: ModelFolder | None = None,
-) -> Delivery:
-    root, paths = _lay_out(context.network.models, work_dir, folder)
+def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | None) -> Delivery:
+    harness, context, lower_io = builder.harness, builder.context, builder.spec.lower_io
+    root, paths = _lay_out(context.network.models, harness.work_dir, folder)
     written, lowered, names = [], [], context.network.original_names
     models = lower_models(choices, context)
     features = set(features_of(models.values()))
     # The search offers nothing that is too new, but a plan may be written by hand.
     if fault := why_too_new(features, context.target, context.runtime_version):
         raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
-    requires = requirement_of(features, context.target, batch_size)
+    requires = requirement_of(features, context.target, harness.split.batch_size)
     if lower_io:
         graphs = [model.graph for model in models.values()]
-        lowered = lower_interfaces(graphs, links, context.network.original_name)
+        lowered = lower_interfaces(graphs, harness.workload.links, context.network.original_name)
     for name, model in models.items():
         if lower_io:
             drop_unused(model)
@@ -64,11 +60,11 @@ def deliver(
         model.metadata_props[METADATA_KEY] = f"onnxruntime>={requires.onnxruntime}"
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
-    return _delivery(root, paths, written, requires, lowered)
+    return Delivery(paths, tuple(written), root, requires, lowered)
 
 
 def deliver_original(
-    original: ModelFiles, target: Target, work_dir: Path, folder: ModelFolder | None = None
+    original: ModelFiles, target: Target, work_dir: Path, folder: ModelFolder | None
 ) -> Delivery:
     root, paths = _lay_out(original.paths, work_dir, folder)
     written = []
@@ -79,7 +75,7 @@ def deliver_original(
         written.append(_copy(source, paths[name]))
         written += [_copy(source.parent / f, paths[name].parent / f) for f in folder.data[name]]
     requires = required_runtime(*original.paths.values(), target=target)
-    return _delivery(root, paths, list(dict.fromkeys(written)), requires, [])
+    return Delivery(paths, tuple(dict.fromkeys(written)), root, requires)
 
 
 def _lay_out(
@@ -99,10 +95,3 @@ def _lay_out(
 def _copy(source: Path, path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return shutil.copyfile(source, path)
-
-
-def _delivery(
-    root: Path, paths: dict[str, Path], written: list[Path], requires: Requires, lowered: list[str]
-) -> Delivery:
-    size = sum(path.stat().st_size for path in written)
-    return Delivery(ModelFiles(paths, size), tuple(written), root, requires, lowered)
