@@ -1,17 +1,18 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+
+def option(metavar: str | None, help: str, *names: str, envvar: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, envvar=envvar)
+
+
 Home = Annotated[
     Path | None,
-    typer.Option(
-        metavar="DIR",
-        envvar="NARROWCAST_HOME",
-        help="Folder for state and caches. [default: ~/.narrowcast]",
-    ),
+    option("DIR", "For state and caches. [default: ~/.narrowcast]", envvar="NARROWCAST_HOME"),
 ]
 Model = Annotated[
     str,
@@ -21,26 +22,10 @@ Model = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    typer.Option(
-        "-o",
-        "--out",
-        metavar="PATH",
-        help="The tuned model or folder. [default: MODEL.tuned.onnx, or FOLDER.tuned]",
-    ),
+    option("PATH", "The result. [default: MODEL.tuned.onnx, or FOLDER.tuned]", "-o", "--out"),
 ]
 Force = Annotated[
     bool, typer.Option("--force", help="Let -o replace a folder that is not an earlier result.")
-]
-ContextTokens = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Tokens in a deployed prompt. [default: the data's median]"),
-]
-NewTokens = Annotated[
-    int | None, typer.Option(metavar="N", help="Tokens in a deployed reply. [default: 64]")
-]
-State = Annotated[
-    list[str] | None,
-    typer.Option(metavar="OUT=IN", help="An output that is fed back, or none. May be repeated."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
