@@ -1,5 +1,6 @@
 """Runs the job of `narrowcast tune` or `check`, here or on a server, and writes its results."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -164,6 +165,9 @@ def _check_destinations(request: Request, sources: Sources, destination: Path) -
 
 
 def _run_here(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
+    import narrowcast.pipeline.tune  # noqa: F401
+
+    gc.freeze()  # libraries are never garbage, and each of a job's collections would walk them
     options: dict[str, Any] = request.spec.model_dump(exclude_unset=True) | {
         "home": request.home,
         "on_progress": lambda progress: show(progress.stage, progress.fraction, progress.message),
