@@ -22,6 +22,8 @@ Stage = Literal[
 ]
 _VAGUE = 25
 """A bound this many times both the loss and the tolerance says nothing."""
+LEAST_COVERAGE = 0.005
+"""Below this share of the arithmetic, a plan only stores weights in low precision."""
 PASSING_BOUND = 2
 """A `likely` verdict passes if its bound is within this many times the tolerance."""
 

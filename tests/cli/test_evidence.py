@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -113,6 +114,34 @@ def test_a_weak_model_is_not_refused(job):
     labels = np.where(np.arange(3000) % 6, np.roll(right, 1), right)
     report = job("--precisions fp16", 0, x=x, label=labels)
     assert "with the labels shuffled" in report.warnings[0]
+
+
+def test_a_model_of_a_rare_event_is_not_taken_for_chance(job):
+    def clicks(n):
+        logit = n.op("Sub", n.dense(n.hidden(n.rows()), n_out=1), n.const(4))
+        n.output(n.op("Sigmoid", logit, out="probability"), ["batch", 1])
+
+    save(clicks)
+    x = normal(0, 3000, WIDTH)
+    chances = checks.session("model.onnx").run(None, {"x": x})[0][:, 0]
+    labels = (np.random.default_rng(0).random(3000) < chances).astype(int)
+    report = job("--precisions fp16", 0, x=x, label=labels)
+    assert {"accuracy", "relative_l2"} <= {each.name for each in report.metrics}
+
+
+def test_an_inconclusive_check_passes_only_where_that_is_accepted(command):
+    def shifted(by):
+        return lambda n: n.output(n.op("Add", n.rows(), n.const(by * np.eye(WIDTH)[0]), out="y"))
+
+    save(shifted(0.01))
+    Path("model.onnx").rename("near.onnx")
+    save(shifted(0.0))
+    x = normal(0, 60, WIDTH)
+    x[0, :2] = 8.995, 9
+    np.savez("data.npz", x=x)
+    check = "check model.onnx near.onnx --data data.npz --metric agreement --home home"
+    assert "inconclusive" in command(f"{check} --accept unverified", 0)
+    command(f"{check} --accept likely", 3)
 
 
 def test_a_score_that_is_undefined_is_refused(command):

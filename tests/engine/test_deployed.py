@@ -94,6 +94,18 @@ def test_a_range_spans_a_batch_only_of_one_sample(tune, rows, batch_size):
     assert ("batches of 1" in report.summary) == is_single
 
 
+def test_an_input_of_one_value_does_not_make_a_batch_of_one(tune):
+    def lstm(n):
+        gain = n.input("gain", F32, [1])
+        x = n.op("Unsqueeze", n.op("Mul", n.input("x", F32, [4, WIDTH]), gain), n.ints([0]))
+        weights = n.weight(1, 256, WIDTH, fan_in=WIDTH), n.weight(1, 256, 64, fan_in=64)
+        h = n.op("LSTM", x, *weights, hidden_size=64)
+        n.output(n.op("Reshape", h, n.ints([4, 64]), out="hidden"), [4, 64])
+
+    data = [{"gain": np.ones(1, np.float32), "x": normal(i, 4, WIDTH)} for i in range(30)]
+    assert tune(lstm, data, **INT8)[0].coverage == 0
+
+
 def expert(n, x):
     return n.dense(n.hidden(x))
 

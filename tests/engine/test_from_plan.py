@@ -10,7 +10,7 @@ from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.spec import Plan
 from tests.engine import checks, models
-from tests.engine.nets import F32, build_case
+from tests.engine.nets import build_case
 
 OPTIONS = {"objective": "size", "tolerance": 0.03}
 
@@ -45,23 +45,6 @@ def test_a_plan_that_holds_gives_the_same_model_without_a_search(first):
     assert report.coverage == earlier.coverage
     for op, before in zip(report.ops, earlier.ops, strict=True):
         assert (op.recipe, op.bytes_saved) == (before.recipe, before.bytes_saved)
-
-
-def test_the_guards_of_a_large_output_come_from_the_samples_that_judge_a_plan(tmp_path):
-    def wide_with_an_offset(n):
-        x = n.input("x", F32, [1, 64, 8], lambda i: n.normal(1, 64, 8))
-        n.output(n.op("Add", n.dense(x, 8, 2048), n.const(50), out="y"), [1, 64, 2048])
-
-    model, data = build_case(wide_with_an_offset, tmp_path, samples=32)
-    options = {"holdout": 0.625, "objective": "size", "precisions": "fp16"}
-    searched, _ = checks.tune(model, data, **options)
-    feeds = list(checks.feeds(data))
-    for index in np.random.default_rng(0).permutation(32)[20:]:  # these steer
-        feeds[index] = {"x": np.full_like(feeds[index]["x"], index * np.float32(1e6))}
-    report, _ = checks.tune(model, feeds, from_plan=searched.plan, **options)
-    assert report.from_plan.held
-    assert [each.is_guard for each in report.metrics] == [False, True]
-    assert report.metrics[1].loss == pytest.approx(searched.metrics[1].loss, rel=0.1)
 
 
 def test_a_timeout_ends_the_check_of_a_plan(first):

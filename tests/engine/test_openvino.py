@@ -108,7 +108,7 @@ def test_the_verdict_holds_with_and_without_bf16(tmp_path):
     assert report.verdict == "rejected" and report.metrics[0].loss > 0.3
     assert any("the verdict also covers" in note for note in report.notes)
     summary = checks.tune(model, data, target="openvino", objective="size")[0].summary
-    assert "OpenVINO loses" in summary
+    assert "every op in bf16 OpenVINO loses" in summary
 
 
 def test_simulated_bf16_rounds_as_the_type_does(tmp_path):
@@ -119,6 +119,16 @@ def test_simulated_bf16_rounds_as_the_type_does(tmp_path):
     (feed,) = checks.feeds(data)
     session = OpenVino(TARGETS["openvino"]).open_simulating_bf16(model)
     np.testing.assert_array_equal(session.run(feed)["y"], feed["x"].astype(ml_dtypes.bfloat16))
+
+
+def test_simulated_bf16_leaves_an_integer_kernel_right(tmp_path):
+    def two_layers(n):
+        n.output(n.dense(n.hidden(n.rows()), out="y"))
+
+    model, data = build_case(two_layers, tmp_path, samples=64)
+    plan = {"target": "openvino", "recipes": {"MatMul0": "int8-dynamic+rows+conv"}}
+    report, _ = checks.tune(model, data, target="openvino", tolerance=0.05, exact_plan=plan)
+    assert report.metrics[0].loss < 0.03
 
 
 def test_an_op_can_be_kept_float_but_not_in_fp32(tmp_path):

@@ -234,4 +234,4 @@ def test_a_provider_that_errs_in_fp32_is_named_as_the_cause(tmp_path, monkeypatc
     monkeypatch.setattr(OrtSession, "run", run_askew)
     report, _ = checks.tune(*build_case(models.three_layers, tmp_path), max_trials=1, **FP16)
     assert not report.accepted
-    assert "even in fp32 the WebGPU provider loses" in report.summary
+    assert "even with every op in fp32 the WebGPU provider loses" in report.summary

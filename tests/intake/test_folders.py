@@ -105,7 +105,8 @@ def test_a_zip_of_a_folder_is_that_folder(tmp_path):
 
 
 LOADED = {
-    **dict.fromkeys(("README.md", "LICENSE.txt", "spiece.model", "vocab.txt", "merges.txt"), "."),
+    **dict.fromkeys(("README.md", "LICENSE.txt", "LICENSE-APACHE-2.0", "LICENSE_MODEL.md"), "."),
+    **dict.fromkeys(("spiece.model", "vocab.txt", "merges.txt"), "."),
     **dict.fromkeys(("chat_template.jinja", "model.onnx.json", "sentence_bert_config.json"), "{}"),
     "config.json": {"auto_map": {"AutoConfig": "settings.Tiny"}, "train_file": "patients.csv"},
     "settings.py": "import os\nfrom .layers import Block\n",
@@ -116,7 +117,7 @@ LOADED = {
     **dict.fromkeys(("pool/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"), "{}"),
 }
 STRAYS = ["credentials.json", "db_config.json", "patients.csv", "pool/a.csv", "runs/config.json"]
-STRAYS += ["runs/patient.pt", "train.py"]
+STRAYS = sorted([*STRAYS, "runs/patient.pt", "train.py", "license_key.txt", "licenses.csv"])
 
 
 def test_only_what_loaders_read_is_taken(tmp_path):

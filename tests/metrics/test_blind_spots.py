@@ -112,6 +112,31 @@ def test_the_order_of_a_single_score_is_guarded():
     assert list(guards(chances, "agreement", groups=np.arange(20) // 4, **options)) == ["spearman"]
 
 
+@pytest.mark.parametrize("name", ["accuracy", "agreement"])
+def test_the_probability_of_a_rare_event_is_guarded(name):
+    chances, labels = special.expit(normal(0, 200, 1) - 5), np.zeros(200, int)
+    found = guards(chances, name, labels if name == "accuracy" else None, producer="Sigmoid")
+    assert found["relative_l2"].score(1.1 * chances) == pytest.approx(0.1, 0.01)
+
+
+def test_heads_that_are_joined_are_not_one_choice():
+    values = special.expit(normal(0, 40, 24))
+    values[:, :4] = 300 + 40 * normal(1, 40, 4)
+    found = guards(values, "agreement", producer="Concat")
+    assert {"relative_l2", "y[..., 4:] (variation)"} <= found.keys()
+    two_classes = special.softmax(normal(0, 40, 2), axis=1)
+    assert guards(two_classes, "agreement", producer="Concat") == {}
+
+
+def test_a_tagger_without_labels_keeps_its_entities():
+    classes = np.zeros((50, 40), int)
+    classes[:25, 0] = 1
+    chances = np.eye(3, dtype=np.float32)[classes]
+    found = guards(chances, producer="Softmax")
+    assert found["rare_iou"].score(chances[:, ::-1]) == 0
+    assert found["agreement"].score(chances[:, ::-1]) == pytest.approx(1 - 50 / 2000)
+
+
 def test_a_single_logit_near_one_is_no_probability():
     fp32 = np.ones((1, 1), np.float32)
     assert Scoring("agreement", fp32).drifts(fp32 - 1.5) == pytest.approx(1.5**2 / 4)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from narrowcast.cli.tables import print_table, printable
 from narrowcast.errors.wording import EMULATED, MOST_LISTED, SOFTWARE, bytes_text
-from narrowcast.report import Generation, MetricResult, Report
+from narrowcast.report import LEAST_COVERAGE, Generation, MetricResult, Report
 
 _UNBOUNDED = "too few samples to bound it"
 
@@ -77,7 +77,7 @@ def _details(report: Report) -> Iterator[str]:
     if counts:
         listed = ", ".join(f"{count} {precision}" for precision, count in counts)
         share = f"{report.coverage:.0%} of the arithmetic is in low precision"
-        is_stored_only = report.coverage < 0.005 and any(
+        is_stored_only = report.coverage < LEAST_COVERAGE and any(
             op.precision != "fp32" for op in report.ops
         )
         yield f"Ops: {listed}; {'only the weights are narrow' if is_stored_only else share}."

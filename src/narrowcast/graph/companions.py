@@ -30,7 +30,9 @@ _USUAL_NAMES = (
     r".+\.onnx\.json|config\.pbtxt|inference\.yml",
     # The licence and the card
     r"(readme|model_?card|use_policy|notices?|copying)(\.(md|txt|rst))?",
-    r"(model_|third_party_)?licen[cs]es?([-.](?!json|key)[\w.-]+|_\w+(\.md|\.txt)?)?",
+    r"(model_|third_party_)?licen[cs]es?"
+    r"([-._](apache|mit|bsd|[al]?gpl|mpl|cc(-by)?(-nc)?(-sa)?|model|weights|code)[-\d.]*)?"
+    r"(\.(md|txt|rst|pdf))?",
 )
 _USUAL_NAME = re.compile("|".join(_USUAL_NAMES), re.IGNORECASE)
 _PARTS = re.compile(r"\d\d?_[A-Z]\w*|(tokenizer|processor|feature_extractor|scheduler)(_\d)?")

@@ -84,7 +84,9 @@ def round_floats_to_bf16(model: ir.Model) -> None:
 
 def _to_8_bits(editor: Editor, value: ir.Value) -> ir.Value:
     """Round by Veltkamp's splitting, which unlike a Cast works at every opset. Masks stay."""
-    scaled = editor.add("Mul", value, editor.scalar(2.0**16 + 1))
-    rounded = editor.add("Sub", scaled, editor.add("Sub", scaled, value))
     is_usual = editor.add("Less", editor.add("Abs", value), editor.scalar(1e30))
+    # Were the Mul first, OpenVINO would fold it into an integer kernel, and compute wrongly.
+    usual = editor.add("Where", is_usual, value, editor.scalar(0.0), dtype=_FLOAT)
+    scaled = editor.add("Mul", usual, editor.scalar(2.0**16 + 1))
+    rounded = editor.add("Sub", scaled, editor.add("Sub", scaled, usual))
     return editor.add("Where", is_usual, rounded, value, dtype=_FLOAT)

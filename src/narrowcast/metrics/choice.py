@@ -93,6 +93,17 @@ def choose_guard(model: MemberInfo, output: ValueInfo) -> str:
     return "kl" if _predicts_tokens(model, output) else _without_labels(model, output)[0]
 
 
+def scores_tokens(output: ValueInfo) -> bool:
+    """Return whether an output looks like a tagger's: scores of a few classes for each token."""
+    shape = output.shape or ()
+    has_classes = len(shape) == 3 and shape[2] in range(2, _SMALLEST_VOCABULARY)
+    return has_classes and output.is_float and _is_named_as_classes(output)
+
+
+def _is_named_as_classes(output: ValueInfo) -> bool:
+    return bool(_CLASS_NAMES.search(output.name)) or output.producer in ("Softmax", "LogSoftmax")
+
+
 def _without_labels(model: MemberInfo, output: ValueInfo) -> tuple[str, str]:
     about = f'"{output.name}"'
     if looks_like_wave(model, output):
@@ -103,7 +114,7 @@ def _without_labels(model: MemberInfo, output: ValueInfo) -> tuple[str, str]:
         return "miou", f"{about} looks like class scores for each pixel"
     if output.dtype in _DISCRETE:
         return "agreement", f"{about} holds decisions and the data has no labels"
-    named_so = _CLASS_NAMES.search(output.name) or output.producer in ("Softmax", "LogSoftmax")
+    named_so = _is_named_as_classes(output)
     if named_so and output.producer == "Sigmoid" and not _is_one_number(output):
         return "tag_iou", f"{about} looks like a probability for each tag"
     if named_so and _may_classify(output):

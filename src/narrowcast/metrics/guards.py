@@ -10,8 +10,8 @@ from narrowcast.errors import SpecError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.metrics import get_metric
 from narrowcast.metrics.base import Array, Pair
-from narrowcast.metrics.choice import EMBEDDING_NAMES
-from narrowcast.metrics.classes import OfLogits, read_decisions, read_labelled
+from narrowcast.metrics.choice import EMBEDDING_NAMES, scores_tokens
+from narrowcast.metrics.classes import OfLogits, are_probabilities, read_decisions, read_labelled
 from narrowcast.metrics.detections import end_of_scores
 from narrowcast.metrics.overlap import RareIou
 from narrowcast.metrics.parts import Part, find_hidden_parts, split_channels
@@ -88,20 +88,47 @@ def _beyond_boxes(parent: Requirement, output: str, pairs: Sequence[Pair]) -> It
 def _rare_classes(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
     metric = parent.metric
     assert isinstance(metric, OfLogits)
-
-    def classes_of(pair: Pair) -> Array:
-        if metric.needs_labels:
-            decisions, labels = read_labelled(pair)
-            return np.asarray(labels[decisions.counted])
-        decisions = read_decisions(pair)
-        return np.asarray(decisions.choices(decisions.fp32)[decisions.counted])
-
-    classes, counts = np.unique(np.concatenate(list(map(classes_of, pairs))), return_counts=True)
+    rows = chosen = _choices(metric, pairs)
+    if metric.needs_labels:
+        rows = np.concatenate([labels[each.counted] for each, labels in map(read_labelled, pairs)])
+    classes, counts = np.unique(rows, return_counts=True)
     is_rare = _RARER * counts <= (most := counts.max(initial=0))
     if most >= _FEWEST_COMMON and counts[is_rare].sum() <= _MOST_RARE * counts.sum():
         rare = classes[is_rare & (metric.needs_labels | (counts > _STRAYS))]
-        if len(rare):
+        if np.isin(chosen, rare).sum() > _STRAYS:
             yield parent.guard(RareIou(rare.tolist(), metric.decisions), output=output)
+
+
+def _values(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
+    """Guard the scores themselves where the best class says little of them.
+
+    It may be nearly always the same, as for a rare event, or the best of several joined heads.
+    """
+    assert isinstance(parent.metric, OfLogits)
+    if (first := pairs[0]).fp32.dtype.kind != "f":
+        return
+    most = np.bincount(chosen := _choices(parent.metric, pairs)).max(initial=0)
+    is_constant = most >= _FEWEST_COMMON and len(chosen) - most <= _STRAYS
+    is_joined = first.declared is not None and first.declared.producer == "Concat"
+    if is_constant or (is_joined and not are_probabilities(np.atleast_2d(first.fp32))):
+        yield (guard := parent.guard(get_metric("relative_l2"), output=output))
+        yield from _hidden_parts(guard, output, pairs)
+
+
+def _choices(metric: OfLogits, pairs: Sequence[Pair]) -> Array:
+    """Return fp32's class for each row that counts."""
+    decisions = map(metric.decisions, pairs)
+    return np.concatenate([each.choices(each.fp32)[each.counted] for each in decisions])
+
+
+def _token_classes(
+    parent: Requirement, output: str, pairs: Sequence[Pair]
+) -> Iterator[Requirement]:
+    """A tagger's scores are mostly those of the tokens that have no tag."""
+    declared = pairs[0].declared
+    if declared and declared.name == output and scores_tokens(declared):
+        yield (guard := parent.guard(get_metric("agreement"), output=output))
+        yield from _rare_classes(guard, output, pairs)
 
 
 def _order(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
@@ -122,10 +149,11 @@ def _best_tag(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterat
 
 
 _FINDERS: dict[str, Sequence[Finder]] = {
-    **dict.fromkeys(["cosine", "relative_l2", "mae", "rmse"], (_hidden_parts,)),
+    **dict.fromkeys(["cosine", "mae", "rmse"], (_hidden_parts,)),
+    "relative_l2": (_hidden_parts, _token_classes),
     **dict.fromkeys(["map", "map50"], (_beyond_boxes,)),
-    "accuracy": (_rare_classes,),
-    "agreement": (_rare_classes, _order),
+    "accuracy": (_rare_classes, _values),
+    "agreement": (_rare_classes, _values, _order),
     "tag_iou": (_best_tag,),
 }
 

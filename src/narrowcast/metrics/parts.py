@@ -13,6 +13,8 @@ _HIDDEN = 2.0
 """A part is hidden if the whole output is this many times as large as the part's variation."""
 _GAP, _SPAN = 10.0, 30.0
 """Channels are on different scales across such a gap, or where they spread over such a span."""
+_JOINED_GAP = 3.0
+"""A smaller gap is enough in an output that a Concat joined."""
 _NOISE = 1e-4
 """A part that varies by less than this share of its size is a constant, rounded in fp32."""
 _LEAST_SHARE, _FEW_CHANNELS = 0.1, 32
@@ -99,7 +101,7 @@ def split_channels(pairs: Sequence[Pair], free: set[str], axis: int, first: int)
     rows, layout = stacked
     scales = _scales(rows - (offset := _mean(rows, 0)), layout, axis)
     scales[:first] = 0
-    for level in _levels(scales, is_bounded=False):
+    for level in _levels(scales, _GAP, is_bounded=False):
         yield Part(offset.reshape(layout), axis, tuple(sorted(level.tolist())))
 
 
@@ -145,7 +147,8 @@ def _split(
     for axis in (axis for axis in range(-1, -1 - len(layout), -1) if layout[axis] > 1):
         bounded = np.moveaxis((values >= 0) & (values <= 1), axis, 0)
         is_bounded = bounded.reshape(layout[axis], -1).all(1).mean() > 0.5
-        levels = _levels(_scales(variation, layout, axis), is_bounded=is_bounded)
+        gap = _JOINED_GAP if producer == "Concat" else _GAP
+        levels = _levels(_scales(variation, layout, axis), gap, is_bounded=is_bounded)
         parts = [
             (axis, tuple(sorted(level.tolist())))
             for level in levels
@@ -161,10 +164,10 @@ def _stands_alone(level: Array, width: int) -> bool:
     return bool(width <= _FEW_CHANNELS or is_run or len(level) >= _LEAST_SHARE * width)
 
 
-def _levels(scales: Array, *, is_bounded: bool) -> list[Array]:
+def _levels(scales: Array, gap: float, *, is_bounded: bool) -> list[Array]:
     """Group the channels that vary by their scales. Scores between 0 and 1 may spread widely."""
     order = np.argsort(-scales)[: np.count_nonzero(scales)]
-    levels = np.split(order, np.flatnonzero(scales[order[:-1]] >= _GAP * scales[order[1:]]) + 1)
+    levels = np.split(order, np.flatnonzero(scales[order[:-1]] >= gap * scales[order[1:]]) + 1)
     found = []
     for level in filter(len, levels):
         low, high = np.quantile(scales[level], [_LEAST_SHARE, 1 - _LEAST_SHARE])

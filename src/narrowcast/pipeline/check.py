@@ -70,8 +70,9 @@ def run_check(job: Job) -> Report:
             except RUNTIME_FAULTS as error:  # a deployed batch may be longer than any sample
                 fault = f"it fails as it would be deployed: {explain_fault(error)}"
                 evidence = Evidence("rejected", fault=fault)
-        # No trial speaks for this model, so a loss over the tolerance is never excused.
-        is_accepted = test.accepts(evidence.verdict) and evidence.verdict != "inconclusive"
+        # No trial speaks for this model, so only the user can excuse a loss over the tolerance.
+        is_excused = evidence.verdict != "inconclusive" or spec.accept == "unverified"
+        is_accepted = test.accepts(evidence.verdict) and is_excused
         judged = Judgement(evidence, is_accepted, timing)
         judged = judged if evidence.fault else judged.with_runs(harness, original, runner)
     harness.store.journals.save()

@@ -157,8 +157,8 @@ def _takes_single_samples(spec: Spec, model: ModelInfo, typical: Batch) -> bool:
     """Return whether the user or the model's own shapes rule out batches of several samples."""
 
     def is_fixed_at_one(member: MemberInfo) -> bool:
-        sizes = [value.shape[value.batch_axis] for value in member.inputs if value.shape]
-        return sizes[:1] == [1] and all(isinstance(size, int) for size in sizes)
+        inputs = (value for value in member.inputs if value.shape is None or value.shape)
+        return {value.shape and value.shape[value.batch_axis] for value in inputs} == {1}
 
     is_declared = spec.batch_size == 1 and not typical.filler_rows
     return is_declared or all(map(is_fixed_at_one, model.members))

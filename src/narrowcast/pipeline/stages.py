@@ -154,13 +154,12 @@ def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
         fp32 = trials.trial(len(search.candidates) + 1, ()).assessment
         if fp32 is not None and (misses := search.constraints.exceeded(fp32.losses)).any():
             return (
-                f"even in fp32 {backend.target.judge} loses {fp32.losses[misses].max():.2g} "
-                "against exact arithmetic, which is over the tolerance"
+                f"even with every op in {backend.target.floats} {backend.target.judge} loses "
+                f"{fp32.losses[misses].max():.2g} against exact arithmetic, over the tolerance"
             )
     last = next((each for each in search.candidates[::-1] if each.solution.choices), None)
     if not search.ran_out or last is None or last.trial.passed or last.assessment is None:
         return None
-    return (
-        f"the trials ran out before a plan was within the tolerance (the last lost "
-        f"{last.trial.loss or 0:.2g}): raise --max-trials"
-    )
+    risks = last.assessment.risks[search.constraints.exceeded(last.assessment.risks)]
+    lost = f" (the last may lose {risks.max():.2g})" if risks.size else ""
+    return f"the trials ran out before a plan was within the tolerance{lost}: raise --max-trials"

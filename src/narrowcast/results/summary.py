@@ -12,7 +12,7 @@ from narrowcast.errors.wording import listed, quoted, rounded_up
 from narrowcast.goals.base import Goal
 from narrowcast.measure.harness import Harness
 from narrowcast.metrics.bounds import FEWEST_TO_CONFIRM
-from narrowcast.report import in_buckets, nearest_limit, rank
+from narrowcast.report import LEAST_COVERAGE, in_buckets, nearest_limit, rank
 from narrowcast.results.findings import Findings
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
@@ -31,7 +31,8 @@ def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: floa
     gains = {"size": f"{size_ratio:.0%} of the size"}
     if (timing := findings.judged.timing) is not None:
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
-    if (winner := findings.judged.winner) and (timing is None or goal.needs_low_arithmetic):
+    winner = findings.judged.winner
+    if winner and winner.coverage >= LEAST_COVERAGE and (not timing or goal.needs_low_arithmetic):
         gains = {"uncovered": f"{winner.coverage:.0%} of the arithmetic in low precision"} | gains
     *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
     gained = " and ".join(filter(None, [", ".join(first), last]))

@@ -12,7 +12,8 @@ from narrowcast.errors.wording import quoted
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import Scorer
 from narrowcast.metrics import get_metric
-from narrowcast.metrics.base import Array, Pair
+from narrowcast.metrics.base import Array, Metric, Pair
+from narrowcast.metrics.classes import OfLogits
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.retrieval import Ranking
@@ -73,7 +74,10 @@ def review_baseline(harness: Harness, scorer: Scorer) -> Baseline:
         elif metric.reads_text:
             reads_well |= score <= 1 - _BORNE_OUT
         elif not isinstance(metric, CustomMetric):
-            skill = measure_skill(metric, _examples(requirement, output, scorer))
+            pairs = _examples(requirement, output, scorer)
+            skill = measure_skill(metric, pairs)
+            if skill is not None and skill.share < CLEAR_OF_CHANCE:
+                skill = _skill_at_ranking(metric, pairs) or skill
             warnings += _judge_skill(requirement, skill)
             skills.append(skill)
         scores.append(f"{metric.name} {score:.4g}")
@@ -102,6 +106,14 @@ def _skill_as_classifier(harness: Harness, scorer: Scorer) -> Skill | None:
         pairs = _examples(accuracy, model.members[0].outputs[0].name, scorer)
         return measure_skill(accuracy.metric, pairs)
     return None
+
+
+def _skill_at_ranking(metric: Metric, pairs: list[Pair]) -> Skill | None:
+    """A good model of a rare event may never choose it, and still rank its samples first."""
+    if not isinstance(metric, OfLogits) or metric.decisions(pairs[0]).fp32.shape[2:] != (2,):
+        return None
+    skill = measure_skill(get_metric("auc"), pairs)
+    return skill if skill and skill.share >= CLEAR_OF_CHANCE else None
 
 
 def _checked_score(requirement: Requirement, terms: Array) -> float:
