@@ -97,6 +97,21 @@ def test_attention_of_an_old_opset_keeps_its_softmax_whole(tmp_path):
     assert report.accepted and "Flatten" not in checks.op_types(tuned)
 
 
+def test_a_model_that_counts_its_samples_keeps_its_biases(tmp_path):
+    def numbered_rows(n):
+        x = n.image()
+        h = n.op("Conv", x, n.weight(32, 16, 3, 3, fan_in=144), n.const(n.normal(32, scale=3)))
+        h = n.op("GlobalAveragePool", n.conv(n.op("Relu", h), 32, 32))
+        count = n.op("Gather", n.op("Shape", x), n.ints(0))
+        rows = n.op("Range", n.ints(0), count, n.ints(1))
+        n.output(n.op("Gather", n.op("Flatten", h), rows, out="y"), ["batch", 32])
+
+    model, data = build_case(numbered_rows, tmp_path, samples=48)
+    plan = {"target": "openvino", "recipes": dict.fromkeys(["Conv0", "Conv2"], "int8-static")}
+    _, tuned = checks.tune(model, data, target="openvino", tolerance=0.5, exact_plan=plan)
+    assert 0 < checks.distance(model, tuned, data, in_openvino=True) < 0.03
+
+
 def test_the_verdict_holds_with_and_without_bf16(tmp_path):
     def small_change_on_a_level(n):
         x = n.input("x", F32, ["batch", WIDTH], lambda i: 300 + n.normal(1, WIDTH))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
@@ -10,6 +11,7 @@ from narrowcast.graph.editor import Editor
 from narrowcast.graph.formulas import restore_formulas
 from narrowcast.graph.network import ir_version_for
 from narrowcast.graph.requires import follows_dequantize
+from narrowcast.graph.walk import input_at, inputs_of, is_op
 from narrowcast.recipes.base import Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
@@ -52,6 +54,8 @@ def lower_models(choices: Sequence[Choice], context: Context) -> Mapping[str, ir
         editor.finish()
         if context.lacks(AFTER_DEQUANTIZE):
             _shield_float_products(editor)
+        if own and context.target.quantizers.separate_bias:
+            _separate_biases(editor)
         restore_formulas(editor)
         models[member] = editor.finish()
     return models
@@ -62,3 +66,20 @@ def _shield_float_products(editor: Editor) -> None:
     for node in list(filter(follows_dequantize, editor.model.graph.all_nodes())):
         editor.move_before(node)
         node.replace_input_with(0, editor.add("Sum", node.inputs[0]))
+
+
+def _separate_biases(editor: Editor) -> None:
+    """Move each convolution's bias into an Add."""
+
+    def add(bias: ir.Value, rank: int, result: ir.Value) -> ir.Value:
+        by_channel = editor.add("Reshape", bias, editor.ints(-1, *[1] * (rank - 2)))
+        return editor.add("Add", result, by_channel)
+
+    for node in list(editor.model.graph.all_nodes()):
+        if is_op(node, "Conv", "ConvTranspose") and (bias := input_at(node, 2)) is not None:
+            weight = inputs_of(node)[1]
+            while weight.shape is None and (widening := weight.producer()) is not None:
+                weight = inputs_of(widening)[0]
+            if weight.shape is not None:
+                editor.insert_after(node.outputs[0], partial(add, bias, len(weight.shape)))
+                node.resize_inputs(2)

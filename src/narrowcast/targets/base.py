@@ -99,6 +99,9 @@ class Quantizers:
     absorbs_tails: bool = False
     """A kernel applies the bias or the clamp that follows it."""
     integer_bias: bool = False
+    separate_bias: bool = False
+    """A convolution's bias is written as an Add. OpenVINO reads the result's shape to lay out any
+    other, reuses that for the model's own shapes, and then drops the bias before a quantizer."""
     rounds_between: bool = False
     """The runtime quantizes any float op that it finds between a DQ and a Q."""
     quantizes_block_inputs: bool = False

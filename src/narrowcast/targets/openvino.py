@@ -28,6 +28,7 @@ OPENVINO = Target(
         signed=False,
         saturates=True,
         absorbs_tails=True,
+        separate_bias=True,
         quantizes_block_inputs=True,
     ),
     timing="profiler",
