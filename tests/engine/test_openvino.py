@@ -112,6 +112,18 @@ def test_a_model_that_counts_its_samples_keeps_its_biases(tmp_path):
     assert 0 < checks.distance(model, tuned, data, in_openvino=True) < 0.03
 
 
+def test_a_stored_weight_is_widened_as_the_model_loads(tmp_path):
+    def shortcut(n):
+        h = n.op("Relu", n.conv(n.image(), 16, 64))
+        n.output(n.op("Add", n.conv(h, 64, 64, 1), n.conv(h, 64, 64), out="y"), ["batch", 64, 8, 8])
+
+    model, data = build_case(shortcut, tmp_path)
+    recipes = {"Conv0": "int8-static", "Conv2": "int8-weights", "Conv3": "int8-static"}
+    plan = {"target": "openvino", "recipes": recipes}
+    _, tuned = checks.tune(model, data, target="openvino", tolerance=0.5, exact_plan=plan)
+    assert kernels(tuned).count(("Convolution", "u8")) == 2
+
+
 def test_the_verdict_holds_with_and_without_bf16(tmp_path):
     def small_change_on_a_level(n):
         x = n.input("x", F32, ["batch", WIDTH], lambda i: 300 + n.normal(1, WIDTH))

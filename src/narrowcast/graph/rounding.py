@@ -17,8 +17,11 @@ from narrowcast.graph.walk import (
     int_attribute,
     is_op,
     made_by,
+    other_input,
     readers,
+    sole_reader,
 )
+from narrowcast.graph.weights import constant_of
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT
@@ -61,13 +64,17 @@ def round_floats_to_bf16(model: ir.Model) -> None:
     """
     infer_types(model)
     editor, later = Editor(model), set[ir.Value]()
-    operands, results = [], []
+    operands, results, kernels = [], [], dict[ir.Node, ir.Node]()
     for node in model.graph.all_nodes():
-        is_heavy = is_op(node, *_HEAVY)
-        is_float = is_heavy and not quantized_as(node)
-        operands += [(node, at) for at in range(len(node.inputs)) if is_float]
+        kernel = kernels.get(node, node)
+        is_heavy = is_op(kernel, *_HEAVY)
+        is_float = is_heavy and not quantized_as(kernel)
+        operands += [(node, at) for at in range(len(node.inputs)) if is_float and kernel is node]
         if is_heavy or not later.isdisjoint(inputs_of(node)):
             later.update(value for value in node.outputs if tensor_type(value) == _FLOAT)
+        if is_op(node, *_HEAVY) and (add := _bias_add(node)):
+            kernels[add] = node
+            continue
         for value in later.intersection(node.outputs):
             others = [each for each in readers(value) if not is_op(each, "QuantizeLinear")]
             if is_float or (len(others) > (not is_heavy) and not is_op(node, "DequantizeLinear")):
@@ -80,6 +87,15 @@ def round_floats_to_bf16(model: ir.Model) -> None:
             node.replace_input_with(at, rounded)
     for value in filter(lambda each: each.name, results):
         editor.insert_after(value, partial(_to_8_bits, editor))
+
+
+def _bias_add(node: ir.Node) -> ir.Node | None:
+    """Return the Add of a constant that follows a heavy op, and runs in its kernel."""
+    if (add := sole_reader(node.outputs[0], "Add")) is None:
+        return None
+    bias = other_input(add, node.outputs[0])
+    reshape = made_by(bias, "Reshape")
+    return None if constant_of(reshape.inputs[0] if reshape else bias) is None else add
 
 
 def _to_8_bits(editor: Editor, value: ir.Value) -> ir.Value:

@@ -67,7 +67,8 @@ class Int8Storage(Recipe):
                 scales[0] = editor.add("Gather", scales[0], node.inputs[1])
                 finish_product(op, editor, _widen(editor, scales, rows), rows)
             else:
-                widen = partial(_widen, editor, scales, integers)
+                hidden = context.target.quantizers.finds_stored_weights
+                widen = partial(_widen, editor, scales, integers, hidden=hidden)
                 swap_weight(editor, node, index, self._key(weight), widen)
 
     def _weights(self, op: Op, context: Context) -> dict[int, Weight]:
@@ -197,9 +198,13 @@ def _is_finite(name: str, tensor: ir.TensorProtocol, context: Context) -> bool:
     return constant_fault(name, tensor, ir.DataType.BFLOAT16, context) is None
 
 
-def _widen(editor: Editor, scales: list[ir.Value], integers: ir.Value) -> ir.Value:
+def _widen(
+    editor: Editor, scales: list[ir.Value], integers: ir.Value, *, hidden: bool = False
+) -> ir.Value:
     """Dequantize with Cast and Mul, which work at every opset and are folded at load time."""
     value = editor.cast(integers, FLOAT)
+    if hidden:
+        value = editor.add("Floor", value, dtype=FLOAT)
     for scale in scales:
         value = editor.add("Mul", value, scale, dtype=FLOAT)
     return value

@@ -102,6 +102,9 @@ class Quantizers:
     separate_bias: bool = False
     """A convolution's bias is written as an Add. OpenVINO reads the result's shape to lay out any
     other, reuses that for the model's own shapes, and then drops the bias before a quantizer."""
+    finds_stored_weights: bool = False
+    """The runtime would leave a stored weight's Cast and Mul unfolded, so a Floor parts them.
+    OpenVINO would run the op in int8 unasked or, with several streams, compute it wrongly."""
     rounds_between: bool = False
     """The runtime quantizes any float op that it finds between a DQ and a Q."""
     quantizes_block_inputs: bool = False

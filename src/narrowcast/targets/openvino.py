@@ -29,6 +29,7 @@ OPENVINO = Target(
         saturates=True,
         absorbs_tails=True,
         separate_bias=True,
+        finds_stored_weights=True,
         quantizes_block_inputs=True,
     ),
     timing="profiler",
