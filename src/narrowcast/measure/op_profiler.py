@@ -68,7 +68,8 @@ class Profiler:
 
     def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
         floats = [value for value in op.activations if value.dtype in (FLOAT, None)]
-        is_free = is_op(op.node, "Gather", "Resize", *VIEWS) or (choice is None and _is_fused(op))
+        may_fuse = choice is None or self._context.target.quantizers.absorbs_sums
+        is_free = is_op(op.node, "Gather", "Resize", *VIEWS) or (may_fuse and _is_fused(op))
         result = {OWN: 0.0}
         if is_free or not floats or any(trace.shape(value) is None for value in floats):
             return result
@@ -168,6 +169,6 @@ class Profiler:
 
 
 def _is_fused(op: Op) -> bool:
-    """Return whether ONNX Runtime fuses this op, in fp32, into the convolution before it."""
+    """Return whether runtimes fuse this op, at least in fp32, into the convolution before it."""
     follows = any(made_by(value, "Conv") for value in op.node.inputs)
     return follows and is_op(op.node, "Add", "Sigmoid", "LeakyRelu")

@@ -98,6 +98,8 @@ class Quantizers:
     """Sums of 8-bit products may saturate, so weights get 7 bits unless the user opts out."""
     absorbs_tails: bool = False
     """A kernel applies the bias or the clamp that follows it."""
+    absorbs_sums: bool = False
+    """An integer convolution's kernel also does the Add that follows it."""
     integer_bias: bool = False
     separate_bias: bool = False
     """A convolution's bias is written as an Add. OpenVINO reads the result's shape to lay out any

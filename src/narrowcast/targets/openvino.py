@@ -28,6 +28,7 @@ OPENVINO = Target(
         signed=False,
         saturates=True,
         absorbs_tails=True,
+        absorbs_sums=True,
         separate_bias=True,
         finds_stored_weights=True,
         quantizes_block_inputs=True,
