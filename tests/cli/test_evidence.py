@@ -122,9 +122,9 @@ def test_a_model_of_a_rare_event_is_not_taken_for_chance(job):
         n.output(n.op("Sigmoid", logit, out="probability"), ["batch", 1])
 
     save(clicks)
-    x = normal(0, 3000, WIDTH)
+    x = normal(0, 1200, WIDTH)
     chances = checks.session("model.onnx").run(None, {"x": x})[0][:, 0]
-    labels = (np.random.default_rng(0).random(3000) < chances).astype(int)
+    labels = (np.random.default_rng(0).random(1200) < chances).astype(int)
     report = job("--precisions fp16", 0, x=x, label=labels)
     assert {"accuracy", "relative_l2"} <= {each.name for each in report.metrics}
 

@@ -134,7 +134,6 @@ def test_a_tagger_without_labels_keeps_its_entities():
     chances = np.eye(3, dtype=np.float32)[classes]
     found = guards(chances, producer="Softmax")
     assert found["rare_iou"].score(chances[:, ::-1]) == 0
-    assert found["agreement"].score(chances[:, ::-1]) == pytest.approx(1 - 50 / 2000)
 
 
 def test_a_single_logit_near_one_is_no_probability():

@@ -13,9 +13,9 @@ from tests.service.samples import QUICK_JOB, write_data, write_model
 from tests.service.test_notices import change
 
 
-def test_three_nights(open_site, database, tmp_path):
+def test_three_nights(open_site, postgres, tmp_path):
     with Receiver() as receiver:
-        site = open_site(**database).serve()
+        site = open_site(database_url=postgres.create_database()).serve()
         with Client(site.url) as client:
             play(site, client, receiver, tmp_path)
 

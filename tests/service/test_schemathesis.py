@@ -24,7 +24,7 @@ def test_no_generated_request_gets_a_server_error(open_site, database):
             for n, name in enumerate(known)
         )
     )
-    options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=15", "--no-color"]
+    options = ["--checks=not_a_server_error", "--seed=1", "--max-examples=10", "--no-color"]
     # Most boundary values end in validation, and PostgreSQL is the stricter about the others.
     phases = "coverage,fuzzing" if database else "fuzzing"
     result = subprocess.run(

@@ -127,8 +127,7 @@ def _token_classes(
     """A tagger's scores are mostly those of the tokens that have no tag."""
     declared = pairs[0].declared
     if declared and declared.name == output and scores_tokens(declared):
-        yield (guard := parent.guard(get_metric("agreement"), output=output))
-        yield from _rare_classes(guard, output, pairs)
+        yield from _rare_classes(parent.guard(get_metric("agreement")), output, pairs)
 
 
 def _order(parent: Requirement, output: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
