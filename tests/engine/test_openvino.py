@@ -135,7 +135,7 @@ def test_the_verdict_holds_with_and_without_bf16(tmp_path):
     assert report.verdict == "rejected" and report.metrics[0].loss > 0.3
     assert any("the verdict also covers" in note for note in report.notes)
     summary = checks.tune(model, data, target="openvino", objective="size")[0].summary
-    assert "every op in bf16 OpenVINO loses" in summary
+    assert "every op in fp32 or bf16 OpenVINO loses" in summary
 
 
 def test_simulated_bf16_rounds_as_the_type_does(tmp_path):

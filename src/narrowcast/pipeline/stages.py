@@ -153,8 +153,9 @@ def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
     if not search.passed() and not backend.is_reference:
         fp32 = trials.trial(len(search.candidates) + 1, ()).assessment
         if fp32 is not None and (misses := search.constraints.exceeded(fp32.losses)).any():
+            floats = " or ".join(dict.fromkeys(["fp32", backend.target.floats]))
             return (
-                f"even with every op in {backend.target.floats} {backend.target.judge} loses "
+                f"even with every op in {floats} {backend.target.judge} loses "
                 f"{fp32.losses[misses].max():.2g} against exact arithmetic, over the tolerance"
             )
     last = next((each for each in search.candidates[::-1] if each.solution.choices), None)
