@@ -10,66 +10,30 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 import narrowcast
 from benchmarks.engine.scoring import read_batches, sample_scores
-from narrowcast.graph.network import Network
-from narrowcast.graph.passes.fusion import ATTENTION, FOLDED, FUSIONS, fuse
-from narrowcast.graph.save import save_final
 from narrowcast.targets.releases import OLDEST, release_order
-from tests.engine import checks, llamas
+from tests.engine import checks
 from tests.engine.applying import open_bench
-from tests.engine.nets import F32, Net, build_case
+from tests.engine.nets import build_case
 from tests.engine.random_graphs import random_model
-from tests.engine.releases import EVERY_RECIPE, RELEASES, Case, install, recipe_cases, run_cases
-from tests.engine.test_fusion import STEPS, pytorch_encoder
+from tests.engine.releases import (
+    EVERY_RECIPE,
+    RELEASES,
+    Case,
+    fusion_cases,
+    install,
+    recipe_cases,
+    run_cases,
+)
 from tests.engine.test_random_plans import random_plan
 
 DECODERS, RANDOM_GRAPHS = 12, 40
 NOT_ON_NPM = ("1.28", "1.32")
-
-
-def unmasked(keys: str, net: Net) -> None:
-    """Attention whose keys and values are its "own", are "given", or are "appended" to a cache."""
-    x = net.input("x", F32, ["batch", "new", 64], lambda i: net.normal(1 + i, 1 + 2 * i, 64))
-
-    def heads(name: str) -> str:
-        own = net.op("Reshape", net.dense(x, 64, 64), net.ints([0, 0, 4, 16]))
-        own = net.op("Transpose", own, perm=[0, 2, 1, 3])
-        if keys == "own" or name == "query":
-            return own
-        past = net.input(name, F32, ["batch", 4, "past", 16], lambda i: net.normal(1 + i, 4, 7, 16))
-        if keys == "given":
-            return past
-        return net.output(net.op("Concat", past, own, axis=2), ["batch", 4, "total", 16])
-
-    scores = net.op("MatMul", heads("query"), net.op("Transpose", heads("key"), perm=[0, 1, 3, 2]))
-    result = net.op("MatMul", net.op("Softmax", scores), heads("value"))
-    net.output(result, ["batch", 4, "new", 16])
-
-
-def fusion_cases(folder: Path) -> Iterator[Case]:
-    sources = {}
-    for seed in range(DECODERS):
-        style = llamas.Style.random(np.random.default_rng(seed))
-        path = llamas.exported_folder(folder / f"decoder{seed}", style) / "model.onnx"
-        sources[path] = [llamas.feed(checks.session(path), *step) for step in STEPS]
-    builds = [pytorch_encoder, *(partial(unmasked, keys) for keys in ("own", "given", "appended"))]
-    for seed, build in enumerate(builds):
-        path, data = build_case(build, folder / f"attention{seed}", samples=3, seed=seed)
-        sources[path] = list(checks.feeds(data))
-    for path, feeds in sources.items():
-        network = Network({"model": ir.load(path)}, path.parent)
-        for name in (FOLDED, *FUSIONS):
-            fused = fuse(network, [name, ATTENTION] if name == "fused cache" else [name])
-            if name in fused.counts:
-                (tuned,) = save_final(fused.models["model"], folder / "fused.onnx", {})
-                yield Case.of(name, path, tuned, feeds, folder)
 
 
 def mixed_cases(folder: Path) -> Iterator[Case]:
@@ -85,7 +49,7 @@ def mixed_cases(folder: Path) -> Iterator[Case]:
 
 def survey(folder: Path, build: str) -> bool:
     groups = {
-        "": [*recipe_cases(folder / "newest"), *fusion_cases(folder)],
+        "": [*recipe_cases(folder / "newest"), *fusion_cases(folder, DECODERS)],
         f" for {OLDEST}": [
             *recipe_cases(folder / "oldest", runtime_version=OLDEST),
             *mixed_cases(folder),

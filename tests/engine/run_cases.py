@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import platform
 import sys
 from pathlib import Path
 
@@ -22,7 +23,11 @@ def run(folder):
     np.concatenate(outputs).astype(np.float32).tofile(folder / "outputs.bin")
 
 
-for name in sys.argv[1:]:  # a release may crash on what it does not know
+for name in sys.argv[1:]:
+    if platform.machine() == "aarch64":  # QEMU would translate all code anew for each process
+        run(Path(name))
+        continue
+    # A release may crash on what it does not know.
     process = multiprocessing.get_context("fork").Process(target=run, args=[Path(name)])
     process.start()
     process.join()

@@ -1,5 +1,8 @@
 """Name ONNX Runtime's own kernels. From Q/DQ pairs it would fuse a product and its bias in fp32."""
 
+import math
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
@@ -32,6 +35,12 @@ class Kernels(Emitter):
         level = _INT8_ARITHMETIC * context.target.quantizers.quantizes_block_inputs
         layout = {"K": inputs, "N": outputs, "bits": weight.bits, "block_size": weight.block}
         operands, attributes = [source, weight.data, weight.scales], {"accuracy_level": level}
+        if level and weight.bits == 4:
+            # Without zero points, Arm's kernel rounds activations by row instead of by block.
+            count = outputs * math.ceil(math.ceil(inputs / weight.block) / 2)
+            operands.append(
+                editor.derive(weight.data, "zeros", partial(_middles, editor, 4, count))
+            )
         node = editor.add_node("MatMulNBits", operands, layout | attributes, domain=CONTRIB)
         return node.outputs[0]
 
@@ -50,8 +59,7 @@ class Kernels(Emitter):
 
         def operands() -> list[ir.Value]:
             # Older CUDA kernels take a missing zero point for 0 (onnxruntime#31692).
-            middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
-            zeros = editor.add("Expand", middle, editor.ints(count, width // block * bits // 8))
+            zeros = _middles(editor, bits, count, width // block * bits // 8)
             return [editor.add("Reshape", table.data, editor.ints(count, -1)), zeros]
 
         rows, zeros = editor.derive(table.data, "rows", operands)
@@ -63,3 +71,9 @@ class Kernels(Emitter):
 
     def lacks_blocks(self, bits: int, context: Context) -> str | None:
         return context.lacks(f"MatMulNBits with bits={bits}")
+
+
+def _middles(editor: Editor, bits: int, *shape: int) -> ir.Value:
+    """Return bytes of zero points that lie in the middle of the range."""
+    middle = editor.scalar(0x88 if bits == 4 else 0x80, np.uint8)
+    return editor.add("Expand", middle, editor.ints(*shape))
