@@ -1,4 +1,7 @@
-"""Runs one small job through `narrowcast serve`, with whichever Narrowcast is installed."""
+"""Runs one small job through `narrowcast serve`, with whichever Narrowcast is installed.
+
+Its target is the first argument, or else the CPU.
+"""
 
 import subprocess
 import sys
@@ -30,7 +33,8 @@ def tune(url: str, folder: Path) -> None:
     with Client(url) as client:
         model = client.upload_model(folder / "model.onnx")
         dataset = client.upload_dataset(folder / "data.npz")
-        job = client.submit(model.id, dataset.id, Spec(objective="size", metric="cosine"))
+        spec = Spec(objective="size", metric="cosine", target=[*sys.argv, "cpu"][1])
+        job = client.submit(model.id, dataset.id, spec)
         client.wait(job.id, timeout=300)
         report = client.report(job.id)
         client.download(job.id, folder / "tuned.onnx")

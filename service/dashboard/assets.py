@@ -15,10 +15,11 @@ SCHEMA_MODULE = "common/schema.js"
 
 @cache
 def schema_script() -> str:
-    """Return a JavaScript module with the schema of a job's options, and the targets on a GPU."""
+    """Return a JavaScript module with the schema of a job's options, and the targets by kind."""
     exports = {
         "JOB": JobRequest.model_json_schema(),
         "GPU_TARGETS": [name for name, target in TARGETS.items() if target.needs_gpu],
+        "FIXED_TARGETS": [name for name, target in TARGETS.items() if target.fixed_shapes],
     }
     return "".join(f"export const {name} = {json.dumps(each)};\n" for name, each in exports.items())
 

@@ -10,7 +10,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from narrowcast.errors.wording import without_asides
+from narrowcast.errors.wording import listed, without_asides
 from narrowcast.spec import Plan, Spec
 from narrowcast.spec.migration import migrate_report
 from narrowcast.targets.base import Precision
@@ -184,6 +184,7 @@ class Requires(_Record):
     batch_size: int | None = Field(
         None, description="Its ranges span a batch, so the verdict holds at this batch size only"
     )
+    shapes: dict[str, tuple[int, ...]] = Field({}, description="On an NPU: each input's only one")
     graph_optimizations: bool = Field(
         False, description="It unpacks weights as it loads, which takes the default optimizations"
     )
@@ -197,6 +198,11 @@ class Requires(_Record):
             needs.append(f"a GPU of compute capability {self.compute_capability} or later")
         if self.batch_size is not None:
             needs.append(f"batches of {self.batch_size}, padded as in the data")
+        if self.shapes:
+            sizes = dict.fromkeys(
+                "x".join(map(str, shape)) for shape in self.shapes.values() if shape
+            )
+            needs.append(f"inputs of {listed(list(sizes))}")
         return f"It needs {', and '.join(needs)}."
 
 
@@ -213,7 +219,7 @@ class OpResult(_Record):
     bytes_saved: int = 0
     precisions: list[Precision] = Field([], description="What this op could be pinned to")
     merged: list[str] = Field([], description="Following nodes that this op's recipe absorbs")
-    provider: str | None = Field(None, description="Where the node ran, on a real GPU")
+    provider: str | None = Field(None, description="Where the node ran, on a GPU or an NPU")
 
 
 class Trial(_Record):
@@ -283,7 +289,9 @@ class Environment(_Record):
     instruction_sets: list[str]
     cores: int
     gpu: str | None = None
-    software_adapter: bool = Field(False, description="The GPU is software, so nothing was timed")
+    software_adapter: bool = Field(
+        False, description="The device is software, so nothing was timed"
+    )
     platform: str
     versions: dict[str, str]
 
@@ -310,7 +318,7 @@ class Report(_Record):
     limits: list[LimitResult] = []
     coverage: float = Field(description="Share of the arithmetic done in low precision")
     ops: list[OpResult] = Field(description="In graph order")
-    ops_on_cpu: list[str] = Field([], description="On a real GPU: the nodes that fell to the CPU")
+    ops_on_cpu: list[str] = Field([], description="On a GPU or an NPU: the nodes left to the CPU")
     rewrites: dict[str, int] = Field({}, description="Exact graph rewrites applied, with counts")
     plan: Plan
     from_plan: FromPlan | None = None

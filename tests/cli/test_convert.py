@@ -107,7 +107,7 @@ def test_a_faulty_plan_is_explained(run, recipes, message):
 
 def test_doctor_covers_every_target(run):
     states = {each["target"]: each["state"] for each in json.loads(run("doctor --json"))["targets"]}
-    assert states.keys() == {"cpu", "openvino", "cuda", "tensorrt", "webgpu"}
+    assert states.keys() == {"cpu", "openvino", "qnn", "cuda", "tensorrt", "webgpu"}
     assert states["cpu"] == "ready"
     assert "onnxruntime" in run("doctor")
 

@@ -79,7 +79,7 @@ def test_a_refused_option_is_named_by_its_field(page, console, site):
     page.get_by_label("Allowed precisions").fill("int9")
     expect(page.get_by_role("alert")).to_have_text(
         "“Held-out share”: must be less than 1, but it is 1; “Allowed precisions” (number 1): "
-        "must be 'fp32', 'fp16', 'bf16', 'fp8', 'int8' or 'int4', but it is 'int9'; "
+        "must be 'fp32', 'fp16', 'bf16', 'int16', 'fp8', 'int8' or 'int4', but it is 'int9'; "
         "“Buckets”: must be 'auto' or 'none', but it is 'some'"
     )
 

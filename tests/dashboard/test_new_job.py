@@ -60,6 +60,20 @@ def test_openvino_is_offered_as_a_target_on_a_cpu(page, job):
     assert phrases == ["openvino, any batch, timed at 1, all cores", ["OpenVINO"]]
 
 
+def test_an_npu_job_is_given_its_shape(page, job):
+    page.goto(f"/#/new?model_id={job.model_id}&dataset_id={job.dataset_id}")
+    page.get_by_role("radio", name="Qualcomm NPU").check()
+    page.get_by_label("Fixed shapes").fill("x=4x128")
+    page.get_by_role("checkbox", name="int8").uncheck()
+    asked = press_for_request(page, "Start job")
+    assert (asked.target, asked.shape, asked.precisions) == ("qnn", {"x": (4, 128)}, ("int16",))
+    shown = page.evaluate("""import("/static/common/format.js").then((format) => [
+        format.deployment({ target: "qnn" }),
+        ...format.needs({ runtime: "QNN", shapes: { x: [4, 128] } }),
+    ])""")
+    assert shown == ["qnn, fixed shapes", "QNN", "x [4, 128]"]
+
+
 def test_from_upload_to_download(page, client, tmp_path):
     model = write_model(tmp_path / "dense.onnx", seed=11)
     page.goto("/")

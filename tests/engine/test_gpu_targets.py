@@ -174,7 +174,8 @@ def test_falling_back_to_the_cpu_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(cuda.CUDA.device_kind), "discover", lambda: listed)
     with pytest.raises(narrowcast.DeviceError, match="install Narrowcast's `cuda` extra"):
         checks.tune(*build_case(models.three_layers, tmp_path), target="cuda")
-    assert [finding.state for finding in diagnose()][2:4] == ["broken", "broken"]
+    states = {finding.target: finding.state for finding in diagnose()}
+    assert (states["cuda"], states["tensorrt"]) == ("broken", "broken")
 
 
 @pytest.mark.gpu("cuda")

@@ -177,7 +177,9 @@ def test_a_model_that_openvino_cannot_run_is_refused_before_the_search(tmp_path)
 
 def test_a_missing_extra_gets_its_command(tmp_path, monkeypatch):
     assert next(each for each in diagnose() if each.target == "openvino").state == "ready"
-    monkeypatch.setitem(TARGETS, "openvino", replace(TARGETS["openvino"], extra="absent"))
+    monkeypatch.setitem(
+        TARGETS, "openvino", replace(TARGETS["openvino"], extra="absent", package="absent")
+    )
     with pytest.raises(narrowcast.DeviceError, match=r'pip install "\.\[absent\]"'):
         checks.tune(*build_case(models.three_layers, tmp_path), target="openvino")
     assert next(each for each in diagnose() if each.target == "openvino").state == "missing"

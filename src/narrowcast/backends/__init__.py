@@ -4,12 +4,17 @@ from narrowcast.backends.base import Backend
 from narrowcast.backends.emulation import Emulation
 from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.backends.openvino import OpenVino
+from narrowcast.backends.qnn import Qnn
 from narrowcast.errors import DeviceError
 from narrowcast.runtime.machine import core_count
 from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
 
-BACKENDS: dict[str, type[Backend]] = {"ONNX Runtime": OnnxRuntime, "OpenVINO": OpenVino}
+BACKENDS: dict[str, type[Backend]] = {
+    "ONNX Runtime": OnnxRuntime,
+    "OpenVINO": OpenVino,
+    "ONNX Runtime QNN": Qnn,
+}
 """Each target names its own as `runtime`."""
 
 

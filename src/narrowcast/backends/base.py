@@ -27,6 +27,9 @@ class KernelRun(NamedTuple):
 
 
 class Session(ABC):
+    is_faithful = True
+    """It computes as the deployed model will."""
+
     @abstractmethod
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Return all outputs, or the named ones. Several threads may call this at once."""
@@ -41,6 +44,10 @@ class Session(ABC):
 
     def placements(self) -> dict[str, str]:
         """Return where each node runs, if a backend has several places."""
+        return {}
+
+    def refusals(self) -> dict[str, str]:
+        """Return why the device does not take some nodes as they are written, where it says."""
         return {}
 
 
@@ -58,6 +65,8 @@ class Backend(ABC):
     best_verdict: ClassVar[Verdict] = "confirmed"
     runs_target: ClassVar[bool] = True
     """The kernels are the target's own, so their errors and their choice are real."""
+    is_slow: ClassVar[bool] = False
+    """It may not have the time for all held-out samples."""
 
     @abstractmethod
     def open(self, path: Path, *, profile: Path | None = None) -> Session:
@@ -72,6 +81,11 @@ class Backend(ABC):
 
     def activate(self) -> Self:
         """Load what this process needs before its first session, or raise `DeviceError`."""
+        return self
+
+    @property
+    def steering(self) -> "Backend":
+        """Return the backend that runs the trials, if this one is to give only the verdict."""
         return self
 
     @property

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
@@ -59,20 +58,18 @@ def check_device(target: Target, device: Device) -> Finding:
         return _check_cpu(target, device)
     name = f"{target.device_kind.address(device.index)} " * target.needs_gpu + device.name
     try:
-        _run_small_model(backend)
+        _run_small_model(backend := backend.activate())
     except DeviceError as error:
         return Finding(target.name, name, "broken", str(error))
     except RUNTIME_FAULTS as error:
         return Finding(target.name, name, "broken", f"{explain_fault(error)}: {target.remedy}")
-    caveat = ", so accuracy is real, but latency is not measured" if device.is_software else ""
+    if backend.gpu and not target.needs_gpu:
+        name = backend.gpu.name
+    caveat = "" if backend.is_timed else ", so accuracy is real, but latency is not measured"
     return Finding(target.name, name, "ready", f"a test model ran on it{caveat}")
 
 
 def _check_cpu(target: Target, cpu: Device) -> Finding:
-    installed = {each.name for each in metadata.distributions()}
-    if {"onnxruntime", "onnxruntime-gpu"} <= installed:
-        detail = "onnxruntime and onnxruntime-gpu overwrite each other: remove both, and reinstall"
-        return Finding(target.name, cpu.name, "broken", detail)
     features = describe_environment().instruction_sets
     exact = any("vnni" in name or name in ("asimddp", "amx_int8") for name in features)
     detail = "do not saturate" if exact else "may saturate: avoid --full-range-int8"
@@ -84,7 +81,7 @@ def _run_small_model(backend: Backend) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "check.onnx")
         onnx.save(onnx.parser.parse_model(_MODEL), path)
-        session = backend.activate().open(path)
+        session = backend.open(path)
     if CPU_PROVIDER in session.placements().values():
         raise RuntimeError("ONNX Runtime placed the test model's nodes on the CPU")
     if not np.allclose(session.run(feed)["y"], 64):

@@ -139,4 +139,4 @@ class OnnxRuntime(Backend):
 
 def reference_for(backend: Backend) -> OnnxRuntime:
     """Return the backend whose `open_exact` gives fp32's outputs, calibrates and probes."""
-    return backend if isinstance(backend, OnnxRuntime) else OnnxRuntime(CPU)
+    return backend.steering if isinstance(backend.steering, OnnxRuntime) else OnnxRuntime(CPU)

@@ -84,7 +84,7 @@ def _details(report: Report) -> Iterator[str]:
     if (requires := report.requires) is not None and requires.reasons and not requires.runtime:
         yield f"ONNX Runtime {requires.onnxruntime} is needed for {'; '.join(requires.reasons)}."
     if report.environment.gpu is not None:
-        yield f"GPU: {report.environment.gpu}."
+        yield f"Device: {report.environment.gpu}."
     groups = "".join(f" in {each.groups} groups" for each in report.metrics[:1] if each.groups)
     level = f"with bounds at {report.confidence * 100:g}%"
     samples = f"{report.holdout.held_out_samples}{groups}, {level}"

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Feed = Mapping[str, Any]
 Outputs = Mapping[str, Any]
+IGNORED_LABEL = -100
+"""PyTorch's and Hugging Face's mark for a position that has no label."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Batch:
     """As the outputs are laid out: axis 0 runs over the rows of the feed."""
     real_tokens: NDArray[Any] | None = None
     """[rows, length], False where Narrowcast itself added padding."""
+    pad_id: int = 0
+    """This token pads the ids."""
     member: str | None = None
     """In a set of models, the file name of the one that takes this feed."""
     filler_rows: int = 0

@@ -72,10 +72,14 @@ class Split:
     def in_turns(self, subsets: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """Alternate between the subsets' batches, so that the first few are of every kind.
 
-        Samples with the same group id come together, as a deployment batches them.
+        Samples with the same group id come together, as a deployment batches them. The groups
+        keep their random order, so that the first batches are a fair draw.
         """
         if (grouping := self.dataset.grouping) is not None:
-            subsets = [sorted(subset, key=lambda at: grouping.ids[at]) for subset in subsets]
+            ids = grouping.ids.tolist()
+            met = dict.fromkeys(ids[at] for subset in subsets for at in subset)
+            places = {group: place for place, group in enumerate(met)}
+            subsets = [sorted(subset, key=lambda at: places[ids[at]]) for subset in subsets]
         turns = zip_longest(*(self.batches(subset) for subset in subsets if subset))
         return filter(None, chain.from_iterable(turns))
 

@@ -9,7 +9,7 @@ from narrowcast.graph.contrib import CONTRIB
 from narrowcast.graph.load import load_graph
 from narrowcast.graph.quantized import is_computed_once, precision_of
 from narrowcast.graph.types import infer_types, schema_of, tensor_type
-from narrowcast.graph.walk import input_at, inputs_of, is_op, made_by, sole_reader
+from narrowcast.graph.walk import input_at, inputs_of, is_op, made_by, name_of, sole_reader
 from narrowcast.graph.weights import constant_of
 from narrowcast.report import Requires
 from narrowcast.targets.base import ONNX_RUNTIME, Target
@@ -25,6 +25,15 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 def required_runtime(*models: Path | ir.Model, target: Target, batch_size: int = 1) -> Requires:
     """Return what all of these models need to run on the target as they were judged."""
     return requirement_of(features_of(models), target, batch_size)
+
+
+def shapes_of(models: Iterable[ir.Model]) -> dict[str, tuple[int, ...] | None]:
+    """Return the shape of each input that must be fed, or None where a size is free."""
+    inputs = (v for model in models for v in model.graph.inputs if not v.is_initializer())
+    return {
+        name_of(v): v.shape.numpy() if v.shape is not None and v.shape.is_static() else None
+        for v in inputs
+    }
 
 
 def why_too_new(features: Iterable[str], target: Target, allowed: str | None) -> str | None:

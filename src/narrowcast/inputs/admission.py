@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.data.binding import find_label
 from narrowcast.data.formats.base import Fit
 from narrowcast.data.labels import class_count
@@ -14,7 +15,7 @@ from narrowcast.errors import DataError
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.metrics.choice import LabelForm
-from narrowcast.metrics.classes import IGNORED_LABEL, OfLogits
+from narrowcast.metrics.classes import OfLogits
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.tags import TagF1

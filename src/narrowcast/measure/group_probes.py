@@ -50,7 +50,7 @@ class GroupProber:
         harness, fp32 = self._harness, self._fp32
         models = lower_models(choices, self._context)
         drafts = write_drafts(models, self._context.network)
-        runner = harness.simulated(drafts) if self._simulate else harness.deployed(drafts)
+        runner = harness.simulated(drafts) if self._simulate else harness.steering(drafts)
 
         def measure(index: int) -> Array:
             batch = self._batches[index].batch

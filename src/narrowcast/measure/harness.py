@@ -49,6 +49,9 @@ class Harness:
     def deployed(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, self.backend.open, variants=self.backend.variants)
 
+    def steering(self, files: ModelFiles) -> Runner:
+        return replace(self, backend=self.backend.steering).deployed(files)
+
     def store_for(self, context: Context) -> Store:
         """Return the store for results that depend on the metrics and on how recipes round."""
         # Neither a user's function nor a calibration that was cut short has a lasting name.

@@ -21,7 +21,7 @@ def find_departures(
     harness: Harness, files: ModelFiles, ops: Sequence[Op], choices: Sequence[Choice]
 ) -> dict[str, Precision]:
     """Return the ops that run quantized against the plan, or that do not, with their precision."""
-    if not harness.backend.runs_target or harness.backend.target.compiles_graph:
+    if not harness.backend.steering.runs_target or harness.backend.target.compiles_graph:
         return {}
     kernels, departures = _kernels(harness, files), dict[str, Precision]()
     planned = {choice.op: choice.recipe for choice in choices if not choice.offer.widens}

@@ -27,8 +27,10 @@ class LatencyTable:
     ) -> None:
         self._traces, self._clock = traces, harness.clock
         timer = Profiler if context.target.timing == "profiler" else WallClock
-        is_timed = harness.backend.is_timed and not estimated
-        self._timer: OpTimer = timer(harness, context) if is_timed else Roofline()
+        is_timed = harness.backend.is_timed and context.target.timing != "estimates"
+        self._timer: OpTimer = (
+            timer(harness, context) if is_timed and not estimated else Roofline(context.target)
+        )
 
     def seconds(self, op: Op, choice: Choice | None) -> dict[str, float]:
         choice = None if choice is None or choice.recipe.only_stores else choice

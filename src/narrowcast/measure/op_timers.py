@@ -18,9 +18,10 @@ from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op, stored_behind
 from narrowcast.runtime.timing import interleave
 from narrowcast.search.program import OWN
+from narrowcast.targets.base import Target
 
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-_BYTES: dict[Form, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}
+_BYTES: dict[Form, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "int16": 2, "int8": 1, "fp8": 1}
 
 
 class OpTimer(Protocol):
@@ -45,9 +46,12 @@ class OpTiming(NamedTuple):
 
 
 class Roofline:
-    """Estimate time from bytes moved and arithmetic, at the rates of a mid-range inference GPU."""
+    """Estimate time from bytes moved and arithmetic, at the target's rates."""
 
-    _BYTES_PER_SECOND, _FP32_PER_SECOND, _PER_NODE = 600e9, 50e12, 1e-10
+    _PER_NODE = 1e-10
+
+    def __init__(self, target: Target) -> None:
+        self._rates, self._has_floats = target.rates, not target.quantizers.everywhere
 
     def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:
         if is_op(op.node, *VIEWS):
@@ -55,6 +59,8 @@ class Roofline:
         offer = None if choice is None else choice.offer
         forms = {} if offer is None else offer.forms
         width = min((_BYTES[form] for form in forms.values()), default=4)
+        if choice is not None and not self._has_floats:  # one operand may have another width
+            width = 1 if choice.recipe.computes_low else 2
         moved = 0.0
         for value in [*inputs_of(op.node), *op.node.outputs]:
             if (stored := stored_behind(value)) is None:
@@ -62,15 +68,18 @@ class Roofline:
             elif not is_op(op.node, "Gather"):
                 encoding = None if offer is None else offer.weights.get(name_of(stored))
                 moved += trace.elements(stored) * width if encoding is None else encoding.size
-        arithmetic = trace.operations(op) / self._FP32_PER_SECOND * width / 4
+        arithmetic = trace.operations(op) / self._rates.fp32_per_second * width / 4
         if choice is not None and choice.recipe.precision in ("int4", "int8") and width > 1:
             arithmetic *= 1.5  # the weights are unpacked on the way
         roles = {} if offer is None else offer.prepares
         shared = self.conversion(trace.shape(op.node.inputs[0]) or (), "fp32")
-        return {OWN: moved / self._BYTES_PER_SECOND + arithmetic} | dict.fromkeys(roles, shared)
+        return {OWN: moved / self._rates.bytes_per_second + arithmetic} | dict.fromkeys(
+            roles, shared
+        )
 
     def conversion(self, shape: Shape, form: Form) -> float:
-        return math.prod(shape) * (4 + _BYTES[form]) / self._BYTES_PER_SECOND + self._PER_NODE
+        moved = 4 + _BYTES[form] if self._has_floats else 2 + min(_BYTES[form], 1)
+        return math.prod(shape) * moved / self._rates.bytes_per_second + self._PER_NODE
 
 
 class WallClock(Roofline):
@@ -79,6 +88,7 @@ class WallClock(Roofline):
     _PER_NODE = 3e-6
 
     def __init__(self, harness: Harness, context: Context) -> None:
+        super().__init__(context.target)
         self._backend, self._store, self._context = harness.backend, harness.store, context
 
     def seconds(self, op: Op, choice: Choice | None, trace: Trace) -> dict[str, float]:

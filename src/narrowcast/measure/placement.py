@@ -24,7 +24,7 @@ from narrowcast.targets.base import CPU_PROVIDER
 
 
 class PlacementTask(NamedTuple):
-    """This task places one op. It gives the number of nodes that fall to the CPU."""
+    """This task places one op. It gives the reason why the device does not take it, if any."""
 
     signature: str
     recipe: str | None
@@ -88,21 +88,26 @@ class KernelCheck:
         if backend.gpu is None or (backend.target.compiles_graph and class_of(op.node) != "low"):
             return None
         try:
-            fallen = self._nodes_on_cpu(op, choice)
+            refusal = self._refusal(op, choice)
             # Narrow storage costs nothing where the op falls to the CPU in fp32 as well.
-            if fallen and not (choice.recipe.only_stores and self._nodes_on_cpu(op, None)):
-                return f"the provider has no kernel for it with {choice.recipe.name}"
+            if refusal and not (choice.recipe.only_stores and self._refusal(op, None)):
+                return refusal
         except RUNTIME_FAULTS as error:
             return f"it does not load alone: {explain_fault(error)}"
         return None
 
-    def _nodes_on_cpu(self, op: Op, choice: Choice | None) -> int:
+    def _refusal(self, op: Op, choice: Choice | None) -> str:
         recipe = None if choice is None else choice.recipe.name
-        task = PlacementTask(signature(op, None), recipe, self.context.keep_fp32_weights)
-        return int(self.harness.store.result(task, partial(self._place, op, choice)))
+        trace = max(self.traces, key=lambda each: each.runs(op))
+        kind = signature(op, trace if self.context.target.fixed_shapes else None)
+        task = PlacementTask(kind, recipe, self.context.keep_fp32_weights)
+        return str(self.harness.store.result(task, partial(self._place, op, choice, trace)))
 
-    def _place(self, op: Op, choice: Choice | None) -> int:
+    def _place(self, op: Op, choice: Choice | None, trace: Trace) -> str:
         self.harness.clock.check()
-        alone = isolate(op, choice, max(self.traces, key=lambda t: t.runs(op)), self.context)
-        session = self.harness.backend.open_timed(alone.path)
-        return list(session.placements().values()).count(CPU_PROVIDER)
+        session = self.harness.backend.open_timed(isolate(op, choice, trace, self.context).path)
+        reasons = [f" ({reason})" for reason in session.refusals().values()]
+        if not reasons and CPU_PROVIDER not in session.placements().values():
+            return ""
+        recipe = "fp32" if choice is None else choice.recipe.name
+        return f"the provider has no kernel for it with {recipe}{''.join(reasons[:1])}"

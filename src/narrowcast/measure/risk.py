@@ -60,7 +60,7 @@ def by_bucket(
     for (index, output), column in scores.items():
         for number, bucket in enumerate(buckets):
             if (chosen := np.isin(column.samples, bucket.samples)).any():
-                original = original_scores(fp32, index, output)
+                original = original_scores(fp32, scores, index, output)
                 yield index, number, output, column.rows(chosen), original.rows(chosen)
 
 

@@ -107,6 +107,17 @@ class Runner:
             if not node.startswith(NOISE)
         }
 
+    def refusals(self) -> dict[str, str]:
+        return {
+            n: why
+            for graph in self._files.paths
+            for n, why in self.session(graph).refusals().items()
+        }
+
+    @property
+    def is_faithful(self) -> bool:
+        return all(self.session(graph).is_faithful for graph in self._files.paths)
+
     def run_graph(self, graph: str, feed: Feed) -> Outputs:
         return self.as_declared(graph, self.run_draft(graph, feed))
 

@@ -1,9 +1,9 @@
 """Compare a model with fp32 over many samples. Only a few numbers per sample stay in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, takewhile
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class Scorer:
         self.nan_samples: set[int] = set()
         """The original gives a NaN for these."""
         reference.load()
-        self.fp32 = self._collect(self._score_original, on_progress)
+        self.fp32 = self._collect(self._score_original, self._batches(), on_progress)
         reference.release()
 
     def score(
@@ -99,16 +99,25 @@ class Scorer:
         runner: Runner,
         on_progress: OnProgress = lambda done: None,
         on_pair: Callable[[Pair], None] = lambda pair: None,
+        goes_on: Callable[[int], bool] = lambda batches: True,
     ) -> Scores:
-        """Score each output. Where arithmetic differs by machine, an output counts once in each."""
-        scores = self._score(runner, on_progress, on_pair)
+        """Score each output. Where arithmetic differs by machine, an output counts once in each.
+
+        Before each batch, `goes_on` is told how many have started.
+        """
+        numbered = takewhile(lambda pair: goes_on(pair[0]), enumerate(self._batches()))
+        scores = self._score(runner, (batch for _, batch in numbered), on_progress, on_pair)
         for name, variant in runner.variants():
-            own = self._score(variant, lambda done: None, on_pair)
+            own = self._score(variant, self._batches(), lambda done: None, on_pair)
             scores |= {(at, f"{output}{_VARIANT}{name})"): own[at, output] for at, output in own}
         return scores
 
     def _score(
-        self, runner: Runner, on_progress: OnProgress, on_pair: Callable[[Pair], None]
+        self,
+        runner: Runner,
+        batches: Iterable[Batch],
+        on_progress: OnProgress,
+        on_pair: Callable[[Pair], None],
     ) -> Scores:
         def compare(batch: Batch) -> Scores:
             try:
@@ -122,7 +131,7 @@ class Scorer:
                     f"{error}, in the batch that starts with sample {batch.samples[0]}", batch
                 ) from None
 
-        return self._collect(compare, on_progress)
+        return self._collect(compare, batches, on_progress)
 
     def examples(self) -> Iterator[tuple[Batch, Outputs]]:
         """Yield the batches in order, each with fp32's outputs."""
@@ -131,10 +140,12 @@ class Scorer:
     def _batches(self) -> Iterator[Batch]:
         return self._harness.split.in_turns(self._subsets)
 
-    def _collect(self, work: Callable[[Batch], Scores], on_progress: OnProgress) -> Scores:
+    def _collect(
+        self, work: Callable[[Batch], Scores], batches: Iterable[Batch], on_progress: OnProgress
+    ) -> Scores:
         parts: dict[tuple[int, str], list[SampleScores]] = {}
         done = 0
-        for scores in parallel_map(work, self._batches()):
+        for scores in parallel_map(work, batches):
             self._harness.clock.check()
             done += max((len(part.samples) for part in scores.values()), default=0)
             on_progress(done / self.samples)
@@ -160,9 +171,10 @@ class Scorer:
         return scores
 
 
-def original_scores(fp32: Scores, requirement: int, output: str) -> SampleScores:
-    """Return the scores that a tuned model's output is held to, in whichever arithmetic."""
-    return fp32.get((requirement, output)) or fp32[requirement, output.rpartition(_VARIANT)[0]]
+def original_scores(fp32: Scores, tuned: Scores, requirement: int, output: str) -> SampleScores:
+    """Return the scores that a tuned model's output is held to, on the samples that it ran."""
+    own = fp32.get((requirement, output)) or fp32[requirement, output.rpartition(_VARIANT)[0]]
+    return own.rows(np.arange(len(tuned[requirement, output].samples)))
 
 
 def _nan_samples(outputs: Outputs, batch: Batch) -> Iterator[int]:

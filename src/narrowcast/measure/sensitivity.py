@@ -18,7 +18,7 @@ from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.ops import Op
-from narrowcast.recipes.regions import levels_of, roundings_of
+from narrowcast.recipes.regions import levels_of
 from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.attribution import MOST_PROBES, attribute
 from narrowcast.search.options import OpChoices
@@ -47,7 +47,7 @@ def measure_sensitivities(
             sizes = [size for choice in _typical_choices(each) if (size := local[choice])]
             value = each.op.result if each.op.linear else each.op.node.outputs[0]
             sites[each.op.name] = NoiseSite(name_of(value), each.op, float(np.median(sizes or [1])))
-    roundings = {rounding for choice in choices for rounding in roundings_of(choice.offer, context)}
+    roundings = {rounding for choice in choices for rounding in choice.offer.roundings}
     for tensor, form in sorted(roundings):
         sites[f"{form} {tensor}"] = RoundingSite(tensor, levels_of(tensor, form, context))
     probes = sum(bool(each.listed and each.op.product) for each in ops) + len(roundings)

@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.measure.builder import Builder
+from narrowcast.measure.gap import measure_gap
 from narrowcast.measure.group_probes import GroupProber
 from narrowcast.measure.probe_samples import ProbeBatch
 from narrowcast.measure.risk import assess
@@ -16,6 +17,10 @@ from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice, recipe_names
 from narrowcast.search.evaluator import Assessment, Breakage, Measurement
+
+
+class GapTask(NamedTuple):
+    tolerances: list[float]
 
 
 class TrialTask(NamedTuple):
@@ -30,7 +35,10 @@ class TrialRunner(Builder):
 
     scorer: Scorer
     calibrated: Collection[int]
+    operations: float
+    """A sample takes so many."""
     _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
+    _gaps: list[float] = field(default_factory=list)
 
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
         tolerances = [each.tolerance for each in self.harness.requirements]
@@ -74,5 +82,10 @@ class TrialRunner(Builder):
 
         advance(0)
         files = self.build(choices)
-        scores = self.scorer.score(harness.deployed(files).load(), advance)
-        return files.size, assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
+        scores = self.scorer.score(harness.steering(files).load(), advance)
+        found = assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
+        if not self._gaps:  # the first trial's serve all
+            task = GapTask([each.tolerance for each in harness.requirements])
+            measure = partial(measure_gap, harness, self.scorer, files, scores, self.operations)
+            self._gaps.extend(harness.store_for(self.context).result(task, measure))
+        return files.size, found._replace(risks=found.risks * self._gaps)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair, ratio_of_sums
 
-IGNORED_LABEL = -100
-"""PyTorch's and Hugging Face's mark for a position that has no label."""
 RULED_OUT = np.float32(-1e30)
 NEAR_PERCENTILE = 15
 KEPT_MARGINS = 32

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.metrics.agreement import flip_chances
 from narrowcast.metrics.base import Array, Metric, Pair, uneven_terms
 from narrowcast.metrics.classes import (
-    IGNORED_LABEL,
     Decisions,
     LabelCounting,
     near_width,

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from narrowcast.data.batch import Batch
+from narrowcast.data.batch import IGNORED_LABEL, Batch
 from narrowcast.graph.signature import TEXT, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics.base import Metric, Pair
-from narrowcast.metrics.classes import IGNORED_LABEL
 from narrowcast.metrics.pairing import make_pair, with_real_steps
 from narrowcast.metrics.parts import Part
 from narrowcast.metrics.ranks import Auc

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
-from narrowcast.errors import ModelError
+from narrowcast.errors import ModelError, SpecError
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.counterpart import as_counterpart
-from narrowcast.graph.load import load_models
-from narrowcast.graph.requires import required_runtime
+from narrowcast.graph.load import ModelSet, load_models
+from narrowcast.graph.requires import required_runtime, shapes_of
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.placement import rehearse_benchmark
@@ -20,6 +21,8 @@ from narrowcast.report import Report, Size
 from narrowcast.results.findings import Findings, Judgement
 from narrowcast.results.reporting import build_report
 from narrowcast.runtime.watchdog import watch_runs
+from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS
 from narrowcast.validate.baseline import Baseline, review_baseline
 from narrowcast.validate.holdout import Evidence, HeldOutTest
 from narrowcast.validate.survey import with_guards
@@ -34,13 +37,16 @@ def run_check(job: Job) -> Report:
     """Judge `job.tuned`. Options that only steer a search are ignored."""
     assert job.tuned is not None
     spec = job.spec.for_check(has_data=job.data is not None)
+    loaded = load_models(job.tuned, job.work_dir)
+    if TARGETS[spec.target].fixed_shapes:
+        spec = spec.model_copy(update={"shape": _fixed_shapes(loaded, spec)})
     intake = take_in(replace(job, spec=spec))
-    harness, loaded = intake.harness, load_models(job.tuned, job.work_dir)
+    harness = intake.harness
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
     original = ModelFiles(intake.loaded.paths, intake.loaded.size_bytes)
     requires = required_runtime(
         *loaded.models.values(), target=harness.backend.target, batch_size=harness.split.batch_size
-    )
+    ).model_copy(update={"shapes": spec.shape})
     paths = as_counterpart(loaded, intake.loaded, job.work_dir, origin.notes)
     warnings = [_SAME_MODEL] * (loaded.graphs_sha256 == intake.loaded.graphs_sha256)
     tuned = ModelFiles(paths, loaded.size_bytes)
@@ -79,6 +85,18 @@ def run_check(job: Job) -> Report:
     findings = Findings(baseline, judged=judged, is_check=True)
     size = Size.of(original.size, tuned.size)
     return build_report(findings, origin, harness, size, requires, test.use)
+
+
+def _fixed_shapes(tuned: ModelSet, spec: Spec) -> dict[str, tuple[int, ...]]:
+    shapes = shapes_of(tuned.models.values())
+    if free := [name for name, shape in shapes.items() if shape is None]:
+        raise ModelError(
+            f'target "{spec.target}" needs fixed shapes, but the tuned model leaves those of '
+            f"{quoted(free)} free: tune it for that target"
+        )
+    if other := [name for name, shape in spec.shape.items() if shapes.get(name) != shape]:
+        raise SpecError(f"the tuned model has other shapes at {quoted(other)}: leave out shape")
+    return {name: shape for name, shape in shapes.items() if shape}
 
 
 def _open(harness: Harness, tuned: ModelFiles) -> Runner:

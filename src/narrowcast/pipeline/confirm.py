@@ -56,7 +56,8 @@ class Finals:
         limits = self._prepared.limits.apart_from(self.goal.minimises)
         shortfall = limits.shortfall(Footprint(finalist.size, speedup))
         is_nearer = shortfall < limits.shortfall(Footprint(original, 1)) / LEAST_GAIN
-        if is_nearer or self._spec.exact_plan is not None:
+        is_needed = self._prepared.context.target.quantizers.everywhere  # the original cannot run
+        if is_nearer or is_needed or self._spec.exact_plan is not None:
             return True
         return not (self.goal.needs_limits and shortfall) and self.goal.is_met(
             speedup=speedup,

@@ -9,7 +9,6 @@ from narrowcast.measure.latency import LatencyTable
 from narrowcast.pipeline import stages
 from narrowcast.pipeline.confirm import Finals
 from narrowcast.pipeline.prepare import Prepared
-from narrowcast.recipes.regions import roundings_of
 from narrowcast.results.findings import Findings
 from narrowcast.results.summary import describe_loss
 from narrowcast.search.limits import Footprint
@@ -64,6 +63,6 @@ def _unmeasured_solver(calibrated: Prepared, listing: Listing) -> Solver:
     """Return a solver that knows the plan's bytes and coverage, but no op's error or time."""
     context, choices, unknown = calibrated.context, listing.planned_choices, np.zeros(1)
     latencies = LatencyTable(calibrated.harness, context, calibrated.traces, estimated=True)
-    roundings = [rounding for choice in choices for rounding in roundings_of(choice.offer, context)]
+    roundings = [rounding for choice in choices for rounding in choice.offer.roundings]
     errors = Sensitivities(dict.fromkeys(choices, unknown), dict.fromkeys(roundings, unknown))
     return Solver(build_problem(context, listing.ops, latencies, errors, calibrated.original.size))

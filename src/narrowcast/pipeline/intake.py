@@ -90,7 +90,7 @@ def take_in(job: Job) -> Intake:
     split = split_samples(dataset, buckets, spec, holdout)
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment = describe_environment(backend.gpu, backend.versions)
-    options = {"target", "runtime_version", *SAMPLING_OPTIONS}
+    options = {"target", "runtime_version", "shape", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]

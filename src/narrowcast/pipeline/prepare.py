@@ -15,6 +15,7 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import FOLDED, WIDENED, Fused, fuse
 from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.signature import MemberInfo, ModelInfo
+from narrowcast.graph.static import fix_shapes
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.equivalence import Equivalence
 from narrowcast.measure.graph_times import GraphTimes
@@ -87,6 +88,8 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
         )
 
     typical = split.typical_batch(split.subsets[0])
+    if backend.target.fixed_shapes:
+        fix_shapes(network, {name: np.shape(array) for name, array in typical.feed.items()})
     if plan is None:
         fused, passes, left_out = _choose_rewrites(network, harness, spec, original, typical)
     else:
@@ -135,13 +138,13 @@ def _choose_rewrites(
     passes = choose_passes(network, backend, earlier)
     if earlier is not None:
         fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
-    elif not workload.fuses:
+    elif not workload.fuses and not backend.target.fixed_shapes:
         is_timed = "seconds" in wanted_resources(spec) and backend.target.timing == "profiler"
         times = GraphTimes(backend, workload, typical, harness.work_dir)
         measure = functools.partial(time_fusions, network, fusions, passes, times)
         task = FusionTiming(passes, backend.threads)
         fusions = harness.store.result(task, measure) if is_timed else ()
-    check = Equivalence(backend, workload, original, typical)
+    check = Equivalence(backend.steering, workload, original, typical)
     fused, faults = choose_fusions(network, fusions, spec, check)
     faults |= {} if WIDENED in fused.counts else harmful_passes(passes, network, check)
     notes = [

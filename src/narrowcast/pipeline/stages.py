@@ -51,7 +51,7 @@ def observe(prepared: Prepared) -> tuple[Scorer, Baseline]:
     progress = harness.clock.reporter("running the original", 0.4)
     scorer = Scorer(harness, prepared.reference, steering, progress)
     baseline = review_baseline(harness, scorer)
-    if harness.backend.is_reference:
+    if harness.backend.steering.is_reference:
         return scorer, baseline
     rehearse_benchmark(harness, prepared.original)
     return scorer, replace(baseline, providers=place_original(harness, prepared.context.network))
@@ -98,7 +98,8 @@ def time_ops(calibrated: Prepared, listing: Listing) -> tuple[Listing, LatencyTa
 def set_up_trials(calibrated: Prepared, scorer: Scorer) -> TrialRunner:
     harness, context, spec = calibrated.harness, calibrated.context, calibrated.spec
     samples = calibration.calibration_samples(harness.split, calibrated.traces, context.ops)
-    return TrialRunner(harness, context, spec, calibrated.original, scorer, [*chain(*samples)])
+    operations, seen = operations_per_sample(calibrated.traces, context.ops), [*chain(*samples)]
+    return TrialRunner(harness, context, spec, calibrated.original, scorer, seen, operations)
 
 
 def take_aim(
@@ -150,7 +151,7 @@ def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
     backend = trials.harness.backend
     trials.harness.clock.enter("verify", "trying plans on the real model")
     search.run()
-    if not search.passed() and not backend.is_reference:
+    if not search.passed() and not backend.steering.is_reference:
         fp32 = trials.trial(len(search.candidates) + 1, ()).assessment
         if fp32 is not None and (misses := search.constraints.exceeded(fp32.losses)).any():
             floats = " or ".join(dict.fromkeys(["fp32", backend.target.floats]))
@@ -159,8 +160,17 @@ def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
                 f"{fp32.losses[misses].max():.2g} against exact arithmetic, over the tolerance"
             )
     last = next((each for each in search.candidates[::-1] if each.solution.choices), None)
-    if not search.ran_out or last is None or last.trial.passed or last.assessment is None:
+    if last is None or search.passed():
         return None
+    is_needed = backend.target.quantizers.everywhere
+    if last.assessment is None:
+        return f"in integers, {last.trial.note}" if is_needed else None
     risks = last.assessment.risks[search.constraints.exceeded(last.assessment.risks)]
-    lost = f" (the last may lose {risks.max():.2g})" if risks.size else ""
-    return f"the trials ran out before a plan was within the tolerance{lost}: raise --max-trials"
+    if search.ran_out:
+        lost = f" (the last may lose {risks.max():.2g})" if risks.size else ""
+        return (
+            f"the trials ran out before a plan was within the tolerance{lost}: raise --max-trials"
+        )
+    if is_needed and risks.size:
+        return f"even the safest plan may lose {risks.max():.2g}, over the tolerance"
+    return None

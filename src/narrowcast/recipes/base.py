@@ -1,7 +1,7 @@
 """Define the interface of a recipe, which is one way to lower one op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +11,7 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.ops import Op
 from narrowcast.targets.base import Precision
 
-Form = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+Form = Literal["fp32", "fp16", "bf16", "int16", "int8", "fp8"]
 Rounding = tuple[str, Form]
 """A rounding pairs a tensor's name with the 8-bit form that it is rounded to."""
 NEEDS_CALIBRATION = "it needs calibration data"
@@ -36,6 +36,8 @@ class Offer:
     reads: Mapping[str, Form] = field(default_factory=dict)
     writes: Mapping[str, Form] = field(default_factory=dict)
     """`reads` and `writes` give each tensor's form. Tensors that are not listed are fp32."""
+    roundings: Sequence[Rounding] = ()
+    """The errors of these are probed apart, since ops may share them."""
     prepares: Mapping[str, bool] = field(default_factory=dict)
     """The keys are `Editor.derive` roles, for work on the op's input that its other readers can
     share. A value is False if that work folds into the input's producer."""
@@ -67,6 +69,8 @@ class Recipe(ABC):
     """One range is found for a whole batch, so a sample's result depends on the others."""
     refines: str | None = None
     """This names a recipe that is never slower. If it is far too slow, this one is not timed."""
+    stands_in_for: str | None = None
+    """This names a recipe that is better wherever the backend takes it."""
     activations: Precision | None = None
     """The job must also allow this precision, which the activations take."""
     stored_as: Precision | None = None

@@ -83,7 +83,7 @@ class Int8Product(Recipe):
     def local_error(self, op: Op, context: Context) -> float | None:
         if (product := op.linear) is None or (stats := context.stats(product)) is None:
             return None
-        matrix, factor = context.columns(product.weight), self._factor(product, context)
+        matrix, factor = context.columns(product.weight), self.factor(product, context)
         repair = self._repair(product, context)
         return self._error(repair, self._grid(context), stats, matrix, factor) * product.gain**2
 
@@ -95,7 +95,7 @@ class Int8Product(Recipe):
         product = op.linear
         assert product is not None
         scales, shift, *stored = self._encode(product, context)
-        source, factor = editor.values[product.source], self._factor(product, context)
+        source, factor = editor.values[product.source], self.factor(product, context)
         if self._smooth:
             source = smoothing.smooth(editor, source, factor, self._input)
         repair, plainly = (
@@ -128,7 +128,7 @@ class Int8Product(Recipe):
         if not self._is_fixed:
             node = editor.add_node("DynamicQuantizeLinear", [source], {}, outputs=3)
             return Quantized(*node.outputs)
-        stats, factor = context.stats(product), self._factor(product, context)
+        stats, factor = context.stats(product), self.factor(product, context)
         assert stats is not None
         levels = fixed_levels(*self._repair(product, context).seen_input(stats, factor))
         return qdq.quantize(
@@ -162,7 +162,7 @@ class Int8Product(Recipe):
         rounding = expected_error(matrix, grid, stats.innovation, factor, repair.copies)
         return output_error(noise, matrix) + rounding
 
-    def _factor(self, product: Product, context: Context) -> Array:
+    def factor(self, product: Product, context: Context) -> Array:
         if not self._smooth:
             return np.ones(product.weight.shape[1], np.float32)
         repair = self._repair(product, context)
@@ -188,7 +188,7 @@ class Int8Product(Recipe):
                 rounded = blank((1, depth, weight.shape[2]), grid)
             else:
                 calibrator = product if self._smooth else context.calibrator(weight)
-                rounded = repair.round(weight, grid, calibrator, self._factor(product, context))
+                rounded = repair.round(weight, grid, calibrator, self.factor(product, context))
             integers = emitter_of(context, self._emitter).arrange(rounded.integers[0])
             stored = packing.pack(integers, self._bits) if self._bits else [integers]
             return [rounded.scales[0, 0], rounded.shift[0], *stored]

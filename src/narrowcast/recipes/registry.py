@@ -8,6 +8,7 @@ from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.blocks import Blocks
 from narrowcast.recipes.half import Half
 from narrowcast.recipes.int8_products import Int8Product
+from narrowcast.recipes.integer import Integer
 from narrowcast.recipes.recurrent import DynamicLstm
 from narrowcast.recipes.static import Static
 from narrowcast.recipes.storage import HalfStorage, Int8Storage
@@ -16,6 +17,7 @@ from narrowcast.targets.base import Target
 SCHEMES: dict[str, Callable[..., Recipe]] = {
     r"int8-(fixed|dynamic)": Int8Product,
     r"(int8|fp8)-static": Static,
+    r"(int8|int16)-integer": Integer,
     r"int(\d)-blocks(\d+)": Blocks,
     r"(fp16|bf16)": Half,
     r"int8-lstm": DynamicLstm,

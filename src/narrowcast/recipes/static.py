@@ -20,12 +20,12 @@ from narrowcast.graph.walk import (
     sole_reader,
 )
 from narrowcast.graph.weights import Array, constant_of, read
-from narrowcast.recipes.base import NEEDS_CALIBRATION, Encoding, Form, Offer, Recipe
+from narrowcast.recipes.base import Encoding, Form, Offer, Recipe
 from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.emitters import emitter_of, qdq
 from narrowcast.recipes.emitters.base import Quantized
-from narrowcast.recipes.maths.activations import output_error
-from narrowcast.recipes.maths.ranges import FP8_MAX, Levels
+from narrowcast.recipes.maths.activations import input_error
+from narrowcast.recipes.maths.ranges import FP8_MAX
 from narrowcast.recipes.maths.rounding import expected_error
 from narrowcast.recipes.ops import Op, Weight
 from narrowcast.recipes.products import corrected_bias, finish_product
@@ -35,13 +35,13 @@ from narrowcast.recipes.regions import (
     quantizable_weight,
     region_of,
     region_tensors,
+    roundings_of,
+    why_unranged,
 )
 from narrowcast.targets.base import PASS_RANGES
 
 _OPSETS = {"int8": 13, "fp8": 19}
 _FP8_NOISE = 2.0**-8 / 6
-_WIDEST_RANGE = 1e20
-_WIDEST_BIAS = 2.0**30
 
 
 class Static(Recipe):
@@ -59,13 +59,8 @@ class Static(Recipe):
         reads, writes = self._borders(op, context)
         if not reads:
             return None
-        distributions = [
-            context.calibration.distributions.get(name) for name in self.ranged(op, context)
-        ]
-        if any(observed is None for observed in distributions):
-            return NEEDS_CALIBRATION
-        if not all(observed and observed.peak < _WIDEST_RANGE for observed in distributions):
-            return "its values include masks"
+        if fault := why_unranged(self.ranged(op, context), context):
+            return fault
         if not context.reaches(op, opset := _OPSETS[self._form]):
             return f"the model cannot be raised to opset {opset}"
         weights = {}
@@ -74,8 +69,12 @@ class Static(Recipe):
             weights[weight.name] = Encoding(self._key(op, weight), size)
         form: Form = self._form
         wanted, given = ({name_of(value): form for value in side} for side in (reads, writes))
+        shared = roundings_of(
+            filter(region_tensors(context).__contains__, wanted | given), form, context
+        )
         # ONNX Runtime pools integers fast only in the layout that its integer convolutions use.
-        return Offer(weights, wanted, given, inherits_layout=is_op(op.node, "MaxPool"), opset=opset)
+        is_pool = is_op(op.node, "MaxPool")
+        return Offer(weights, wanted, given, shared, inherits_layout=is_pool, opset=opset)
 
     def local_error(self, op: Op, context: Context) -> float | None:
         """Estimate the op's error, without roundings in integer regions (probed apart)."""
@@ -89,10 +88,7 @@ class Static(Recipe):
         else:
             error = expected_error(matrix, context.int8_grid, stats.innovation)
         if product.window is None and product.source not in region_tensors(context):
-            levels = levels_of(product.source, self._form, context)
-            excess = np.maximum(stats.highs - levels.round(stats.highs), 0).max(0) ** 2
-            noise = np.square(levels.round(stats.example_rows) - stats.example_rows).mean(0)
-            error += output_error(noise + excess / len(stats.example_rows), matrix)
+            error += input_error(stats, levels_of(product.source, self._form, context), matrix)
         return error * product.gain**2
 
     def prepare(self, op: Op, context: Context) -> None:
@@ -112,14 +108,14 @@ class Static(Recipe):
             if op.tail is not None:  # the levels end where the clamp would
                 editor.replace(editor.values[name], node.outputs[0])
             levels = levels_of(name, self._form, context)
-            rounded = editor.insert_after(node.outputs[0], partial(_round_trip, editor, levels))
+            rounded = editor.insert_after(node.outputs[0], partial(qdq.round_trip, editor, levels))
             editor.remember(rounded, self._form, rounded)
 
     def _rounded(self, tensor: str, reader: ir.Node, editor: Editor, context: Context) -> ir.Value:
         value, levels = editor.values[tensor], levels_of(tensor, self._form, context)
         if value.graph is not reader.graph:  # ONNX Runtime fuses no Q/DQ pair from outside a branch
             editor.move_before(reader)
-            make = partial(_round_trip, editor, levels, value)
+            make = partial(qdq.round_trip, editor, levels, value)
             return editor.once((tensor, self._form, reader.graph), make)
 
         def shielded() -> ir.Value:
@@ -127,7 +123,7 @@ class Static(Recipe):
             # provider would also drop a Relu before an fp8 Q, and fail on a Clip there.
             is_at_risk = context.target.quantizers.rounds_between and bool(value.producer())
             is_at_risk = is_at_risk or (self._form == "fp8" and _is_clamped(value))
-            return _round_trip(editor, levels, editor.add("Sum", value) if is_at_risk else value)
+            return qdq.round_trip(editor, levels, editor.add("Sum", value) if is_at_risk else value)
 
         return editor.derive(value, self._form, shielded)
 
@@ -150,14 +146,11 @@ class Static(Recipe):
         )
         if product is None or bias is None:
             return
-        addend = editor.constant(bias, "bias")
         if context.target.quantizers.integer_bias:
             units = scales * np.float32(levels_of(product.source, "int8", context).scale)
-            counts = np.rint(bias / np.maximum(units, 1e-37)).clip(-_WIDEST_BIAS, _WIDEST_BIAS)
-            addend = qdq.dequantize_weight(
-                editor, editor.constant(counts.astype(np.int32)), units, 0
-            )
-        node.replace_input_with(2, addend)
+            node.replace_input_with(2, qdq.integer_bias(editor, bias, units))
+        else:
+            node.replace_input_with(2, editor.constant(bias, "bias"))
 
     def _borders(self, op: Op, context: Context) -> tuple[list[ir.Value], list[ir.Value]]:
         # Where no integers arrive, `Int8Product` has fixed ranges too, with its repairs.
@@ -169,7 +162,7 @@ class Static(Recipe):
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
-            least = _least_scale(weight, self._form, context)
+            least = least_scale(weight, self._form, context)
             if self._form == "fp8":
                 matrix = weight.matrix()
                 scales = np.maximum(np.abs(matrix).max(1) / FP8_MAX, least).clip(1e-20)[:, None]
@@ -185,10 +178,6 @@ class Static(Recipe):
         return context.store(self._key(op, weight), make)
 
 
-def _round_trip(editor: Editor, levels: Levels, value: ir.Value) -> ir.Value:
-    return qdq.dequantize(editor, qdq.quantize(editor, levels, value))
-
-
 def _is_clamped(value: ir.Value) -> bool:
     producer = value.producer()
     while producer is not None and is_op(producer, "Slice", *PASS_RANGES):
@@ -196,14 +185,14 @@ def _is_clamped(value: ir.Value) -> bool:
     return is_op(producer, "Relu", "Clip")
 
 
-def _least_scale(weight: Weight, form: Form, context: Context) -> Array:
+def least_scale(weight: Weight, form: Form, context: Context) -> Array:
     """Return each filter's smallest scale at which its quantized bias still fits int32."""
     least = np.zeros(weight.shape[0] * weight.shape[2])
     for op in _users(context)[weight.key]:
         source, bias = name_of(op.node.inputs[0]), _bias(op)
         if bias.size == least.size and source in context.calibration.distributions:
             step = levels_of(source, form, context).scale
-            least = np.maximum(least, 2 * np.abs(bias.ravel()) / np.float64(step * _WIDEST_BIAS))
+            least = np.maximum(least, 2 * np.abs(bias.ravel()) / np.float64(step * qdq.WIDEST_BIAS))
     return np.asarray(least.reshape(weight.groups, -1), np.float32)
 
 

@@ -15,6 +15,7 @@ from narrowcast.graph.requires import (
     features_of,
     required_runtime,
     requirement_of,
+    shapes_of,
     why_too_new,
 )
 from narrowcast.graph.save import save_copy, save_final
@@ -50,6 +51,8 @@ def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | N
     if fault := why_too_new(features, context.target, context.runtime_version):
         raise SpecError(f"the plan cannot be applied, since {fault}: change either of them")
     requires = requirement_of(features, context.target, harness.split.batch_size)
+    if context.target.fixed_shapes:
+        requires = requires.model_copy(update={"shapes": shapes_of(models.values())})
     if lower_io:
         graphs = [model.graph for model in models.values()]
         lowered = lower_interfaces(graphs, harness.workload.links, context.network.original_name)

@@ -56,6 +56,9 @@ def explain_ops(
             runtime = target.runtime
             reason = f"the plan has it in {result.precision}, but {runtime} runs it in {found}"
             result = result.model_copy(update={"precision": found, "reason": reason})
+        if (refusal := findings.judged.refusals.get(op.name)) is not None:
+            reason = f"it stays on the CPU: {refusal}"
+            result = result.model_copy(update={"reason": reason})
         results.append(result)
     return results
 

@@ -28,6 +28,8 @@ class Judgement:
     timing: Timing | None = None
     generation: Generation | None = None
     providers: Mapping[str, str] = field(default_factory=dict)
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """The device gave these reasons for the nodes that it left to the CPU."""
     departures: Mapping[str, Precision] = field(default_factory=dict)
     """The runtime gives these ops another precision than the plan does."""
     winner: Finalist | None = None
@@ -38,10 +40,10 @@ class Judgement:
         return self.evidence is not _NO_EVIDENCE
 
     def with_runs(self, harness: Harness, original: ModelFiles, tuned: Runner) -> Self:
-        """Add what the model writes, and where its nodes run on a real GPU."""
+        """Add what the model writes, and where its nodes run on a GPU or an NPU."""
         generation = describe_generation(harness, original, tuned, self.timing)
         providers = tuned.placements() if harness.backend.gpu else {}
-        return replace(self, generation=generation, providers=providers)
+        return replace(self, generation=generation, providers=providers, refusals=tuned.refusals())
 
 
 @dataclass(frozen=True)

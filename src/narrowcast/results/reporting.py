@@ -94,7 +94,9 @@ def build_report(
         trials=[] if search is None else [each.trial for each in search.candidates],
         frontier=[] if search is None else trace_frontier(search, winner, size.fp32_bytes, plan_of),
         changed_samples=evidence.changed,
-        holdout=holdout,
+        holdout=holdout.model_copy(
+            update={"held_out_samples": holdout.held_out_samples - evidence.unjudged}
+        ),
         spec=spec,
         environment=origin.environment,
         model_sha256=origin.model_sha256,

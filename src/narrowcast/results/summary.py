@@ -33,7 +33,8 @@ def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: floa
         gains = {"seconds": f"{timing.speedup:.2f}× the speed"} | gains
     winner = findings.judged.winner
     if winner and winner.coverage >= LEAST_COVERAGE and (not timing or goal.needs_low_arithmetic):
-        gains = {"uncovered": f"{winner.coverage:.0%} of the arithmetic in low precision"} | gains
+        low = "8 bits" if harness.backend.target.quantizers.everywhere else "low precision"
+        gains = {"uncovered": f"{winner.coverage:.0%} of the arithmetic in {low}"} | gains
     *first, last = (gains[name] for name in sorted(gains, key=lambda name: name != goal.minimises))
     gained = " and ".join(filter(None, [", ".join(first), last]))
     loss = describe_loss(evidence, findings.baseline.doubt)
@@ -80,7 +81,7 @@ def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | Non
     if not (weak := [(where, each) for where, each in results if not each.passes(spec.accept)]):
         unsettled = (pair for pair in results if pair[1].verdict != "confirmed")
         needed = most((each.samples_to_confirm, where) for where, each in unsettled)
-        return needed and f"About {needed} would confirm it."
+        return None if evidence.unjudged else needed and f"About {needed} would confirm it."
     level = "likely" if rank(evidence.verdict) >= rank("likely") else "unverified"
     remedy = "give more samples or a looser tolerance"
     if evidence.verdict == "unverified":
@@ -88,6 +89,8 @@ def describe_evidence(findings: Findings, split: Split, spec: Spec) -> str | Non
         remedy = f"give {needed}" if split.dataset.generated else "see to that"
     elif needed := most((each.samples_to_pass, where) for where, each in weak):
         remedy = f"about {needed} would do"
+    if evidence.unjudged and evidence.verdict != "unverified":
+        remedy = "let the backend judge more samples with a longer --timeout"
     return f"That is too little evidence to pass: {remedy}, or accept it with --accept {level}."
 
 
@@ -104,7 +107,17 @@ def list_notes(findings: Findings, harness: Harness, *, lower_io: bool) -> Itera
     if lower_io and delivery is not None:
         yield f"Now in half precision at the interface: {quoted(delivery.lowered_io)}."
     if fallen := findings.ops_on_cpu:
-        yield f"ONNX Runtime runs these ops on the CPU, not on the GPU: {quoted(fallen)}."
+        why = findings.judged.refusals
+        named = [f'"{name}" ({why[name]})' if name in why else f'"{name}"' for name in fallen]
+        yield f"ONNX Runtime runs these ops on the CPU, not on the device: {listed(named)}."
+    if evidence.unjudged:
+        held_out = sum(len(subset.held_out) for subset in split.subsets)
+        yield (
+            f"The backend had time for {held_out - evidence.unjudged:,} of the {held_out:,} "
+            "held-out samples, and only those count. A longer --timeout lets it judge more."
+        )
+    if not evidence.is_faithful:
+        yield "The device computes this model's float ops in fp16, so only it can confirm the loss."
     if len(split.buckets) == 1 and (pooled := split.buckets[0].pooled):
         names = quoted([split.buckets[0].name, *pooled])
         yield f"The buckets {names} have too few samples each, so they were pooled."

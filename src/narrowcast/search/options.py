@@ -33,11 +33,14 @@ class OpChoices:
     """This says why a recipe is missing from the choices."""
     rule: Restriction | None = None
     offered: set[Precision] = field(default_factory=lambda: {"fp32"})
+    has_floats: bool = True
+    """The target computes in floats too."""
 
     @property
     def pinned(self) -> bool:
-        """Return whether a rule forbids fp32 and the op has another choice."""
-        return self.rule is not None and "fp32" not in self.rule.precisions and bool(self.choices)
+        """Return whether a rule or the target forbids fp32, and the op has another choice."""
+        is_ruled_out = self.rule is not None and "fp32" not in self.rule.precisions
+        return (is_ruled_out or not self.has_floats) and bool(self.choices)
 
     def choice_of(self, recipe: Recipe | None) -> Choice | None:
         return next((choice for choice in self.choices if choice.recipe is recipe), None)
@@ -98,7 +101,9 @@ def list_choices(
             each.choices, each.reason = [], "no sample runs it, so its error is unknown"
         for choice in list(each.choices):
             doubt = None if each.pinned else _doubt(choice, context)
-            if reason := doubt or why_no_kernel(choice):
+            if any(c.recipe.name == choice.recipe.stands_in_for for c in each.choices):
+                each.drop(choice, each.reason)
+            elif reason := doubt or why_no_kernel(choice):
                 each.drop(choice, reason)
         if each.pinned:  # a pin asks for low-precision arithmetic, where there is any
             each.choices = [c for c in each.choices if not c.recipe.only_stores] or each.choices
@@ -156,6 +161,8 @@ def _choices_for(
     # An absorbed bias stays fp32, so only a rule that names it keeps the op from absorbing it.
     names_tail = tail is not None and tail.by_name and tail.precisions == {"fp32"}
     found = OpChoices(op, rule=own or (tail if names_tail else None))
+    if context.target.quantizers.everywhere:
+        found.has_floats, found.offered = False, set()
     allowed = spec.allowed_precisions if found.rule is None else found.rule.precisions
     if (precision := quantized_as(op.node)) is not None:
         found.reason, found.offered = f"it came already quantized to {precision}", {precision}

@@ -16,7 +16,6 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op, stored_behind
-from narrowcast.recipes.regions import roundings_of
 from narrowcast.search.options import OpChoices, tied_ops
 from narrowcast.search.solver import Cost, Option, Problem
 
@@ -79,7 +78,7 @@ class _Builder:
         latencies: Latencies,
         errors: Sensitivities,
     ) -> None:
-        self._context, self._latencies, self._errors = context, latencies, errors
+        self._latencies, self._errors = latencies, errors
         self._zero: Array = np.zeros_like(next(iter(errors.own.values()), np.zeros(1)))
         self.needs: dict[Hashable, Cost] = {}
         heavy = [op for op in context.ops if class_of(op.node) == "low"]
@@ -115,7 +114,7 @@ class _Builder:
         for role in seconds.keys() - {OWN}:
             key: Hashable = "prepared", name_of(op.node.inputs[0]), role
             needs.append(self._need(key, Cost(self._zero, seconds[role], 2 * _NODE_BYTES)))
-        for rounding in [] if choice is None else roundings_of(choice.offer, self._context):
+        for rounding in offer.roundings:
             needs.append(self._need(("rounded", *rounding), Cost(self._errors.rounded[rounding])))
         made = [name_of(value) for value in (op.tail or op.node).outputs]
         provides: list[Hashable] = [("form", name, offer.writes.get(name, "fp32")) for name in made]

@@ -40,7 +40,10 @@ _MOST_RULES, _MOST_LISTED_RULES = 20_000, 2_000
 _CHARACTERS_A_RULE, _VALUES_A_RULE = 250, 25
 _LONGEST_FAULT = 400
 TOLERANCE = 0.01
-PLAN_OPTIONS = ("target", "full_range_int8", "keep_fp32_weights", "lower_io", "runtime_version")
+PLAN_OPTIONS = (
+    *("target", "shape", "runtime_version"),
+    *("full_range_int8", "keep_fp32_weights", "lower_io"),
+)
 """A plan records these options of its job."""
 _FEWEST_BYTES = 1000
 
@@ -55,6 +58,23 @@ def _parse_release(value: object) -> str | None:
     return found[1]
 
 
+def _parse_shapes(value: object) -> object:
+    listed = value.split(",") if isinstance(value, str) else value
+    if isinstance(listed, list | tuple):
+        pairs = [str(each).rpartition("=") for each in listed if str(each).strip()]
+        if not all(name.strip() for name, _, _ in pairs):
+            raise ValueError("write each shape as INPUT=SIZES, such as input_ids=1x128")
+        listed = {name.strip(): sizes for name, _, sizes in pairs}
+        if len(listed) < len(pairs):
+            raise ValueError("an input can have only one shape")
+    if not isinstance(listed, Mapping):
+        return value
+    return {n: re.split("[xX×]", s) if isinstance(s, str) else s for n, s in listed.items()}
+
+
+Shapes = Annotated[
+    dict[str, tuple[Annotated[int, Field(ge=1, le=2**24)], ...]], BeforeValidator(_parse_shapes)
+]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Release = Annotated[str | None, BeforeValidator(_parse_release)]
 
@@ -104,6 +124,7 @@ class Plan(BaseModel):
     keep_fp32_weights: bool = False
     lower_io: bool = False
     runtime_version: Release = None
+    shape: Shapes = {}
     rewrites: list[str] | None = Field(
         None, description="The exact rewrites to apply first. Null: those for the CPU's speed"
     )
@@ -186,7 +207,7 @@ class Spec(_Frozen):
     precisions: tuple[Precision, ...] | None = option(
         None,
         "Precisions",
-        "fp32 is always allowed.",
+        "fp32 is always allowed, where the target has it.",
         otherwise="all the target's",
         search_only=True,
     )
@@ -197,6 +218,14 @@ class Spec(_Frozen):
         otherwise="any, timed at 1",
         ge=1,
         le=65536,
+    )
+    shape: Shapes = option(
+        {},
+        "Fixed shapes",
+        "For an NPU: an input's one shape, such as input_ids=1x128.",
+        syntax="INPUT=1x128",
+        otherwise="the data's largest",
+        repeats=True,
     )
     threads: int | None = option(
         None, "Threads", "As you will deploy it.", otherwise="all cores", ge=1, le=1024
@@ -373,23 +402,30 @@ class Spec(_Frozen):
         return dict(pairs)
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        offered = TARGETS[self.target].precisions
+    def _suits_the_target(self) -> Self:
+        target = TARGETS[self.target]
+        offered = ["fp32"] * (not target.quantizers.everywhere) + [*target.precisions]
         pinned = [precision for rule in self.rules for precision in rule.precisions]
         for precision in [*(self.precisions or ()), *pinned]:
-            if precision != "fp32" and precision not in offered:
+            if precision not in offered:
                 raise ValueError(
                     f'target "{self.target}" cannot run {precision}: '
-                    f"choose from fp32, {', '.join(offered)}, or another target"
+                    f"choose from {', '.join(offered)}, or another target"
                 )
-        if self.runtime_version and TARGETS[self.target].runtime != ONNX_RUNTIME:
+        if self.runtime_version and target.runtime != ONNX_RUNTIME:
             raise ValueError(f'runtime_version is for ONNX Runtime, not "{self.target}"')
-        floats = TARGETS[self.target].floats
+        if self.shape and not target.fixed_shapes:
+            raise ValueError(f'target "{self.target}" keeps the model\'s shapes: leave out shape')
+        floats = target.floats
         if any("fp32" in rule.precisions and floats not in rule.precisions for rule in self.rules):
             raise ValueError(
-                f"{TARGETS[self.target].judge} computes in {floats} where the hardware has that, "
+                f"{target.judge} computes in {floats} where the hardware has that, "
                 f"and a model cannot forbid it: let each rule that allows fp32 allow {floats} too"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
         if self.accept is not None and self.confidence is not None:
             raise ValueError("accept and confidence contradict each other: give one")
         if self.is_emulated and self.confidence is not None:

@@ -7,11 +7,12 @@ from narrowcast.targets.base import DeviceKind, Target
 from narrowcast.targets.cpu import CPU
 from narrowcast.targets.cuda import CUDA
 from narrowcast.targets.openvino import OPENVINO
+from narrowcast.targets.qnn import QNN
 from narrowcast.targets.tensorrt import TENSORRT
 from narrowcast.targets.webgpu import WEBGPU
 
 TARGETS: dict[str, Target] = {
-    target.name: target for target in (CPU, OPENVINO, CUDA, TENSORRT, WEBGPU)
+    target.name: target for target in (CPU, OPENVINO, QNN, CUDA, TENSORRT, WEBGPU)
 }
 DEVICE_KINDS: dict[str, DeviceKind] = {t.device_kind.name: t.device_kind for t in TARGETS.values()}
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"]
+Precision = Literal["fp32", "fp16", "bf16", "int16", "fp8", "int8", "int4"]
 ONNX_RUNTIME = "ONNX Runtime"
 CPU_PROVIDER = "CPUExecutionProvider"
 COMMON_PASSES = (
@@ -38,6 +38,14 @@ class ShapeRange(NamedTuple):
     most: tuple[int, ...]
 
 
+class Rates(NamedTuple):
+    """These estimate the times that cannot be measured. Arithmetic is as fast as it is narrow."""
+
+    bytes_per_second: float
+    fp32_per_second: float
+
+
+MID_RANGE_GPU = Rates(600e9, 50e12)
 ShapeProfile = Mapping[str, ShapeRange]
 """A profile holds the shapes that an engine is built for, for each input with a free axis."""
 
@@ -79,17 +87,21 @@ class DeviceKind:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantizers:
-    """These rules say which tensors a target wants in 8 bits, and in which form.
+    """These rules say which tensors a target wants as integers, and in which form.
 
     A weighted op always needs its input quantized. An *integer region* starts at each op that needs
     its result quantized too, and grows through the light ops below, which share those tensors.
     """
 
+    everywhere: bool = False
+    """No op computes in floats: the whole model is one region, and each op has a width."""
     quantized_results: tuple[str, ...] = ()
     integer_ops: tuple[str, ...] = ()
     """These compute on integers if their inputs and their result are quantized."""
     pass_ranges: tuple[str, ...] = ()
     """These only move values, so their result keeps the range of their input."""
+    fixed_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The kernels of these op types give their result this range, whatever the model says."""
     lacks: tuple[str, ...] = ()
     """These op types would compute in fp32 between Q and DQ."""
     signed: bool = True
@@ -122,8 +134,11 @@ class Target:
     device_kind: DeviceKind
     runtime: str = ONNX_RUNTIME
     """This names the backend that judges the result: see `backends.BACKENDS`."""
+    hardware: str = "a CPU"
+    """The result runs on this, where a worker with only a CPU can tune for it."""
     extra: str | None = None
-    """The runtime comes with this extra of Narrowcast's, as a package of the same name."""
+    package: str = ""
+    """The runtime comes with this extra of Narrowcast's, and is imported under this name."""
     providers: Providers = field(default_factory=dict)
     """These providers run the deployed model. The CPU provider takes whatever they leave."""
     reference_providers: Providers = field(default_factory=dict)
@@ -140,7 +155,10 @@ class Target:
     fusions: tuple[str, ...] = ()
     """These, named as in `graph.passes.fusion`, come first: where they pay, or a workload asks."""
     quantizers: Quantizers = Quantizers()
-    timing: Literal["profiler", "wall clock"] = "wall clock"
+    fixed_shapes: bool = False
+    """The result takes one shape of each input, and every size in it is known ahead."""
+    timing: Literal["profiler", "wall clock", "estimates"] = "wall clock"
+    rates: Rates = MID_RANGE_GPU
     compiles_graph: bool = False
     """The provider builds an engine per session, so light ops are not checked one at a time."""
     engine_options: Callable[[ShapeProfile, Path, Path], Mapping[str, str] | None] | None = None
@@ -175,13 +193,13 @@ class Target:
     def summary(self) -> str:
         if self.needs_gpu:
             return f"Needs a {self.title} worker, unless it is emulated."
-        return f"Runs in {self.runtime} on a CPU."
+        return f"Runs in {self.runtime} on {self.hardware}."
 
     @property
     def how_to_install(self) -> str:
         return f'run `pip install ".[{self.extra}]"` in a clone of Narrowcast'
 
     def why_not_installed(self) -> str | None:
-        if self.extra is None or find_spec(self.extra) is not None:
+        if self.extra is None or find_spec(self.package) is not None:
             return None
         return f"needs {self.runtime}: {self.how_to_install}"

@@ -3,7 +3,7 @@
 import csv
 import functools
 import os
-from importlib import resources
+from importlib import metadata, resources
 
 from narrowcast.errors import DeviceError
 from narrowcast.files.stdout import stdout_to_stderr
@@ -42,6 +42,11 @@ def _activate(device: Device) -> None:
 
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # NVML numbers the GPUs so
     if PROVIDER not in onnxruntime.get_available_providers():
+        if any(metadata.distributions(name="onnxruntime-gpu")):
+            raise DeviceError(
+                "the package onnxruntime, which the `qnn` extra brings, has overwritten "
+                "onnxruntime-gpu: run `pip install --force-reinstall --no-deps onnxruntime-gpu`"
+            )
         return
     release = int(onnxruntime.cuda_version.partition(".")[0] or 0)
     if release >= 13 and isinstance(device, NvidiaGpu) and device.capability < _TURING:

@@ -9,6 +9,7 @@ OPENVINO = Target(
     device_kind=CPU.device_kind,
     runtime="OpenVINO",
     extra="openvino",
+    package="openvino",
     precisions=("fp16", "bf16", "int8", "int4"),  # fp16 is only stored
     floats="bf16",
     recipes=(

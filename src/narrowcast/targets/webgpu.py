@@ -17,8 +17,9 @@ from narrowcast.targets.base import (
     Quantizers,
     Target,
 )
+from narrowcast.targets.plugins import register_plugin
 
-PROVIDER = "WebGpuExecutionProvider"
+PROVIDER, _PACKAGE = "WebGpuExecutionProvider", "onnxruntime_ep_webgpu"
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 
@@ -52,19 +53,7 @@ def list_adapters() -> list[Device]:
 
 @functools.cache
 def plugin_devices() -> list[Any]:
-    if find_spec("onnxruntime_ep_webgpu") is None:
-        return []
-    import onnxruntime
-    import onnxruntime_ep_webgpu as plugin
-
-    if PROVIDER not in {each.ep_name for each in onnxruntime.get_ep_devices()}:
-        try:
-            onnxruntime.register_execution_provider_library("narrowcast", plugin.get_library_path())
-        except Exception as error:  # ONNX Runtime's exceptions have no base class of their own
-            raise DeviceError(
-                f"the WebGPU plugin does not load, so reinstall it: {error}"
-            ) from None
-    return [each for each in onnxruntime.get_ep_devices() if each.ep_name == PROVIDER]
+    return [] if find_spec(_PACKAGE) is None else register_plugin(_PACKAGE, PROVIDER)
 
 
 def _is_discrete(handle: Any) -> bool:

@@ -1,14 +1,15 @@
 """Give the verdict of the held-out samples on a finished model."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.measure.cache import OF_DATA
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.reference import Reference
@@ -38,6 +39,8 @@ from narrowcast.spec import Spec
 from narrowcast.validate import verdicts
 
 _CHANGED_SAMPLES = 10
+_SLOW_JOB_SECONDS = 540
+"""Without a timeout, a slow backend's verdicts keep a job to about this."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Evidence:
     """The verdict does not pass a gate."""
     safer_may_pass: bool = False
     """The samples are enough for the next plan to pass, if it loses less."""
+    unjudged: int = 0
+    """The backend had no time for so many held-out samples."""
+    is_faithful: bool = True
+    """The backend computed this model as the device will."""
 
 
 class _Part(NamedTuple):
@@ -79,7 +86,7 @@ class HeldOutTest:
         self._confidence, self._accept = spec.confidence, spec.accept
         self._error_shares, self.attempts = error_shares, 0
         self._journal = cache_key(OF_DATA, samples_sha256, harness.split.seed)
-        self._jobs = 0
+        self._jobs, self._timeout = 0, spec.timeout or _SLOW_JOB_SECONDS
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -105,7 +112,6 @@ class HeldOutTest:
 
     def judge(self, runner: Runner, *, is_doubtful: bool) -> Evidence:
         """Judge a model. With `is_doubtful`, the samples may not be like its real inputs."""
-        best = "unverified" if is_doubtful else self._harness.backend.best_verdict
         confidence = self._confidence or DEFAULT_CONFIDENCE
         level = level_for(self.attempts, confidence, self._error_shares)
         if not self.attempts:
@@ -123,11 +129,21 @@ class HeldOutTest:
 
         try:
             # The original has run and is freed before this model takes its memory.
-            score = self.scorer.score
-            scores = score(runner.load(), lambda done: self._advance(0.5 + done / 2), track)
+            score, runner = self.scorer.score, runner.load()
+            scores = score(
+                runner, lambda done: self._advance(0.5 + done / 2), track, self._time_limit()
+            )
         except BrokenOutputError as error:
             return Evidence("rejected", fault=str(error), is_weak=True)
+        except RUNTIME_FAULTS as error:  # its trial may have run on another backend
+            fault = f"it does not load: {explain_fault(error)}"
+            return Evidence("rejected", fault=fault, is_weak=True)
+        best = self._harness.backend.best_verdict if runner.is_faithful else "likely"
+        best = "unverified" if is_doubtful else best
         split, parts = self._harness.split, list(self._parts(scores))
+        unjudged = (self.scorer.samples - len(changes)) * self._harness.backend.is_slow
+        if unjudged:  # on so few samples, only a bound can overrule the trials
+            parts = [part._replace(smooth_loss=0) for part in parts]
         tolerances = {i: self._tolerance(i, parts, level) for i in {i for i, _ in scores}}
         results = [self._result(part, tolerances[part.requirement], level, best) for part in parts]
 
@@ -162,14 +178,25 @@ class HeldOutTest:
             later = level_for(self.attempts, confidence, self._error_shares)
             may_pass = all(p.measured.least_upper(later) <= r.tolerance for p, r in weak)
         verdict = verdicts.weakest(r.verdict for r in results)
-        return Evidence(verdict, worst(None), buckets, changed, None, bool(weak), may_pass)
+        evidence = Evidence(verdict, worst(None), buckets, changed, None, bool(weak), may_pass)
+        return replace(evidence, unjudged=unjudged, is_faithful=runner.is_faithful)
+
+    def _time_limit(self) -> Callable[[int], bool]:
+        """A slow backend gets half of the time that is left, unless no other plan can follow."""
+        clock, subsets = self._harness.clock, len(self._harness.split.subsets)
+        left = max(self._timeout - clock.elapsed, self._timeout / 10)
+        end = clock.elapsed + (left if self.is_spent else left / 2)
+        is_slow = self._harness.backend.is_slow
+        return lambda batches: not is_slow or batches < subsets or clock.elapsed < end
 
     def _advance(self, done: float) -> None:
         self._harness.clock.advance(done, "checking the held-out samples")
 
     def _parts(self, scores: Scores) -> Iterator[_Part]:
         buckets, fp32 = self._harness.split.buckets, self.scorer.fp32
-        wholes = ((i, None, n, scores[i, n], original_scores(fp32, i, n)) for i, n in scores)
+        wholes = (
+            (i, None, n, scores[i, n], original_scores(fp32, scores, i, n)) for i, n in scores
+        )
         in_buckets = by_bucket(buckets, scores, fp32) if len(buckets) > 1 else ()
         for index, bucket, output, tuned, original in chain(wholes, in_buckets):
             requirement = self._harness.requirements[index]

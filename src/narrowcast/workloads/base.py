@@ -15,13 +15,16 @@ import numpy as np
 from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.fit import fit_dataset
+from narrowcast.data.fixed import FixedDataset, sized_for_reading
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.open import open_dataset
 from narrowcast.data.split import Split
 from narrowcast.data.summary import DatasetInfo
+from narrowcast.errors import ModelError, SpecError
 from narrowcast.graph.signature import NOISE, ModelInfo
 from narrowcast.metrics.resolve import needs_labels
 from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS
 
 RunGraph = Callable[[str, Feed], Outputs]
 """Such a function runs the graph that has the given file name, and returns its outputs."""
@@ -63,6 +66,8 @@ class Usage:
 
 
 class Workload(ABC):
+    runs_once = False
+    """A sample is one run of one graph, so its shapes can be fixed."""
     fuses = False
     """The target's fusions are applied to this kind of model."""
     probe_runs = 1
@@ -79,7 +84,17 @@ class Workload(ABC):
         """This maps each input that an output is fed to, to that output."""
         self.notes: list[str] = []
         self.random_graphs = {member.name for member in usage.model.members if member.is_random}
-        self._usage = usage
+        self._usage, target = usage, TARGETS[usage.spec.target]
+        self._is_fixed = target.fixed_shapes
+        if self._is_fixed:
+            if not self.runs_once:
+                raise ModelError(
+                    f'target "{target.name}" takes one graph that runs once for each sample, '
+                    "without a cache or a state: export such a graph, or choose another target"
+                )
+            if usage.data is None:
+                raise SpecError(f'target "{target.name}" needs samples to fix ranges: give data')
+            self.interface = sized_for_reading(usage.model, usage.spec)
         if self.random_graphs:
             self.notes.append(
                 "The model has random ops. Each sample got its own noise, the same in fp32 and in "
@@ -97,7 +112,8 @@ class Workload(ABC):
 
     def open(self, source: Format | None) -> Dataset:
         spec = self._usage.spec
-        return open_dataset(source, self.interface, spec, needs_labels=needs_labels(spec))
+        dataset = open_dataset(source, self.interface, spec, needs_labels=needs_labels(spec))
+        return FixedDataset(dataset, self.model.members[0], spec) if self._is_fixed else dataset
 
     def unmeasured(self, split: Split) -> Unmeasured:
         return Unmeasured()

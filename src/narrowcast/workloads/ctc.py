@@ -37,7 +37,7 @@ class Ctc(Single):
 
     def __init__(self, usage: Usage) -> None:
         super().__init__(usage)
-        (member,) = self.model.members
+        (member,) = self.interface.members
         scores, *others = member.outputs
         text = ValueInfo(name=TEXT, dtype="string", shape=["batch"])
         outputs = [scores.model_copy(update={"name": LOGITS}), *others, text]

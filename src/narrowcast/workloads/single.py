@@ -5,6 +5,8 @@ from narrowcast.workloads.base import Phase, RunGraph, Usage, Workload
 
 
 class Single(Workload):
+    runs_once = True
+
     @staticmethod
     def accepts(usage: Usage) -> bool:
         return len(usage.model.members) == 1

@@ -6,6 +6,8 @@ from narrowcast.workloads.single import Single
 
 
 class Variants(Single):
+    runs_once = False
+
     @staticmethod
     def accepts(usage: Usage) -> bool:
         return len(usage.model.members) > 1

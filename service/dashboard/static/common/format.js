@@ -1,6 +1,6 @@
 // Figures as text. A missing figure is a dash.
 
-import { GPU_TARGETS } from "./schema.js";
+import { FIXED_TARGETS, GPU_TARGETS } from "./schema.js";
 
 export const EMULATED = "emulated, latency not measured";
 const SOFTWARE = "software adapter, latency not measured";
@@ -72,6 +72,7 @@ export function whyUntimed({ emulated, environment }) {
 
 /** Where a job's figures were measured: "cpu, batch 8, 1 thread". */
 export function deployment({ target, batch_size, threads }) {
+  if (FIXED_TARGETS.includes(target)) return `${target}, fixed shapes`;
   const cores = threads ? plural(threads, "thread") : "all cores";
   const batch = batch_size ? `batch ${batch_size}` : "any batch, timed at 1";
   return `${target}, ${batch}${GPU_TARGETS.includes(target) ? "" : `, ${cores}`}`;
@@ -85,6 +86,7 @@ export function needs(requires) {
     !runtime && graph_optimizations && "graph optimizations on",
     compute_capability && `compute capability ${compute_capability} or later`,
     batch_size && `batches of ${batch_size} only`,
+    ...Object.entries(requires.shapes ?? {}).map(([name, sizes]) => `${name} ${shape(sizes)}`),
   ].filter(Boolean);
 }
 

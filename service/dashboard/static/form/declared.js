@@ -66,5 +66,5 @@ function fieldOf(option) {
 /** The parts of a value, as its flag takes them. */
 function asTyped(value) {
   if (typeof value !== "object" || Array.isArray(value)) return [value].flat();
-  return Object.entries(value).map((pair) => pair.join("="));
+  return Object.entries(value).map(([name, each]) => `${name}=${[each].flat().join("x")}`);
 }

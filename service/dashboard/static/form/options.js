@@ -9,8 +9,8 @@ import { checkboxes, group, menu, text } from "./fields.js";
 
 const GOAL = [
   ...["objective", "metric", "tolerance", "max_size", "min_speedup", "precisions"],
-  ...["target", "emulate", "runtime_version", "batch_size", "threads", "context", "new_tokens"],
-  "exact_plan",
+  ...["target", "emulate", "runtime_version", "batch_size", "shape", "threads"],
+  ...["context", "new_tokens", "exact_plan"],
 ];
 /** An option that is listed nowhere goes between these two. */
 const FIRST_OF_MORE = [

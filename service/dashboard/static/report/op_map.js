@@ -5,7 +5,7 @@ import * as format from "../common/format.js";
 import { precisionTag } from "../common/widgets.js";
 
 const NOTABLE_ERROR = 0.05;
-const WIDEST_FIRST = ["fp32", "bf16", "fp16", "fp8", "int8", "int4"];
+const WIDEST_FIRST = ["fp32", "bf16", "fp16", "int16", "fp8", "int8", "int4"];
 const HINT =
   "Point at an op to read about it, or use the arrow keys. Click or Enter finds its row.";
 

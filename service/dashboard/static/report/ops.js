@@ -122,7 +122,8 @@ function name(op) {
 
 function pin(op, rerun) {
   const pinned = rerun.pinOf(op);
-  const offered = [...new Set(["fp32", ...op.precisions, pinned])].filter(Boolean);
+  const own = op.precisions.length ? op.precisions : ["fp32"];
+  const offered = [...new Set([...own, pinned])].filter(Boolean);
   offered.sort((a, b) => precisionRank(a) - precisionRank(b));
   const choices = [["", "auto"], ...offered.map((precision) => [precision, precision])];
   return select(`Pin ${op.name}`, choices, pinned, (precision) => rerun.pin(op, precision));

@@ -35,7 +35,7 @@ function machineFacts(report) {
   return facts([
     ["CPU", `${environment.cpu}, ${format.plural(environment.cores, "core")}`],
     ["Instructions", environment.instruction_sets.join(", ")],
-    ["GPU", environment.gpu],
+    ["Device", environment.gpu],
     ["Fell to the CPU", report.ops_on_cpu?.join(", ") || null],
     ["Platform", environment.platform],
     ["Versions", format.option(environment.versions)],

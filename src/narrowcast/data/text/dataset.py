@@ -165,6 +165,7 @@ class TextDataset:
                     samples=samples,
                     labels=None if self._labels is None else self._labels[stored[: len(samples)]],
                     real_tokens=real,
+                    pad_id=self._pad_id,
                     member=self.member(samples[0]),
                     filler_rows=len(rows) - len(samples),
                 )

@@ -62,6 +62,10 @@ def find_ids(member: MemberInfo, *, by_name_only: bool = False) -> ValueInfo | N
     return next(matrices, None)
 
 
+def find_mask(member: MemberInfo) -> ValueInfo | None:
+    return _named(member, _MASK_NAMES)
+
+
 def find_token_inputs(member: MemberInfo) -> TokenInputs:
     ids = find_ids(member)
     if ids is None or (ids.shape is not None and len(ids.shape) != 2):
@@ -69,7 +73,7 @@ def find_token_inputs(member: MemberInfo) -> TokenInputs:
             f'the model has no input for token ids, such as "{TOKENS}" [batch, length], so text '
             "cannot feed it: give arrays instead"
         )
-    mask, types = _named(member, _MASK_NAMES), _named(member, _TYPE_NAMES)
+    mask, types = find_mask(member), _named(member, _TYPE_NAMES)
     others = [value for value in member.inputs if value not in (ids, mask, types)]
     unfilled = [value for value in others if not value.optional and not is_implied(value)]
     unfilled += [

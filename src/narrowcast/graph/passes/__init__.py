@@ -1,7 +1,7 @@
 """These rewrites keep the arithmetic. Each edits a model and returns how many places it changed.
 
-The first five bring weights within the recipes' reach. The others make ONNX Runtime's CPU provider
-faster: once the products are int8, the ops around them take up to half of the time.
+The first ones bring weights within the recipes' reach, or make them easier to round. The last make
+a runtime faster: once the products are int8, the ops around them take up to half of the time.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.passes.conv_affine import fold_into_convolutions
 from narrowcast.graph.passes.einsum import einsums_as_products
+from narrowcast.graph.passes.equalise import equalise_channels
 from narrowcast.graph.passes.gelu import fuse_gelu
 from narrowcast.graph.passes.in_fp32 import narrow_products, widen
 from narrowcast.graph.passes.last_axis import softmax_on_last_axis
@@ -28,6 +29,7 @@ PASSES: dict[str, Callable[[Editor, WeightFile], int]] = {
     FROM_FP16: widen,
     "unpacked weights": unpack_weights,
     "folded into Conv": fold_into_convolutions,
+    "equalised channels": equalise_channels,
     "softmax on the last axis": softmax_on_last_axis,
     "fused GELU": lambda editor, _: fuse_gelu(editor),
     "fusable RMSNorm": lambda editor, _: expose_rms_norm(editor),

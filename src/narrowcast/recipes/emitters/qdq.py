@@ -13,6 +13,7 @@ from narrowcast.recipes.maths.ranges import Levels
 from narrowcast.recipes.ops import FLOAT
 
 DEQUANTIZED = "dequantized"
+WIDEST_BIAS = 2.0**30
 _SIGNED = {4: (ir.DataType.INT4, 0x88), 8: (ir.DataType.INT8, 0x80)}
 """These are each width's type, and the bits of a byte that flip to give it a sign."""
 
@@ -54,11 +55,21 @@ def dequantize(editor: Editor, x: Quantized) -> ir.Value:
     return wide
 
 
+def round_trip(editor: Editor, levels: Levels, value: ir.Value) -> ir.Value:
+    return dequantize(editor, quantize(editor, levels, value))
+
+
 def dequantize_weight(editor: Editor, narrow: ir.Value, scales: Array, axis: int) -> ir.Value:
     assert narrow.dtype is not None
-    zeros = editor.constant(np.zeros(len(scales), narrow.dtype.numpy()), "zero")
+    zeros = editor.constant(np.zeros(scales.shape, narrow.dtype.numpy()), "zero")
     steps = editor.constant(scales, "scale")
     return editor.add("DequantizeLinear", narrow, steps, zeros, dtype=FLOAT, axis=axis)
+
+
+def integer_bias(editor: Editor, bias: Array, units: Array) -> ir.Value:
+    """Write a bias in int32, in the units of the sums that it is added to."""
+    counts = np.rint(bias / np.maximum(units, 1e-37)).clip(-WIDEST_BIAS, WIDEST_BIAS)
+    return dequantize_weight(editor, editor.constant(counts.astype(np.int32)), units, 0)
 
 
 def _widen(editor: Editor, context: Context, weight: BlockWeight) -> ir.Value:

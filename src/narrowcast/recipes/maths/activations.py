@@ -52,6 +52,13 @@ def output_error(noise: Array, matrix: Array) -> float:
     return float(noise @ np.square(matrix[0], dtype=np.float64).sum(1))
 
 
+def input_error(stats: InputStats, levels: Levels, matrix: Array) -> float:
+    """Return a product's squared error per row from rounding and clipping its input."""
+    excess = np.maximum(stats.highs - levels.round(stats.highs), 0).max(0) ** 2
+    noise = np.square(levels.round(stats.example_rows) - stats.example_rows).mean(0)
+    return output_error(noise + excess / len(stats.example_rows), matrix)
+
+
 def choose_factor(
     stats: InputStats,
     matrices: Sequence[Array],

@@ -1,4 +1,4 @@
-"""Record a tensor's values in calibration, and choose the fixed 8-bit range that suits them."""
+"""Record a tensor's values in calibration, and choose the fixed range that suits them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ _BINS = 2 ** (32 - _DROPPED_BITS)
 _SAMPLED = 2**15
 _PERCENTILES = (99.999, 99.99, 99.9)
 _CLIPPING_WEIGHT = 4.0  # clipping is biased, and it hits the values that matter most
+_MASKED, _IGNORED = -50, 8
+_HEADROOM = 1.25  # the largest value stays on a level, as the 1 of a mask must
 FP8_MAX = 448.0
 
 
@@ -45,6 +47,15 @@ class Distribution:
         counts = self.counts + other.counts
         return Distribution(min(self.low, other.low), max(self.high, other.high), counts)
 
+    def within(self, low: float, high: float) -> "Distribution":
+        """Return the distribution of the values once they are clipped."""
+        return replace(self, low=max(self.low, low), high=min(self.high, high))
+
+    def without_masks(self) -> "Distribution":
+        """Raise the scores that a mask has lowered to just where a softmax still ignores them."""
+        values = self.histogram()[0]
+        return self.within(values[values > _MASKED].min(initial=0) - _IGNORED, np.inf)
+
     @property
     def peak(self) -> float:
         return max(-self.low, self.high)
@@ -69,13 +80,15 @@ class Levels:
 
     def round(self, values: Array) -> Array:
         """Round values as QuantizeLinear followed by DequantizeLinear would."""
+        steps = self.stored(values).astype(np.float32) - np.float32(self.zero)
+        return np.asarray(steps * np.float32(self.scale))
+
+    def stored(self, values: Array) -> Array:
         scaled = values / np.float32(self.scale)
-        if self.dtype.kind in "iu":
-            limits = np.iinfo(self.dtype)
-            stored = np.rint(scaled).clip(limits.min - self.zero, limits.max - self.zero)
-        else:
-            stored = scaled.clip(-FP8_MAX, FP8_MAX).astype(self.dtype).astype(np.float32)
-        return np.asarray(stored * np.float32(self.scale))
+        if self.dtype.kind not in "iu":
+            return np.asarray(scaled.clip(-FP8_MAX, FP8_MAX), self.dtype)
+        limits = np.iinfo(self.dtype)
+        return np.asarray((np.rint(scaled) + self.zero).clip(limits.min, limits.max), self.dtype)
 
 
 def fp8_levels(observed: Distribution) -> Levels:
@@ -106,8 +119,18 @@ def int8_levels(observed: Distribution, *, symmetric: bool) -> Levels:
     return spanning_levels(*min(ranges, key=error), symmetric)
 
 
+def int16_levels(observed: Distribution, *, is_clamped: bool) -> Levels:
+    """Leave room for values that calibration did not meet, which costs 16 bits next to nothing."""
+    room = 1 if is_clamped else _HEADROOM
+    return unsigned_levels(room * observed.low, room * observed.high, np.dtype(np.uint16))
+
+
 def spanning_levels(low: float, high: float, symmetric: bool) -> Levels:
     if symmetric:
         return Levels(max(-low, high, 1e-20) / 127, 0, np.dtype(np.int8))
-    scale = max(high - low, 1e-20) / 255
-    return Levels(scale, round(-low / scale), np.dtype(np.uint8))
+    return unsigned_levels(low, high, np.dtype(np.uint8))
+
+
+def unsigned_levels(low: float, high: float, dtype: np.dtype) -> Levels:
+    scale = max(high - low, 1e-20) / np.iinfo(dtype).max
+    return Levels(scale, round(-low / scale), dtype)

@@ -13,6 +13,8 @@ from narrowcast.graph.editor import Editor
 from narrowcast.graph.network import Models, Network
 from narrowcast.graph.passes.fusion.attention import fuse_attention
 from narrowcast.graph.passes.fusion.cache import fuse_cache
+from narrowcast.graph.passes.fusion.functions import fuse_functions
+from narrowcast.graph.passes.fusion.masks import narrow_masks
 from narrowcast.graph.passes.fusion.norm import fuse_residual_norms
 from narrowcast.graph.passes.fusion.rotary import fuse_rotary
 from narrowcast.graph.passes.fusion.simplify import simplify
@@ -25,6 +27,8 @@ FOLDED = "folded shape arithmetic"
 """Every other fusion brings this one with it."""
 WIDENED, ATTENTION = "widened to fp32", "fused attention"
 FUSIONS: dict[str, Callable[[Editor, Sizes], int]] = {
+    "narrowed masks": narrow_masks,
+    "fused norms and activations": fuse_functions,
     "fused rotary embedding": fuse_rotary,
     ATTENTION: fuse_attention,
     "fused cache": fuse_cache,
