@@ -42,7 +42,7 @@ def peer(bits: int, folder: Path, out: Path) -> None:
     model, fixed = onnx.load(folder / "model.onnx"), out.with_suffix(".fixed")
     for name, array in calibration[0][0].items():
         make_input_shape_fixed(model.graph, name, array.shape)
-    onnx.save(model, fixed)
+    onnx.save(onnx.version_converter.convert_version(model, 21), fixed)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folded := out.with_suffix(".folded"))

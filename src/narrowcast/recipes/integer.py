@@ -15,6 +15,7 @@ from narrowcast.recipes.context import Context, Tensors
 from narrowcast.recipes.emitters import integers, qdq
 from narrowcast.recipes.emitters.integers import UINT8, UINT16
 from narrowcast.recipes.int8_products import Int8Product
+from narrowcast.recipes.integer_tables import look_up, look_up_error, table_key
 from narrowcast.recipes.maths.activations import fixed_levels, input_error
 from narrowcast.recipes.maths.ranges import unsigned_levels
 from narrowcast.recipes.maths.rounding import expected_error
@@ -29,7 +30,7 @@ from narrowcast.recipes.regions import (
     why_unranged,
 )
 from narrowcast.recipes.static import least_scale
-from narrowcast.recipes.tables import table_error, table_of
+from narrowcast.recipes.tables import table_of
 
 _TYPES: dict[Form, np.dtype] = {"int8": UINT8, "int16": UINT16}
 _WITH_SETTINGS = ("Clip", "Pad", "Resize", "Dropout")
@@ -84,9 +85,7 @@ class Integer(Recipe):
         if self._smooths:
             return _SMOOTHED.local_error(op, context)
         if table := table_of(op):
-            if self._form == "int16":
-                return table_error(op, table, context.int8_grid, None, context)
-            return table.shape[1] * integers.levels_for(read(table.tensor), UINT8).scale ** 2 / 12
+            return look_up_error(op, table, self._form, context)
         product, stats = op.product, context.stats(op.product)
         if product is None or stats is None or self._is_narrow:
             is_coarse = self._form == "int8" or self._is_narrow or quantizable_weight(op)
@@ -109,7 +108,7 @@ class Integer(Recipe):
             if constant_of(value := op.node.inputs[index]) is None:
                 node.replace_input_with(index, _in_form(name_of(value), form, editor, context))
         if table := table_of(op):
-            return self._lower_table(op, table, editor, context)
+            return self._finish(op, editor, *look_up(op, table, self._form, editor, context))
         if weight := quantizable_weight(op):
             return self._lower_product(op, weight, editor, context)
         for index, form in self._operands(op).items():
@@ -153,34 +152,6 @@ class Integer(Recipe):
             )
             editor.remember(rounded, self._form, rounded)
 
-    def _lower_table(self, op: Op, table: Weight, editor: Editor, context: Context) -> None:
-        """In 16 bits, each row is stored at full range, and multiplied by its peak when read."""
-
-        def make() -> list[Array]:
-            rows = read(table.tensor)
-            peaks = np.abs(rows).max(1, keepdims=True)
-            peak_levels = integers.levels_for(peaks, UINT16)
-            peaks = np.maximum(peak_levels.round(peaks), np.float32(peak_levels.scale))
-            rows = rows / peaks if self._form == "int16" else rows
-            levels = integers.levels_for(rows, UINT8)
-            return [levels.stored(rows), np.array([rows.min(), rows.max()]), peaks]
-
-        narrow, span, peaks = context.store(self._key(op, table), make)
-        indexes, name = editor.nodes[op.name].inputs[1], name_of(op.result)
-        assert indexes is not None
-        levels = integers.levels_for(read(span), UINT8)
-        stored = editor.once(self._key(op, table), partial(integers.stored, editor, narrow, levels))
-        core = editor.add("Gather", stored, indexes, dtype=FLOAT)
-        result = qdq.round_trip(editor, levels, core)
-        if self._form == "int16":
-            wide = qdq.round_trip(editor, integers.levels_for(read(span), UINT16), result)
-            all_peaks = integers.constant(editor, read(peaks), UINT16)
-            factor = integers.moved(editor, "Gather", all_peaks, indexes)
-            most = float(read(peaks).max())  # calibration has met only some of the rows
-            result = integers.multiplied(editor, wide, factor, unsigned_levels(-most, most, UINT16))
-        finish_product(op, editor, result, core)
-        editor.remember(editor.values[name], self._form, result)
-
     def _lower_product(self, op: Op, weight: Weight, editor: Editor, context: Context) -> None:
         node, product = editor.nodes[op.name], op.product
         x = node.inputs[0]
@@ -203,14 +174,20 @@ class Integer(Recipe):
                 node.replace_input_with(index, operand)
             return self._round_results(op, editor, context)
         levels = levels_of(name_of(op.result), self._form, context)
-        result, core = integers.dense(editor, x, weight.shape[1], operands, levels)
+        return self._finish(
+            op, editor, *integers.dense(editor, x, weight.shape[1], operands, levels)
+        )
+
+    def _finish(self, op: Op, editor: Editor, result: ir.Value, core: ir.Value) -> None:
         finish_product(op, editor, result, core)
-        return editor.remember(result, self._form, result)
+        editor.remember(result, self._form, result)
 
     def _key(self, op: Op, weight: Weight) -> str:
         """Both widths share a product's weight."""
+        if table_of(op):
+            return table_key(weight, self._form)
         rows = op.linear.rows_key if op.linear and self._smooths else bool(op.linear)
-        return f"{weight.key}|integer|{self._is_narrow}|{self._form if table_of(op) else rows}"
+        return f"{weight.key}|integer|{self._is_narrow}|{rows}"
 
     def _encode(self, op: Op, weight: Weight, context: Context) -> Tensors:
         def make() -> list[Array]:
