@@ -51,9 +51,12 @@ def distance(model, session, feeds):
 
 
 def encoder(n):
-    """A layer of BERT as old exporters write it, with one wide channel after its norm."""
+    """A layer of BERT as old exporters write it."""
     ids, mask = (n.input(name, I64, TOKENS) for name in ("input_ids", "attention_mask"))
     x = n.op("Gather", n.weight(len(tiny.WORDS), WIDTH, fan_in=1), ids)
+    length = n.op("Gather", n.op("Shape", ids), n.ints([1]))
+    positions = n.op("Slice", n.weight(1, 20, WIDTH, fan_in=1), n.ints([0]), length, n.ints([1]))
+    x = n.op("Add", x, positions)
     centred = n.op("Sub", x, n.op("ReduceMean", x, axes=[-1]))
     variance = n.op("ReduceMean", n.op("Pow", centred, n.const(2)), axes=[-1])
     x = n.op("Div", centred, n.op("Sqrt", n.op("Add", variance, n.const(1e-12))))
@@ -88,9 +91,11 @@ def test_an_encoder_is_one_piece_and_holds_its_tolerance(texts):
     assert report.requires.shapes == {"input_ids": (2, 16), "attention_mask": (2, 16)}
     assert "no device ran it" in report.summary and "inputs of 2x16" in report.summary
     assert report.rewrites["narrowed masks"] == 1
+    assert not any(trial.note for trial in report.trials)
     assert {"LayerNormalization", "Gelu"} <= {op.op_type for op in report.ops}
     assert {op.precision for op in report.ops} == {"int8", "int16"}
     large = [t for t in onnx.load(tuned).graph.initializer if np.prod(t.dims) > 1000]
+    large = [t for t in large if len(t.dims) == 2]  # the positions have the activations' width
     assert {t.data_type for t in large} <= {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}
 
     session, *placed = on_npu(tuned)
@@ -111,6 +116,8 @@ def test_an_encoder_is_one_piece_and_holds_its_tolerance(texts):
         model, tuned, data, target="qnn", metric="relative_l2", tolerance=0.03
     )
     assert checked.passed and checked.metrics[0].loss == pytest.approx(real, rel=0.3)
+    with pytest.raises(narrowcast.SpecError, match='made for target "qnn"'):
+        narrowcast.check(model, tuned, data)
     written = tuned.read_bytes()
     again, _ = checks.tune(model, data, from_plan=report.plan, tolerance=0.03)
     assert again.from_plan.held and tuned.read_bytes() == written
@@ -120,6 +127,35 @@ def test_an_encoder_is_one_piece_and_holds_its_tolerance(texts):
 def test_a_text_that_does_not_fit_is_named(texts):
     with pytest.raises(narrowcast.DataError, match=r"line \d+.* \[1, 8\].* --max-length 8"):
         checks.tune(*texts, target="qnn", shape="attention_mask=1x8")
+
+
+def test_a_shape_that_the_model_cannot_take_or_ignore_is_refused(texts):
+    model, data = texts
+    with pytest.raises(narrowcast.DataError, match="give a smaller --shape"):
+        checks.tune(model, data, target="qnn", shape="input_ids=1x32")
+
+    def pooled_without_its_mask(n):
+        encoder(n)
+        n.outputs.clear()
+        n.output(n.op("ReduceMean", "y", axes=[1], keepdims=0, out="mean"), ["batch", WIDTH])
+
+    pooled, _ = build_case(pooled_without_its_mask, data.with_name("pooled"), samples=0)
+    with pytest.raises(narrowcast.DataError, match='"mean" changes when a sample is padded'):
+        checks.tune(pooled, data, target="qnn")
+
+
+def test_what_the_backend_computes_wrongly_is_found_and_avoided(tmp_path):
+    def raised_floor(n):
+        """The backend drops this clamp's lower bound after an integer convolution."""
+        h = n.op("Clip", n.conv(n.image(8, 8), 8, 16), n.const(0.5), n.const(2))
+        n.output(n.conv(h, 16, 16, out="y"), ["batch", 16, 8, 8])
+
+    model, data = build_case(raised_floor, tmp_path, samples=64)
+    report, tuned = checks.tune(model, data, target="qnn", precisions="int16", tolerance=0.05)
+    assert "computes it otherwise" in report.trials[0].note
+    assert any("computes it otherwise" in op.reason for op in report.ops)
+    assert report.verdict == "likely"  # an op stays in floats
+    assert distance(model, on_npu(tuned)[0], list(checks.feeds(data))[:4]) < 0.05
 
 
 def depthwise(n):
@@ -160,7 +196,7 @@ def test_a_depthwise_network_gets_16_bits_just_where_it_needs_them(tmp_path):
     assert distance(model, on_npu(tuned)[0], beyond) < 0.1  # the clamp still holds
 
     report, _ = checks.retune(model, data, target="qnn", tolerance=0.08, precisions="int8")
-    assert not report.accepted and "even the safest plan may lose" in report.summary
+    assert not report.accepted and "not fit for" in report.summary and "may lose" in report.summary
 
 
 def foreign_gelu(n):

@@ -27,9 +27,6 @@ class KernelRun(NamedTuple):
 
 
 class Session(ABC):
-    is_faithful = True
-    """It computes as the deployed model will."""
-
     @abstractmethod
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Return all outputs, or the named ones. Several threads may call this at once."""
@@ -45,6 +42,10 @@ class Session(ABC):
     def placements(self) -> dict[str, str]:
         """Return where each node runs, if a backend has several places."""
         return {}
+
+    def is_faithful(self) -> bool:
+        """Return whether this model is computed here as it will be when deployed."""
+        return True
 
     def refusals(self) -> dict[str, str]:
         """Return why the device does not take some nodes as they are written, where it says."""

@@ -9,6 +9,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, Self
 
+import onnx_ir as ir
 import onnxruntime as ort
 
 from narrowcast.backends.base import Backend, Session
@@ -17,30 +18,47 @@ from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.backends.ort_sessions import OrtSession
 from narrowcast.errors import DeviceError
 from narrowcast.files.stdout import stdout_silenced
+from narrowcast.graph.load import load_graph
+from narrowcast.graph.types import infer_types, tensor_type
 from narrowcast.targets.base import Device
 from narrowcast.targets.plugins import register_plugin
 from narrowcast.targets.qnn import PROVIDER
 
 _PAIRS = ("QuantizeLinear", "DequantizeLinear")
+_EXACT = (*_PAIRS, "Transpose", "Reshape", "Cast")  # the runtime adds these by itself
 _OWN_CONVERSION = "Convert", "OrtNodeUnit"
 _RENAMED = re.compile(r"_token_\d+$")
 
 
 class QnnSession(OrtSession):
-    def __init__(self, inner: ort.InferenceSession, trace: dict[str, Any], device: Device) -> None:
+    def __init__(
+        self, inner: ort.InferenceSession, path: Path, trace: dict[str, Any], device: Device
+    ) -> None:
         """The provider's trace lists the kernels that it made, and the nodes that it left."""
         super().__init__(inner, ("cpu", 0))
         parts = inner.get_provider_graph_assignment_info()
         self._types = {node.name: node.op_type for part in parts for node in part.get_nodes()}
+        self._path, self._device = path, device
         self._left = trace.get("unsupported_nodes") or ()
         pieces = trace.get("subgraph_traces") or ()
         self._kernels = [kernel for piece in pieces for kernel in piece["op_mappings"]]
-        on_npu = (n.op_type for part in parts if part.ep_name == PROVIDER for n in part.get_nodes())
-        is_quantized = not {*on_npu}.isdisjoint(_PAIRS)
-        kinds = {kernel["dst_qnn_op_type"] for kernel in self._kernels if _is_lone(kernel)}
-        has_floats = "Dequantize" in kinds and bool(kinds - {"Dequantize", "Quantize"})
-        # An NPU computes floats in fp16, and the host in fp32.
-        self.is_faithful = not device.is_software or (is_quantized and not has_floats)
+
+    def is_faithful(self) -> bool:
+        """An NPU computes floats in fp16, and the host in fp32."""
+        if not self._device.is_software:
+            return True
+        infer_types(model := load_graph(self._path))
+        sources = ([s["name"] for s in k["sources"] if s["type"] == "OP"] for k in self._kernels)
+        without_pairs = {names[0] for names in sources if len(names) == 1}
+        on_integers = {
+            node.name
+            for node in model.graph
+            if all(tensor_type(value) != ir.DataType.FLOAT for value in node.inputs)
+        }
+        return all(
+            self._types.get(name) in _EXACT or _RENAMED.sub("", name) in on_integers
+            for name in without_pairs
+        )
 
     def placements(self) -> dict[str, str]:
         """The CPU always quantizes the inputs and dequantizes the outputs, which is left out."""
@@ -60,11 +78,6 @@ class QnnSession(OrtSession):
             elif (kernel["dst_qnn_op_type"], kernel["node_group_type"]) == _OWN_CONVERSION:
                 found[kernel["dst_name"]] = "An operand would be converted"
         return found
-
-
-def _is_lone(kernel: dict[str, Any]) -> bool:
-    """Return whether a kernel was made of one node, and so not of an op with its Q/DQ pairs."""
-    return sum(source["type"] == "OP" for source in kernel["sources"]) == 1
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ class Qnn(OnnxRuntime):
             }
             inner = self._open(path, self._options(self.threads, None), {PROVIDER: settings})
             traces = [json.loads(file.read_bytes()) for file in Path(folder).glob("*.json")]
-        return QnnSession(inner, next(iter(traces), {}), self.gpu)
+        return QnnSession(inner, path, next(iter(traces), {}), self.gpu)
 
     def open_timed(self, path: Path, *, profile: Path | None = None) -> Session:
         return self.open(path)
@@ -117,6 +130,6 @@ class Qnn(OnnxRuntime):
         if self.is_timed:
             return None
         return (
-            "No device ran this model. Qualcomm's NPU backend compiled it and gave the verdict "
-            "on this machine's CPU, and costs were estimated. Time the model on your device."
+            "No device ran in this job. Qualcomm's NPU backend, built for this machine's CPU, "
+            "stood in for one, and costs were estimated. Time the model on your device."
         )

@@ -27,6 +27,8 @@ class Batch:
     """[rows, length], False where Narrowcast itself added padding."""
     pad_id: int = 0
     """This token pads the ids."""
+    unpadded: Feed | None = None
+    """If the feed was brought to fixed shapes, this is what it was before."""
     member: str | None = None
     """In a set of models, the file name of the one that takes this feed."""
     filler_rows: int = 0

@@ -55,7 +55,9 @@ class FixedDataset:
         return len(self._samples)
 
     def batches(self, indexes: Sequence[int], batch_size: int) -> Iterator[Batch]:
-        return map(self._fit, self._samples.batches(indexes, self._rows))
+        for batch in self._samples.batches(indexes, self._rows):
+            fitted = self._fit(batch)
+            yield batch if fitted is batch else replace(fitted, unpadded=batch.feed)
 
     def _with_largest_sizes(self, given: Mapping[str, Sequence[Dim]]) -> Shapes:
         may_vary = any(
@@ -122,9 +124,9 @@ class FixedDataset:
             remedy = "give samples of fewer rows, or a larger batch size"
         elif value in self._tokens:
             longest = wanted[1 - value.batch_axis]
-            remedy = f"give a larger --shape, or let texts be cut with --max-length {longest}"
+            remedy = f"give a larger --shape, or cut it, as --max-length {longest} does to a text"
         return DataError(
-            f'sample {sample} does not fit: it gives "{value.name}" {shape_text(array.shape)}, '
+            f'a sample does not fit ({sample}): it gives "{value.name}" {shape_text(array.shape)}, '
             f"but the fixed shape is {shape_text(wanted)}: {remedy}"
         )
 

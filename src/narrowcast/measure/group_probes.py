@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,26 +17,32 @@ from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models, recipe_names
 from narrowcast.runtime.threads import parallel_map
 
+Arithmetic = Literal["simulated", "steering", "deployed"]
+"""This names the harness's way to run the probes."""
+
 
 class GroupProbe(NamedTuple):
     recipes: dict[str, str]
     batches: list[tuple[tuple[int, ...], list[float]]]
-    simulated: bool
+    arithmetic: Arithmetic
 
 
 class GroupProber:
     def __init__(
-        self, harness: Harness, context: Context, batches: Sequence[ProbeBatch], *, simulate: bool
+        self,
+        harness: Harness,
+        context: Context,
+        batches: Sequence[ProbeBatch],
+        arithmetic: Arithmetic,
     ) -> None:
-        """With `simulate`, the reference runs the probes instead of the target's backend."""
         self._harness, self._context, self._batches = harness, context, batches
-        self._simulate = simulate
+        self._arithmetic = arithmetic
 
     def drifts(self, choices: Sequence[Choice]) -> Array:
         """Return each constraint's drift, which is infinite if the choices break the model."""
         self._harness.clock.check()
         batches = [(each.batch.samples, each.weights.tolist()) for each in self._batches]
-        task = GroupProbe(recipe_names(choices), batches, self._simulate)
+        task = GroupProbe(recipe_names(choices), batches, self._arithmetic)
         store = self._harness.store_for(self._context)
         return np.array(store.result(task, partial(self._measure, choices)))
 
@@ -50,7 +56,7 @@ class GroupProber:
         harness, fp32 = self._harness, self._fp32
         models = lower_models(choices, self._context)
         drafts = write_drafts(models, self._context.network)
-        runner = harness.simulated(drafts) if self._simulate else harness.steering(drafts)
+        runner = getattr(harness, self._arithmetic)(drafts)
 
         def measure(index: int) -> Array:
             batch = self._batches[index].batch

@@ -114,9 +114,8 @@ class Runner:
             for n, why in self.session(graph).refusals().items()
         }
 
-    @property
     def is_faithful(self) -> bool:
-        return all(self.session(graph).is_faithful for graph in self._files.paths)
+        return all(self.session(graph).is_faithful() for graph in self._files.paths)
 
     def run_graph(self, graph: str, feed: Feed) -> Outputs:
         return self.as_declared(graph, self.run_draft(graph, feed))

@@ -73,7 +73,7 @@ def measure_sensitivities(
                 own[choice] = np.full_like(budgets, np.inf)
     harness.clock.advance(0.9, "probing groups of ops")
     batches = choose_probe_batches(harness.split, operations, MOST_PROBES)
-    prober = GroupProber(harness, context, batches, simulate=True)
+    prober = GroupProber(harness, context, batches, "simulated")
     own |= attribute(
         by_recipe.values(), prober.drifts, budgets, partial(harness.clock.is_past, 0.6)
     )

@@ -16,11 +16,11 @@ from narrowcast.measure.risk import assess
 from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice, recipe_names
+from narrowcast.search.budget import Constraints
 from narrowcast.search.evaluator import Assessment, Breakage, Measurement
 
-
-class GapTask(NamedTuple):
-    tolerances: list[float]
+_CULPABLE = 0.25
+"""The part of a plan that causes this share of the judge's further drift is to blame."""
 
 
 class TrialTask(NamedTuple):
@@ -38,7 +38,8 @@ class TrialRunner(Builder):
     operations: float
     """A sample takes so many."""
     _probers: dict[tuple[int, ...], GroupProber] = field(default_factory=dict)
-    _gaps: list[float] = field(default_factory=list)
+    _faults: dict[tuple[int, ...], Array] = field(default_factory=dict)
+    """On these samples the backend that judges has added so much drift to some plan."""
 
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement:
         tolerances = [each.tolerance for each in self.harness.requirements]
@@ -68,8 +69,12 @@ class TrialRunner(Builder):
             ProbeBatch(batch, np.full(len(split.buckets), len(batch.samples) / len(samples)))
             for batch in split.batches(samples)
         ]
-        prober = GroupProber(self.harness, context, batches, simulate=False)
-        return self._probers.setdefault(tuple(samples), prober).drifts(choices)
+        prober = GroupProber(self.harness, context, batches, "steering")
+        drifts = self._probers.setdefault(tuple(samples), prober).drifts(choices)
+        if (excess := self._faults.get(tuple(samples))) is None:
+            return drifts
+        judged = GroupProber(self.harness, context, batches, "deployed").drifts(choices)
+        return drifts + np.inf if (judged - drifts > _CULPABLE * excess).any() else drifts
 
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)
@@ -84,8 +89,12 @@ class TrialRunner(Builder):
         files = self.build(choices)
         scores = self.scorer.score(harness.steering(files).load(), advance)
         found = assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
-        if not self._gaps:  # the first trial's serve all
-            task = GapTask([each.tolerance for each in harness.requirements])
-            measure = partial(measure_gap, harness, self.scorer, files, scores, self.operations)
-            self._gaps.extend(harness.store_for(self.context).result(task, measure))
-        return files.size, found._replace(risks=found.risks * self._gaps)
+        gap = measure_gap(harness, self.scorer, files, scores, self.operations)
+        constraints = Constraints.of(harness.requirements, len(harness.split.buckets))
+        risks = found.risks * gap.factors**constraints.powers
+        if (faulty := gap.is_a_fault & constraints.exceeded(risks)).any():
+            (batch, *_) = harness.split.batches(gap.worst_samples)
+            self._faults[batch.samples] = np.where(faulty, gap.excess, np.inf)
+            judge = harness.backend.target.judge
+            raise BrokenOutputError(f"{judge} computes it otherwise than its ops say", batch)
+        return files.size, found._replace(risks=risks)

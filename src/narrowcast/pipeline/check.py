@@ -9,7 +9,7 @@ from narrowcast.errors import ModelError, SpecError
 from narrowcast.errors.wording import quoted
 from narrowcast.graph.counterpart import as_counterpart
 from narrowcast.graph.load import ModelSet, load_models
-from narrowcast.graph.requires import required_runtime, shapes_of
+from narrowcast.graph.requires import METADATA_KEY, required_runtime, shapes_of
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.placement import rehearse_benchmark
@@ -25,6 +25,7 @@ from narrowcast.spec import Spec
 from narrowcast.targets import TARGETS
 from narrowcast.validate.baseline import Baseline, review_baseline
 from narrowcast.validate.holdout import Evidence, HeldOutTest
+from narrowcast.validate.padding import require_harmless_padding
 from narrowcast.validate.survey import with_guards
 
 _SAME_MODEL = (
@@ -40,6 +41,8 @@ def run_check(job: Job) -> Report:
     loaded = load_models(job.tuned, job.work_dir)
     if TARGETS[spec.target].fixed_shapes:
         spec = spec.model_copy(update={"shape": _fixed_shapes(loaded, spec)})
+    else:
+        _refuse_fixed_result(loaded)
     intake = take_in(replace(job, spec=spec))
     harness = intake.harness
     origin = replace(intake.provenance, checked_sha256=loaded.sha256)
@@ -61,6 +64,8 @@ def run_check(job: Job) -> Report:
     ):
         watchdog.allow_overtime()
         harness.clock.enter("confirm", "checking the samples")
+        if harness.backend.target.fixed_shapes:
+            require_harmless_padding(harness, original)
         reference = harness.kept_reference(original)
         harness = with_guards(harness, reference, spec.ignore_output)
         runner = _open(harness, tuned)
@@ -97,6 +102,15 @@ def _fixed_shapes(tuned: ModelSet, spec: Spec) -> dict[str, tuple[int, ...]]:
     if other := [name for name, shape in spec.shape.items() if shapes.get(name) != shape]:
         raise SpecError(f"the tuned model has other shapes at {quoted(other)}: leave out shape")
     return {name: shape for name, shape in shapes.items() if shape}
+
+
+def _refuse_fixed_result(tuned: ModelSet) -> None:
+    needs = {model.metadata_props.get(METADATA_KEY) for model in tuned.models.values()}
+    for target in TARGETS.values():
+        if target.fixed_shapes and target.runtime.lower() in needs:
+            raise SpecError(
+                f'the tuned model was made for target "{target.name}": give that target'
+            )
 
 
 def _open(harness: Harness, tuned: ModelFiles) -> Runner:

@@ -37,6 +37,7 @@ from narrowcast.search.limits import Limits
 from narrowcast.search.options import wanted_resources
 from narrowcast.search.plans import check_names
 from narrowcast.spec import Plan, Spec
+from narrowcast.validate.padding import require_harmless_padding
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
 
     typical = split.typical_batch(split.subsets[0])
     if backend.target.fixed_shapes:
+        require_harmless_padding(harness, original)
         fix_shapes(network, {name: np.shape(array) for name, array in typical.feed.items()})
     if plan is None:
         fused, passes, left_out = _choose_rewrites(network, harness, spec, original, typical)

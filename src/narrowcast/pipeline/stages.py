@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
+from narrowcast.errors.wording import listed, rounded_up
 from narrowcast.goals import GOALS
 from narrowcast.goals.base import LEAST_GAIN
 from narrowcast.measure import calibration
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.first_budget import first_budgets
+from narrowcast.measure.harness import Harness
 from narrowcast.measure.latency import LatencyTable
 from narrowcast.measure.placement import KernelCheck, place_original, rehearse_benchmark
 from narrowcast.measure.scoring import Scorer
 from narrowcast.measure.sensitivity import measure_sensitivities
 from narrowcast.measure.shapes import operations_per_sample, trace_shapes
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.metrics.base import Array
+from narrowcast.metrics.base import TINY, Array
 from narrowcast.pipeline.exact_ops import guard_exact_ops
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.recipes.base import Recipe
@@ -162,15 +164,30 @@ def try_plans(search: PlanSearch, trials: TrialRunner) -> str | None:
     last = next((each for each in search.candidates[::-1] if each.solution.choices), None)
     if last is None or search.passed():
         return None
-    is_needed = backend.target.quantizers.everywhere
-    if last.assessment is None:
-        return f"in integers, {last.trial.note}" if is_needed else None
-    risks = last.assessment.risks[search.constraints.exceeded(last.assessment.risks)]
-    if search.ran_out:
+    if last.assessment is not None and search.ran_out:
+        risks = last.assessment.risks[search.constraints.exceeded(last.assessment.risks)]
         lost = f" (the last may lose {risks.max():.2g})" if risks.size else ""
         return (
             f"the trials ran out before a plan was within the tolerance{lost}: raise --max-trials"
         )
-    if is_needed and risks.size:
-        return f"even the safest plan may lose {risks.max():.2g}, over the tolerance"
-    return None
+    return (
+        _why_no_integers(search, trials.harness) if backend.target.quantizers.everywhere else None
+    )
+
+
+def _why_no_integers(search: PlanSearch, harness: Harness) -> str:
+    """Where the original cannot run, the user needs to know what would give a model."""
+    measured = [each.assessment.risks for each in search.candidates if each.assessment]
+    faults = [f'"{choice.op.name}": {cause}' for choice, cause in search.banned.items()]
+    if not measured:
+        return f"in integers, {search.candidates[-1].trial.note}"
+    shares = [risks / search.constraints.tolerances.clip(min=TINY) for risks in measured]
+    best = min(range(len(shares)), key=lambda at: shares[at].max())
+    place = int(shares[best].argmax())
+    missed = harness.requirements[place // len(harness.split.buckets)]
+    what = f"{missed.metric.name}{' (a guard)' * missed.is_guard}"
+    cause = f" (of {listed(faults)})" if faults else ""
+    return (
+        f"even the safest plan may lose {rounded_up(measured[best][place]):g} in {what}{cause}: "
+        "give a tolerance above that, or a metric that suits the model better"
+    )

@@ -1,5 +1,6 @@
 """Give any op integer operands and results, for a target that computes in nothing else."""
 
+import math
 from functools import partial
 from typing import Literal
 
@@ -118,7 +119,7 @@ class Integer(Recipe):
                 x, gain = (integers.levels_behind(v).scale for v in node.inputs[:2] if v)
                 stored = qdq.integer_bias(editor, read(tensor), np.array(x * gain, np.float32))
             else:
-                stored = integers.constant(editor, read(tensor), _TYPES[form])
+                stored = integers.constant(editor, _for_each_row(op, read(tensor)), _TYPES[form])
             node.replace_input_with(index, stored)
         return self._round_results(op, editor, context)
 
@@ -209,6 +210,17 @@ class Integer(Recipe):
 def _results(op: Op) -> list[ir.Value]:
     made = (op.tail or op.node).outputs
     return [v for v in made if tensor_type(v) == FLOAT and (v.uses() or v.is_graph_output())]
+
+
+def _for_each_row(op: Op, numbers: Array) -> Array:
+    """Before a norm, the backend adds position embeddings wrongly if a batch must share them."""
+    shape = op.result.shape
+    is_shared = (
+        shape is not None and shape.is_static() and numbers.size == math.prod(shape.numpy()[1:])
+    )
+    if shape is None or not is_shared or numbers.ndim < 2 or not is_op(op.node, "Add"):
+        return numbers
+    return np.broadcast_to(numbers, shape.numpy())
 
 
 def _light_constants(op: Op) -> list[ir.TensorProtocol]:

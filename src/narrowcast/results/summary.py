@@ -25,6 +25,8 @@ def summarise(findings: Findings, goal: Goal, harness: Harness, size_ratio: floa
     cause, evidence = harness.backend.why_untimed, findings.judged.evidence
     notice = f" ({cause})" if cause else ""
     if not findings.has_model:
+        if harness.backend.target.quantizers.everywhere:
+            notice = f", and not fit for {harness.backend.target.hardware}"
         return f"The model is unchanged{notice}: {_why_unchanged(findings, goal, harness)}."
     if evidence.fault is not None:
         return f"The tuned model is broken: {evidence.fault.rstrip('.')}."

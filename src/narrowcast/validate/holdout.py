@@ -138,7 +138,8 @@ class HeldOutTest:
         except RUNTIME_FAULTS as error:  # its trial may have run on another backend
             fault = f"it does not load: {explain_fault(error)}"
             return Evidence("rejected", fault=fault, is_weak=True)
-        best = self._harness.backend.best_verdict if runner.is_faithful else "likely"
+        is_faithful = runner.is_faithful()
+        best = self._harness.backend.best_verdict if is_faithful else "likely"
         best = "unverified" if is_doubtful else best
         split, parts = self._harness.split, list(self._parts(scores))
         unjudged = (self.scorer.samples - len(changes)) * self._harness.backend.is_slow
@@ -179,7 +180,7 @@ class HeldOutTest:
             may_pass = all(p.measured.least_upper(later) <= r.tolerance for p, r in weak)
         verdict = verdicts.weakest(r.verdict for r in results)
         evidence = Evidence(verdict, worst(None), buckets, changed, None, bool(weak), may_pass)
-        return replace(evidence, unjudged=unjudged, is_faithful=runner.is_faithful)
+        return replace(evidence, unjudged=unjudged, is_faithful=is_faithful)
 
     def _time_limit(self) -> Callable[[int], bool]:
         """A slow backend gets half of the time that is left, unless no other plan can follow."""
