@@ -34,7 +34,7 @@ def create_app(backend: Backend, scratch: Path) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.backend = backend
-    app.state.intake = Intake(backend, scratch)
+    app.state.intake, app.state.scratch = Intake(backend, scratch), scratch
     app.state.key_requirement = KeyRequirement(backend)
     app.add_middleware(Guard, keys=app.state.key_requirement)
     problems.answer_with_problems(app)

@@ -35,12 +35,13 @@ def child_environment(further: Iterable[str] = ()) -> dict[str, str]:
 
 
 def resident_bytes(pid: int) -> int:
-    """Resident memory, less the mapped files that the system can drop."""
+    """Resident memory with that of any exporter, less the mapped files that the system can drop."""
     try:
-        memory = psutil.Process(pid).memory_info()
+        process = psutil.Process(pid)
+        uses = [each.memory_info() for each in (process, *process.children())]
     except psutil.Error:
         return 0
-    return memory.rss - getattr(memory, "shared", 0)
+    return sum(memory.rss - getattr(memory, "shared", 0) for memory in uses)
 
 
 def describe_exit(code: int) -> str:

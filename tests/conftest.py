@@ -3,6 +3,7 @@ import os
 import pytest
 
 from narrowcast.targets import DEVICE_KINDS
+from tests.mock_hub import mock_hub
 from tests.service.processes import Serve
 
 pytest.register_assert_rewrite("tests.service.site")
@@ -35,6 +36,22 @@ def _one_thread_by_default():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("narrowcast.backends.core_count", lambda: 1)
         yield
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The folder `repo` is `ann/tiny`, for this process and its children, with an empty cache."""
+    from huggingface_hub import constants, hf_api
+
+    with mock_hub(tmp_path / "repo") as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sqlalchemy.orm import Session
 
@@ -111,17 +111,21 @@ class Attempt:
 
     def _prepare(self) -> Order:
         job = self._job
+        model, info = self._fetch(ModelRow, job.model_id)
         return Order(
-            model=self._fetch(ModelRow, job.model_id),
-            tuned=self._fetch(ModelRow, job.tuned_model_id) if job.tuned_model_id else None,
-            data=self._fetch(DatasetRow, job.dataset_id) if job.dataset_id else None,
+            model=model,
+            source=info.get("source"),
+            tuned=self._fetch(ModelRow, job.tuned_model_id)[0] if job.tuned_model_id else None,
+            data=self._fetch(DatasetRow, job.dataset_id)[0] if job.dataset_id else None,
             spec=Spec.model_validate(job.spec | {"quote_samples": True}),  # for the dashboard
             work_dir=self._folder / "work",
             device_index=int(self._worker.device.partition(":")[2] or 0),
         )
 
-    def _fetch(self, table: type[UploadRow], upload_id: str | None) -> Path:
-        def fetch() -> Path:
+    def _fetch(self, table: type[UploadRow], upload_id: str | None) -> tuple[Path, dict[str, Any]]:
+        """Return an upload's file and its summary."""
+
+        def fetch() -> tuple[Path, dict[str, Any]]:
             with self._backend.database.read() as session:
                 upload = session.get(table, upload_id)
             if upload is None:  # only the upload of a cancelled job can be deleted
@@ -129,7 +133,7 @@ class Attempt:
             path = self._folder / noun(table) / upload.id / disk_name(upload.file_name)
             path.parent.mkdir(parents=True, exist_ok=True)
             self._backend.blobs.fetch(upload.sha256, path, self._checkpoint)
-            return path
+            return path, upload.info
 
         return self._patiently(fetch)
 

@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
 
 from narrowcast.errors import DeviceError, InputError
+from narrowcast.export import can_export
 from narrowcast.service.storage.tables import WorkerRow
 from narrowcast.targets import DEVICE_KINDS, TARGETS, kind_of
 from narrowcast.targets.base import Device, DeviceKind, Target
@@ -40,6 +41,7 @@ def describe_worker(address: str, labels: Sequence[str], token: str) -> WorkerRo
         targets=[
             t.name for t in targets_on(address) if not t.needs_gpu and not t.why_not_installed()
         ],
+        can_export=can_export(),
         faults={},
         version=version("narrowcast"),
     )

@@ -14,6 +14,7 @@ class Order(BaseModel):
     """The first line to the process."""
 
     model: Path
+    source: str | None
     tuned: Path | None
     data: Path | None
     spec: Spec

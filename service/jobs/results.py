@@ -1,21 +1,31 @@
 """What a job has produced: its trials and log so far, then its report and model."""
 
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
 from sqlalchemy.orm import Session
+from starlette.background import BackgroundTask
 
 from narrowcast.client.resources import JobResult, LogLine
+from narrowcast.graph.signature import ModelInfo
+from narrowcast.layouts import check_layout
 from narrowcast.report import Report, Trial
+from narrowcast.service.backend import Backend
 from narrowcast.service.dependencies import TheBackend
 from narrowcast.service.downloads import attachment, send_blob
 from narrowcast.service.errors import ConflictError
+from narrowcast.service.jobs.layouts import replace_by_layout
 from narrowcast.service.jobs.ops_csv import ops_as_csv
 from narrowcast.service.jobs.subject import Subject
+from narrowcast.service.storage.database import storage_faults
 from narrowcast.service.storage.queries import find
-from narrowcast.service.storage.tables import JobRow, LogRow, ReportRow, TrialRow
-from narrowcast.spec import Plan
+from narrowcast.service.storage.tables import JobRow, LogRow, ModelRow, ReportRow, TrialRow
+from narrowcast.spec import Layout, Plan, Spec
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
 
@@ -54,11 +64,22 @@ def get_ops(backend: TheBackend, job_id: str) -> Response:
 
 @router.head("/model", include_in_schema=False)
 @router.get("/model", response_class=Response, responses={200: _FILE, 206: _FILE})
-def get_tuned_model(backend: TheBackend, job_id: str, request: Request) -> Response:
-    """The tuned model, or a zip of its folder or files. `ETag` is its SHA-256; `Range` works."""
+def get_tuned_model(
+    backend: TheBackend, job_id: str, request: Request, layout: Layout | None = None
+) -> Response:
+    """The tuned model, or a zip of its folder or files. `ETag` is its SHA-256; `Range` works.
+
+    Another `layout` than the job's own gives a zip that is made for the request, without those.
+    """
     with backend.database.read() as session:
         job = succeeded(session, job_id)
-    result = JobResult.model_validate(job.result)
+    result, spec = JobResult.model_validate(job.result), Spec.model_validate(job.spec)
+    if layout not in (None, spec.layout):
+        if spec.layout != "hub":
+            raise ConflictError(f'job {job.id} was laid out for "{spec.layout}": ask for that')
+        return _send_layout(
+            backend, request, job, result, spec.model_copy(update={"layout": layout})
+        )
     return send_blob(
         backend.blobs,
         request,
@@ -88,6 +109,25 @@ def get_log(
         query = sa.select(LogRow).where(LogRow.job_id == job_id, LogRow.number > after)
         lines = session.scalars(query.order_by(LogRow.number))
         return [LogLine.model_validate(line, from_attributes=True) for line in lines]
+
+
+def _send_layout(
+    backend: Backend, request: Request, job: JobRow, result: JobResult, spec: Spec
+) -> Response:
+    with backend.database.read() as session:
+        model = session.get(ModelRow, job.model_id) if job.model_id else None
+    if model is None:
+        raise ConflictError(f"the model of job {job.id} was deleted, and a layout is checked by it")
+    check_layout(spec, ModelInfo.model_validate(model.info))
+    headers = attachment(_file_name(job, f"{spec.layout}.zip"))
+    if request.method == "HEAD":
+        return Response(None, 200, headers, _MEDIA_TYPES["zip"])
+    with ExitStack() as stack, storage_faults():
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=request.app.state.scratch))
+        backend.blobs.fetch(result.sha256, file := Path(folder, "result"))
+        replace_by_layout(file, spec)
+        clean_up = BackgroundTask(stack.pop_all().close)
+    return FileResponse(file, 200, headers, _MEDIA_TYPES["zip"], clean_up)
 
 
 def succeeded(session: Session, job_id: str) -> JobRow:

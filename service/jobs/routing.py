@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from narrowcast.errors import SpecError
+from narrowcast.export import HOW_TO_INSTALL
 from narrowcast.service.storage.tables import JobRow, WorkerRow
 from narrowcast.targets import TARGETS, kind_of
 from narrowcast.targets.base import Target
@@ -15,7 +16,8 @@ from narrowcast.targets.cpu import CPU
 
 def pool_of(worker: WorkerRow) -> str:
     """Workers that may run exactly the same jobs share a queue."""
-    traits = json.dumps([worker.hardware, sorted(worker.labels), sorted(worker.targets)])
+    abilities = sorted(worker.targets) + ["export"] * bool(worker.can_export)
+    traits = json.dumps([worker.hardware, sorted(worker.labels), abilities])
     return f"{kind_of(worker.device).name}-{hashlib.sha256(traits.encode()).hexdigest()[:12]}"
 
 
@@ -31,7 +33,7 @@ class Fleet:
         return worker.gone or self.time - worker.last_seen_at > self.grace
 
     def may_run(self, worker: WorkerRow, job: JobRow) -> bool:
-        return _is_device(worker, job.device) and _runs_on(job).name in worker.targets
+        return _runs_target(worker, job) and (worker.can_export or not job.needs_export)
 
     def pools_for(self, job: JobRow) -> set[str]:
         """Pools that are away pick up their queued jobs when they return."""
@@ -54,6 +56,11 @@ class Fleet:
         target, workers = _runs_on(job), self._with_device(job)
         if self._candidates(job) or any(map(_is_untested, workers)):
             return None
+        if any(_runs_target(worker, job) for worker in workers):
+            return (
+                "the model is a checkpoint, and no worker for this job can export one: on a "
+                f"worker's machine, {HOW_TO_INSTALL}, and start the worker anew"
+            )
         if not target.needs_gpu:
             cause = f'no worker can run target "{job.target}", since none has {target.runtime}'
             return f"{cause}: {_remedy(job)}" if workers else None
@@ -87,6 +94,7 @@ class Fleet:
         wanted = f"{job.target} worker" if target.needs_gpu else "CPU worker"
         if target.extra is not None:
             wanted += f" with {target.runtime}"
+        wanted += " for checkpoints" * job.needs_export
         if job.device is not None:
             wanted += f' that matches "{job.device}"'
         if self.pools_for(job):
@@ -120,6 +128,10 @@ class Fleet:
 def _runs_on(job: JobRow) -> Target:
     target = TARGETS[job.target]
     return CPU if job.spec["emulate"] and target.needs_gpu else target
+
+
+def _runs_target(worker: WorkerRow, job: JobRow) -> bool:
+    return _is_device(worker, job.device) and _runs_on(job).name in worker.targets
 
 
 def _is_untested(worker: WorkerRow) -> bool:

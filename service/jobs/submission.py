@@ -106,7 +106,7 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
     tuned = find(session, ModelRow, request.tuned_model_id) if request.tuned_model_id else None
     spec = request.spec.for_check(has_data=bool(dataset)) if tuned else _with_plan(session, request)
     admission = check_job(
-        ModelInfo.model_validate(model.info),
+        info := ModelInfo.model_validate(model.info),
         DatasetInfo.model_validate(dataset.info) if dataset else None,
         spec,
         ModelInfo.model_validate(tuned.info) if tuned else None,
@@ -129,6 +129,7 @@ def _admit(backend: Backend, session: Session, request: JobRequest) -> tuple[Job
         from_job_id=None if tuned else request.from_job_id,
         spec=spec.model_dump(mode="json"),
         target=spec.target,
+        needs_export=info.is_checkpoint,
         priority=request.priority,
         device=request.device,
         created_at=created_at,

@@ -7,7 +7,7 @@ from narrowcast.client.resources import Page, StoredModel, Upload, UploadChange
 from narrowcast.service.dependencies import Filter, PageSize, TheBackend
 from narrowcast.service.storage.queries import find
 from narrowcast.service.storage.tables import ModelRow
-from narrowcast.service.uploads.intake import IsDraft, NewName, NewTags, TheIntake
+from narrowcast.service.uploads.intake import IsDraft, NewName, NewTags, Source, TheIntake
 from narrowcast.service.uploads.multipart import REQUEST_BODY
 from narrowcast.service.uploads.queries import change_upload, delete_upload, list_uploads
 from narrowcast.service.uploads.records import describe_upload
@@ -22,11 +22,12 @@ async def upload_model(
     request: Request,
     name: NewName = None,
     draft: IsDraft = False,
+    source: Source = None,
     *,
     tag: NewTags,
 ) -> StoredModel:
-    """Store an ONNX file, or a zip: of a model folder, a model with its data, or several models."""
-    row = await intake.accept(request, ModelRow, name, tag, is_draft=draft)
+    """Store an ONNX file, or a zip of a model folder, a checkpoint, or models with their data."""
+    row = await intake.accept(request, ModelRow, name, tag, is_draft=draft, source=source)
     return await run_in_threadpool(describe_upload, backend, StoredModel, row)
 
 

@@ -137,6 +137,7 @@ class JobRow(TaggedRow):
     parent_id: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
     target: Mapped[TargetName]
+    needs_export: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     priority: Mapped[int]
     device: Mapped[str | None]
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
@@ -228,6 +229,7 @@ class WorkerRow(ListedRow):
     memory_bytes: Mapped[int]
     labels: Mapped[list[str]]
     targets: Mapped[list[TargetName]]
+    can_export: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     faults: Mapped[dict[str, Any]] = mapped_column(default=dict, server_default="{}")
     """By target, why the test model did not run when the worker last started."""
     version: Mapped[str]

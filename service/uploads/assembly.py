@@ -14,7 +14,7 @@ from narrowcast.data.tables.sources import TABLE_SUFFIXES
 from narrowcast.errors import InputError
 from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
-from narrowcast.graph.selection import GRAPH_FOLDER, Name, is_graph
+from narrowcast.graph.selection import GRAPH_FOLDER, Name, is_graph, is_safetensors
 from narrowcast.inputs.folders import find_strays
 from narrowcast.inputs.packing import write_zip
 from narrowcast.service.backend import Backend
@@ -95,7 +95,8 @@ def _explains(name: Name) -> bool:
 
 
 def _model_folder(names: list[Name]) -> Name:
-    """The folder that holds every graph, which loose configs belong in."""
-    tops = {Name(*name.parent.parts[:1]) for name in names if is_graph(name)}
+    """The folder that holds the model, which loose configs belong in."""
+    models = list(filter(is_graph, names)) or list(filter(is_safetensors, names))
+    tops = {Name(*name.parent.parts[:1]) for name in models}
     shared = {Name(name.parts[0]) for name in names if len(name.parts) > 1}
     return tops.pop() if len(tops) == 1 and tops == shared and tops != {GRAPH_FOLDER} else Name()

@@ -12,7 +12,7 @@ from narrowcast.service.settings import Settings
 from narrowcast.service.subprocesses import child_environment, describe_exit, module_command
 from narrowcast.service.uploads.multipart import check_size
 
-_REFUSED = 2
+_REFUSED, _ADDRESS = 2, "fetched-from"
 _VARIABLES = ("HF_*", "HUGGING_FACE_HUB_TOKEN", "*_PROXY", "SSL_CERT_*", "*_CA_BUNDLE")
 
 
@@ -53,8 +53,13 @@ def fetch_from_hub(address: str, folder: Path, settings: Settings) -> Path:
     return next(result.iterdir())
 
 
+def fetched_address(folder: Path) -> str | None:
+    """Return the address with its commit, if `fetch_from_hub` has used this folder."""
+    return (folder / _ADDRESS).read_text(encoding="utf-8") if (folder / _ADDRESS).exists() else None
+
+
 def main(address: str, result: Path, limit: int) -> None:
-    from narrowcast.inputs.hub import fetch_model
+    from narrowcast.inputs.hub import fetch_model, pin
     from narrowcast.inputs.packing import packed_model
 
     if sys.platform != "win32":
@@ -62,7 +67,8 @@ def main(address: str, result: Path, limit: int) -> None:
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit + 1, limit + 1))
     try:
-        with packed_model(fetch_model(address, Path(tempfile.mkdtemp()))) as packed:
+        (result.parent / _ADDRESS).write_text(pinned := pin(address), encoding="utf-8")
+        with packed_model(fetch_model(pinned, Path(tempfile.mkdtemp()))) as packed:
             shutil.move(packed.resolve(), result / packed.name)
     except InputError as error:
         print(error)

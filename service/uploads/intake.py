@@ -21,6 +21,7 @@ from narrowcast.service.storage.database import now, storage_faults, take_turn
 from narrowcast.service.storage.queries import noun, set_tags
 from narrowcast.service.storage.tables import DRAFT, UploadRow
 from narrowcast.service.uploads.assembly import assemble
+from narrowcast.service.uploads.hub import fetched_address
 from narrowcast.service.uploads.inspector import Question, ask_inspector
 from narrowcast.service.uploads.multipart import Form, disk_name, receive_form
 from narrowcast.service.uploads.queries import NAMING, keep, mark_used
@@ -31,6 +32,14 @@ NewName = Annotated[Name | None, Query(description="Uploads under one name are i
 NewTags = Annotated[Tags, Query(default_factory=list, description="May be repeated")]
 IsDraft = Annotated[
     bool, Query(description="It gets no version and expires, unless it is used, named or tagged")
+]
+Source = Annotated[
+    str | None,
+    Query(
+        pattern=r"^hf://[\w.-]+/[\w.-]+@[0-9a-f]{40}(/[^`\x00-\x1f]*)?$",
+        max_length=1000,
+        description="The address and commit that the client fetched it from, for reports",
+    ),
 ]
 
 logger = logging.getLogger(__name__)
@@ -67,6 +76,7 @@ class Intake:
         tags: list[str],
         *,
         is_draft: bool,
+        source: str | None = None,
     ) -> Stored:
         settings = self._backend.settings
         with storage_faults():
@@ -77,7 +87,7 @@ class Intake:
                 )
                 labels = _labels(form, name, tags, is_draft)
                 return await anyio.to_thread.run_sync(
-                    self._store, table, form, labels, folder, limiter=self._limiter
+                    self._store, table, form, labels, folder, source, limiter=self._limiter
                 )
             finally:
                 await run_in_threadpool(self._clean_up, folder)
@@ -86,14 +96,18 @@ class Intake:
         shutil.rmtree(folder, ignore_errors=True)
         self._backend.blobs.discard_failed_writes()
 
-    def _store(self, table: type[Stored], form: Form, labels: _Labels, folder: Path) -> Stored:
+    def _store(
+        self, table: type[Stored], form: Form, labels: _Labels, folder: Path, source: str | None
+    ) -> Stored:
         """The same file under the same name is one record, so a client may safely repeat itself."""
         file_name, file = assemble(form, self._backend, table, folder)
-        name = labels.name or file_name
+        name, source = labels.name or file_name, fetched_address(folder) or source
         is_twin = (table.sha256 == file.sha256) & (table.name == name)
         twin = sa.select(table).where(is_twin).with_for_update()
 
         def label(session: Session, row: Stored) -> Stored:
+            if source is not None:
+                row.info = {**row.info, "source": row.info.get("source") or source}
             if not labels.is_draft:
                 keep(session, row)
             set_tags(session, row, [*row.tags, *labels.tag])

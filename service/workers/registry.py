@@ -45,7 +45,8 @@ def check_in(session: Session, worker: WorkerRow, *, gone: bool = False) -> None
 
 def fail_hopeless_jobs(session: Session, settings: Settings) -> None:
     """End the queued jobs that would now be refused, such as those that came during a test."""
-    refusable = sa.select(JobRow).where(JobRow.status == "queued", JobRow.target != CPU.name)
+    needs_more = (JobRow.target != CPU.name) | JobRow.needs_export
+    refusable = sa.select(JobRow).where(JobRow.status == "queued", needs_more)
     jobs = session.scalars(refusable.order_by(JobRow.id).with_for_update()).all()
     fleet = load_fleet(session, settings)  # after the jobs, or it could lack a new job's worker
     for job in jobs:

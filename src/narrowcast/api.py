@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from narrowcast.errors import InputError
 from narrowcast.errors.exhaustion import explain_exhaustion
-from narrowcast.inputs.destinations import check_destination
-from narrowcast.inputs.saving import files_under, save_result
+from narrowcast.inputs.destinations import check_destination, check_suits_layout
+from narrowcast.inputs.saving import files_under, save_result, with_digests
 from narrowcast.inputs.sources import (
     Attached,
     DataSource,
@@ -33,6 +33,7 @@ class Result:
 
     def __init__(self, outcome: "Outcome", inputs: Sequence[Path]) -> None:
         self.report: Report = outcome.report
+        self._made = outcome.report
         self._inputs, self._is_folder = inputs, outcome.is_folder
         kept = Path(tempfile.mkdtemp(prefix="narrowcast-"))
         weakref.finalize(self, shutil.rmtree, kept, ignore_errors=True)
@@ -40,7 +41,7 @@ class Result:
 
     @explain_exhaustion()
     def save(self, path: StrPath, *, force: bool = False) -> list[Path]:
-        """Write the model, and return the files written.
+        """Write the model, and return the files written. `report.files` then has their digests.
 
         A model folder is written as the folder `path`. Otherwise external data, or the members of
         a set of models, go beside `path`. A name that ends in `.zip` gets one zip. The job's own
@@ -48,8 +49,11 @@ class Result:
         """
         destination = Path(path)
         folder = files_under(self._root) if self._is_folder else None
+        check_suits_layout(destination, self.report.spec.layout)
         check_destination(destination, self._inputs, folder, force=force)
-        return save_result(self._root, destination, is_folder=self._is_folder, force=force)
+        written = save_result(self._root, destination, is_folder=self._is_folder, force=force)
+        self.report = with_digests(self._made, written, destination)
+        return written
 
     def __repr__(self) -> str:
         return f"<Result: {self.report.summary}>"
@@ -71,7 +75,8 @@ def tune(
     """Find the best model within a tolerance. If there is none, `report.accepted` is False.
 
     Args:
-        model: An ONNX file, a model folder, a zip, `hf://owner/repo[/path]` or a `ModelProto`.
+        model: An ONNX file, a model folder or checkpoint, a zip, `hf://owner/repo[/path]` or a
+            `ModelProto`.
         data: A file, folder or zip; a dict of arrays with samples along axis 0; or a list of such
             dicts, each one complete feed. Without it the result is `unverified`.
         metric: A metric's name, or a function `(output, fp32_output[, label])` that scores one
@@ -84,12 +89,10 @@ def tune(
         on_progress: Called as the search moves on.
         options: The other fields of `Spec`, such as `tolerance`, `objective` and `target`.
     """
-    from narrowcast.pipeline.tune import run_tune
-
     settings = _settings(metric, higher_is_better, options, home, on_progress)
     with _scratch() as scratch:
         sources = gather_sources(model, data, scratch, Attached(tokenizer, preprocessor, labels))
-        return Result(run_tune(_job(sources, scratch, settings)), sources.originals)
+        return tune_sources(sources, settings)
 
 
 def check(
@@ -111,12 +114,25 @@ def check(
     The report's `passed` says whether it is within the tolerance and the other limits. The
     arguments are those of `tune`; options that only steer a search are ignored.
     """
-    from narrowcast.pipeline.check import run_check
-
     settings = _settings(metric, higher_is_better, options, home, on_progress)
     with _scratch() as scratch:
         attached = Attached(tokenizer, preprocessor, labels)
         sources = gather_sources(original, data, scratch, attached, tuned=tuned)
+        return check_sources(sources, settings)
+
+
+def tune_sources(sources: Sources, settings: dict[str, Any]) -> Result:
+    """`settings` are the fields of a `Job` that are not its files."""
+    from narrowcast.pipeline.tune import run_tune
+
+    with _scratch() as scratch:
+        return Result(run_tune(_job(sources, scratch, settings)), sources.originals)
+
+
+def check_sources(sources: Sources, settings: dict[str, Any]) -> Report:
+    from narrowcast.pipeline.check import run_check
+
+    with _scratch() as scratch:
         return run_check(_job(sources, scratch, settings))
 
 
@@ -127,7 +143,6 @@ def _settings(
     home: StrPath | None,
     on_progress: Callable[[Progress], None] | None,
 ) -> dict[str, Any]:
-    """Return the fields of a `Job` that are not its files."""
     from narrowcast.metrics.custom import CustomMetric
 
     custom = CustomMetric(metric, higher_is_better=higher_is_better) if callable(metric) else None
@@ -151,9 +166,8 @@ def _scratch() -> Iterator[Path]:
 def _job(sources: Sources, scratch: Path, settings: dict[str, Any]) -> "Job":
     from narrowcast.pipeline.job import Job
 
-    (work_dir := scratch / "work").mkdir()
-    model, tuned, data = sources.model, sources.tuned, sources.data
-    return Job(model=model, tuned=tuned, data=data, work_dir=work_dir, **settings)
+    model, tuned, data, source = sources.model, sources.tuned, sources.data, sources.address
+    return Job(model=model, tuned=tuned, data=data, source=source, work_dir=scratch, **settings)
 
 
 @explain_exhaustion()

@@ -18,7 +18,16 @@ from narrowcast.targets.base import Precision
 Verdict = Literal["confirmed", "likely", "inconclusive", "unverified", "rejected"]
 """These run from the strongest to the weakest."""
 Stage = Literal[
-    "normalise", "split", "observe", "list", "price", "probe", "solve", "verify", "confirm"
+    "normalise",
+    "export",
+    "split",
+    "observe",
+    "list",
+    "price",
+    "probe",
+    "solve",
+    "verify",
+    "confirm",
 ]
 _VAGUE = 25
 """A bound this many times both the loss and the tolerance says nothing."""
@@ -328,6 +337,8 @@ class Report(_Record):
     holdout: HoldoutUse
     spec: Spec
     environment: Environment
+    source: str | None = Field(None, description="The model's address on the Hub, with its commit")
+    files: dict[str, str] = Field({}, description="The SHA-256 of each delivered file, by name")
     model_sha256: str
     data_sha256: str | None
     checked_sha256: str | None = Field(None, description="Of the model that a check judged")

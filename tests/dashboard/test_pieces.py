@@ -8,10 +8,10 @@ import httpx
 from playwright.sync_api import Route, expect
 
 from tests.dashboard.browsing import FITS, PHONE, button, drop, overflow, region
-from tests.dashboard.mock_hub import mock_hub
 from tests.dashboard.text_model import REVIEWS, write_text_model
 from tests.data.helpers import tokenizer_json, write, zipped
 from tests.intake.models import model_folder
+from tests.mock_hub import COMMIT
 from tests.service.site import problem
 
 
@@ -91,21 +91,19 @@ def test_a_config_joins_the_folder_in_a_zip(site, tmp_path):
         assert all(name.startswith("tiny/") for name in stored.namelist())
 
 
-def test_a_model_comes_from_the_hub_where_that_is_allowed(
-    page, site, server_url, tmp_path, monkeypatch
-):
+def test_a_model_comes_from_the_hub_where_that_is_allowed(page, site, server_url, tmp_path, hub):
     page.goto("/#/new")
     expect(button(page, "Start job")).to_be_visible()
     expect(page.get_by_label("Hub address")).to_have_count(0)
     address = {"address": (None, "hf://ann/tiny")}
     assert "ALLOW_HUB" in problem(httpx.post(f"{server_url}/v1/models", files=address), 403)
 
-    with mock_hub(model_folder(tmp_path / "tiny")) as (url, sent):
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-        page.goto(f"{site.url}/#/new")
-        region(page, "Model").get_by_label("Hub address").fill("ann/tiny")
-        page.keyboard.press("Enter")
-        expect(region(page, "Model")).to_contain_text("With config.json, tokenizer.json")
-    assert "onnx/model.onnx_data" in sent and "model.safetensors" not in sent
+    model_folder(tmp_path / "repo")
+    page.goto(f"{site.url}/#/new")
+    region(page, "Model").get_by_label("Hub address").fill("ann/tiny")
+    page.keyboard.press("Enter")
+    expect(region(page, "Model")).to_contain_text("config.json, tokenizer.json")
+    assert "onnx/model.onnx_data" in hub.sent and "model.safetensors" not in hub.sent
+    stored = site.get(f"/v1/models/{site.get('/v1/models')['items'][0]['id']}")
+    assert stored["info"]["source"] == f"hf://ann/tiny@{COMMIT}"
     assert not list(site.settings.home.glob("run/api-*/scratch/*"))

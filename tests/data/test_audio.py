@@ -175,11 +175,14 @@ FAULTS = {
     },
     'beside "b.wav"': {"a.txt": "x"},
     "no column of file names": {"metadata.csv": "id,text\n7,x\n8,y"},
-    "features of ASTFeatureExtractor": {
+    "ASTFeatureExtractor requires PyTorch": {
         SETTINGS: {"feature_extractor_type": "ASTFeatureExtractor", "num_mel_bins": 128}
     },
-    "hop_length": {SETTINGS: WHISPER | {"hop_length": 0}},
-    "normalised waves, which do not fit": {SETTINGS: WAV2VEC2},
+    "no .*Mine.*own code is never run": {
+        SETTINGS: {"feature_extractor_type": "MineFeatureExtractor"}
+    },
+    "feature extractor of .* fails": {SETTINGS: WHISPER | {"hop_length": 0}},
+    "which do not fit": {SETTINGS: WAV2VEC2},
 }
 
 

@@ -5,10 +5,20 @@ import pytest
 from PIL import ExifTags, Image
 
 from narrowcast.data.images import decode
+from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError, LimitError
 from narrowcast.errors.wording import aside
 from narrowcast.inputs.packing import packed_dataset
-from tests.data.helpers import admit, as_lists, signature, value, whole_batch, write, zipped
+from tests.data.helpers import (
+    admit,
+    as_lists,
+    in_folder,
+    signature,
+    value,
+    whole_batch,
+    write,
+    zipped,
+)
 
 MODEL = signature(value("pixels", ["batch", 3, 4, 4]))
 ANY_SIZE = signature(value("pixels", ["batch", 3, "height", "width"]))
@@ -296,7 +306,9 @@ def processor(kind, **settings):
 
 SQUARE, HALF = {"height": 28, "width": 28}, {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 DEPTH = processor("DPT", size=SQUARE, keep_aspect_ratio=True, ensure_multiple_of=7)
-PADDED = processor("Sam", size={"longest_edge": 28}, do_pad=True, pad_size=SQUARE, **HALF)
+PADDED = processor(
+    "Detr", size={"max_height": 28, "max_width": 28}, do_pad=True, pad_size=SQUARE, **HALF
+)
 
 
 @pytest.mark.parametrize(
@@ -307,7 +319,6 @@ PADDED = processor("Sam", size={"longest_edge": 28}, do_pad=True, pad_size=SQUAR
         (processor("DPT", size=SQUARE, do_pad=True, size_divisor=8), (32, 32)),
         (processor("DPT", size=SQUARE, do_pad=False, size_divisor=8), (28, 28)),
         (processor("GLPN", size_divisor=16), (16, 48)),
-        (processor("Mask2Former", size={"shortest_edge": 20}, size_divisor=16), (32, 48)),
         (processor("Swin2SR", do_pad=True, pad_size=10), (40, 60)),
         (processor("Detr", size={"max_height": 20, "max_width": 20}, do_pad=True), (12, 20)),
         (PADDED, (28, 28)),
@@ -329,36 +340,89 @@ def test_padding_is_zero_after_normalising_and_is_masked(tmp_path, read):
 
 
 def test_efficientnet_divides_by_its_deviation_twice(tmp_path, read):
-    config = processor("EfficientNet", include_top=True, rescale_offset=True, **HALF)
+    config = processor("EfficientNet", size=4, include_top=True, rescale_offset=True, **HALF)
     folder = twice(tmp_path, plain(RED), **{"preprocessor_config.json": config})
     assert first(read(folder, MODEL))[:, 0, 0].tolist() == [-2, -6, -6]
 
 
+def test_nested_settings_win_and_take_the_processors_defaults(tmp_path, read):
+    nested = {"image_processor": processor("CLIP", size={"shortest_edge": 4}, crop_size=4)}
+    files = {"processor_config.json": nested, "preprocessor_config.json": {"do_normalize": False}}
+    clip_red = pytest.approx([1.930, -1.752, -1.480], abs=1e-3)
+    assert first(read(twice(tmp_path / "a", plain(RED), **files), MODEL))[:, 0, 0] == clip_red
+    model, folder = in_folder(MODEL, tmp_path / "model", files), twice(tmp_path / "b", plain(RED))
+    assert first(read(folder, model))[:, 0, 0] == clip_red
+    assert first(read(folder, model, mean=0, std=0.5, bgr=True))[:, 0, 0].tolist() == [0, 0, 2]
+
+
 @pytest.mark.parametrize(
-    ("config", "model", "named"),
+    ("config", "guess"),
     [
-        (DEPTH | {"size": 4}, MODEL, '"keep_aspect_ratio", "ensure_multiple_of" may'),
-        (processor("Owlv2", do_pad=True), ANY_SIZE, '"do_pad", "Owlv2ImageProcessor" may'),
-        ({"size_divisor": 2, "do_thumbnail": False}, ANY_SIZE, ', "size_divisor" may'),
-        (DEPTH | {"ensure_multiple_of": 1 / 32}, ANY_SIZE, '"ensure_multiple_of" may'),
-        (PADDED | {"pad_size": 28}, ANY_SIZE, '"pad_size" may'),
-        ({"resample": 4, "do_sharpen": True}, ANY_SIZE, '"resample", "do_sharpen" may'),
+        (processor("Mine", size=4), 'no processor "MineImageProcessor"'),
+        (DEPTH, "input's size overrides"),
+        ({"size": {"shortest_edge": 6}}, None),
+        (HALF, None),
     ],
 )
-def test_a_setting_that_is_not_followed_is_named(tmp_path, read, config, model, named):
-    folder = twice(tmp_path, plain(RED), **{"preprocessor_config.json": config})
-    assert named in read(folder, model).notes[1]
+def test_what_cannot_be_followed_is_a_guess(tmp_path, read, config, guess):
+    dataset = read(
+        twice(tmp_path, plain(RED, (9, 5)), **{"preprocessor_config.json": config}), MODEL
+    )
+    guesses = [note for note in dataset.notes if isinstance(note, Guess)]
+    assert first(dataset).shape == (3, 4, 4)
+    assert [guess in note for note in guesses] == [True] * bool(guess)
+
+
+class TestCoco:
+    DETECTOR = signature(
+        *MODEL.members[0].inputs,
+        outputs=[value("logits", ["batch", 5, 4]), value("pred_boxes", ["batch", 5, 4])],
+    )
+
+    def folder(self, tmp_path, **changes):
+        images = [
+            {"id": n, "file_name": f"{name}.png", "width": 20, "height": 10}
+            for n, name in enumerate("cba")
+        ]
+        box = {"image_id": 2, "bbox": [2, 2, 8, 4], "category_id": 2}
+        coco = {
+            "images": images,
+            "annotations": [box, box | {"iscrowd": 1}, box | {"image_id": 0}],
+            "categories": [{"id": 2, "name": "Cat"}, {"id": 1, "name": "dog"}],
+        }
+        return twice(tmp_path, plain(RED), **{"annotations/instances.json": coco | changes})
+
+    @pytest.mark.parametrize(("classes", "number"), [("cat,dog,x", 0), ("a,b", 1), ("a,b,c", 2)])
+    def test_boxes_are_shares_of_their_image(self, tmp_path, read, classes, number):
+        batch = whole_batch(read(self.folder(tmp_path), self.DETECTOR, classes=classes))
+        assert batch.labels.tolist() == [[[0.1, 0.2, 0.5, 0.6, number]], [[-1] * 5]]
+
+    def test_a_model_with_another_unit_compares_with_fp32(self, tmp_path, read):
+        dataset = read(self.folder(tmp_path), MODEL)
+        assert not dataset.has_labels and "unit of this model's boxes" in dataset.notes[-1]
+
+    @pytest.mark.parametrize(
+        ("images", "message"),
+        [
+            ([{"id": n, "file_name": "a.png"} for n in range(3)], "each image needs its id"),
+            ([{"id": n, "file_name": "a.png", "width": 1, "height": 1} for n in range(3)], "b.png"),
+        ],
+    )
+    def test_a_fault_is_named(self, tmp_path, images, message):
+        with pytest.raises(DataError, match=message):
+            admit(self.folder(tmp_path, images=images), self.DETECTOR)
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (DEPTH | {"size": {"height": 28}}, "not understood"),
-        (PADDED | {"size": {"longest_edge": 30}}, "over the pad_size of 28x28"),
+        (DEPTH | {"size": {"height": 28}}, "processor of preprocessor_config.json fails"),
+        (PADDED | {"pad_size": {"height": 9, "width": 9}}, "Padding dimensions are negative"),
+        (processor("ViT", size=10**5), "once resized, has 10,000,000,000 pixels"),
     ],
 )
 def test_a_faulty_rule_for_sizes_is_refused(tmp_path, read, config, message):
-    with pytest.raises(DataError, match=message):
+    with pytest.raises((DataError, LimitError), match=message):
         read(twice(tmp_path, plain(RED), **{"preprocessor_config.json": config}), ANY_SIZE)
 
 

@@ -4,7 +4,6 @@ import shutil
 import zipfile
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from narrowcast.errors import InputError, ModelError
@@ -50,8 +49,9 @@ def described(loaded):
 def test_each_graph_is_taken_once_in_full_precision(tmp_path, graphs, taken):
     loaded = load_models(folder_of(tmp_path / "in", graphs), tmp_path)
     assert [Path(name).stem for name in loaded.models] == taken.split()
+    folder = loaded.folder
     for name in graphs.split():
-        is_taken = f"{name}.onnx" in map(str, loaded.folder.graphs.values())
+        is_taken = f"{name}.onnx" in map(str, [*folder.graphs.values(), *folder.copies.values()])
         assert is_taken != (f'"{name}.onnx"' in loaded.notes[-1])
 
 
@@ -73,7 +73,7 @@ def test_genai_s_config_names_the_graphs(tmp_path):
         ("model", {"config.json": "[]"}, "config.json is not a JSON object"),
         ("model_q4 model_int8", {}, "all quantized"),
         ("cpu/model gpu/model", {}, 'only in its folders "cpu", "gpu"'),
-        ("", {"model.safetensors": b"1"}, "no .onnx file in it.*export the model to ONNX"),
+        ("", {"notes.txt": b"1"}, "no .onnx file in it.*export any other model to ONNX"),
     ],
 )
 def test_a_broken_folder_names_the_cause(tmp_path, graphs, files, message):
@@ -154,29 +154,14 @@ def test_a_folder_s_tokenizer_wins_over_one_that_lies_beside_the_data(tmp_path):
 
 class TestHub:
     @pytest.fixture
-    def downloads(self, tmp_path, monkeypatch):
-        """The repository `ann/tiny`, and a cache in which each file is a link to a blob."""
-        repository, downloads = model_folder(tmp_path / "repo"), []
-        (tmp_path / "blobs").mkdir()
-
-        def download(repo, file, revision):
-            downloads.append(file)
-            blob = shutil.copyfile(repository / file, tmp_path / f"blobs/{len(downloads)}")
-            (link := tmp_path / "snapshot" / file).parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(blob)
-            return link
-
-        def list_files(repo, revision):
-            return [str(f.relative_to(repository)) for f in repository.rglob("*") if f.is_file()]
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
-        return downloads
+    def downloads(self, tmp_path, hub):
+        model_folder(tmp_path / "repo")
+        return hub.sent
 
     def test_only_what_is_needed_is_downloaded(self, tmp_path, downloads):
         loaded = load_models(gather_sources("hf://ann/tiny", None, tmp_path).model, tmp_path)
         assert described(loaded) == described(load_models(tmp_path / "repo", tmp_path))
-        assert loaded.sha256 == load_models(tmp_path / "snapshot", tmp_path).sha256
+        assert loaded.sha256 == load_models(tmp_path / "repo", tmp_path).sha256
         assert not [name for name in downloads if "fp16" in name or "safetensors" in name]
 
     def test_a_folder_of_graphs_gets_the_configs_above_it(self, tmp_path, downloads):

@@ -54,7 +54,7 @@ def test_a_model_is_described(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (b"<!DOCTYPE html><html>", "an HTML page"),
         (b"age,label\n1,2\n", "a text file"),
-        (pickle.dumps({"weights": [1.0]}), "a Python pickle.*export the model to ONNX"),
+        (pickle.dumps({"weights": [1.0]}), "a Python pickle.*export any other model to ONNX"),
         (b'\x20\0\0\0\0\0\0\0{"weight": {}}', "a safetensors file"),
         (bytes(range(255, -1, -1)) * 4, "is not an ONNX model"),
     ],

@@ -1,15 +1,11 @@
 """How a caller's model and data, and the files around them, become a job's two paths."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
-import httpx
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import errors
 from PIL import Image
 
 from narrowcast.data.inspect import inspect_dataset
@@ -20,6 +16,7 @@ from narrowcast.inputs.packing import packed_dataset
 from narrowcast.inputs.sources import Attached, gather_sources
 from tests.data.helpers import tokenizer_json, write, zipped
 from tests.intake.models import classifier, samples, save_with_external_data
+from tests.mock_hub import COMMIT
 
 TEXT = "text,label\ngood,yes\nbad,no\n"
 CONFIG = {"id2label": {"0": "yes", "1": "no"}, "internal": "not for others"}
@@ -65,7 +62,7 @@ def test_other_data_is_refused(gather, data, message):
 
 
 def test_another_kind_of_model_is_refused(gather):
-    with pytest.raises(ModelError, match="the model is a dict: export it to ONNX"):
+    with pytest.raises(ModelError, match=r"the model is a dict: .*export it to ONNX"):
         gather({}, None)
 
 
@@ -102,7 +99,7 @@ def test_a_zip_of_images_takes_labels_and_settings_from_outside(tmp_path, gather
     attached = {"labels": tmp_path / "truth.txt", "preprocessor": tmp_path / "settings.json"}
     with packed_dataset(gather("model.onnx", archive, **attached).data) as upload:
         info = inspect_dataset(upload)
-    assert (info.samples, info.has_labels, info.defaults.resize) == (2, True, (8, 8))
+    assert (info.samples, info.has_labels, info.image_settings) == (2, True, {"size": 8})
 
 
 def test_arrays_take_labels_from_a_npy_file_and_nothing_from_around_them(tmp_path, gather):
@@ -118,17 +115,10 @@ def test_arrays_take_labels_from_a_npy_file_and_nothing_from_around_them(tmp_pat
 
 class TestHub:
     @pytest.fixture(autouse=True)
-    def _hub(self, tmp_path, monkeypatch):
-        """A repository in a folder, from which single files are copied to a cache."""
-        save_with_external_data(tmp_path / "hub/ann/tiny/v2/onnx/model.onnx")
-        write(tmp_path / "hub/ann/tiny/v2", {"tokenizer.json": tokenizer_json()})
-
-        def download(repo, file, revision):
-            cached = tmp_path / "cache" / file
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            return shutil.copyfile(tmp_path / "hub" / repo / revision / file, cached)
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    def _repository(self, tmp_path, hub):
+        save_with_external_data(tmp_path / "repo/onnx/model.onnx")
+        write(tmp_path / "repo", {"tokenizer.json": tokenizer_json(), "config.json": {}})
+        hub.revisions.add("v2")
 
     def test_a_model_comes_with_its_weights_and_its_tokenizer(self, tmp_path, gather):
         data = write(tmp_path, {"a.csv": TEXT}) / "a.csv"
@@ -157,27 +147,41 @@ class TestHub:
             ("ann%2Fv1.0+fix", "ann/v1.0+fix"),
         ],
     )
-    def test_a_revision_may_hold_slashes(self, tmp_path, gather, written, revision):
-        shutil.copytree(tmp_path / "hub/ann/tiny/v2", tmp_path / "hub/ann/tiny" / revision)
+    def test_a_revision_may_hold_slashes(self, hub, gather, written, revision):
+        hub.revisions = {revision}
         sources = gather(f"hf://ann/tiny@{written}/onnx/model.onnx", None)
-        assert sources.model == tmp_path / "cache/onnx/model.onnx"
+        assert sources.address == f"hf://ann/tiny@{COMMIT}/onnx/model.onnx"
 
     @pytest.mark.parametrize(
-        ("kind", "message"),
+        ("headers", "message"),
         [
-            (errors.GatedRepoError, "gated: ask for access at https://huggingface.co/ann/tiny"),
-            (errors.RevisionNotFoundError, 'no revision "v3"'),
-            (errors.HfHubHTTPError, "Try again tomorrow"),
+            ({"X-Error-Code": "GatedRepo"}, "gated: ask for access at https://huggingface.co/ann/"),
+            ({"X-Error-Code": "RevisionNotFound"}, 'no revision "v3"'),
+            ({"X-Error-Message": "Try again tomorrow"}, "Try again tomorrow"),
         ],
     )
-    def test_a_refusal_keeps_its_cause_and_remedy(self, gather, monkeypatch, kind, message):
-        def refuse(*_, **__):
-            response = httpx.Response(403, request=httpx.Request("GET", "https://hub.invalid"))
-            text = f"403 Client Error. (Request ID: {'0' * 300})"
-            raise kind(text, response=response, server_message="Try again tomorrow")
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
+    def test_a_refusal_keeps_its_cause_and_remedy(self, gather, hub, headers, message):
+        hub.refusals["v3"] = 403, headers
         for address in ("hf://ann/tiny@v3", "hf://ann/tiny@v3/model.onnx"):
             with pytest.raises(InputError, match=message):
                 gather(address, None)
+
+    @pytest.mark.parametrize("address", ["hf://ann/tiny", "hf://ann/tiny/onnx/model.onnx"])
+    def test_a_companion_that_does_not_arrive_is_an_error(self, tmp_path, gather, hub, address):
+        hub.refusals["tokenizer.json"] = 400, {}
+        with pytest.raises(InputError, match=r"cannot download tokenizer\.json"):
+            gather(address, write(tmp_path / "data", {"a.csv": TEXT}) / "a.csv")
+
+    @pytest.mark.parametrize("address", ["hf://ann/tiny", "hf://ann/tiny@v2/onnx/model.onnx"])
+    def test_a_cached_model_works_offline(self, tmp_path, gather, monkeypatch, address):
+        data = write(tmp_path / "data", {"a.csv": TEXT}) / "a.csv"
+        online = gather(address, data)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        offline = gather(address, data)
+        assert offline.address == online.address
+        assert inspect_model(offline.model).sha256 == inspect_model(online.model).sha256
+        assert fingerprint(offline.data) == fingerprint(online.data)
+
+    def test_a_bare_name_gets_a_hint(self, gather):
+        with pytest.raises(ModelError, match=r"write hf://ann/tiny$"):
+            gather("ann/tiny", None)

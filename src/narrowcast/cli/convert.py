@@ -49,6 +49,7 @@ def convert(
         job = Job(
             model=sources.model,
             data=sources.data,
+            source=sources.address,
             spec=build_spec(spec, command.params, options),
             work_dir=Path(tempfile.mkdtemp(dir=scratch)),
             cache=open_cache(resolve_home(home)),

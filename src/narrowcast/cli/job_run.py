@@ -5,7 +5,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,8 @@ from narrowcast.cli.summary import print_summary
 from narrowcast.cli.tables import list_written
 from narrowcast.errors import InputError, SpecError
 from narrowcast.files.stdout import stdout_to_stderr
-from narrowcast.inputs.destinations import check_destination, check_document
+from narrowcast.inputs.destinations import check_destination, check_document, check_suits_layout
+from narrowcast.inputs.saving import with_digests
 from narrowcast.inputs.sources import Attached, Sources, default_destination, gather_sources
 from narrowcast.report import Report
 from narrowcast.spec import Spec
@@ -106,6 +107,8 @@ def run_job(request: Request) -> int:
         sources = gather_sources(
             request.model, request.data, Path(scratch), request.attached, tuned=request.tuned
         )
+        if request.spec.layout != "hub" and sources.tuned is None:
+            sources = replace(sources, folder=sources.folder or {})
         destination = request.out or default_destination(request.model, sources)
         _check_destinations(request, sources, destination)
         with show_progress() as show:
@@ -153,6 +156,7 @@ def _check_destinations(request: Request, sources: Sources, destination: Path) -
     inputs = [*sources.originals, *filter(None, [request.spec_file, request.from_plan])]
     taken = []
     if sources.tuned is None:
+        check_suits_layout(destination, request.spec.layout)
         check_destination(destination, inputs, sources.folder, force=request.force)
         taken = [destination, Path(f"{destination}.data")]
         taken += [destination / name for name in sources.folder or ()]
@@ -168,14 +172,16 @@ def _run_here(request: Request, sources: Sources, destination: Path, show: Show)
     import narrowcast.pipeline.tune  # noqa: F401
 
     gc.freeze()  # libraries are never garbage, and each of a job's collections would walk them
-    options: dict[str, Any] = request.spec.model_dump(exclude_unset=True) | {
-        "home": request.home,
+    settings = {
+        "spec": request.spec,
+        "cache": api.open_cache(request.home),
         "on_progress": lambda progress: show(progress.stage, progress.fraction, progress.message),
     }
-    if sources.tuned is not None and sources.data is not None:
-        return _Done(api.check(sources.model, sources.tuned, sources.data, **options), [])
-    result = api.tune(sources.model, sources.data, **options)
-    return _Done(result.report, result.save(destination, force=request.force))
+    if sources.tuned is not None:
+        return _Done(api.check_sources(sources, settings), [])
+    result = api.tune_sources(sources, settings)
+    files = result.save(destination, force=request.force)
+    return _Done(result.report, files)
 
 
 def _run_on_server(request: Request, sources: Sources, destination: Path, show: Show) -> _Done:
@@ -189,7 +195,9 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
     with Client(remote.url or "") as client:
         from_job_id = remote.from_job and whole_id(client, "jobs", remote.from_job)
         sent = transfer("upload", "the model")
-        model = client.upload_model(sources.model, name=remote.name, on_progress=sent)
+        model = client.upload_model(
+            sources.address or sources.model, name=remote.name, on_progress=sent
+        )
         dataset_id = tuned_id = None
         if sources.data is not None:
             sent = transfer("upload", "the data")
@@ -221,10 +229,11 @@ def _run_on_server(request: Request, sources: Sources, destination: Path, show: 
                 file=sys.stderr,
             )
             raise
-        files, received = [], transfer("download", "the model")
-        if tuned_id is None:
-            files = client.download(job.id, destination, force=request.force, on_progress=received)
-        return _Done(client.report(job.id), files, job)
+        if tuned_id is not None:
+            return _Done(client.report(job.id), [], job)
+        received = transfer("download", "the model")
+        files = client.download(job.id, destination, force=request.force, on_progress=received)
+        return _Done(with_digests(client.report(job.id), files, destination), files, job)
 
 
 def _write_evidence(request: Request, done: _Done) -> list[Path]:

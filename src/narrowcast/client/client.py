@@ -32,7 +32,7 @@ from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file
 from narrowcast.files.limits import DEFAULT_LIMITS
 from narrowcast.inputs import hub
-from narrowcast.inputs.destinations import check_destination
+from narrowcast.inputs.destinations import check_destination, check_suits_layout
 from narrowcast.inputs.packing import packed_dataset, packed_model
 from narrowcast.inputs.saving import place_files, place_result, staging_folder
 from narrowcast.report import Report, Trial
@@ -75,10 +75,12 @@ class Client:
         first: the server fetches nothing. Files that no loader reads stay here, and are logged.
         """
         with tempfile.TemporaryDirectory(prefix="narrowcast-") as scratch:
-            is_remote = hub.is_hub_address(path)
-            local = hub.fetch_model(str(path), Path(scratch)) if is_remote else Path(path)
-            with packed_model(local) as file:
-                return _parse(StoredModel, self._upload("models", file, name, tags, on_progress))
+            source = hub.pin(str(path)) if hub.is_hub_address(path) else None
+            with packed_model(
+                hub.fetch_model(source, Path(scratch)) if source else Path(path)
+            ) as file:
+                answer = self._upload("models", file, name, tags, on_progress, source)
+        return _parse(StoredModel, answer)
 
     def upload_dataset(
         self,
@@ -238,6 +240,7 @@ class Client:
         job, destination = self.job(job_id), Path(destination)
         if (result := job.result) is None:
             raise InputError(f"job {job.id} has status {job.status}, so it has no model")
+        check_suits_layout(destination, job.spec.layout)
         check_destination(destination, [], () if result.is_folder else None, force=force)
         with staging_folder(destination) as staging:
             file, unpacked = staging / "download", staging / "files"
@@ -279,6 +282,7 @@ class Client:
         name: str | None,
         tags: Tags,
         on_progress: OnBytes | None,
+        source: str | None = None,
     ) -> bytes:
         try:
             sha256 = hash_file(path)
@@ -291,7 +295,9 @@ class Client:
                 self.tag(collection, upload.id, add=tags)
             return self._connection.call("GET", f"{url}/{upload.id}")
         file_name = path.name.encode(errors="replace").decode()
-        query = {"tag": tags} | ({} if name is None else {"name": [name]})
+        query = {"tag": tags} | {
+            k: [v] for k, v in (("name", name), ("source", source)) if v is not None
+        }
         with _ReportingFile(path, on_progress) as file:  # httpx rewinds it for each try
             answer = self._connection.call(
                 "POST",

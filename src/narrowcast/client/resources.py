@@ -209,6 +209,7 @@ class JobState(_Resource):
     parent_id: str | None = Field(None, description="The job that it reruns, retries or is from")
     tags: list[str] = []
     spec: Spec
+    needs_export: bool = Field(False, description="The model is a checkpoint")
     priority: int
     device: str | None
     attempts: int = Field(description="Times that a worker has started this job")
@@ -235,6 +236,7 @@ class WorkerState(_Resource):
     memory_bytes: int
     labels: list[str]
     targets: list[TargetName] = Field(description="What it runs for real")
+    can_export: bool = Field(False, description="It has the extra for jobs on checkpoints")
     faults: dict[str, str] = Field({}, description="By target, why its test model did not run")
     job_id: str | None
     version: str

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 Feed = Mapping[str, Any]
 Outputs = Mapping[str, Any]
-IGNORED_LABEL = -100
-"""PyTorch's and Hugging Face's mark for a position that has no label."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Batch:
     """As the outputs are laid out: axis 0 runs over the rows of the feed."""
     real_tokens: NDArray[Any] | None = None
     """[rows, length], False where Narrowcast itself added padding."""
+    text_tokens: NDArray[Any] | None = None
+    """[samples, length], True in a text or the second of a pair, without special tokens."""
     pad_id: int = 0
     """This token pads the ids."""
     unpadded: Feed | None = None

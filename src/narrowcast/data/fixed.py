@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.data.batch import IGNORED_LABEL, Batch
+from narrowcast.data.batch import Batch
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.text.inputs import find_ids, find_mask
 from narrowcast.errors import DataError, ModelError, SpecError
 from narrowcast.errors.wording import did_you_mean, shape_text
 from narrowcast.graph.signature import Dim, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.spec import Spec
+from narrowcast.tasks.base import IGNORED_LABEL
 
 Shapes = Mapping[str, tuple[int, ...]]
 

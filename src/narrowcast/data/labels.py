@@ -78,7 +78,7 @@ def _plan(column: ColumnInfo | None, classes: Sequence[str] | None, member: Memb
     if column.numeric or member.outputs[0].dtype == "string":
         return Labels(column)
     if column.values is None:
-        return _unusable(f'"{column.name}" holds neither numbers nor class names: name another')
+        return unusable(f'"{column.name}" holds neither numbers nor class names: name another')
     known = _indexes_by_name(classes or ())
     unknown = [name for name in column.values if _plain(name) not in known]
     count = class_count(member.outputs[0])
@@ -89,15 +89,15 @@ def _plan(column: ColumnInfo | None, classes: Sequence[str] | None, member: Memb
         found = f"{len(classes)} classes are named but the model has {count}"
         return Labels(column, indexes, [Caveat(f"{found}: name exactly its own with --classes.")])
     if len(unknown) < len(column.values):
-        return _unusable(
+        return unusable(
             f'the label "{unknown[0]}" is none of the classes {quoted(classes or ())}'
             f"{did_you_mean(unknown[0], classes or ())}: correct it, or {_REMEDY}"
         )
     found = f"the labels name {len(column.values)} classes ({quoted(column.values)})"
     if count not in (None, len(column.values)):
-        return _unusable(f"{found} but the model has {count}: {_REMEDY}")
+        return unusable(f"{found} but the model has {count}: {_REMEDY}")
     if classes and len(classes) != len(column.values):
-        return _unusable(f"{found}, and none is among the named {quoted(classes)}: {_REMEDY}")
+        return unusable(f"{found}, and none is among the named {quoted(classes)}: {_REMEDY}")
     note = f"The classes were numbered from 0 in sorted order: {quoted(column.values)}."
     return Labels(column, {name: index for index, name in enumerate(column.values)}, [note])
 
@@ -109,7 +109,7 @@ def unread_labels(columns: Iterable[ColumnInfo], options: Preprocessing) -> list
     return [Caveat(f"No labels were read: name one of {quoted(names)} with --label-column.")]
 
 
-def _unusable(obstacle: str) -> Labels:
+def unusable(obstacle: str) -> Labels:
     note = Caveat(f"The labels were left out, because {obstacle}.")
     return Labels(notes=[note], obstacle=obstacle)
 

@@ -12,14 +12,15 @@ from narrowcast.errors import DataError
 from narrowcast.errors.wording import aside
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.spec import describe_faults
-from narrowcast.spec.preprocessing import Preprocessing, class_names
+from narrowcast.spec.preprocessing import Preprocessing, class_names, processor_settings
 
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
 MODEL_SETTINGS = "config.json"
 CLASS_LIST = "classes.txt"
 _COMPANIONS = {
-    *(TOKENIZER, PREPROCESSOR, MODEL_SETTINGS, CLASS_LIST),
+    *(TOKENIZER, PREPROCESSOR, PROCESSOR, MODEL_SETTINGS, CLASS_LIST),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("generation_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("dataset_info.json", "dataset_infos.json"),
@@ -47,6 +48,12 @@ def read_object(file: File) -> dict[str, Any]:
     return content
 
 
+def read_processor(files: Files) -> dict[str, Any]:
+    """Return the settings of the image or audio processor that the data brings, if any."""
+    found = map(files.named, (PROCESSOR, PREPROCESSOR))
+    return processor_settings(*({} if file is None else read_object(file) for file in found))
+
+
 def read_class_names(files: Files) -> tuple[list[str] | None, list[str]]:
     """The classes in the model's order, and the attachment that named them."""
     if (file := files.named(CLASS_LIST)) is not None:
@@ -63,7 +70,7 @@ def choose_options(given: Preprocessing, info: DatasetInfo, config: ModelConfig)
 
 
 def has_tokenizer(info: DatasetInfo, config: ModelConfig) -> bool:
-    return TOKENIZER in info.attachments or TOKENIZER in config.companions
+    return TOKENIZER in info.attachments or config.has_tokenizer
 
 
 def as_defaults(options: dict[str, Any], source: str) -> Preprocessing:

@@ -80,6 +80,7 @@ class DatasetInfo(_Record):
     has_labels: bool = Field(description="Under the default options")
     layouts: list[Layout] = Field([], description="Of array data; at most the first few hundred")
     columns: list[ColumnInfo] = Field([], description="Of a table, or of the files' labels")
+    list_columns: list[str] = Field([], description="Such as a text's words, or an image's boxes")
     has_header: bool = Field(False, description="The columns' names come from the file")
     attachments: list[str] = Field([], description="Such as `tokenizer.json`")
     defaults: Preprocessing = Field(Preprocessing(), description="What the attachments say")

@@ -123,3 +123,11 @@ def extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> 
     target.parent.mkdir(parents=True, exist_ok=True)
     with archive.open(member) as source, target.open("xb") as copy:
         shutil.copyfileobj(source, copy, COPY_BYTES)
+
+
+def link_or_copy(source: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link.symlink_to(source.absolute(), target_is_directory=source.is_dir())
+    except OSError:  # Windows allows links only to some users
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)

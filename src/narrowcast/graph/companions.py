@@ -39,6 +39,7 @@ _PARTS = re.compile(r"\d\d?_[A-Z]\w*|(tokenizer|processor|feature_extractor|sche
 """These subfolders have configs of their own, such as sentence-transformers' `1_Pooling`."""
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WHOLE_FOLDERS = ("additional_chat_templates", "language_model", "espeak-ng-data")
+_ADAPTER = ".onnx_adapter"
 _POINTING_KEYS = {
     "modules.json": re.compile("path"),
     "genai_config.json": re.compile(r"\w*filename"),
@@ -50,6 +51,8 @@ _LARGEST_CONFIG = 2**23
 
 def has_usual_name(name: Name, home: Name) -> bool:
     """Tell whether loaders look for a file by itself. `home` is the folder of the graphs."""
+    if name.suffix == _ADAPTER:
+        return True
     if name.parent in (Name(), home):
         return bool(_USUAL_NAME.fullmatch(name.name))
     is_part = len(name.parts) == 2 and _PARTS.fullmatch(name.parts[0])

@@ -20,6 +20,8 @@ class ModelFolder:
     data: dict[str, list[str]]
     """These are each member's external data files, relative to the member."""
     companions: dict[Name, Path]
+    copies: dict[str, Name]
+    """Some loader looks for these members under a second name."""
 
     def data_name(self, member: str) -> str | None:
         """Return the file for a tuned member's weights, or None if the graph held them itself."""

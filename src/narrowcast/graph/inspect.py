@@ -27,7 +27,7 @@ def inspect_model(
 
 
 def describe_models(models: ModelSet) -> ModelInfo:
-    members = [_describe_member(name, model) for name, model in models.models.items()]
+    members = [describe_member(name, model) for name, model in models.models.items()]
     return ModelInfo(
         members=members,
         size_bytes=models.size_bytes,
@@ -36,7 +36,7 @@ def describe_models(models: ModelSet) -> ModelInfo:
     )
 
 
-def _describe_member(name: str, model: ir.Model) -> MemberInfo:
+def describe_member(name: str, model: ir.Model) -> MemberInfo:
     graph = model.graph
     bodies = [node for function in model.functions.values() for node in function.all_nodes()]
     nodes = [*graph.all_nodes(), *bodies]

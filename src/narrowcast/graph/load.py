@@ -7,10 +7,12 @@ import shutil
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from filecmp import cmp
 from pathlib import Path, PurePosixPath
 
 import onnx
 import onnx_ir as ir
+import safetensors
 from google.protobuf.message import DecodeError
 
 from narrowcast.errors import InputError, ModelError
@@ -20,14 +22,16 @@ from narrowcast.files import sniff
 from narrowcast.files.archive import unpack_zip
 from narrowcast.files.hashing import hash_file, hash_files
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
-from narrowcast.graph.config import CONFIG, GENAI_CONFIG, PREPROCESSOR, TOKENIZER
+from narrowcast.graph.config import CONFIG, GENAI_CONFIG, PREPARING, read_object
 from narrowcast.graph.expansion import check_expansion
 from narrowcast.graph.folder import ModelFolder, list_folder, zipped_folder
 from narrowcast.graph.ir_gaps import densify_initializers, hide_map_types
 from narrowcast.graph.selection import (
     EXPORT,
+    ROOT,
     Name,
     by_base_name,
+    default_build,
     explain_strays,
     is_graph,
     other_builds,
@@ -63,9 +67,11 @@ class ModelSet:
     other_builds: list[Name] = field(default_factory=list)
     """A model folder also holds its graphs in these less precise files."""
     companions: dict[str, Path] = field(default_factory=dict)
-    """These are a model folder's other files, such as configs and the tokenizer, by name."""
+    """These are a model folder's other files, by name, or by path in a module's folder."""
     folder: ModelFolder | None = None
     notes: list[str] = field(default_factory=list)
+    checkpoint: dict[Name, Path] = field(default_factory=dict)
+    """These weights take the place of the models, until they are exported."""
 
 
 def load_models(
@@ -86,9 +92,7 @@ def load_models(
         raise ModelError(_explain_zip(name, members))
     loaded = _load_files(sources, work_dir, limits)
     # Without a config this is no folder, but what prepares the model's inputs still serves.
-    beside = {
-        m.name: unpacked / m for m in reversed(members) if m.name in (TOKENIZER, PREPROCESSOR)
-    }
+    beside = {m.name: unpacked / m for m in reversed(members) if m.name in PREPARING}
     if not beside:
         return loaded
     digest = hashlib.sha256((loaded.sha256 + hash_files(beside)).encode()).hexdigest()
@@ -137,28 +141,63 @@ def _load_folder(
     listed: Mapping[Name, Path], shown: str, work_dir: Path, limits: Limits
 ) -> ModelSet:
     selection = select_files(listed, listed.__getitem__, shown)
-    loaded = _load_files({listed[name]: str(name) for name in selection.graphs}, work_dir, limits)
+    if selection.checkpoint:
+        _check_exportable(read_object(listed[Name(CONFIG)], CONFIG), shown)
+        loaded = _describe_checkpoint({name: listed[name] for name in selection.checkpoint})
+    else:
+        loaded = _load_files({listed[n]: str(n) for n in selection.graphs}, work_dir, limits)
     graphs = dict(zip(loaded.models, selection.graphs, strict=True))
     data = {graphs[name].parent / part for name, parts in loaded.data.items() for part in parts}
     companions = {name: listed[name] for name in selection.companions if name not in data}
     for name, file in companions.items():
         if not (file.is_file() and os.access(file, os.R_OK)):
             raise ModelError(f"{name} in {shown} cannot be read: restore the file, or remove it")
-    near = by_base_name(companions, selection.graphs[0].parent)
+    near = by_base_name(companions, selection.graphs[0].parent if graphs else ROOT)
+    near |= {str(name): name for name in companions if name not in near.values()}
     _check_configured(loaded.models, near.keys(), shown)
     notes = selection.notes
-    if left_out := [name for name in selection.left_out if name not in data]:
+    copies = {
+        n: default_build(g) for n, g in graphs.items() if default_build(g) in selection.left_out
+    }
+    if left_out := [n for n in selection.left_out if n not in (*data, *copies.values())]:
         notes = [*notes, f"The result leaves out other builds and weights: {quoted(left_out)}."]
     notes = [*notes, *explain_strays([name for name in selection.strays if name not in data])]
     digests = loaded.sha256 + hash_files({str(name): file for name, file in companions.items()})
     return replace(
         loaded,
         sha256=hashlib.sha256(digests.encode()).hexdigest(),
-        other_builds=other_builds(selection),
+        other_builds=[
+            name
+            for name in other_builds(selection)
+            if not any(cmp(listed[name], listed[g], shallow=False) for g in graphs.values())
+        ],
         companions={base: companions[name] for base, name in near.items()},
-        folder=ModelFolder(graphs, loaded.data, companions),
+        folder=ModelFolder(graphs, loaded.data, companions, copies),
         notes=notes,
     )
+
+
+def _check_exportable(config: Mapping[str, object], shown: str) -> None:
+    if not isinstance(config.get("model_type"), str):
+        raise ModelError(
+            f"the {CONFIG} of {shown} has no model_type, so it is no checkpoint of Transformers: "
+            "export the model to ONNX with its own library"
+        )
+    if config.get("quantization_config"):
+        raise ModelError(f"{shown} is quantized already: give the checkpoint that it was made from")
+
+
+def _describe_checkpoint(weights: dict[Name, Path]) -> ModelSet:
+    for name in (name for name in weights if name.suffix == ".safetensors"):
+        kind = sniff.looks_like(sniff.read_head(weights[name], str(name), ModelError))
+        try:
+            safetensors.safe_open(weights[name], "numpy")
+        except safetensors.SafetensorError as error:
+            cause = error if kind in (None, sniff.SAFETENSORS) else f"it looks like {kind}"
+            raise ModelError(f"{name} is damaged ({cause}): download or save it again") from None
+    size = sum(file.stat().st_size for file in weights.values())
+    digest = hash_files({str(name): file for name, file in weights.items()})
+    return ModelSet({}, {}, {}, size, digest, digest, checkpoint=weights)
 
 
 def _check_configured(models: Mapping[str, ir.Model], files: Collection[str], shown: str) -> None:

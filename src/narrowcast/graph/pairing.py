@@ -10,6 +10,10 @@ from narrowcast.graph.signature import MemberInfo, ModelInfo
 
 def pair_members(original: ModelInfo, tuned: ModelInfo) -> dict[str, str]:
     """Return the tuned model's graph for each of the original's, or raise `ModelError`."""
+    if tuned.is_checkpoint:
+        raise ModelError(
+            "the tuned model is a checkpoint: give the ONNX model that is to be judged"
+        )
     pairs = {}
     for member in original.members:
         # Other tools add a suffix, as in `encoder_model_quantized.onnx`.

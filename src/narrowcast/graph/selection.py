@@ -4,7 +4,7 @@ The rule reads only the files' names and the configs, so what it leaves out is n
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -15,7 +15,10 @@ from narrowcast.graph.companions import find_companions
 from narrowcast.graph.config import CONFIG, GENAI_CONFIG, GENERATION, read_object
 
 Name = PurePosixPath
-EXPORT = "export the model to ONNX first, for instance with `torch.onnx.export` or `optimum-cli`"
+EXPORT = (
+    "give a Transformers checkpoint as its whole folder, and export any other model to ONNX "
+    "first, for instance with `torch.onnx.export`"
+)
 ROOT, GRAPH_FOLDER = Name(), Name("onnx")
 """Repositories on the Hub keep their graphs in this folder, and their configs at the root."""
 
@@ -25,6 +28,7 @@ _UNQUANTIZED = ("", "fp32", "o1", "o2", "o3", "opt", "optimized", "fp16", "f16",
 """These endings of a graph's name are in order of preference."""
 _QUANTIZED = r"quant|quantized|bnb4|fp8|(?:q|q?u?int)\d+(?:f16)?(?:[_.-].+)?"
 _BUILD = re.compile(rf"(.+?)(?:[_.-]({'|'.join(_UNQUANTIZED[1:])}|{_QUANTIZED}))?", re.IGNORECASE)
+_SAFETENSORS, _SHARDS = Name("model.safetensors"), Name("model.safetensors.index.json")
 _WEIGHTS = re.compile(
     r".*\.(onnx.*|ort|data|safetensors|bin|pt|pth|ckpt|h5|pb|msgpack|ot|gguf|tflite|mlmodel)"
     r"(\.index\.json)?",
@@ -42,16 +46,22 @@ class Selection:
     """These are other builds of the model, and its weights in other formats."""
     strays: list[Name]
     notes: list[str]
+    checkpoint: Sequence[Name] = ()
+    """A folder without graphs has these weights instead, and must be exported."""
 
 
 def select_files(names: Collection[Name], fetch: Callable[[Name], Path], shown: str) -> Selection:
     """Sort a folder's files. `fetch` makes one readable, and errors call the folder `shown`."""
     home = _graph_folder(names)
-    if home is None:
-        raise ModelError(_explain_no_graph(names, shown))
+    checkpoint = _checkpoint_weights(names, fetch, shown) if home is None else []
+    home = home or ROOT
     found = sorted(name for name in names if name.parent == home and is_graph(name))
     near = by_base_name(names, home)
-    if GENAI_CONFIG in near:
+    graphs: list[Name]
+    notes: list[str]
+    if checkpoint:
+        graphs, notes = [], []
+    elif GENAI_CONFIG in near:
         graphs, notes = _named_by_genai(fetch(near[GENAI_CONFIG]), home, names, shown), []
     else:
         builds = _best_builds(found, shown)
@@ -60,9 +70,10 @@ def select_files(names: Collection[Name], fetch: Callable[[Name], Path], shown: 
         graphs = [builds[role] for role in roles]
         notes = list(_explain_choice(graphs, len(builds), len(found)))
     companions = {name for name in find_companions(names, home, fetch) if not is_graph(name)}
-    others = set(names) - companions - set(graphs)
+    others = set(names) - companions - {*graphs, *checkpoint}
     left_out = {name for name in others if name.parent in (ROOT, home) and is_weights(name)}
-    return Selection(graphs, sorted(companions), sorted(left_out), sorted(others - left_out), notes)
+    strays = sorted(others - left_out)
+    return Selection(graphs, sorted(companions), sorted(left_out), strays, notes, checkpoint)
 
 
 def explain_strays(strays: Collection[Name]) -> list[str]:
@@ -77,6 +88,18 @@ def other_builds(selection: Selection) -> list[Name]:
     return [graph for graph in graphs if (graph.parent, _role_and_ending(graph)[0]) in roles]
 
 
+def default_build(graph: Name) -> Name:
+    """Return the file that transformers.js loads for a graph in a browser, unless told."""
+    return graph.with_stem(f"{_role_and_ending(graph)[0]}_quantized")
+
+
+def own_graphs(names: Iterable[Name]) -> list[Name]:
+    """Return a result's graphs, without their copies under that name."""
+    graphs = list(filter(is_graph, names))
+    copies = {default_build(graph) for graph in graphs if default_build(graph) != graph}
+    return [graph for graph in graphs if graph not in copies]
+
+
 def folder_in_zip(names: Collection[Name]) -> Name | None:
     """Return where a zip holds a model folder, or None if it is only a set of models."""
     top = ROOT
@@ -85,7 +108,8 @@ def folder_in_zip(names: Collection[Name]) -> Name | None:
         top, names = top / first, [name.relative_to(first) for name in names]
     configs = by_base_name(names, _graph_folder(names) or ROOT).keys()
     is_model = CONFIG in configs or GENERATION in configs
-    return top if GENAI_CONFIG in configs or (is_model and _graph_folder(names)) else None
+    has_weights = _graph_folder(names) or any(n.parent == ROOT and is_weights(n) for n in names)
+    return top if GENAI_CONFIG in configs or (is_model and has_weights) else None
 
 
 def with_root_configs(names: Iterable[Name], folder: Name) -> dict[Name, Name]:
@@ -109,6 +133,10 @@ def is_graph(name: Name | Path) -> bool:
     return name.suffix.lower() == ".onnx"
 
 
+def is_safetensors(name: Name) -> bool:
+    return name.name.endswith((".safetensors", ".safetensors.index.json"))
+
+
 def is_weights(name: Name) -> bool:
     """Tell whether a file is named as a graph or as weights, in any format."""
     return bool(_WEIGHTS.fullmatch(name.name))
@@ -119,15 +147,49 @@ def _graph_folder(names: Collection[Name]) -> Name | None:
     return next((folder for folder in (ROOT, GRAPH_FOLDER) if folder in folders), None)
 
 
-def _explain_no_graph(names: Collection[Name], shown: str) -> str:
+def _checkpoint_weights(
+    names: Collection[Name], fetch: Callable[[Name], Path], shown: str
+) -> list[Name]:
+    if Name(CONFIG) not in names or not (_SAFETENSORS in names or _SHARDS in names):
+        raise ModelError(_explain_no_model(names, shown))
+    if _SAFETENSORS in names:
+        return [_SAFETENSORS]
+    listed = read_object(fetch(_SHARDS), _SHARDS.name).get("weight_map")
+    shards = {Name(str(file)) for file in listed.values()} if isinstance(listed, dict) else set()
+    usable = {name for name in names if name.parent == ROOT and name.suffix == ".safetensors"}
+    if missing := sorted(shards - usable):
+        raise ModelError(
+            f"{shown} lacks the safetensors {quoted(missing)}, which {_SHARDS} names: copy the "
+            "whole folder"
+        )
+    return [_SHARDS, *sorted(shards)]
+
+
+def _explain_no_model(names: Collection[Name], shown: str) -> str:
+    weights = sorted(name for name in names if name.parent == ROOT and is_weights(name))
+    if Name("adapter_config.json") in names:
+        return f"{shown} is only an adapter: merge it into its base model, and save that"
     if folders := sorted({name.parent for name in names if is_graph(name)}):
         return f"{shown} has .onnx files only in its folders {quoted(folders)}: name one of those"
+    if Name(CONFIG) in names and weights:
+        return (
+            f"{shown} has its weights in {quoted(weights)}, but only {_SAFETENSORS} and its shards "
+            "are loaded, since a pickle can run any code: if you trust the model, load it in "
+            "Transformers and call `save_pretrained`"
+        )
+    if any(map(is_safetensors, weights)):
+        return f"{shown} has safetensors but no {CONFIG}: add the one that was saved with them"
     return f"{shown} is a folder with no .onnx file in it, only {quoted(sorted(names))}: {EXPORT}"
 
 
 def _named_by_genai(config: Path, home: Name, names: Collection[Name], shown: str) -> list[Name]:
     model = read_object(config, GENAI_CONFIG).get("model")
     parts = model.values() if isinstance(model, dict) else ()
+    if any(isinstance(part, dict) and part.get("pipeline") for part in parts):
+        raise ModelError(
+            f"{GENAI_CONFIG} splits the decoder into a pipeline of graphs, which cannot be judged "
+            "as it would run: give the folder of a build with one graph, or the checkpoint"
+        )
     files = [part["filename"] for part in parts if isinstance(part, dict) and part.get("filename")]
     if not files:
         raise ModelError(

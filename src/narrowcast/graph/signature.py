@@ -78,22 +78,38 @@ class ModelConfig(_Record):
     decoder_prompt: list[int | None] = Field(
         [], description="An encoder-decoder's first tokens; null where it chooses, as a language"
     )
+    languages: list[int] = Field([], description="The tokens that it may choose there")
     end_tokens: list[int] = []
+    suppressed_tokens: list[int] = Field([], description="These are never written")
+    suppressed_first: list[int] = Field([], description="No text starts with these")
+    architecture: str | None = Field(None, description="Its class in Transformers")
+    modules: list[str] = Field([], description="The steps that `modules.json` lists")
+    is_multi_label: bool = False
+    provider: str | None = Field(None, description="Where `genai_config.json` runs the model")
     classes: list[str] = Field([], description="Their names, in the order of the model's scores")
     preprocessor: dict[str, Any] = Field(
-        {}, description="The settings of `preprocessor_config.json`, without long tables"
+        {}, description="The settings of its image or audio processor, without long tables"
     )
     paths: SkipJsonSchema[dict[str, Path]] = Field({}, exclude=True, repr=False)
     """This says where each companion lies during a job. It is never stored or sent."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return not {"tokenizer.json", "tokenizer_config.json"}.isdisjoint(self.companions)
 
 
 class ModelInfo(_Record):
     """Describe a model, or a set of models that are tuned together."""
 
-    members: list[MemberInfo] = Field(min_length=1)
+    members: list[MemberInfo] = Field(description="None in a checkpoint, which a job exports")
     size_bytes: int = Field(description="With external data")
     sha256: str
     config: ModelConfig = Field(ModelConfig(), description="Empty unless the model is a folder")
+    source: str | None = Field(None, description="Its address on the Hub, with the commit")
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return not self.members
 
     def member(self, name: str | None) -> MemberInfo:
         """Return the member with this file name, or the first member if `name` is None."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.data.binding import find_label
 from narrowcast.data.formats.base import Fit
 from narrowcast.data.labels import class_count
@@ -14,12 +13,16 @@ from narrowcast.data.summary import ROW_SUMS, Caveat, DatasetInfo
 from narrowcast.errors import DataError
 from narrowcast.graph.pairing import pair_members
 from narrowcast.graph.signature import ModelInfo
+from narrowcast.layouts import check_layout
+from narrowcast.metrics import get_metric
 from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.classes import OfLogits
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.tags import TagF1
 from narrowcast.spec import Spec
+from narrowcast.tasks import choose_task
+from narrowcast.tasks.base import IGNORED_LABEL
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
 
@@ -44,9 +47,12 @@ def check_job(
     """Raise `InputError` for a job that is bound to fail."""
     if tuned is not None:
         pair_members(model, tuned)
+    check_layout(spec, model)
+    if model.is_checkpoint:
+        return _admit_checkpoint(model, dataset, spec)
     workload = choose_workload(Usage(model, spec, dataset))
     fit = workload.fit()
-    labels = _label_form(dataset, fit) if dataset is not None and fit.has_labels else None
+    labels = _label_form(dataset, fit, model) if dataset is not None and fit.has_labels else None
     requirements, chosen = resolve_requirements(
         spec, workload.interface, labels=labels, group_column=fit.group_column
     )
@@ -63,8 +69,24 @@ def check_job(
     return Admission(metric=requirements[0].metric.name, notes=notes, warnings=warnings)
 
 
-def _label_form(dataset: DatasetInfo, fit: Fit) -> LabelForm:
+def _admit_checkpoint(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec) -> Admission:
+    """Its inputs and outputs are known only once a worker has exported it."""
+    named = [
+        get_metric(name).name for name in (spec.metric, *(m.name for m in spec.metrics)) if name
+    ]
+    own = choose_task(model).metric(has_labels=dataset is not None and dataset.has_labels)
+    note = "The job exports the checkpoint first, and then checks that the data fits it."
+    return Admission(
+        metric=named[0] if spec.metric else own or "chosen after the export",
+        notes=[note, *(dataset.notes if dataset else ())],
+        warnings=dataset.warnings if dataset else [],
+    )
+
+
+def _label_form(dataset: DatasetInfo, fit: Fit, model: ModelInfo) -> LabelForm:
     if (column := fit.label_column) is not None:
+        if column.name in dataset.list_columns:
+            return LabelForm((1, len(model.config.classes)), are_binary=True)
         return LabelForm(has_fractions=column.numeric and not column.whole)
     arrays = dataset.layouts[0].arrays if dataset.layouts else {}
     if (name := find_label(list(arrays))) is None:

@@ -6,13 +6,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from narrowcast.data.files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, lone_suffix
-from narrowcast.data.settings import CLASS_LIST, MODEL_SETTINGS, PREPROCESSOR, TOKENIZER
+from narrowcast.data.settings import CLASS_LIST, MODEL_SETTINGS, PREPROCESSOR, PROCESSOR, TOKENIZER
 from narrowcast.data.tables.sources import TABLE_SUFFIXES
 from narrowcast.errors import DataError
 from narrowcast.files import sniff
-from narrowcast.files.archive import is_clutter, walk
+from narrowcast.files.archive import is_clutter, link_or_copy, walk
 from narrowcast.files.limits import DEFAULT_LIMITS
-from narrowcast.inputs.packing import link_or_copy
 
 
 class Bundle:
@@ -35,7 +34,9 @@ class Bundle:
 
     def attach(self, name: str, file: Path) -> None:
         """A folder stands for the file of that name in it."""
-        file = file / name if file.is_dir() else file
+        if file.is_dir():
+            is_nested = name == PREPROCESSOR and not (file / name).exists()
+            file /= PROCESSOR if is_nested and (file / PROCESSOR).exists() else name
         sniff.read_head(file, file.name, DataError)
         self._files[name] = file
 
@@ -52,16 +53,17 @@ class Bundle:
                 "column"
             )
 
-    def lacking(self) -> list[str]:
+    def lacking(self, but: Collection[str] = ()) -> list[str]:
         """The attachments that such data can use, and that it does not have yet."""
         if self._is_arrays:
             return []
-        useful = [PREPROCESSOR if self._is_media else TOKENIZER]
-        useful += [] if CLASS_LIST in self._held else [MODEL_SETTINGS]
-        return [name for name in useful if name not in self._held and name not in self._files]
+        roles = [(PREPROCESSOR, PROCESSOR) if self._is_media else (TOKENIZER,)]
+        roles += [] if CLASS_LIST in self._held else [(MODEL_SETTINGS,)]
+        taken = {*self._held, *self._files, *but}
+        return [name for names in roles if taken.isdisjoint(names) for name in names]
 
     def look_in(self, folder: Path, but: Collection[str] = ()) -> None:
-        for name in (name for name in self.lacking() if name not in but):
+        for name in self.lacking(but):
             if (folder / name).is_file() and (name != MODEL_SETTINGS or _classes(folder / name)):
                 self._files[name] = folder / name
 

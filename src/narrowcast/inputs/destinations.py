@@ -41,6 +41,11 @@ def check_destination(
         _check_inputs_survive(path, [path / name for name in superseded], inputs)
 
 
+def check_suits_layout(path: Path, layout: str) -> None:
+    if layout != "hub" and path.suffix.lower() == ".onnx":
+        raise InputError(f'layout "{layout}" is a folder, but {path} names a file: name a folder')
+
+
 def check_document(path: Path, inputs: Collection[Path]) -> None:
     """Check the place of a report or a plan, which is written into any file that is there."""
     with _explained(path):

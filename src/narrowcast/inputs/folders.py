@@ -8,9 +8,16 @@ from pathlib import Path
 
 from narrowcast.files.archive import inside
 from narrowcast.graph.companions import find_companions
-from narrowcast.graph.config import PREPROCESSOR, TOKENIZER
+from narrowcast.graph.config import PREPARING
 from narrowcast.graph.folder import list_folder
-from narrowcast.graph.selection import GRAPH_FOLDER, Name, is_graph, is_weights, select_files
+from narrowcast.graph.selection import (
+    GRAPH_FOLDER,
+    Name,
+    is_graph,
+    is_safetensors,
+    is_weights,
+    select_files,
+)
 
 _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 """This is how a graph stores the key of a tensor's file, and the length of that file's name."""
@@ -19,7 +26,7 @@ _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 @dataclass(frozen=True)
 class NeededFiles:
     files: dict[Name, Path]
-    """These are the chosen graphs, their external data and the companions."""
+    """These are the chosen graphs and their external data, or a checkpoint; and the companions."""
     left_out: list[Name]
     """These travel as empty files, so that the job makes the same choice and reports it."""
     strays: list[Name]
@@ -35,7 +42,8 @@ def gather_folder(
     selection = select_files(names, fetch, shown)
     files = {graph: fetch(graph) for graph in selection.graphs}
     data = [g.parent / part for g, file in files.items() for part in external_data_locations(file)]
-    files |= {name: fetch(name) for name in {*data, *selection.companions} if name in names}
+    others = {*data, *selection.checkpoint, *selection.companions}
+    files |= {name: fetch(name) for name in others if name in names}
     return NeededFiles(
         files,
         left_out=[name for name in selection.left_out if name not in files],
@@ -49,16 +57,18 @@ def read_folder(path: Path) -> NeededFiles:
 
 
 def find_strays(files: Mapping[Name, Path]) -> list[Name]:
-    """Return the files that belong to none of the graphs among them. This parses no graph."""
-    if not (graphs := list(filter(is_graph, files))):
+    """Return the files that belong to no model among them. This parses no graph."""
+    graphs = list(filter(is_graph, files))
+    if not (anchors := graphs or list(filter(is_safetensors, files))):
         return []
     needed = {graph.parent / name for graph in graphs for name in _locations(files[graph])}
-    needed.update(graphs, (name for name in files if name.name in (TOKENIZER, PREPROCESSOR)))
-    home = min(graphs, key=lambda graph: len(graph.parts)).parent
+    needed.update(graphs, (name for name in files if graphs and name.name in PREPARING))
+    home = min(anchors, key=lambda name: len(name.parts)).parent
+    is_read = is_weights if graphs else is_safetensors  # a trainer's state is no part of a model
     for top in {home, home.parent}:
         within = {n.relative_to(top): file for n, file in files.items() if top in n.parents}
         needed |= {top / name for name in find_companions(within, GRAPH_FOLDER, within.__getitem__)}
-        needed |= {name for name in files if name.parent == top and is_weights(name)}
+        needed |= {name for name in files if name.parent == top and is_read(name)}
     return sorted(set(files) - needed)
 
 

@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from narrowcast.errors import InputError
 from narrowcast.errors.wording import excerpt
-from narrowcast.files.archive import inside, is_clutter
-from narrowcast.graph.selection import ROOT, Name, with_root_configs
+from narrowcast.files.archive import inside, is_clutter, link_or_copy
+from narrowcast.graph.selection import ROOT, Name, by_base_name, with_root_configs
 from narrowcast.inputs.folders import gather_folder
-from narrowcast.inputs.packing import link_or_copy
 
 SCHEME = "hf://"
 _REVISION = r"refs/pr/\d+|refs/convert/[\w.-]+|[^/\s]+"
@@ -28,49 +27,55 @@ class _Address:
     file: PurePosixPath
     """This is a file or a folder of the repository."""
 
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.repo}@{self.revision}" + f"/{self.file}" * (self.file != ROOT)
+
 
 def is_hub_address(source: object) -> bool:
     return isinstance(source, str) and source.startswith(SCHEME)
 
 
+def pin(address: str) -> str:
+    """Return the address at the commit that its revision names now, or last did if offline."""
+    return str(_pinned(address))
+
+
 def fetch_file(address: str) -> Path:
     """The file in the Hub's local cache. `HF_TOKEN` opens a private repository."""
-    file = _parse(address)
-    if file.file == ROOT:
+    if _parse(address).file == ROOT:
         raise InputError(f"{address} does not name a file on the Hub: write hf://OWNER/REPO/FILE")
-    return _download(file)
+    return _download(_pinned(address))
 
 
 def fetch_model(address: str, scratch: Path) -> Path:
     """A file with its external data beside it, or a folder in `scratch` of links to the cache."""
     from narrowcast.graph.load import external_data_locations
 
-    model = _parse(address)
+    model = _pinned(address)
     if model.file.suffix.lower() not in (".onnx", ".zip"):
         names = _list_files(model)
         if model.file not in names:
-            return _fetch_folder(model, with_root_configs(names, model.file), address, scratch)
+            return _fetch_folder(model, with_root_configs(names, model.file), scratch)
     path = _download(model)
     for location in external_data_locations(path):
         _download(replace(model, file=model.file.parent / location))
     return path
 
 
-def fetch_beside(address: str, names: Iterable[str]) -> None:
+def fetch_beside(address: str, names: Collection[str]) -> None:
     """Also download those of these files that the model's folder or the repository's root has."""
-    model = _parse(address)
-    for name in names:
-        for folder in dict.fromkeys((model.file.parent, PurePosixPath())):
-            with contextlib.suppress(InputError):
-                _download(replace(model, file=folder / name))
-                break
+    model = _pinned(address)
+    near = by_base_name(_list_files(model), model.file.parent) if names else {}
+    for name in near.keys() & names:
+        _download(replace(model, file=near[name]))
 
 
-def _fetch_folder(model: _Address, names: Mapping[Name, Name], shown: str, scratch: Path) -> Path:
+def _fetch_folder(model: _Address, names: Mapping[Name, Name], scratch: Path) -> Path:
     if not names:
         raise InputError(f"{model.repo} has no file or folder {model.file}: check the name")
     fetch = functools.cache(lambda name: _download(replace(model, file=names[name])))
-    needed, folder = gather_folder(names, fetch, shown), scratch / "hub" / Name(model.repo).name
+    needed = gather_folder(names, fetch, f"{SCHEME}{model.repo / model.file}")
+    folder = scratch / "hub" / Name(model.repo).name
     for name in [*needed.files, *needed.left_out, *needed.strays]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name in needed.files:
@@ -78,6 +83,15 @@ def _fetch_folder(model: _Address, names: Mapping[Name, Name], shown: str, scrat
         else:
             (folder / name).touch()
     return folder
+
+
+def _pinned(address: str) -> _Address:
+    import huggingface_hub
+
+    given = _parse(address)
+    with _explained(f"look up {given.repo}", given):
+        found = huggingface_hub.resolve_revision(given.repo, revision=given.revision)
+    return replace(given, revision=found.resolved)
 
 
 def _parse(address: str) -> _Address:
@@ -95,8 +109,13 @@ def _list_files(address: _Address) -> list[Name]:
     import huggingface_hub
 
     with _explained(f"list the files of {address.repo}", address):
-        listed = huggingface_hub.list_repo_files(address.repo, revision=address.revision)
-    return [name for name in map(inside, listed) if name and not is_clutter(name)]
+        # This downloads no file, but keeps the commit's listing for use offline.
+        huggingface_hub.snapshot_download(
+            address.repo, revision=address.revision, allow_patterns=[]
+        )
+        listed = huggingface_hub.get_cached_repo_tree(address.repo, revision=address.revision)
+    names = (inside(file.path) for file in listed)
+    return [name for name in names if name and not is_clutter(name)]
 
 
 def _download(address: _Address) -> Path:

@@ -72,13 +72,6 @@ def packed_dataset(path: Path) -> Iterator[Path]:
         yield packed or path
 
 
-def link_or_copy(source: Path, link: Path) -> None:
-    try:
-        link.symlink_to(source.absolute(), target_is_directory=source.is_dir())
-    except OSError:  # Windows allows links only to some users
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)
-
-
 @contextmanager
 def _zipped(
     stem: str, files: Mapping[Name, Path | None], comment: bytes = b""

@@ -8,11 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from narrowcast.errors import InputError
 from narrowcast.files.archive import walk
+from narrowcast.files.hashing import hash_file
 from narrowcast.files.replacing import STAGING_PREFIX, can_swap, replace_folder
-from narrowcast.graph.selection import Name, is_graph
+from narrowcast.graph.selection import Name, is_graph, own_graphs
 from narrowcast.inputs.destinations import names_a_file, superseded_files, with_data
 from narrowcast.inputs.marker import MARKER, mark
 from narrowcast.inputs.packing import write_zip
+from narrowcast.report import Report
 
 
 def save_result(
@@ -29,6 +31,15 @@ def save_result(
         return place_result(staging / "result", destination, is_folder=is_folder, force=force)
 
 
+def with_digests(report: Report, written: Sequence[Path], destination: Path) -> Report:
+    """Return the report with the files as they were saved, which may have new names."""
+    if destination.is_dir():
+        return report
+    members = report.files if destination.suffix.lower() == ".zip" else {}
+    files = members | {file.name: hash_file(file) for file in written}
+    return report.model_copy(update={"files": files})
+
+
 def files_under(folder: Path) -> dict[Name, Path]:
     return {name: folder / name for name in walk(folder)}
 
@@ -37,7 +48,8 @@ def place_result(result: Path, destination: Path, *, is_folder: bool, force: boo
     """Move the files under `result` to `destination`, and return where they are, models first."""
     files = files_under(result)
     if not is_folder or names_a_file(destination):
-        parts = (part for file in files.values() if is_graph(file) for part in with_data(file))
+        graphs = own_graphs(files) if is_folder else list(filter(is_graph, files))
+        parts = (part for name in graphs for part in with_data(files[name]))
         return place_files(list(dict.fromkeys(parts)), destination)
     mark(result)
     earlier = superseded_files(destination, files, force=force)

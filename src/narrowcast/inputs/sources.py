@@ -1,6 +1,7 @@
 """Turns what a caller gives as model and data into files that a job can read."""
 
 import os
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = "StrPath | onnx.ModelProto"
 DataSource: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.onnx)(?<!\.zip)(@\S+)?")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,13 @@ class Sources:
     originals: tuple[Path, ...]
     """The user's own files, which no result may replace."""
     folder: Mapping[Name, Path] | None = None
-    """For a model folder, these are the files that its result will have."""
+    """For a model folder, these are the files that a job reads."""
     tuned: Path | None = None
     """A check judges this model."""
     strays: Sequence[Name] = ()
     """These files of the model folder stay behind."""
+    address: str | None = None
+    """The model came from here on the Hub, at one commit."""
 
 
 @dataclass(frozen=True)
@@ -68,36 +72,37 @@ def gather_sources(
     attached = attached or Attached()
     if data is None and attached != Attached():
         raise DataError("a tokenizer, a preprocessor or labels were given without data: add it")
-    given = _model_file(model, scratch)
+    address = hub.pin(str(model)) if hub.is_hub_address(model) else None
+    given = _model_file(address or model, scratch)
     model_path = _unpacked_if_folder(given, scratch)
     needed = read_folder(model_path) if model_path.is_dir() else None
     folder, strays = (needed.files, needed.strays) if needed else (None, [])
     originals = [*with_data(given), *outside_results(given), *(folder or {}).values()]
+    sources = Sources(
+        model_path, None, tuple(map(Path.absolute, originals)), folder, None, strays, address
+    )
     if data is None:
-        return Sources(model_path, None, tuple(map(Path.absolute, originals)), folder, None, strays)
+        return sources
     data_path = _data_file(data, scratch)
     bundle = _bundle(data_path, attached)
     bundle.look_in(data_path.parent, but=by_base_name(folder or {}, GRAPH_FOLDER))
     if folder is None:
-        if hub.is_hub_address(model):
-            hub.fetch_beside(str(model), bundle.lacking())
+        if address is not None:
+            hub.fetch_beside(address, bundle.lacking())
         bundle.look_in(model_path.parent)
         if model_path.parent.name == GRAPH_FOLDER.name:
             bundle.look_in(model_path.parent.parent)
     # No reader takes a model for a sample, so a tuned one may lie among the data.
     samples = (file for file in outside_results(data_path) if ".onnx" not in file.suffixes)
-    originals += [data_path, *samples, *bundle.files]
-    data_path = bundle.assemble(scratch)
-    return Sources(
-        model_path, data_path, tuple(map(Path.absolute, originals)), folder, None, strays
-    )
+    read = map(Path.absolute, [data_path, *samples, *bundle.files])
+    return replace(sources, data=bundle.assemble(scratch), originals=(*sources.originals, *read))
 
 
 def default_destination(model: str, sources: Sources) -> Path:
     if sources.folder is None:
         return Path(f"{Path(model).stem}.tuned.onnx")
-    is_zip = model.lower().endswith(".zip")
-    return Path(f"{Path(model).stem if is_zip else sources.model.resolve().name}.tuned")
+    is_file = model.lower().endswith((".zip", ".onnx"))
+    return Path(f"{Path(model).stem if is_file else sources.model.resolve().name}.tuned")
 
 
 def _unpacked_if_folder(model: Path, scratch: Path) -> Path:
@@ -132,14 +137,18 @@ def _model_file(model: ModelSource, scratch: Path) -> Path:
     if hub.is_hub_address(model):
         return hub.fetch_model(str(model), scratch)
     if isinstance(model, str | os.PathLike):
+        if not Path(model).expanduser().exists() and _HUB_NAME.fullmatch(str(model)):
+            raise ModelError(
+                f"{model} does not exist: for a model on the Hub, write {hub.SCHEME}{model}"
+            )
         return Path(model).expanduser()
     import onnx
     from google.protobuf.message import EncodeError
 
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(
-            f"the model is a {type(model).__name__}: export it to ONNX, and give its path or "
-            "its onnx.ModelProto"
+            f"the model is a {type(model).__name__}: give the folder that its `save_pretrained` "
+            "writes, or export it to ONNX, and give its path or its onnx.ModelProto"
         )
     try:
         (scratch / "model.onnx").write_bytes(model.SerializeToString())

@@ -12,6 +12,7 @@ logger = logging.getLogger("narrowcast")
 # Where each stage typically starts, as a share of the whole job.
 _STARTS: dict[Stage, float] = {
     "normalise": 0.0,
+    "export": 0.01,
     "split": 0.05,
     "observe": 0.06,
     "list": 0.3,

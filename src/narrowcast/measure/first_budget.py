@@ -72,7 +72,7 @@ def _shake(
         with suppress(MismatchError):
             for name, pair in requirement.pairs(shaken, outputs, own).items():
                 parts.setdefault(name, []).append(SampleScores.of(metric, pair))
-    return {name: SampleScores.join(columns) for name, columns in parts.items()}
+    return {name: SampleScores.join(metric, columns) for name, columns in parts.items()}
 
 
 def _as_other_samples(batch: Batch) -> Batch:

@@ -36,8 +36,10 @@ class SampleScores:
         return cls(samples, metric.terms(pair), drifts, samples if ids is None else ids)
 
     @classmethod
-    def join(cls, parts: Sequence["SampleScores"]) -> "SampleScores":
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    def join(cls, metric: Metric, parts: Sequence["SampleScores"]) -> "SampleScores":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        joined = cls(*map(np.concatenate, columns))
+        return replace(joined, terms=metric.together(joined.terms))
 
     def rows(self, chosen: Array) -> "SampleScores":
         return SampleScores(*(column[chosen] for column in vars(self).values()))
@@ -151,7 +153,8 @@ class Scorer:
             on_progress(done / self.samples)
             for key, part in scores.items():
                 parts.setdefault(key, []).append(part)
-        return {key: SampleScores.join(own) for key, own in parts.items()}
+        metrics = [each.metric for each in self._harness.requirements]
+        return {key: SampleScores.join(metrics[key[0]], own) for key, own in parts.items()}
 
     def _score_original(self, batch: Batch) -> Scores:
         outputs = self._reference.outputs(batch)

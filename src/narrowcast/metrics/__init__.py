@@ -7,13 +7,16 @@ from narrowcast.errors.wording import did_you_mean
 from narrowcast.metrics.accuracy import Accuracy
 from narrowcast.metrics.agreement import Agreement
 from narrowcast.metrics.allclose import AllClose
+from narrowcast.metrics.answers import AnswerMatch
 from narrowcast.metrics.base import Metric
 from narrowcast.metrics.cosine import Cosine
+from narrowcast.metrics.entities import EntityF1
 from narrowcast.metrics.error_rate import ErrorRate, characters, words
 from narrowcast.metrics.installed import installed_names, load_installed, may_be_installed
 from narrowcast.metrics.kl import KlDivergence
 from narrowcast.metrics.log_mel import LogMelDistance
 from narrowcast.metrics.mean_ap import MeanAveragePrecision
+from narrowcast.metrics.neighbours import Neighbours
 from narrowcast.metrics.overlap import F1, MeanIou
 from narrowcast.metrics.perplexity import Perplexity
 from narrowcast.metrics.ranks import Auc, Spearman
@@ -26,6 +29,7 @@ METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in (
         Cosine(),
+        Neighbours(),
         RelativeL2(),
         AllClose(),
         KlDivergence(),
@@ -34,6 +38,8 @@ METRICS: dict[str, Metric] = {
         Accuracy(),
         Accuracy(k=5),
         F1(),
+        EntityF1(),
+        AnswerMatch(),
         TagF1(),
         TagIou(),
         Auc(),

@@ -94,6 +94,10 @@ class Metric(ABC):
         """For data without labels: this metric with fp32's own output as the truth."""
         return None
 
+    def with_classes(self, classes: Sequence[str]) -> "Metric":
+        """Return this metric for a model whose classes have these names."""
+        return self
+
     def reads(self, outputs: Sequence[str], named: str | None) -> Sequence[str]:
         """Those of a model's outputs that the score is about."""
         return [named] if named else outputs[: None if self.reads_every_output else 1]
@@ -111,6 +115,10 @@ class Metric(ABC):
         fp32's own terms come from a pair that holds its output twice. Rows of uneven size go in
         an object array.
         """
+
+    def together(self, terms: Array) -> Array:
+        """Finish the terms of a metric that compares the samples with each other."""
+        return terms
 
     @abstractmethod
     def score(self, terms: Array) -> float:

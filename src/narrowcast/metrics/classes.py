@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.data.batch import IGNORED_LABEL
+from narrowcast.data.batch import Batch
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair, ratio_of_sums
+from narrowcast.tasks.base import IGNORED_LABEL
 
 RULED_OUT = np.float32(-1e30)
 NEAR_PERCENTILE = 15
@@ -108,6 +109,13 @@ def read_labelled(pair: Pair, *, ignored: int = IGNORED_LABEL) -> tuple[Decision
                 f"number the labels from 0 to {classes - 1}"
             )
     return Decisions(decisions.tuned, decisions.fp32, counted), np.where(counted, labels, 0)
+
+
+def text_positions(batch: Batch, counted: Array) -> Array:
+    """Leave special tokens, and the first text of a pair, out of [samples, tokens]."""
+    if (own := batch.text_tokens) is None:
+        return counted
+    return np.asarray(counted & np.pad(own, [(0, 0), (0, counted.shape[1] - own.shape[1])]))
 
 
 def scores_misfit(output: ValueInfo) -> str | None:

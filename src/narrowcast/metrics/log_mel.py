@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from narrowcast.data.audio.mel import mel_power
 from narrowcast.data.batch import Batch, Outputs
 from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import TINY, Array, Metric, Pair
+from narrowcast.metrics.mel import mel_power
 from narrowcast.metrics.pairing import make_pair
 from narrowcast.metrics.selection import Selection
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.metrics.agreement import flip_chances
 from narrowcast.metrics.base import Array, Metric, Pair, uneven_terms
 from narrowcast.metrics.classes import (
@@ -16,6 +15,7 @@ from narrowcast.metrics.classes import (
     soft_hits,
     thin,
 )
+from narrowcast.tasks.base import IGNORED_LABEL
 
 _KEPT_ROWS = 1024
 _VOID_PIXEL = 255

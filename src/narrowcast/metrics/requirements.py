@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from narrowcast.data.batch import IGNORED_LABEL, Batch
+from narrowcast.data.batch import Batch
 from narrowcast.graph.signature import TEXT, MemberInfo, ModelInfo, ValueInfo
 from narrowcast.metrics.base import Metric, Pair
 from narrowcast.metrics.pairing import make_pair, with_real_steps
@@ -13,6 +13,7 @@ from narrowcast.metrics.parts import Part
 from narrowcast.metrics.ranks import Auc
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import TOLERANCE
+from narrowcast.tasks.base import IGNORED_LABEL
 
 
 @dataclass(frozen=True)

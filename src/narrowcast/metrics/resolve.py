@@ -17,6 +17,8 @@ from narrowcast.metrics.requirements import Requirement, output_names, scored_ou
 from narrowcast.metrics.retrieval import Ranking, check_scores
 from narrowcast.metrics.selection import Selection, parse_selection
 from narrowcast.spec import TOLERANCE, MetricSpec, Spec
+from narrowcast.tasks import choose_task
+from narrowcast.tasks.base import Task
 
 _ANY_ROWS = 2**16
 _COMPANIONS = {"perplexity": "kl", "tag_f1": "tag_iou"}
@@ -38,17 +40,16 @@ def resolve_requirements(
     """
     requirements, notes, waived = [], _group_notes(spec, group_column), _waived(spec, model)
     main = custom or (None if spec.metric is None else get_metric(spec.metric))
+    task = _task_in_question(spec, model, waived)
     if is_chosen := main is None and not _lists_all_metrics(spec):
-        member, output = _read_outputs(model, spec.output, waived)[0]
-        kept = [value for value in member.outputs if value is output or value.name not in waived]
-        name, reason = choose_metric(
-            member.model_copy(update={"outputs": kept}), output, labels, group_column
-        )
+        spec = spec.model_copy(update={"output": spec.output or task.output})
+        name, reason = _choose_main(task, spec, model, labels, group_column)
         main = get_metric(name)
         notes.append(f"The metric is {name}, because {reason}.")
     wanted: list[tuple[Metric, Spec | MetricSpec]] = [] if main is None else [(main, spec)]
     wanted += [(get_metric(further.name), further) for further in spec.metrics]
     for metric, options in wanted:
+        metric = metric.with_classes(spec.preprocessing.classes or model.config.classes)
         if labels is None and (unlabelled := metric.against_fp32()) is not None:
             metric = unlabelled
             notes.append(f"The data has no labels, so {metric.name} compares with fp32's output.")
@@ -71,12 +72,39 @@ def resolve_requirements(
                 metric, tolerance, absolute, options.output, model, binds, is_given, skipped
             )
         )
-    first, companion = requirements[0], _COMPANIONS.get(requirements[0].metric.name)
-    is_waived = not waived.isdisjoint(first.reads(model.members[0]))
-    named = {each.metric.name for each in requirements}
-    if is_chosen and companion and companion not in named and not is_waived:
-        requirements.append(first.guard(get_metric(companion)))
+    if is_chosen and waived.isdisjoint(requirements[0].reads(model.members[0])):
+        named = {each.metric.name for each in requirements}
+        requirements += (
+            g for g in _companions(requirements[0], task) if g.metric.name not in named
+        )
     return [*requirements, *_guard_unread(requirements, model, waived)], notes
+
+
+def _task_in_question(spec: Spec, model: ModelInfo, waived: frozenset[str]) -> Task:
+    """Return the model's task, unless the user turns from its answer to another output."""
+    task = choose_task(model)
+    metric = get_metric(task.metric(has_labels=False) or "accuracy")
+    reads = metric.reads(output_names(model), task.output)
+    return task if spec.output in (None, *reads) and waived.isdisjoint(reads) else Task(model)
+
+
+def _choose_main(
+    task: Task, spec: Spec, model: ModelInfo, labels: LabelForm | None, group_column: str | None
+) -> tuple[str, str]:
+    if (name := task.metric(has_labels=labels is not None)) is not None:
+        return name, f"the model's task is {task.title}"
+    waived = frozenset(spec.ignore_output)
+    member, output = _read_outputs(model, spec.output, waived)[0]
+    kept = [value for value in member.outputs if value is output or value.name not in waived]
+    return choose_metric(member.model_copy(update={"outputs": kept}), output, labels, group_column)
+
+
+def _companions(main: Requirement, task: Task) -> Iterator[Requirement]:
+    """Yield the guards that go with a metric which was chosen for the user."""
+    guards = task.guards(main.guard(main.metric).tolerance)
+    yield from (main.guard(get_metric(name), tolerance=own) for name, own in guards.items())
+    if (name := _COMPANIONS.get(main.metric.name)) and name not in guards:
+        yield main.guard(get_metric(name))
 
 
 def _guard_unread(

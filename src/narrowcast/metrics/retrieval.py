@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.data.batch import IGNORED_LABEL
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import shape_text
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.metrics.base import Array, Metric, Pair, uneven_terms
 from narrowcast.metrics.choice import EMBEDDING_NAMES
 from narrowcast.metrics.classes import scores_misfit
+from narrowcast.tasks.base import IGNORED_LABEL
 
 USUAL_CUTOFF = 10
 _QUERY, _TUNED, _FP32, _LABEL = range(4)

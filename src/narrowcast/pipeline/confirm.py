@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from narrowcast.files.archive import walk
+from narrowcast.files.hashing import hash_file
 from narrowcast.goals import GOALS
 from narrowcast.goals.base import LEAST_GAIN
 from narrowcast.measure.builder import Builder
@@ -10,8 +12,9 @@ from narrowcast.measure.kernels import find_departures
 from narrowcast.pipeline.job import Outcome
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.report import Size, Trial
-from narrowcast.results.deliver import deliver, deliver_original
+from narrowcast.results.deliver import deliver, deliver_original, record_verdict
 from narrowcast.results.findings import Findings, Judgement
+from narrowcast.results.publish import publish
 from narrowcast.results.reporting import build_report
 from narrowcast.search.limits import Footprint
 from narrowcast.search.loop import Candidate, Finalist, PlanSearch
@@ -88,14 +91,21 @@ class Finals:
         """Report on the winner. Without one, the user's own model is the result."""
         prepared, harness = self._prepared, self._prepared.harness
         harness.clock.enter("confirm", "writing the report")
-        delivery = findings.judged.delivery or deliver_original(
+        if (judged := findings.judged).delivery is not None:
+            record_verdict(
+                judged.delivery, judged.evidence.verdict, next(iter(judged.evidence.metrics), None)
+            )
+        delivery = judged.delivery or deliver_original(
             prepared.given, harness.backend.target, harness.work_dir, prepared.folder
         )
         size, origin = Size.of(prepared.original.size, delivery.files.size), prepared.provenance
         report = build_report(
             findings, origin, harness, size, delivery.requires, self.test.use, prepared.context.ops
         )
-        return Outcome(report, delivery.everything, delivery.root, prepared.folder is not None)
+        root = publish(delivery.root, prepared.folder, origin, report)
+        files = {str(name): hash_file(root / name) for name in walk(root)}
+        is_folder = prepared.folder is not None or root != delivery.root
+        return Outcome(report.model_copy(update={"files": files}), root, is_folder)
 
     def _time(self, candidate: Candidate, builder: Builder) -> bool:
         """Tell whether a candidate is a gain, and put its time into the record of its trial."""

@@ -14,7 +14,8 @@ from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.registry import recipes_for
 from narrowcast.report import Requires
-from narrowcast.results.deliver import deliver
+from narrowcast.results.deliver import deliver, record_verdict
+from narrowcast.results.publish import publish
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import fit_plan, recipes_named
 from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
@@ -54,8 +55,10 @@ def convert(job: Job, plan: Plan) -> Converted:
         choices = [*filter(None, fit_plan(plan, builder.context, must_fit=True)[0].values())]
         distance = _distance(harness, scorer, builder.build(choices))
         delivery = deliver(builder, choices, prepared.folder)
+        record_verdict(delivery, "unverified", None)
+        root = publish(delivery.root, prepared.folder, prepared.provenance, None)
     measured = None if harness.split.dataset.generated else distance
-    return Converted(delivery.root, len(choices), measured, delivery.requires)
+    return Converted(root, len(choices), measured, delivery.requires)
 
 
 def _distance(harness: Harness, scorer: Scorer, drafts: ModelFiles) -> float:

@@ -11,9 +11,11 @@ from narrowcast.data.dataset import Dataset
 from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import fingerprint, read_source
 from narrowcast.data.split import Holdout, split_samples
+from narrowcast.export.exporter import Exporter
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.save import save_mapped
+from narrowcast.layouts import check_layout
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles
@@ -23,6 +25,7 @@ from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.retrieval import Ranking
+from narrowcast.pipeline.exporting import check_export
 from narrowcast.pipeline.job import Job
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
@@ -60,10 +63,17 @@ def take_in(job: Job) -> Intake:
     spec, clock = job.spec, Clock(job.spec.timeout, job.on_progress)
     clock.enter("normalise", "reading the model and the data")
     backend = choose_backend(spec, job.device_index)
-    loaded = load_models(job.model, job.work_dir)
+    given = loaded = load_models(job.model, job.work_dir)
     source = None if job.data is None else read_source(job.data, job.work_dir)
+    exporter = Exporter(given, job.work_dir, spec.timeout) if given.checkpoint else None
+    if exporter is not None:
+        clock.enter("export", "exporting the checkpoint to ONNX")
+        loaded = exporter.export(job.cache)
     summary = None if source is None else source.info
-    workload = choose_workload(Usage(describe_models(loaded), spec, summary))
+    model = describe_models(loaded)
+    if job.tuned is None:
+        check_layout(spec, model)
+    workload = choose_workload(Usage(model, spec, summary))
     dataset = workload.open(source)
     workload.check(dataset)
     labels = _label_form(dataset)
@@ -94,11 +104,13 @@ def take_in(job: Job) -> Intake:
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
-    return Intake(
-        Harness(backend, workload, split, requirements, clock, store, job.work_dir),
-        loaded,
-        Provenance(spec, environment, *hashes, notes),
-    )
+    harness = Harness(backend, workload, split, requirements, clock, store, job.work_dir)
+    if exporter is not None:
+        clock.advance(0.5, "comparing the export with PyTorch")
+        notes.append(check_export(exporter, harness, ModelFiles(loaded.paths, loaded.size_bytes)))
+    data_format = None if summary is None else summary.format
+    origin = Provenance(spec, environment, given.sha256, hashes[1], notes, job.source, data_format)
+    return Intake(harness, loaded, origin)
 
 
 def for_runs(loaded: ModelSet, folder: Path) -> ModelFiles:

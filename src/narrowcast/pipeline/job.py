@@ -24,6 +24,8 @@ class Job:
     """This empty folder takes scratch files and the result. The caller removes it."""
     tuned: Path | None = None
     """A check judges this model against `model`."""
+    source: str | None = None
+    """The model came from this address on the Hub."""
     cache: Cache = field(default_factory=NoCache)
     device_index: int = 0
     custom_metric: Metric | None = None
@@ -36,9 +38,7 @@ class Job:
 @dataclass(frozen=True)
 class Outcome:
     report: Report
-    files: tuple[Path, ...]
-    """These are the models, each followed by any external data."""
     root: Path
     """This folder under `work_dir` holds the result. More than one file travels as a zip."""
     is_folder: bool
-    """The model was a folder, which `root` reproduces with its configs and tokenizer."""
+    """`root` is the result as a whole: a model folder with its configs, or another layout."""

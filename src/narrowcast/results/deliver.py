@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from narrowcast.errors import SpecError
 from narrowcast.graph.casts import lower_interfaces
 from narrowcast.graph.folder import ModelFolder
@@ -22,8 +24,10 @@ from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.report import Requires
+from narrowcast.report import MetricResult, Requires, Verdict
 from narrowcast.targets.base import Target
+
+_VERDICT_KEY, _REQUIREMENT_KEY = "narrowcast.verdict", "narrowcast.tolerance"
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,22 @@ def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | N
         model.metadata_props[METADATA_KEY] = (
             requires.runtime or f"onnxruntime>={requires.onnxruntime}"
         ).lower()
+        for key in (_VERDICT_KEY, _REQUIREMENT_KEY):  # those of an earlier job
+            model.metadata_props.pop(key, None)
         data_name = None if folder is None else folder.data_name(name)
         written += save_final(model, paths[name], names, data_name=data_name)
     return Delivery(paths, tuple(written), root, requires, lowered)
+
+
+def record_verdict(delivery: Delivery, verdict: Verdict, main: MetricResult | None) -> None:
+    """Joined protocol buffers merge, so the graph that was judged is not rewritten."""
+    entries = {_VERDICT_KEY: str(verdict)}
+    if main is not None:
+        entries[_REQUIREMENT_KEY] = f"{main.name} {main.tolerance:g}"
+    onnx.helper.set_model_props(addition := onnx.ModelProto(), entries)
+    for path in delivery.paths.values():
+        with path.open("ab") as file:
+            file.write(addition.SerializeToString())
 
 
 def deliver_original(

@@ -28,6 +28,8 @@ class Provenance:
     data_sha256: str | None
     notes: list[str]
     """These tell of choices that were made for the user."""
+    source: str | None
+    data_format: str | None
     checked_sha256: str | None = None
     rewrites: dict[str, int] = field(default_factory=dict)
 
@@ -99,6 +101,7 @@ def build_report(
         ),
         spec=spec,
         environment=origin.environment,
+        source=origin.source,
         model_sha256=origin.model_sha256,
         data_sha256=origin.data_sha256,
         checked_sha256=origin.checked_sha256,

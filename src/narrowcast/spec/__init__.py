@@ -75,6 +75,7 @@ def _parse_shapes(value: object) -> object:
 Shapes = Annotated[
     dict[str, tuple[Annotated[int, Field(ge=1, le=2**24)], ...]], BeforeValidator(_parse_shapes)
 ]
+Layout = Literal["hub", "triton", "mlflow"]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Release = Annotated[str | None, BeforeValidator(_parse_release)]
 
@@ -339,6 +340,17 @@ class Spec(_Frozen):
         False,
         "Emulate",
         "Imitate a GPU target on the CPU: no speed, and never confirmed.",
+        search_only=True,
+    )
+    layout: Layout = option(
+        "hub",
+        "Layout",
+        "How the result's folder is laid out.",
+        choices=[
+            Choice("hub", "As the original"),
+            Choice("triton", "Triton model repository"),
+            Choice("mlflow", "MLflow model"),
+        ],
         search_only=True,
     )
     quote_samples: bool = option(

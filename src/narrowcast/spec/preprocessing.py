@@ -13,6 +13,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 _LONGEST_SETTING = 1000
+_NESTED_SETTINGS = ("image_processor", "feature_extractor", "audio_processor")
 
 
 class Preprocessing(BaseModel):
@@ -104,6 +105,12 @@ def class_names(config: Mapping[str, Any]) -> list[str]:
     return [str(by_index.get(str(index), index)) for index in range(len(by_index))]
 
 
-def short_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the long tables of a `preprocessor_config.json`, which follow from the rest."""
-    return {key: value for key, value in config.items() if len(str(value)) <= _LONGEST_SETTING}
+def processor_settings(*configs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an image or audio processor's settings, without the tables that follow from the rest.
+
+    Transformers 5 nests them in `processor_config.json`, which then wins. Earlier releases keep
+    them in `preprocessor_config.json`, which comes last in `configs`.
+    """
+    nested = (config.get(key) for config in configs for key in _NESTED_SETTINGS)
+    settings = next((each for each in nested if isinstance(each, dict)), configs[-1])
+    return {key: value for key, value in settings.items() if len(str(value)) <= _LONGEST_SETTING}

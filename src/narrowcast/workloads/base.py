@@ -85,6 +85,14 @@ class Workload(ABC):
         self.notes: list[str] = []
         self.random_graphs = {member.name for member in usage.model.members if member.is_random}
         self._usage, target = usage, TARGETS[usage.spec.target]
+        if (provider := usage.model.config.provider) and provider.lower() != target.name:
+            remedy = (
+                f"give --target {provider.lower()}, or" if provider.lower() in TARGETS else "give"
+            )
+            raise ModelError(
+                f'genai_config.json runs this model on "{provider}", where a verdict for target '
+                f'"{target.name}" would not hold: {remedy} a folder that was built for that target'
+            )
         self._is_fixed = target.fixed_shapes
         if self._is_fixed:
             if not self.runs_once:
@@ -148,6 +156,13 @@ class Workload(ABC):
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         """Run as calibration and probes do: cheaply, and with the same runs for every model."""
         return self.run(batch, run_graph)
+
+    def in_one_pass(self, batch: Batch, run_graph: RunGraph) -> tuple[Feed, Outputs]:
+        """Return a feed for the checkpoint's own forward pass, and what the graphs make of it.
+
+        Scores may cover only the last steps, and are zero where they do not count.
+        """
+        return batch.feed, run_graph(self.model.members[0].name, batch.feed)
 
     @abstractmethod
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:

@@ -4,7 +4,7 @@ from statistics import median_high
 
 import numpy as np
 
-from narrowcast.data.batch import Batch, Outputs
+from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.errors import DataError
@@ -61,6 +61,12 @@ class Decoder(Generative):
 
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         return self._score(batch, run_graph, _PROBE_STEPS)
+
+    def in_one_pass(self, batch: Batch, run_graph: RunGraph) -> tuple[Feed, Outputs]:
+        real = _real(batch).astype(np.int64)
+        positions = np.maximum(real.cumsum(1) - 1, 0)
+        feed = {TOKENS: batch.feed[TOKENS], MASK: real, POSITIONS: positions}
+        return feed, self.run(batch, run_graph)
 
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
         """The step in the middle of the reply stands for all, since its cost grows evenly."""

@@ -1,7 +1,7 @@
 """Run a decoder step by step, and carry its key/value cache between the steps."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -92,6 +92,8 @@ class Decoding:
     run_graph: RunGraph
     constants: Feed = field(default_factory=dict)
     """These inputs are the same at each step, such as the encoder's output."""
+    suppressed: Callable[[int], Sequence[int]] = lambda length: ()
+    """This gives the tokens that may not follow a text of that length."""
     cache: Feed = field(default_factory=dict)
     mask: Array | None = None
     """This is [rows, tokens so far] and 0 at padding, or None before the prompt."""
@@ -136,7 +138,12 @@ class Decoding:
     @property
     def likeliest(self) -> Array:
         """Return each row's greedy next token, as [rows, 1]."""
-        return np.asarray(self.logits[:, -1:].argmax(-1))
+        assert self.mask is not None
+        scores = self.logits[:, -1:].copy()
+        scores[
+            ..., [n for n in self.suppressed(self.mask.shape[1]) if n < scores.shape[-1]]
+        ] = -np.inf
+        return np.asarray(scores.argmax(-1))
 
     def write(self, ends: Collection[int], most: int, written: Array | None = None) -> Array:
         """Generate greedily until each row has an end token, which it then repeats, or `most`.

@@ -7,7 +7,6 @@ from narrowcast.data.batch import Batch
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.formats.base import Format
 from narrowcast.data.implied import MASK
-from narrowcast.data.settings import TOKENIZER
 from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
 from narrowcast.errors import SpecError
 from narrowcast.graph.signature import LOGITS, MemberInfo, ModelInfo, ValueInfo
@@ -27,7 +26,7 @@ class Generative(Workload):
         self._tokenizer: Tokenizer | None = None
 
     def open(self, source: Format | None) -> Dataset:
-        if TOKENIZER in self.config.companions:
+        if self.config.has_tokenizer:
             self._tokenizer = model_tokenizer(self.config)
         elif source is not None:
             self._tokenizer = source.tokenizer

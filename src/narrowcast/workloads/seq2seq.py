@@ -98,6 +98,11 @@ class Seq2Seq(Generative):
             logits.append((state := state.after(ids)).logits)
         return {LOGITS: np.hstack(logits)[:, self._start - 1 :] * real[..., None]}
 
+    def in_one_pass(self, batch: Batch, run_graph: RunGraph) -> tuple[Feed, Outputs]:
+        tokens, _ = self._original(batch, self._encode(batch, run_graph))
+        feed = {**self._source(batch), f"decoder_{TOKENS}": tokens[:, :-1]}
+        return feed, self.probe(batch, run_graph)
+
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
         start = self._encode(batch, run_graph)
         tokens, _ = self._original(batch, start)
@@ -120,7 +125,12 @@ class Seq2Seq(Generative):
     def _encode(self, batch: Batch, run_graph: RunGraph) -> Decoding:
         encoded = run_graph(self._encoder.name, self._source(batch))[self.links[_ENCODED]]
         mask = batch.feed.get(MASK, np.ones(encoded.shape[:2], np.int64))
-        return Decoding(self.graphs, run_graph, {_ENCODED: encoded, _ENCODER_MASK: mask})
+        constants = {_ENCODED: encoded, _ENCODER_MASK: mask}
+        return Decoding(self.graphs, run_graph, constants, self._suppressed)
+
+    def _suppressed(self, length: int) -> list[int]:
+        first = self.config.suppressed_first if length == self._start else []
+        return [*self.config.suppressed_tokens, *first]
 
     def _original(self, batch: Batch, start: Decoding) -> tuple[Array, Array]:
         """Return the original's tokens, and which of those after the prompt are not padding.
@@ -145,7 +155,11 @@ class Seq2Seq(Generative):
     def _prompt(self, start: Decoding, rows: int) -> Array:
         prompt = np.empty((rows, 0), np.int64)
         for token in self.config.decoder_prompt:
-            column = start.after(prompt).likeliest if token is None else np.full((rows, 1), token)
+            column = np.full((rows, 1), token or 0)
+            if token is None:
+                scores = start.after(prompt).logits[:, -1:]
+                offered = np.array(self.config.languages or range(scores.shape[-1]))
+                column = offered[scores[..., offered].argmax(-1)]
             prompt = np.hstack([prompt, column])
         return prompt
 

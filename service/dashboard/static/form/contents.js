@@ -24,7 +24,7 @@ export const KINDS = {
   models: {
     noun: "model",
     title: "Model",
-    hint: "An .onnx file with any external data, a model folder with its configs, or a zip.",
+    hint: "An .onnx file with any external data, a model folder, a checkpoint, or a zip.",
     describe: describeModel,
     awaitsMore: isCompanion,
   },
@@ -39,7 +39,9 @@ export const KINDS = {
 };
 
 function describeModel({ members, config }) {
+  const checkpoint = `A checkpoint of ${config?.architecture ?? "Transformers"}, which the job exports`;
   return [
+    members.length === 0 && h("p.muted", checkpoint),
     config?.companions.length > 0 && h("p.muted", `With ${config.companions.join(", ")}`),
     members.map((member) => describeMember(member, members.length > 1)),
   ];

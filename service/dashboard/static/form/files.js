@@ -33,7 +33,7 @@ export function isCompanion(each) {
 }
 
 export function isForModel({ path }) {
-  return /^[^/]*\.onnx([._]data)?$/i.test(path);
+  return /^[^/]*\.(onnx([._]data)?|safetensors)$/i.test(path);
 }
 
 /** A text file that comes among a model's files is taken to be one of them. */

@@ -86,6 +86,11 @@ function succeeded(job, report, errors, mayWrite) {
       download("ops.csv", "Download ops (CSV)"),
       !report.accepted && download("model", "Download the unchanged model"),
     ],
+    hasNewModel &&
+      job.spec.layout === "hub" && [
+        download("model?layout=triton", "Download for Triton"),
+        download("model?layout=mlflow", "Download for MLflow"),
+      ],
     h("hr.writes"),
     hasNewModel && picked.editLink(EDIT),
     removal(job, errors),

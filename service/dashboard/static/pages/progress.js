@@ -21,7 +21,8 @@ const FORECAST_FROM = 0.1;
 
 export function progressCard(job) {
   const isRunning = job.status === "running";
-  const reached = isRunning ? STAGES.indexOf(job.stage) : -1;
+  const stages = job.needs_export ? STAGES.toSpliced(1, 0, "export") : STAGES;
+  const reached = isRunning ? stages.indexOf(job.stage) : -1;
   const stage = (name, index) =>
     h(
       "li",
@@ -41,7 +42,7 @@ export function progressCard(job) {
     h("p.verdict", badge(job.status), " ", format.sentence(job.message)),
     progressBar("Progress", isRunning ? job.progress : 0),
     h("p.muted", times.filter(Boolean).join(" · ")),
-    h("ol.stages", { "aria-label": "Stages" }, STAGES.map(stage)),
+    h("ol.stages", { "aria-label": "Stages" }, stages.map(stage)),
   );
 }
 

@@ -1,102 +1,55 @@
-"""Compute the features that a `preprocessor_config.json` describes, as Hugging Face does."""
+"""Turns a clip into the features that a model's settings describe, with Transformers' extractor."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from narrowcast.data.audio.mel import mel_power
+from narrowcast.data.library import transformers_at_work
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.errors import DataError
-from narrowcast.spec import describe_faults
 
-_Count = Annotated[int, Field(ge=1, le=2**14)]
-_HIGHEST_HZ = 8000  # at any sampling rate
-_QUIETEST, _DECADES = 1e-10, 8.0
+_KIND = "feature_extractor_type"
+_FAILURE = f"the feature extractor of {PREPROCESSOR} fails"
 
 
-class _Features(BaseModel):
-    """The fields have the names of the config's keys."""
-
-    model_config = ConfigDict(frozen=True)
-
-    sampling_rate: int = Field(ge=1, le=384_000)
-    padding_value: float = Field(0.0, allow_inf_nan=False)
-
-    def _padded(self, wave: NDArray[Any], samples: int) -> NDArray[Any]:
-        return np.pad(wave, (0, samples - len(wave)), constant_values=self.padding_value)
-
-
-class Wave(_Features):
-    """The wave itself, which wav2vec 2.0 (Baevski et al., 2020) takes with unit variance."""
-
-    do_normalize: bool = False
-
-    @property
-    def title(self) -> str:
-        return "normalised waves" if self.do_normalize else "waves"
-
-    def steps(self, samples: int) -> int:
-        return samples
-
-    def compute(self, wave: NDArray[Any], samples: int) -> NDArray[Any]:
-        """Return [samples] for a wave that is padded to this length."""
-        if self.do_normalize:
-            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
-        return self._padded(wave, samples)
+def extractor_name(settings: Mapping[str, Any]) -> str | None:
+    """Return the extractor's class, or None where the model takes the wave as it is."""
+    if settings.get(_KIND):
+        return str(settings[_KIND])
+    if {"n_fft", "chunk_length"} <= settings.keys():
+        return "WhisperFeatureExtractor"
+    if settings.get("feature_size") not in (1, None) or "num_mel_bins" in settings:
+        raise DataError(f"{PREPROCESSOR} asks for features, but names no {_KIND}: add that")
+    return "Wav2Vec2FeatureExtractor" if settings.get("do_normalize") else None
 
 
-class LogMel(_Features):
-    """Whisper's log-mel spectrogram (Radford et al., 2022), of a window of fixed length."""
+class Extractor:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._inner, self.padding_value = None, 0.0
+        if (name := extractor_name(settings)) is None:
+            return
+        with transformers_at_work(DataError, _FAILURE) as transformers:
+            kind = getattr(transformers, name, None) if name.endswith("FeatureExtractor") else None
+            if kind is None:
+                raise DataError(
+                    f'Transformers has no "{name}", which {PREPROCESSOR} names, and a model\'s own '
+                    "code is never run: give the features as arrays"
+                )
+            self._inner = kind.from_dict({k: v for k, v in settings.items() if v is not None})
+        self.padding_value = self._inner.padding_value
 
-    feature_size: _Count
-    n_fft: _Count
-    hop_length: _Count
-    chunk_length: float = Field(ge=0.1, le=3600)
-
-    @property
-    def title(self) -> str:
-        return "log-mel spectrograms"
-
-    @property
-    def window(self) -> int:
-        return round(self.chunk_length * self.sampling_rate)
-
-    def steps(self, samples: int) -> int:
-        return min(-(-samples // self.hop_length), self.window // self.hop_length)
-
-    def compute(self, wave: NDArray[Any], samples: int) -> NDArray[Any]:
-        """Return [bands, steps] for a wave that is padded to this length."""
-        centred = np.pad(self._padded(wave, samples), self.n_fft // 2, mode="reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(centred, self.n_fft)
-        frames = frames[:: self.hop_length][: self.steps(samples)]
-        sounding = frames.any(1)  # most of the window is usually padding
-        heard = mel_power(frames[sounding], self.feature_size, self.sampling_rate, _HIGHEST_HZ)
-        power = np.zeros((self.feature_size, len(frames)), np.float32)
-        power[:, sounding] = heard.T
-        levels = np.log10(np.maximum(power, _QUIETEST))
-        return np.asarray((np.maximum(levels, levels.max() - _DECADES) + 4) / 4)
-
-
-Features = Wave | LogMel
-
-
-def read_features(settings: Mapping[str, Any]) -> Features:
-    settings = {key: value for key, value in settings.items() if value is not None}
-    kind = str(settings.get("feature_extractor_type", ""))
-    try:
-        if {"n_fft", "chunk_length"} <= settings.keys():
-            return LogMel.model_validate(settings)
-        if settings.get("feature_size", 1) in (1, "1") and "num_mel_bins" not in settings:
-            return Wave.model_validate({"do_normalize": kind.startswith("Wav2Vec2"), **settings})
-    except ValidationError as error:
-        raise DataError(
-            f"{PREPROCESSOR} does not describe audio features ({describe_faults(error)}): "
-            "give the file that came with the model"
-        ) from None
-    raise DataError(
-        f"{PREPROCESSOR} asks for the features of {kind or 'an unnamed extractor'}, but only "
-        "Whisper's log-mel spectrogram and the wave itself can be made: give the features as arrays"
-    )
+    def __call__(self, wave: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return one clip's features, and which of their steps are not padding."""
+        if self._inner is None:
+            return wave, np.ones(len(wave), bool)
+        with transformers_at_work(DataError, _FAILURE):
+            made = self._inner(
+                [wave],
+                sampling_rate=self._inner.sampling_rate,
+                return_attention_mask=True,
+                return_tensors="np",
+            )
+            values = np.asarray(made[self._inner.model_input_names[0]][0], np.float32)
+        return values, made.get("attention_mask", np.ones((1, len(values))))[0] != 0

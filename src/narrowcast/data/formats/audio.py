@@ -1,7 +1,10 @@
 """Audio clips, with transcripts or labels in a table, beside each clip, or in folders' names."""
 
+from itertools import chain
+
 from narrowcast.data.array_file import ArrayFile
 from narrowcast.data.audio.dataset import AudioDataset
+from narrowcast.data.audio.features import Extractor
 from narrowcast.data.audio.plan import AudioPlan, plan_audio
 from narrowcast.data.audio.transcripts import LISTING_NAMES, read_transcripts, transcript_column
 from narrowcast.data.batching import member_name, unfed_notes
@@ -16,7 +19,7 @@ from narrowcast.data.settings import (
     as_defaults,
     choose_options,
     read_class_names,
-    read_object,
+    read_processor,
 )
 from narrowcast.data.summary import AudioInfo, Caveat, DatasetInfo
 from narrowcast.data.tables.roles import named_label
@@ -24,7 +27,7 @@ from narrowcast.data.tables.sources import table_files
 from narrowcast.errors.wording import aside, quoted
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
-from narrowcast.spec.preprocessing import Preprocessing, short_settings
+from narrowcast.spec.preprocessing import Preprocessing
 
 
 class Audio(Format):
@@ -46,20 +49,20 @@ class Audio(Format):
         described = [describe_clip(clip) for clip in self._clips]
         columns = [] if self._table is None else self._table.summary_columns()
         classes, attachments = read_class_names(files)
-        file, options = files.named(PREPROCESSOR), Preprocessing()
+        settings, options = read_processor(files), Preprocessing()
         self.info = DatasetInfo(
             format=self.name,
             samples=len(self._clips),
             has_labels=bool(transcript_column(columns, options) or named_label(columns, options)),
             columns=columns,
             has_header=True,
-            attachments=[*attachments, *([PREPROCESSOR] if file else [])],
+            attachments=[*attachments, *([PREPROCESSOR] if settings else [])],
             defaults=as_defaults({"classes": classes}, CLASS_LIST),
             notes=notes,
             audio=AudioInfo(
                 longest=max(described, key=lambda clip: clip.seconds),
                 rates=sorted({clip.rate for clip in described}),
-                preprocessor={} if file is None else short_settings(read_object(file)),
+                preprocessor=settings,
             ),
         )
 
@@ -72,8 +75,9 @@ class Audio(Format):
         from narrowcast.data.audio.decode import decode_clip
 
         plan, labels, notes = _plan(self.info, model, spec)
-        decoded = (decode_clip(c, plan.features.sampling_rate)[: plan.window] for c in self._clips)
-        waves = ArrayFile(decoded, self._files.scratch() / "waves")
+        waves = (decode_clip(clip, plan.rate)[: plan.wave_length] for clip in self._clips)
+        features = chain.from_iterable(map(extract := Extractor(plan.settings), waves))
+        stored = ArrayFile(features, self._files.scratch() / "features")
         names, encoded = [clip.name for clip in self._clips], None
         if self._table is not None and labels.column is not None:
             cells = self._table.cells(labels.column.name)
@@ -82,7 +86,9 @@ class Audio(Format):
                 notes.append(f"An empty transcript counts as silence{aside(silent)}.")
         member = member_name(model, model.members[0])
         grouping = group_files(self._table, find_group_column(self.info, spec), names)
-        return AudioDataset(plan, waves, names, encoded, member, notes, grouping)
+        return AudioDataset(
+            plan, stored, extract.padding_value, names, encoded, member, notes, grouping
+        )
 
 
 def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[AudioPlan, Labels, list[str]]:

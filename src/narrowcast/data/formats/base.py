@@ -12,7 +12,7 @@ from narrowcast.data.grouping import find_group_column
 from narrowcast.data.labels import Labels
 from narrowcast.data.settings import unread_notes
 from narrowcast.data.summary import ColumnInfo, DatasetInfo
-from narrowcast.data.text.tokenizer import Tokenizer
+from narrowcast.data.text.tokenizer import FileTokenizer
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
 
@@ -45,7 +45,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     info: DatasetInfo
-    tokenizer: Tokenizer | None = None
+    tokenizer: FileTokenizer | None = None
 
     @abstractmethod
     def __init__(self, files: Files) -> None:

@@ -28,8 +28,11 @@ from narrowcast.errors import DataError
 from narrowcast.errors.wording import excerpt
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
+from narrowcast.tasks.tagging import Tagging
 
 Shape = tuple[int, ...]
+_ANNOTATIONS = ("labels", "tags", "answers", "answer_start")
+"""Beside a text, lists under such keys are no model's inputs."""
 
 
 class JsonFeeds(Format):
@@ -47,9 +50,12 @@ class JsonFeeds(Format):
             fault = f"{found[0].name} is one record, which is too few samples: {ONE_A_LINE}"
             raise DataError(". ".join([fault, *unread_notes(files, found)]))
         values = start[0] if start else {}
+        arrays = {key for key, value in values.items() if _holds_arrays(value)}
         has_text = any(isinstance(value, str) for value in values.values())
-        is_for_tokenizer = has_text and "input_ids" not in values and files.named(TOKENIZER)
-        return any(map(_holds_arrays, values.values())) and not is_for_tokenizer
+        only_annotate = all(key.endswith(_ANNOTATIONS) for key in arrays)
+        is_for_tokenizer = has_text and (files.named(TOKENIZER) or only_annotate)
+        has_words = any(_holds_words(values.get(key)) for key in Tagging.text_lists)
+        return bool(arrays) and ("input_ids" in values or not (is_for_tokenizer or has_words))
 
     def __init__(self, files: Files) -> None:
         self._files, self._shards = files, table_files(files)
@@ -152,6 +158,11 @@ class JsonFeeds(Format):
             file=self._name if place is None else f"{self._name}, {place}",
             arrays={key: describe_array(self._dtypes[key], shape) for key, shape in pairs},
         )
+
+
+def _holds_words(value: Any) -> bool:
+    words = value if isinstance(value, list) else ()
+    return any(isinstance(word, str) and not looks_numeric(word) for word in words)
 
 
 def _holds_arrays(value: Any) -> bool:

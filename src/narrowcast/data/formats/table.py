@@ -28,15 +28,17 @@ from narrowcast.data.tables.roles import (
     text_roles,
 )
 from narrowcast.data.tables.sources import read_table, table_files
-from narrowcast.data.tables.table import PLACE
-from narrowcast.data.text.dataset import TextDataset, plan_text
+from narrowcast.data.tables.table import PLACE, note_lists
+from narrowcast.data.text.dataset import TextDataset
 from narrowcast.data.text.inputs import find_ids
-from narrowcast.data.text.tokenizer import Tokenizer, model_tokenizer
+from narrowcast.data.text.plan import plan_text
+from narrowcast.data.text.tokenizer import FileTokenizer, model_tokenizer
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import quoted
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
 from narrowcast.spec.preprocessing import Preprocessing
+from narrowcast.tasks import TASKS
 
 
 class Tabular(Format):
@@ -50,7 +52,7 @@ class Tabular(Format):
         self._files, self._table = files, read_table(files)
         self._table.notes += unread_notes(files, table_files(files))
         file = files.named(TOKENIZER) if len(files.all) > 1 else None
-        self.tokenizer = None if file is None else Tokenizer(file)
+        self.tokenizer = None if file is None else FileTokenizer(file)
         classes, attachments = read_class_names(files) if len(files.all) > 1 else (None, [])
         max_length = self.tokenizer and self.tokenizer.max_length
         self.info = DatasetInfo(
@@ -58,6 +60,7 @@ class Tabular(Format):
             samples=self._table.count,
             has_labels=self._has_labels(),
             columns=self._table.summary_columns(),
+            list_columns=self._table.lists,
             has_header=self._table.has_header,
             attachments=[*attachments, *([TOKENIZER] if file else [])],
             defaults=as_defaults({"classes": classes, "max_length": max_length}, TOKENIZER),
@@ -96,6 +99,8 @@ class Tabular(Format):
 
     def _has_labels(self) -> bool:
         columns, options = self._table.columns, Preprocessing()
+        if any(name in task.label_columns for task in TASKS for name in self._table.lists):
+            return True
         try:
             if self.tokenizer is not None:
                 return (
@@ -191,4 +196,5 @@ def _plan_numbers(info: DatasetInfo, model: ModelInfo, given: Preprocessing) -> 
         notes.append(f"Columns that were left out: {quoted(column.name for column in unused)}.")
     if label is None:
         notes += unread_labels((column for column in unused if column.categorical), options)
+    notes += note_lists("the table", info.list_columns)
     return _NumbersPlan(features, labels, [*notes, *labels.notes, *fit.unfed_notes])

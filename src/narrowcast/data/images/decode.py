@@ -1,19 +1,16 @@
-"""Opens and resizes one image."""
+"""Opens one image."""
 
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from narrowcast.data.files import File
-from narrowcast.data.images.plan import ImagePlan
-from narrowcast.data.images.sizing import Size
 from narrowcast.errors import DataError, LimitError
 from narrowcast.errors.wording import quoted
 from narrowcast.files import sniff
@@ -25,7 +22,6 @@ _SHRUNK = "shrunk"
 _SENSOR_BITS = (8, 10, 12)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 """Whatever a file's name says, no other decoder sees it."""
-_LETTERBOX_GREY = 114
 _OVERSHOOT = 0.2
 """Resampling takes float pixels beyond black and white, by up to this share of the range."""
 
@@ -89,29 +85,11 @@ def _float_bits(spans: Mapping[str, tuple[float, float]]) -> int:
     return bits
 
 
-def decode_image(file: File, plan: ImagePlan, bits: Bits) -> NDArray[Any]:
-    """[height, width, channels] bytes, upright and at their final size but for padding."""
+def decode_image(file: File, channels: int, bits: Bits) -> Image.Image:
+    """Return the image upright, with eight bits a channel."""
     with _opened(file) as stored:
-        image = _flatten(ImageOps.exif_transpose(stored), bits).convert(
-            "L" if plan.channels == 1 else "RGB"
-        )
-    height, width = plan.sizing.rounded(_resized((image.height, image.width), plan))
-    _check_pixels(height * width, f"{file.name}, once resized,")
-    method = Image.Resampling[(plan.options.interpolation or "bilinear").upper()]
-    image = image.resize((width, height), method)
-    if plan.size is not None and plan.size != (height, width):
-        fill = (_LETTERBOX_GREY if plan.options.letterbox else 0,) * plan.channels
-        canvas = Image.new(image.mode, plan.size[::-1], fill)
-        canvas.paste(image, (-((width - canvas.width) // 2), -((height - canvas.height) // 2)))
-        image = canvas
-    padded = plan.sizing.padded((image.height, image.width))
-    _check_pixels(padded[0] * padded[1], f"{file.name}, once padded,")
-    if image.height > padded[0] or image.width > padded[1]:
-        raise DataError(
-            f"{file.name} is {image.height}x{image.width} once resized, which is over the "
-            f"pad_size of {padded[0]}x{padded[1]}: correct that setting, or give --resize"
-        )
-    return np.asarray(image).reshape(image.height, image.width, plan.channels)
+        upright = _flatten(ImageOps.exif_transpose(stored), bits)
+        return upright.convert("L" if channels == 1 else "RGB")
 
 
 @contextmanager
@@ -127,7 +105,7 @@ def _opened(file: File) -> Iterator[ImageFile.ImageFile]:
             if is_photo and MOST_PIXELS < image.width * image.height <= _MOST_PHOTO_PIXELS:
                 image.draft(None, (image.width // _PHOTO_SCALE, image.height // _PHOTO_SCALE))
                 image.info[_SHRUNK] = True
-            _check_pixels(image.width * image.height, file.name)
+            check_pixels(image.width * image.height, file.name)
             yield image
     except UnidentifiedImageError:
         kind = sniff.looks_like(head)
@@ -141,7 +119,7 @@ def _opened(file: File) -> Iterator[ImageFile.ImageFile]:
         raise DataError(f"{file.name} is damaged ({error}): remove or replace it") from None
 
 
-def _check_pixels(count: int, name: str) -> None:
+def check_pixels(count: int, name: str) -> None:
     if count > MOST_PIXELS:
         raise LimitError(f"{name} has {count:,} pixels, over {MOST_PIXELS:,}: shrink it")
 
@@ -157,23 +135,3 @@ def _flatten(image: Image.Image, bits: Bits) -> Image.Image:
     if not image.has_transparency_data:
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-
-
-def _scaled(size: Size, ratio: float) -> Size:
-    return max(round(size[0] * ratio), 1), max(round(size[1] * ratio), 1)
-
-
-def _resized(own: Size, plan: ImagePlan) -> tuple[float, float]:
-    options = plan.options
-    if plan.size is not None and (
-        options.letterbox or (options.resize, options.crop) == (None, None)
-    ):
-        ratios = [final / side for final, side in zip(plan.size, own, strict=True)]
-        return _scaled(own, min(ratios) if options.letterbox else max(ratios))
-    if options.resize is not None and not isinstance(options.resize, int):
-        return plan.sizing.fitted(own, options.resize)
-    # Rounding down, in whole numbers, is what torchvision and transformers do.
-    wanted, side = options.resize or min(own), min(own)
-    if options.max_side is not None and max(own) * wanted > options.max_side * side:
-        return _scaled(own, options.max_side / max(own))
-    return max(own[0] * wanted // side, 1), max(own[1] * wanted // side, 1)

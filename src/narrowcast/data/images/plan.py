@@ -1,20 +1,20 @@
 """Decides from the options and the model's input how each image is sized and scaled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from narrowcast.data.images.settings import ImageSettings
-from narrowcast.data.images.sizing import Size, Sizing
 from narrowcast.data.settings import PREPROCESSOR
 from narrowcast.data.summary import Guess
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import quoted, shape_text
-from narrowcast.graph.signature import MemberInfo, ValueInfo
+from narrowcast.graph.signature import Dim, MemberInfo, ValueInfo
 from narrowcast.spec.preprocessing import Preprocessing
 
+Size = tuple[int, int]
+"""Height and width."""
 PIXEL_MASK = "pixel_mask"
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _IMAGENET_CLASSES = 1000
@@ -26,46 +26,49 @@ class ImagePlan:
     mask: ValueInfo | None
     channels: int
     channels_last: bool
-    size: Size | None
-    """Before any padding. None where each image keeps its own proportions."""
+    sides: list[Dim]
+    """The input declares this height and width."""
     options: Preprocessing
-    sizing: Sizing
+    settings: Mapping[str, Any]
+    """With these, a processor of Transformers does what the options do not say."""
     notes: list[str]
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float32 if self.input.is_float else np.uint8)
 
-    def shape(self, size: Size) -> tuple[int, ...]:
-        size = self.sizing.padded(size)
-        return (*size, self.channels) if self.channels_last else (self.channels, *size)
+    @property
+    def is_sized_by_options(self) -> bool:
+        return not self.settings or self.options.resize is not None or bool(self.options.letterbox)
 
-    def pixel_mask(self, size: Size) -> NDArray[np.bool_]:
-        """Return where the image is not padding, at the size that the mask's input declares."""
-        declared = ((self.mask and self.mask.shape) or [None] * 3)[-2:]
-        rows, columns = (
-            np.linspace(0, padded, dim if isinstance(dim, int) else padded, endpoint=False) < side
-            for dim, padded, side in zip(declared, self.sizing.padded(size), size, strict=True)
-        )
-        return np.outer(rows, columns)
+    @property
+    def size(self) -> Size | None:
+        """Return the size that the options give every image, or None if each keeps its shape."""
+        options, (height, width) = self.options, self.sides
+        size = options.crop or (options.resize if options.letterbox else None)
+        size = (size, size) if isinstance(size, int) else size
+        size = size or (None if isinstance(options.resize, int) else options.resize)
+        if size is None and isinstance(height, int) and isinstance(width, int):
+            size = height, width
+        if size is None and (options.letterbox or any(isinstance(n, int) for n in self.sides)):
+            raise DataError(
+                f'input "{self.input.name}" is {shape_text(self.input.shape)}, which leaves the '
+                "images' size open: give it with --resize HEIGHTxWIDTH"
+            )
+        return size and self.checked(size)
 
-    def tensor(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        """From [height, width, channels] bytes to one sample of the input."""
-        options = self.options
-        pixels = pixels[..., ::-1] if options.bgr else pixels
-        if not self.channels_last:
-            pixels = np.moveaxis(pixels, -1, 0)
-        values = pixels.astype(self.dtype, order="C")
-        if self.input.is_float:
-            by_channel = (-1,) if self.channels_last else (-1, 1, 1)
-            values *= np.float32(options.scale or 1 / 255)
-            values -= np.array(options.mean or 0, np.float32).reshape(by_channel)
-            values /= np.array(options.std or 1, np.float32).reshape(by_channel)
-        return self.sizing.pad(values, self.channels_last)
+    def checked(self, size: Size) -> Size:
+        if any(isinstance(d, int) and d != n for d, n in zip(self.sides, size, strict=True)):
+            raise DataError(
+                f'input "{self.input.name}" wants {shape_text(self.input.shape)} but the '
+                f"preprocessing makes images of {size[0]}x{size[1]}: correct --resize or --crop"
+            )
+        return size
 
 
-def plan_images(member: MemberInfo, given: Preprocessing, settings: ImageSettings) -> ImagePlan:
-    """The given options win over the settings."""
+def plan_images(
+    member: MemberInfo, options: Preprocessing, settings: Mapping[str, Any]
+) -> ImagePlan:
     value, mask = _image_input(member)
     dims = (value.shape or [None] * 3)[-3:]
     channels_last = dims[0] not in (1, 3) and dims[2] in (1, 3)
@@ -76,30 +79,22 @@ def plan_images(member: MemberInfo, given: Preprocessing, settings: ImageSetting
             "so image files cannot feed it: give arrays instead"
         )
     channels = channels if isinstance(channels, int) else 3
-    options = given.over(settings.options)
-    sizing, unfollowed = settings.sizing, settings.unfollowed
-    if given.resize is not None or given.letterbox:
-        sizing = Sizing()
-    elif _fed_size(options, sizing) is None and any(isinstance(side, int) for side in sides):
-        sizing, unfollowed = Sizing(), (*sizing.settings, *unfollowed)  # the input's size decides
-    size = _final_size(value, sides, options, sizing)
-    is_guess = value.is_float and (options.scale, options.mean, options.std) == (None, None, None)
+    is_unsaid = (options.scale, options.mean, options.std) == (None, None, None)
+    is_guess = value.is_float and is_unsaid and not settings
     if is_guess and _is_for_imagenet(member) and channels == 3 and not channels_last:
         options = options.model_copy(update=_IMAGENET)
-    geometry = _geometry_text(options, size if options.crop or sizing == Sizing() else None)
-    notes = [f"Images are {geometry}{sizing.text()}, and {_colours(value, options, channels)}."]
+    plan = ImagePlan(value, mask, channels, channels_last, sides, options, settings, [])
+    geometry = "sized by the processor"
+    if plan.is_sized_by_options:
+        geometry = _geometry_text(options, plan.size)
+    colours = _colours(value, options, channels)
+    if settings and value.is_float:
+        colours = "scaled by the processor" + " and the options" * (not is_unsaid)
+    plan.notes.append(f"Images are {geometry}, and {colours}.")
     if is_guess:
         remedy = f"give {PREPROCESSOR}, or --scale, --mean and --std"
-        notes.append(Guess(f"The pixels' scaling is only a guess: {remedy}."))
-    if unfollowed:
-        found = f"Of {PREPROCESSOR}, {quoted(unfollowed)} may change the pixels in ways that"
-        remedy = "if so, give the arrays that the processor makes instead"
-        notes.append(Guess(f"{found} are not followed: {remedy}."))
-    return ImagePlan(value, mask, channels, channels_last, size, options, sizing, notes)
-
-
-def _as_size(sides: int | Size) -> Size:
-    return (sides, sides) if isinstance(sides, int) else sides
+        plan.notes.append(Guess(f"The pixels' scaling is only a guess: {remedy}."))
+    return plan
 
 
 def _image_input(member: MemberInfo) -> tuple[ValueInfo, ValueInfo | None]:
@@ -118,42 +113,6 @@ def _image_input(member: MemberInfo) -> tuple[ValueInfo, ValueInfo | None]:
             f"{shape_text(value.shape)}: check that the data belongs to this model"
         )
     return value, mask
-
-
-def _asked_size(options: Preprocessing, sizing: Sizing) -> Size | None:
-    """Return the size before padding, if it is the same for every image."""
-    if options.crop is not None:
-        return _as_size(options.crop)
-    only_shorter_side = isinstance(options.resize, int) and not options.letterbox
-    if options.resize is None or only_shorter_side or sizing.keeps_ratio:
-        return None
-    return sizing.rounded(_as_size(options.resize))
-
-
-def _fed_size(options: Preprocessing, sizing: Sizing) -> Size | None:
-    if (size := _asked_size(options, sizing)) is not None:
-        return sizing.padded(size)
-    return None if isinstance(sizing.pad_size, int) else sizing.pad_size
-
-
-def _final_size(
-    value: ValueInfo, sides: list[int | str | None], options: Preprocessing, sizing: Sizing
-) -> Size | None:
-    size, fed = _asked_size(options, sizing), _fed_size(options, sizing)
-    height, width = sides
-    if fed is None and isinstance(height, int) and isinstance(width, int):
-        fed = size = height, width
-    if fed is None and (options.letterbox or isinstance(height, int) or isinstance(width, int)):
-        raise DataError(
-            f'input "{value.name}" is {shape_text(value.shape)}, which leaves the images\' size '
-            "open: give it with --resize HEIGHTxWIDTH"
-        )
-    if fed and any(isinstance(d, int) and d != n for d, n in zip(sides, fed, strict=True)):
-        raise DataError(
-            f'input "{value.name}" wants {shape_text(value.shape)} but the preprocessing makes '
-            f"images of {fed[0]}x{fed[1]}: correct --resize or --crop"
-        )
-    return size
 
 
 def _is_for_imagenet(member: MemberInfo) -> bool:

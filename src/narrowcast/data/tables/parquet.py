@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,20 +17,22 @@ from narrowcast.files.limits import DEFAULT_LIMITS
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 2**27
 
 
-def read_parquet_table(shards: Sequence[File]) -> Table:
+def read_parquet_table(shards: Sequence[File], wanted_lists: Collection[str] = ()) -> Table:
     import pyarrow as pa
-    import pyarrow.parquet
 
     name, schema = shards[0].name, next(parquet_parts(shards), pa.table({})).schema
     if any("binary" in str(kind).partition("<")[0] for kind in schema.types):
         raise DataError(f"{name} has images or clips inside it: save them as files in a folder")
     kept = [field.name for field in schema if not pa.types.is_nested(field.type)]
-    notes = note_lists(name, [each for each in schema.names if each not in kept])
-    table, classes = Table(name, (part.select(kept) for part in parquet_parts(shards)), notes), {}
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        about = json.loads(pyarrow.parquet.read_schema(shards[0].path).metadata[b"huggingface"])
-        features = about["info"]["features"].items()
-        classes = {key: [*map(str, each["names"])] for key, each in features if "names" in each}
+    lists = [each for each in schema.names if each not in kept and each in wanted_lists]
+    notes = note_lists(name, [each for each in schema.names if each not in kept + lists])
+    classes = _class_names(shards[0])
+
+    def with_lists(part: Any) -> Any:
+        cells = [_as_json(part[each].to_pylist(), classes.get(each, [])) for each in lists]
+        return pa.table([*part.select(kept).columns, *cells], kept + lists)
+
+    table = Table(name, map(with_lists, parquet_parts(shards)), notes, lists=lists)
     for label in [column.name for column in table.columns if column.name in classes]:
         if (is_missing := table.numbers(label) == -1).all():  # the Hub's mark for no label
             table = table.only(is_missing, but=label)
@@ -41,6 +43,24 @@ def read_parquet_table(shards: Sequence[File]) -> Table:
             table.notes.append(Caveat(note))
     table.columns = [c.model_copy(update={"names": classes.get(c.name)}) for c in table.columns]
     return table
+
+
+def _class_names(file: File) -> dict[str, list[str]]:
+    """Return what the numbers of each `ClassLabel` column, or of its lists, stand for."""
+    import pyarrow.parquet
+
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        about = json.loads(pyarrow.parquet.read_schema(file.path).metadata[b"huggingface"])
+        features = about["info"]["features"].items()
+        items = {k: f.get("feature", f) for k, f in features if isinstance(f, dict)}
+        return {key: [*map(str, each["names"])] for key, each in items.items() if "names" in each}
+    return {}
+
+
+def _as_json(lists: list[Any], classes: Sequence[str]) -> list[str]:
+    names = dict(enumerate(classes))
+    named = ([names.get(n, n) if isinstance(n, int) else n for n in each or ()] for each in lists)
+    return [json.dumps(each, default=str, ensure_ascii=False) for each in named]
 
 
 def parquet_parts(shards: Sequence[File]) -> Iterator[Any]:
@@ -81,6 +101,7 @@ def _flatten(part: Any) -> Any:
     while any(map(pa.types.is_struct, part.schema.types)):
         part = part.flatten()
     short = {n: n if n in own else n.rpartition(".")[2] for n in part.column_names}
+    short |= {"answers.text": "answers"} if "answers.text" in short else {}  # as in SQuAD
     uses = Counter(short.values())
     names = [(short[n] if uses[short[n]] == 1 else n).strip() or "index" for n in part.column_names]
     return pa.table(list(map(_plain, part.columns)), names)

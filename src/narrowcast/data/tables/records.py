@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -35,20 +35,21 @@ def read_records(shards: Sequence[File]) -> Iterator[tuple[str, dict[str, Any]]]
         yield place, _flatten(value if isinstance(value, dict) else {key: value})
 
 
-def read_record_table(shards: Sequence[File]) -> Table:
+def read_record_table(shards: Sequence[File], wanted_lists: Collection[str] = ()) -> Table:
     """The columns are the keys with single values, in the order in which they first appear."""
     if shards[0].suffix == ".parquet":
-        return read_parquet_table(shards)
+        return read_parquet_table(shards, wanted_lists)
     name, keys = shards[0].name, dict[str, bool]()
     for _, record in read_records(shards):
         keys |= {k: keys.get(k) or not isinstance(v, list) for k, v in record.items()}
         if len(keys) > _MOST_KEYS:
             raise DataError(f"{name} has over {_MOST_KEYS:,} keys: {ONE_A_LINE}")
-    if not (header := [key for key in keys if keys[key]]):
+    lists = [key for key in keys if not keys[key] and key in wanted_lists]
+    if not (header := [key for key in keys if keys[key]] + lists):
         raise DataError(f"{name} holds no samples: {ONE_A_LINE}")
     rows = ((at, [_cell(each.get(key)) for key in header]) for at, each in read_records(shards))
-    notes = note_encoding(shards[0]) + note_lists(name, [key for key in keys if not keys[key]])
-    return text_table(name, header, rows, notes)
+    notes = note_encoding(shards[0]) + note_lists(name, [key for key in keys if key not in header])
+    return text_table(name, header, rows, notes, lists)
 
 
 def _values(file: File) -> Iterator[tuple[str, Any]]:
@@ -77,13 +78,16 @@ def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     """A nested value goes by its own key, or by its whole path where that key is taken."""
     flat = {key.strip(): value for key, value in record.items() if not isinstance(value, dict)}
     for key, inner in record.items():
-        if isinstance(inner, dict):
+        if key == "answers" and isinstance(inner, dict) and "text" in inner:  # as in SQuAD
+            flat[key] = inner["text"]
+        elif isinstance(inner, dict):
             for name, value in _flatten(inner).items():
                 flat[f"{key}.{name}" if name in flat else name] = value
     return flat
 
 
 def _cell(value: Any) -> str:
-    text = json.dumps(value, default=str) if isinstance(value, bool | list) else str(value)
+    is_json = isinstance(value, bool | list)
+    text = json.dumps(value, default=str, ensure_ascii=False) if is_json else str(value)
     # JSON can spell lone surrogates.
     return "" if value is None else text.encode(errors="replace").decode().strip()

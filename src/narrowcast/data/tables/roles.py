@@ -82,7 +82,7 @@ def named_label(
 def first_named(columns: Sequence[ColumnInfo], names: Sequence[str]) -> ColumnInfo | None:
     """The column with the earliest of these names, whatever its case and separators."""
     by_name = {_plain(column.name): column for column in columns}
-    return next((by_name[name] for name in names if name in by_name), None)
+    return next((by_name[name] for name in map(_plain, names) if name in by_name), None)
 
 
 def text_roles(

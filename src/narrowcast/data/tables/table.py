@@ -29,12 +29,19 @@ class Table:
     """A table reads its Arrow `parts` once, and describes those of its columns that have values."""
 
     def __init__(
-        self, name: str, parts: Iterable[Any], notes: Iterable[str] = (), has_header: bool = True
+        self,
+        name: str,
+        parts: Iterable[Any],
+        notes: Iterable[str] = (),
+        has_header: bool = True,
+        lists: Sequence[str] = (),
     ) -> None:
+        """The columns named in `lists` hold JSON arrays, and are not among `columns`."""
         self.name, self.has_header, self._stored = name, has_header, _store(iter(parts), name)
         self.count, names = len(self._stored), self._stored.column_names[1:]
         if twice := [each for each, uses in Counter(map(str.casefold, names)).items() if uses > 1]:
             raise DataError(f'{name} has two columns named "{twice[0]}": rename one')
+        self.lists, names = list(lists), [each for each in names if each not in lists]
         cells = chain.from_iterable(row for _, row in self.rows(names))
         self._mark = find_decimal_mark(islice(cells, _SAMPLED_CELLS))
         described = {each: self._describe(each) for each in names}
@@ -44,10 +51,11 @@ class Table:
 
     def only(self, is_kept: NDArray[np.bool_], but: str | None = None) -> "Table":
         """Return a table of some of the rows, and of the columns with values."""
-        kept = self._stored.select([PLACE, *(c.name for c in self.columns if c.name != but)])
+        names = (column.name for column in self.columns if column.name != but)
+        kept = self._stored.select([PLACE, *names, *self.lists])
         spans = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, self.count, _ROWS_AT_ONCE))
         parts = (kept[span].filter(is_kept[span]) for span in spans)
-        return Table(self.name, parts, self.notes, self.has_header)
+        return Table(self.name, parts, self.notes, self.has_header, self.lists)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         for batch in self._stored.select([PLACE, *columns]).to_batches():
@@ -112,7 +120,11 @@ class Table:
 
 
 def text_table(
-    name: str, header: list[str] | None, rows: Iterable[Row], notes: Iterable[str] = ()
+    name: str,
+    header: list[str] | None,
+    rows: Iterable[Row],
+    notes: Iterable[str] = (),
+    lists: Sequence[str] = (),
 ) -> Table:
     import pyarrow as pa
 
@@ -122,7 +134,7 @@ def text_table(
             names = [PLACE, *(each or str(at) for at, each in enumerate(given, 1))]
             yield pa.table(list(zip(*chunk, strict=True)), names)
 
-    return Table(name, parts(iter(rows)), notes, header is not None)
+    return Table(name, parts(iter(rows)), notes, header is not None, lists)
 
 
 def note_lists(name: str, columns: Sequence[str]) -> list[str]:

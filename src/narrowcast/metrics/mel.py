@@ -1,4 +1,4 @@
-"""Compute mel spectra, for the features that models read and for the distance between waves."""
+"""Compute mel spectra for the distance between waves."""
 
 import functools
 from typing import Any
