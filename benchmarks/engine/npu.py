@@ -20,7 +20,8 @@ from benchmarks.engine.compare import WORKLOADS, open_model
 from benchmarks.engine.peers import CALIBRATION_SAMPLES, Reader
 from benchmarks.engine.scoring import Batch, read_batches, relative_loss, sample_scores
 from narrowcast.backends import choose_backend
-from narrowcast.backends.base import Session
+from narrowcast.backends.base import Backend, Session
+from narrowcast.backends.faults import RUNTIME_FAULTS
 
 ON_BACKEND = {"minilm": 48, "distilbert_sst2": 16, "resnet50": 8}
 """Qualcomm's backend runs so many test samples, and the CPU provider many more."""
@@ -62,6 +63,19 @@ def loss(session: Session, metric: str, batches: list[Batch], fp32: list[np.ndar
     return relative_loss(metric, *np.mean(scores, axis=(0, 2)))
 
 
+def judge_on(
+    backend: Backend, path: Path, metric: str, batches: list[Batch], fp32: list[np.ndarray]
+) -> tuple[str, str]:
+    """The loss, and the number of pieces on the NPU."""
+    try:
+        session = backend.open(path)
+    except RUNTIME_FAULTS:
+        return "does not compile", ""
+    parts = session.inner.get_provider_graph_assignment_info()
+    pieces = sum(part.ep_name.startswith("QNN") for part in parts)
+    return f"{loss(session, metric, batches, fp32):.4f}", str(pieces)
+
+
 def narrow_share(path: Path) -> float:
     """The share of the products' weights that meet 8-bit activations."""
     graph = onnx.load(path).graph
@@ -96,14 +110,12 @@ def main() -> None:
         for number, (tool, make) in enumerate(tools.items()):
             started, path = time.perf_counter(), options.out / f"{name}-npu{number}.onnx"
             make(folder, path)
-            seconds, session = time.perf_counter() - started, backend.open(path)
-            parts = session.inner.get_provider_graph_assignment_info()
+            seconds = time.perf_counter() - started
+            on_backend, pieces = judge_on(backend, path, metric, test[: ON_BACKEND[name]], fp32)
             cells = [
-                *(f"`{name}`", tool),
-                f"{loss(session, metric, test[: ON_BACKEND[name]], fp32):.4f}",
+                *(f"`{name}`", tool, on_backend),
                 f"{loss(backend.steering.open(path), metric, test, fp32):.4f}",
-                sum(part.ep_name.startswith("QNN") for part in parts),
-                *(f"{narrow_share(path):.0%}", f"{seconds:.0f} s"),
+                *(pieces, f"{narrow_share(path):.0%}", f"{seconds:.0f} s"),
             ]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

@@ -25,6 +25,9 @@ def test_a_report_gives_the_same_model_again(run):
     run("tune model.onnx --data data --objective size --seed 3 -o a.onnx --report report.json")
     run("convert model.onnx --data data --plan report.json -o b.onnx --home other")
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    build_case(models.three_layers, Path("retrained"), seed=1)
+    run("convert retrained/model.onnx --data data --plan report.json -o c.onnx")
+    assert Path("c.onnx").read_bytes().endswith(b"unverified")
 
 
 @pytest.mark.parametrize("separate", [False, True])
@@ -47,7 +50,7 @@ def test_a_rewrite_that_a_timing_decided_is_kept(run, separate, given, tmp_path)
     Path("older-report.json").write_text(json.dumps(report))
     run(f"convert {inputs} --plan {given} -o b.onnx")
     assert ("Sum" in checks.op_types(Path("b.onnx"))) == separate
-    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    assert checks.without_verdict("a.onnx") == checks.without_verdict("b.onnx")
 
 
 def test_the_recipes_that_a_plan_leaves_out_do_not_change_its_rounding(run, tmp_path):
@@ -62,7 +65,7 @@ def test_the_recipes_that_a_plan_leaves_out_do_not_change_its_rounding(run, tmp_
     assert "int8-static" not in Path("plan.json").read_text()
     assert "int8-weights" in Path("plan.json").read_text()
     run(f"convert {model} --data {data} --plan plan.json -o b.onnx")
-    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    assert checks.without_verdict("a.onnx") == checks.without_verdict("b.onnx")
 
 
 def test_an_unknown_rewrite_is_named(run):

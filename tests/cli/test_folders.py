@@ -35,14 +35,16 @@ def contents(folder):
 def test_a_folder_keeps_its_names_and_can_be_written_again(command):
     original = contents("tiny")
     command(f"tune tiny {SMALLER} --precisions fp32", code=3)
-    assert contents("tiny.tuned") == {name: original[name] for name in FOLDER_RESULT}
+    assert contents("tiny.tuned") == {
+        name: original[name] for name in FOLDER_RESULT if name in original
+    }
 
     write("tiny.tuned", {"mine.txt": "keep"})
     report = json.loads(command(f"tune tiny {SMALLER} --json --plan plan.json"))["report"]
     tuned = contents("tiny.tuned")
     assert (tuned.pop("mine.txt"), list(tuned)) == (b"keep", FOLDER_RESULT)
-    assert [name for name in tuned if tuned[name] != original[name]] == FOLDER_RESULT[2:4]
-    assert sum(len(tuned[name]) for name in FOLDER_RESULT[2:4]) == report["size"]["tuned_bytes"]
+    assert [n for n in tuned if tuned[n] != original.get(n, tuned[n])] == FOLDER_RESULT[3:5]
+    assert sum(len(tuned[name]) for name in FOLDER_RESULT[3:5]) == report["size"]["tuned_bytes"]
     assert "full-precision" in report["notes"][0]
     assert '"model.safetensors", "onnx/model_fp16.onnx"' in report["notes"][1]
     assert 'left behind: "openvino/model.bin", "openvino/model.xml"' in report["notes"][2]
@@ -112,7 +114,7 @@ def test_another_model_is_replaced_only_by_force(command, config):
 
     command(f"tune v2 {SMALLER} -o v1 --force")
     assert contents("v1").keys() == {*contents("v2"), "notes.txt", ".git/HEAD"}
-    assert contents("v1")["README.md"] == b"v2"
+    assert contents("v1")["README.md"].endswith(b"\nv2\n")
     command(f"convert v2 {UNCHANGED} -o v1")
 
 

@@ -27,7 +27,7 @@ def test_every_plain_option_has_a_flag(command):
 def test_a_check_has_no_flag_that_only_steers_a_search(command):
     assert flags_of(command, "tune") - flags_of(command, "check") == {
         *("out", "force", "plan", "from_plan", "from_job", "objective", "precisions", "holdout"),
-        *("max_trials", "full_range_int8", "keep_fp32_weights", "lower_io", "emulate"),
+        *("max_trials", "full_range_int8", "keep_fp32_weights", "lower_io", "emulate", "layout"),
     }
 
 

@@ -132,7 +132,7 @@ def test_a_read_only_key_finds_no_write_action_in_the_menu(page, job):
     page.goto(f"/#/jobs/{job.id}")
     button(page, "More").click()
     offered = page.locator(".menu :is(a, button)").filter(visible=True)
-    expect(offered).to_have_text([re.compile("^Download")] * 4)
+    expect(offered).to_have_text([re.compile("^Download")] * 6)
     expect(page.get_by_label("Pin second")).to_have_count(0)
 
 

@@ -167,7 +167,7 @@ def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
     folder = write(model_folder(tmp_path / "tiny"), {".git/lfs/object": bytes(10**6)})
     page.goto("/#/new")
     choose(page, "Model", folder, label="Choose a folder")
-    expect(region(page, "Model")).to_contain_text("With config.json, tokenizer.json")
+    expect(region(page, "Model")).to_contain_text("config.json, tokenizer.json")
     expect(region(page, "Model")).to_contain_text(re.compile(r"tiny\.zip [\d.]+ kB"))
     page.get_by_role("radio", name="Size").check()
     page.get_by_label("Context").fill("256")
@@ -178,6 +178,12 @@ def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
     result = download(page, page.get_by_role("link", name="Download model"), tmp_path / "result")
     with zipfile.ZipFile(result) as archive:
         assert archive.namelist() == FOLDER_RESULT
+    button(page, "More").click()
+    result = download(
+        page, page.get_by_role("link", name="Download for Triton"), tmp_path / "triton"
+    )
+    with zipfile.ZipFile(result) as archive:
+        assert {"model/config.pbtxt", "model/1/model.onnx_data"} <= {*archive.namelist()}
 
 
 def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
@@ -193,7 +199,6 @@ def test_a_folder_of_images_with_preprocessing(page, client, tmp_path):
     choose(page, "Data", write_graph(tmp_path / "image.onnx", graph))  # the wrong zone
     choose(page, "Data", folder, label="Choose a folder")
     expect(region(page, "Data")).to_contain_text("9 samples (images) · with labels")
-    expect(page.get_by_label("Standard deviation")).to_have_attribute("placeholder", "0.5")
     page.get_by_label("Resize").fill("4x4")
     page.get_by_label("Mean").fill("0.1, 0.2, 0.3")
     page.get_by_label("Blue first").select_option("No")

@@ -86,6 +86,7 @@ def test_a_reload_keeps_the_form(page, site, tmp_path):
         "target": "cpu",
         "precisions": ["fp16", "int8"],
         "accept": "likely",
+        "layout": "hub",
         "tags": ["a", "b"],
         "rules": [{"op_type": "MatMul", "precisions": ["fp32", "int8"]}],
     }

@@ -1,4 +1,5 @@
 import io
+import json
 
 import numpy as np
 import pytest
@@ -358,7 +359,8 @@ def test_nested_settings_win_and_take_the_processors_defaults(tmp_path, read):
 @pytest.mark.parametrize(
     ("config", "guess"),
     [
-        (processor("Mine", size=4), 'no processor "MineImageProcessor"'),
+        (processor("Mine", size=4), "MineImageProcessor"),
+        ({"size": 4, "do_normalize": True}, "no known processor"),
         (DEPTH, "input's size overrides"),
         ({"size": {"shortest_edge": 6}}, None),
         (HALF, None),
@@ -408,9 +410,19 @@ class TestCoco:
             ([{"id": n, "file_name": "a.png", "width": 1, "height": 1} for n in range(3)], "b.png"),
         ],
     )
-    def test_a_fault_is_named(self, tmp_path, images, message):
+    def test_a_fault_stops_only_a_detector(self, tmp_path, read, images, message):
+        folder = write(self.folder(tmp_path, images=images), {"labels.csv": "a.png,1\nb.png,0"})
+        assert whole_batch(read(folder, MODEL)).labels.tolist() == [1, 0]
         with pytest.raises(DataError, match=message):
-            admit(self.folder(tmp_path, images=images), self.DETECTOR)
+            read(folder, self.DETECTOR)
+
+    def test_key_points_do_not_replace_the_instances(self, tmp_path, read):
+        folder = self.folder(tmp_path)
+        coco = json.loads((folder / "annotations/instances.json").read_text())
+        write(folder, {"annotations/people.json": coco | {"annotations": coco["annotations"][1:]}})
+        assert whole_batch(read(folder, self.DETECTOR, classes="cat,dog")).labels[0, 0, 4] == 0
+        with pytest.raises(DataError, match="none of the model's"):
+            read(folder, self.DETECTOR, classes="tiger")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -109,11 +110,17 @@ def assert_valid_with_same_interface(source, tuned):
         weights = {tensor.name for tensor in model.graph.initializer}
         values = [*model.graph.input, *model.graph.output]
         declared = [(value.name, value.type) for value in values if value.name not in weights]
-        metadata = [entry for entry in model.metadata_props if entry.key != "narrowcast.requires"]
+        metadata = [e for e in model.metadata_props if not e.key.startswith("narrowcast.")]
         return declared, metadata, model.doc_string
 
     onnx.checker.check_model(tuned, full_check=True)
     assert interface(tuned) == interface(source)
+
+
+def without_verdict(path):
+    """A tuned model's bytes, up to the entries that are added after its verdict."""
+    content = Path(path).read_bytes()
+    return content[: content.rindex(b"narrowcast.verdict") - 4]
 
 
 def typed_nodes(path):

@@ -114,7 +114,7 @@ def test_a_fusion_that_would_change_the_outputs_is_left_out(tmp_path):
     assert any('"fused rotary embedding" was left out' in note for note in report.notes)
     (work := tmp_path / "work").mkdir()
     job = Job(model=folder, data=tmp_path / "texts.txt", spec=report.spec, work_dir=work)
-    assert (convert(job, report.plan).root / tuned.name).read_bytes() == tuned.read_bytes()
+    assert (convert(job, report.plan, report).root / tuned.name).read_bytes() == tuned.read_bytes()
 
 
 def test_a_plan_from_before_fusions_finds_the_nodes_that_it_names(tmp_path):

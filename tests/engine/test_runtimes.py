@@ -108,8 +108,12 @@ def test_the_report_and_the_model_say_what_is_needed_and_the_plan_keeps_to_it(tm
         assert [(entry.key, entry.value) for entry in onnx.load(tuned).metadata_props] == [
             ("owner", "search team"),
             ("narrowcast.requires", f"onnxruntime>={needed}"),
+            ("narrowcast.verdict", report.verdict),
+            ("narrowcast.tolerance", "relative_l2 0.5"),
         ]
-    assert converted(model, data, report.plan).read_bytes() == tuned.read_bytes()
+    assert checks.without_verdict(converted(model, data, report.plan)) == checks.without_verdict(
+        tuned
+    )
 
 
 def test_a_plan_that_is_too_new_for_its_own_release_is_refused(tmp_path):

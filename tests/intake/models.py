@@ -40,6 +40,7 @@ def save_with_external_data(path, location="weights.bin"):
 
 FOLDER_RESULT = [
     "1_Pooling/config.json",
+    "README.md",
     "config.json",
     "onnx/model.onnx",
     "onnx/model.onnx_data",

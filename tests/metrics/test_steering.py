@@ -15,6 +15,10 @@ def scoring_for(name):
     if name == "perplexity":
         ids = np.random.default_rng(0).integers(0, 6, (300, 10))
         return Scoring(name, FP32.reshape(300, 10, 6), ids=ids, batch_size=100)
+    if name == "entity_f1":
+        return Scoring(name, FP32.reshape(300, 10, 6), batch_size=100)
+    if name == "answer_match":
+        return Scoring(name, {"start": FP32, "end": FP32}, batch_size=1000)
     if name == "log_mel":
         return Scoring(name, normal(0, 8, 16_000))
     labels = FP32 + 1 if name in ("mae", "rmse", "spearman") else LABELS
@@ -24,11 +28,11 @@ def scoring_for(name):
 @pytest.mark.parametrize("name", sorted(METRICS.keys() - {"map", "map50", "wer", "cer"}))
 def test_drift_is_quadratic_and_adds_up(name):
     scoring = scoring_for(name)
-    fp32 = scoring.fp32["y"]
+    fp32 = next(iter(scoring.fp32.values()))
     first, second = (0.01 * normal(seed, *fp32.shape) for seed in (2, 3))
 
     def drift(error):
-        return scoring.drifts(fp32 + error).mean()
+        return scoring.drifts(dict.fromkeys(scoring.fp32, fp32 + error)).mean()
 
     assert drift(0) == 0 < drift(first)
     assert drift(3 * first) == pytest.approx(9 * drift(first), rel=0.02)

@@ -51,8 +51,18 @@ class TestTagging:
         pyarrow.parquet.write_table(table, data := tmp_path / "a.parquet")
         assert read(folders.tagger(tmp_path / "m"), data)[1].labels.tolist() == list(self.LABELS)
 
-    def test_words_and_tags_may_be_texts(self, tmp_path):
-        data = write(tmp_path, {"a.csv": "text,tags\nw5s w6 w7,B-PER I-PER O\nw8,3\n"}) / "a.csv"
+    @pytest.mark.parametrize(
+        "content",
+        [
+            "text,tags\nw5s w6 w7,B-PER I-PER O\nw8,3\n",
+            "tokens,ner_tags\n['w5s' 'w6' 'w7'],[1 2 0]\n['w8'],[3]\n",
+            "Words,label\n\"['w5s', 'w6', 'w7']\",\"[1.0, 2.0, 0.0]\"\n['w8'],['B-LOC']\n",
+            "\n".join(map(json.dumps, [ROWS[0], {"tokens": None, "ner_tags": None}, ROWS[1]])),
+        ],
+    )
+    def test_other_ways_to_save_them_give_the_same(self, tmp_path, content):
+        name = "a.jsonl" if content.startswith("{") else "a.csv"
+        data = write(tmp_path, {name: content}) / name
         assert read(folders.tagger(tmp_path / "m"), data)[1].labels.tolist() == list(self.LABELS)
 
     @pytest.mark.parametrize(
@@ -78,6 +88,11 @@ class TestAnswering:
         assert metric == "answer_match" and spans == [[[5, 6], [8, 9]], [[0, 0]]]
         assert batch.text_tokens[0].nonzero()[0].tolist() == list(range(4, 10))
 
+    def test_a_question_needs_its_context(self, tmp_path):
+        data = write(tmp_path, {"a.csv": "question,paragraph\nw5,w6\nw7,w8\n"}) / "a.csv"
+        with pytest.raises(DataError, match='needs a "question" and a "context"'):
+            read(folders.reader(tmp_path / "m"), data)
+
     def test_an_answer_that_was_cut_off_is_no_label(self, tmp_path):
         table = "question,context,answer\nw5,w6 w7 w8 w9,w9\nw5,w9 w6 w7 w8,w9\n"
         data = write(tmp_path, {"a.csv": table}) / "a.csv"
@@ -97,7 +112,7 @@ def test_several_labels_are_read_where_the_config_says_so(tmp_path):
     folder = folders.text_folder(
         tmp_path / "m", head, problem_type="multi_label_classification", **config
     )
-    rows = [{"text": "w5", "labels": labels} for labels in ([0, 2], ["b"], [1.0, 1.0, 0.0], [])]
+    rows = [{"text": "w5", "labels": labels} for labels in ([0, 2], ["b"], "1,1,0", [])]
     metric, batch = read(folder, json_lines(tmp_path / "a.jsonl", rows))
     assert metric == "tag_f1"
     assert batch.labels.tolist() == [[1, 0, 1], [0, 1, 0], [1, 1, 0], [0, 0, 0]]

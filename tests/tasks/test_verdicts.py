@@ -56,7 +56,15 @@ def test_an_embedding_is_judged_pooled_and_projected(tmp_path):
 def test_a_pickled_step_is_not_loaded(tmp_path):
     folder = folders.encoder(tmp_path / "m", "Dense", files={"2_Dense/pytorch_model.bin": b"\x80"})
     data = write(tmp_path, {"a.txt": "\n".join(sentences(20))}) / "a.txt"
-    assert narrowcast.check(folder, folder, data).metrics[0].output == "last_hidden_state"
+    report = narrowcast.check(folder, folder, data)
+    assert report.metrics[0].output == "last_hidden_state"
+    assert any("2_Dense/config.json is missing" in note for note in report.notes)
+
+
+def test_the_folder_of_graphs_is_pooled_by_the_steps_above_it(tmp_path):
+    graphs = folders.encoder(tmp_path / "m") / "onnx"
+    data = write(tmp_path, {"a.txt": "\n".join(sentences(20))}) / "a.txt"
+    assert narrowcast.check(graphs, graphs, data).metrics[0].output == "sentence_embedding"
 
 
 def test_a_tagger_is_judged_by_its_entities(tmp_path):

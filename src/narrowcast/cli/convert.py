@@ -27,7 +27,7 @@ def convert(
     """Apply a plan, also to a retrained model of the same structure. There is no verdict."""
     from narrowcast.api import open_cache
     from narrowcast.cli.progress import show_progress
-    from narrowcast.cli.spec_file import build_spec, read_plan_file
+    from narrowcast.cli.spec_file import build_spec, read_plan_file, read_report
     from narrowcast.graph.selection import explain_strays
     from narrowcast.inputs.destinations import check_destination
     from narrowcast.inputs.saving import save_result
@@ -55,7 +55,7 @@ def convert(
             cache=open_cache(resolve_home(home)),
             on_progress=lambda progress: show(progress.stage, progress.fraction, progress.message),
         )
-        converted = apply_plan(job, chosen)
+        converted = apply_plan(job, chosen, read_report(plan))
         is_folder = sources.folder is not None
         files = save_result(converted.root, destination, is_folder=is_folder, force=force)
     for note in explain_strays(sources.strays):

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from narrowcast.errors import SpecError
 from narrowcast.errors.wording import did_you_mean
+from narrowcast.report import Report
 from narrowcast.spec import Plan, Spec, describe_faults, parse_spec
 from narrowcast.spec.migration import migrate_report, migrate_spec
 from narrowcast.spec.preprocessing import Preprocessing
@@ -74,6 +75,14 @@ def read_plan_file(path: Path) -> tuple[Plan, dict[str, Any]]:
         return Plan.model_validate(content), options
     except ValidationError as error:
         raise SpecError(f"{path} is not a valid plan: {describe_faults(error)}") from None
+
+
+def read_report(path: Path) -> Report | None:
+    """Return None if the file is only a plan."""
+    try:
+        return Report.model_validate(read_document(path))
+    except ValidationError:
+        return None
 
 
 def _part(options: Mapping[str, Any], name: str, empty: Any) -> Any:

@@ -57,7 +57,7 @@ def _files(folder: Path) -> dict[str, Path]:
 
 
 def _is_for_sentences(folder: Path) -> bool:
-    return "Pooling" in read_config(_files(folder)).modules
+    return read_config(_files(folder)).is_pooled
 
 
 def _model_class(folder: Path) -> Any:

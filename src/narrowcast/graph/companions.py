@@ -55,8 +55,12 @@ def has_usual_name(name: Name, home: Name) -> bool:
         return True
     if name.parent in (Name(), home):
         return bool(_USUAL_NAME.fullmatch(name.name))
-    is_part = len(name.parts) == 2 and _PARTS.fullmatch(name.parts[0])
-    return (bool(is_part) and _is_of_module(name)) or name.parts[0] in _WHOLE_FOLDERS
+    is_part = len(name.parts) == 2 and is_module(name.parts[0])
+    return (is_part and _is_of_module(name)) or name.parts[0] in _WHOLE_FOLDERS
+
+
+def is_module(folder: str) -> bool:
+    return bool(_PARTS.fullmatch(folder))
 
 
 def find_companions(

@@ -29,7 +29,10 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
         read_object(companions[name], name) if name in companions else {}
         for name in (CONFIG, GENAI_CONFIG, GENERATION, PROCESSOR, PREPROCESSOR)
     )
-    tokenizer = {}
+    modules = _read(companions[MODULES], MODULES, list) if MODULES in companions else []
+    settings, tokenizer = processor_settings(processor, preprocessor), {}
+    if settings and "model_type" in model:  # it names the processor where the settings do not
+        settings = {"model_type": model["model_type"], **settings}
     with suppress(KeyError, ModelError):  # a job that needs it will say what is wrong with it
         tokenizer = read_object(companions[TOKENIZER], TOKENIZER)
     try:
@@ -52,11 +55,11 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
             suppressed_tokens=[*known.get("suppress_tokens", ()), *banned],
             suppressed_first=known.get("begin_suppress_tokens", []),
             architecture=next(iter(model.get("architectures") or ()), None),
-            modules=[step["type"].rpartition(".")[2] for step in read_modules(companions)],
+            modules=[(step["type"].rpartition(".")[2], step.get("path", "")) for step in modules],
             is_multi_label=model.get("problem_type") == "multi_label_classification",
             provider=_provider(genai.get("decoder", {})),
             classes=class_names(model),
-            preprocessor=processor_settings(processor, preprocessor),
+            preprocessor=settings,
             paths=dict(companions),
         )
     except (ValidationError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -65,11 +68,6 @@ def read_config(companions: Mapping[str, Path]) -> ModelConfig:
             f"the model's configs have a setting that is not valid ({fault}): give the files "
             "that were exported with it"
         ) from None
-
-
-def read_modules(companions: Mapping[str, Path]) -> list[dict[str, Any]]:
-    """Return the steps of a sentence-transformers model, in their order."""
-    return _read(companions[MODULES], MODULES, list) if MODULES in companions else []
 
 
 def read_object(path: Path, name: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from narrowcast.errors import ModelError
 from narrowcast.files.archive import inside, is_clutter, open_zip, walk
 from narrowcast.files.limits import Limits
+from narrowcast.graph.companions import is_module
 from narrowcast.graph.config import CONFIG
 from narrowcast.graph.selection import GRAPH_FOLDER, ROOT, Name, folder_in_zip, with_root_configs
 
@@ -38,7 +39,8 @@ def list_folder(path: Path) -> dict[Name, Path]:
     if path.name != GRAPH_FOLDER.name or not (path.parent / CONFIG).is_file():
         return {name: path / name for name in walk(path)}
     above = [Name(file.name) for file in path.parent.iterdir() if file.is_file()]
-    names = [*(n for n in above if not is_clutter(n)), *(GRAPH_FOLDER / n for n in walk(path))]
+    folders = [each for each in path.parent.iterdir() if each == path or is_module(each.name)]
+    names = [n for n in above if not is_clutter(n)] + [f.name / n for f in folders for n in walk(f)]
     return {own: path.parent / name for own, name in with_root_configs(names, GRAPH_FOLDER).items()}
 
 

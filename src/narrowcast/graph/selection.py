@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from narrowcast.errors import ModelError
 from narrowcast.errors.wording import quoted
 from narrowcast.files.archive import inside
-from narrowcast.graph.companions import find_companions
+from narrowcast.graph.companions import find_companions, is_module
 from narrowcast.graph.config import CONFIG, GENAI_CONFIG, GENERATION, read_object
 
 Name = PurePosixPath
@@ -121,7 +121,8 @@ def with_root_configs(names: Iterable[Name], folder: Name) -> dict[Name, Name]:
     own = {name.relative_to(folder): name for name in names if folder in name.parents}
     if Name(CONFIG) in own or Name(GENAI_CONFIG) in own or not own:
         return own
-    return {name: name for name in names if name.parent == ROOT and not is_graph(name)} | own
+    at_root = (name for name in names if name.parent == ROOT or is_module(name.parts[0]))
+    return {name: name for name in at_root if not is_graph(name)} | own
 
 
 def by_base_name(names: Collection[Name], home: Name) -> dict[str, Name]:

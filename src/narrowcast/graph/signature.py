@@ -83,7 +83,7 @@ class ModelConfig(_Record):
     suppressed_tokens: list[int] = Field([], description="These are never written")
     suppressed_first: list[int] = Field([], description="No text starts with these")
     architecture: str | None = Field(None, description="Its class in Transformers")
-    modules: list[str] = Field([], description="The steps that `modules.json` lists")
+    modules: list[tuple[str, str]] = Field([], description="`modules.json`'s kinds and folders")
     is_multi_label: bool = False
     provider: str | None = Field(None, description="Where `genai_config.json` runs the model")
     classes: list[str] = Field([], description="Their names, in the order of the model's scores")
@@ -92,6 +92,10 @@ class ModelConfig(_Record):
     )
     paths: SkipJsonSchema[dict[str, Path]] = Field({}, exclude=True, repr=False)
     """This says where each companion lies during a job. It is never stored or sent."""
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(kind == "Pooling" for kind, _ in self.modules)
 
     @property
     def has_tokenizer(self) -> bool:

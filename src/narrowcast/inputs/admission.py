@@ -85,7 +85,7 @@ def _admit_checkpoint(model: ModelInfo, dataset: DatasetInfo | None, spec: Spec)
 
 def _label_form(dataset: DatasetInfo, fit: Fit, model: ModelInfo) -> LabelForm:
     if (column := fit.label_column) is not None:
-        if column.name in dataset.list_columns:
+        if model.config.is_multi_label and dataset.format == "table":
             return LabelForm((1, len(model.config.classes)), are_binary=True)
         return LabelForm(has_fractions=column.numeric and not column.whole)
     arrays = dataset.layouts[0].arrays if dataset.layouts else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -110,9 +111,10 @@ def _list_files(address: _Address) -> list[Name]:
 
     with _explained(f"list the files of {address.repo}", address):
         # This downloads no file, but keeps the commit's listing for use offline.
-        huggingface_hub.snapshot_download(
-            address.repo, revision=address.revision, allow_patterns=[]
-        )
+        with _quiet():
+            huggingface_hub.snapshot_download(
+                address.repo, revision=address.revision, allow_patterns=[]
+            )
         listed = huggingface_hub.get_cached_repo_tree(address.repo, revision=address.revision)
     names = (inside(file.path) for file in listed)
     return [name for name in names if name and not is_clutter(name)]
@@ -124,6 +126,20 @@ def _download(address: _Address) -> Path:
     repo, file = address.repo, str(address.file)
     with _explained(f"download {file} from {repo}", address):
         return Path(str(huggingface_hub.hf_hub_download(repo, file, revision=address.revision)))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    library = logging.getLogger("huggingface_hub")
+    level = library.level
+    library.setLevel(logging.ERROR)
+    try:
+        with disable_progress_bars():
+            yield
+    finally:
+        library.setLevel(level)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = "StrPath | onnx.ModelProto"
 DataSource: TypeAlias = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]]
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.onnx)(?<!\.zip)(@\S+)?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.onnx)(?<!\.zip)(@\S+)?")
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,8 @@ def _model_file(model: ModelSource, scratch: Path) -> Path:
     if isinstance(model, str | os.PathLike):
         if not Path(model).expanduser().exists() and _HUB_NAME.fullmatch(str(model)):
             raise ModelError(
-                f"{model} does not exist: for a model on the Hub, write {hub.SCHEME}{model}"
+                f"{model} does not exist: for a model on the Hub, write {hub.SCHEME}"
+                f"{'' if '/' in str(model) else 'OWNER/'}{model}"
             )
         return Path(model).expanduser()
     import onnx

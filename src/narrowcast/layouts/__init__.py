@@ -12,16 +12,19 @@ from narrowcast.layouts.base import Graph, Layout
 from narrowcast.layouts.mlflow import Mlflow
 from narrowcast.layouts.triton import Triton
 from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS, cuda
+from narrowcast.targets.base import CPU_PROVIDER, ONNX_RUNTIME
 
 LAYOUTS: dict[str, Layout] = {"triton": Triton(), "mlflow": Mlflow()}
 """A result is made in the layout `hub`, which is that of its original."""
-_TARGETS = ("cpu", "cuda")
+_PROVIDERS = {CPU_PROVIDER, cuda.PROVIDER}
 
 
 def check_layout(spec: Spec, model: ModelInfo) -> None:
     if (layout := LAYOUTS.get(spec.layout)) is None:
         return
-    if spec.target not in _TARGETS:
+    target = TARGETS[spec.target]
+    if target.runtime != ONNX_RUNTIME or not _PROVIDERS.issuperset(target.providers):
         obstacle: str | None = f'would not run the model on target "{spec.target}"'
     else:
         obstacle = layout.obstacle(model)

@@ -8,6 +8,7 @@ from narrowcast.graph.selection import Name
 from narrowcast.graph.signature import MemberInfo, ValueInfo
 from narrowcast.layouts.base import Files, Graph, Layout
 from narrowcast.spec import Spec
+from narrowcast.targets import TARGETS
 
 _CONFIG = Name("config.pbtxt")
 
@@ -26,10 +27,11 @@ class Triton(Layout):
 
 def _config(graph: MemberInfo, spec: Spec) -> str:
     """Clients send whole batches. Without its kind, Triton would move a CPU's model to a GPU."""
+    kind = "GPU" if TARGETS[spec.target].needs_gpu else "CPU"
     lines = ['backend: "onnxruntime"', "max_batch_size: 0"]
     lines += [f"input {{ {_tensor(value)} }}" for value in graph.inputs]
     lines += [f"output {{ {_tensor(value)} }}" for value in graph.outputs]
-    lines.append(f"instance_group {{ kind: KIND_{'CPU' if spec.target == 'cpu' else 'GPU'} }}")
+    lines.append(f"instance_group {{ kind: KIND_{kind} }}")
     if spec.threads is not None:
         threads = f'value {{ string_value: "{spec.threads}" }}'
         lines.append(f'parameters {{ key: "intra_op_thread_count" {threads} }}')

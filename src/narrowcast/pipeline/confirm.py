@@ -92,9 +92,7 @@ class Finals:
         prepared, harness = self._prepared, self._prepared.harness
         harness.clock.enter("confirm", "writing the report")
         if (judged := findings.judged).delivery is not None:
-            record_verdict(
-                judged.delivery, judged.evidence.verdict, next(iter(judged.evidence.metrics), None)
-            )
+            record_verdict(judged.delivery, judged.evidence.verdict, judged.evidence.metrics)
         delivery = judged.delivery or deliver_original(
             prepared.given, harness.backend.target, harness.work_dir, prepared.folder
         )

@@ -13,8 +13,8 @@ from narrowcast.pipeline.intake import SAMPLING_OPTIONS
 from narrowcast.pipeline.job import Job
 from narrowcast.pipeline.prepare import prepare
 from narrowcast.recipes.registry import recipes_for
-from narrowcast.report import Requires
-from narrowcast.results.deliver import deliver, record_verdict
+from narrowcast.report import Report, Requires
+from narrowcast.results.deliver import deliver, is_as_reported, record_verdict
 from narrowcast.results.publish import publish
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import fit_plan, recipes_named
@@ -33,8 +33,11 @@ class Converted:
     requires: Requires
 
 
-def convert(job: Job, plan: Plan) -> Converted:
-    """Apply a plan, calibrating on the job's data. Only the spec's sampling options are used."""
+def convert(job: Job, plan: Plan, report: Report | None = None) -> Converted:
+    """Apply a plan, calibrating on the job's data. Only the spec's sampling options are used.
+
+    If that gives the files of the plan's `report` again, they keep its verdict.
+    """
     kept = job.spec.model_dump(include=SAMPLING_OPTIONS)
     options = kept | plan.model_dump(include={*PLAN_OPTIONS})
     spec = parse_spec(options | {"metric": "relative_l2", "emulate": True})
@@ -55,8 +58,10 @@ def convert(job: Job, plan: Plan) -> Converted:
         choices = [*filter(None, fit_plan(plan, builder.context, must_fit=True)[0].values())]
         distance = _distance(harness, scorer, builder.build(choices))
         delivery = deliver(builder, choices, prepared.folder)
-        record_verdict(delivery, "unverified", None)
-        root = publish(delivery.root, prepared.folder, prepared.provenance, None)
+        report = report if report and is_as_reported(delivery, report) else None
+        verdict = (report and report.verdict) or "unverified"
+        record_verdict(delivery, verdict, report.metrics if report else ())
+        root = publish(delivery.root, prepared.folder, prepared.provenance, report)
     measured = None if harness.split.dataset.generated else distance
     return Converted(root, len(choices), measured, delivery.requires)
 

@@ -1,5 +1,6 @@
 """Write a result's model card, so that it no longer passes for its original."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +23,10 @@ _OF_THE_ORIGINAL = (
     "new_version",
 )
 """These keys of a card's header hold the original's scores, or its own descent."""
-_ORIGINAL_CARD = "## The original's card"
+_TITLE = ", tuned by Narrowcast"
+_ORIGINAL_CARD = (
+    "## The original's card\n\nIts licence and terms hold. Its figures are the original's."
+)
 
 
 def write_card(root: Path, origin: Provenance, report: Report | None) -> None:
@@ -31,6 +35,8 @@ def write_card(root: Path, origin: Provenance, report: Report | None) -> None:
         (file for file in root.iterdir() if file.name.casefold() == "readme.md"), root / CARD
     )
     header, body = _read(path)
+    if body.partition("\n")[0].endswith(_TITLE):  # an earlier verdict is not about this model
+        body = body.partition(_ORIGINAL_CARD)[2].strip()
     repo = origin.source and re.sub(r"^hf://|@.*", "", origin.source)
     header = {key: value for key, value in header.items() if key not in _OF_THE_ORIGINAL}
     tags = header.get("tags") or []
@@ -38,21 +44,15 @@ def write_card(root: Path, origin: Provenance, report: Report | None) -> None:
     header["tags"] = [*tags, *(tag for tag in ("onnx", "narrowcast") if tag not in tags)]
     if repo:
         header |= {"base_model": repo, "base_model_relation": "quantized"}
-    lines = [f"# {repo or 'A model'}, tuned by Narrowcast", "", *_account(origin, report)]
-    if body:
-        lines += [
-            "",
-            _ORIGINAL_CARD,
-            "",
-            "Its licence and terms hold. Its figures are the original's.",
-        ]
-        lines += ["", body]
+    lines = [f"# {repo or 'A model'}{_TITLE}", "", *_account(origin, report)]
+    lines += ["", _ORIGINAL_CARD, "", body] if body else []
     front = yaml.safe_dump(header, sort_keys=False, allow_unicode=True)
     path.write_text(f"---\n{front}---\n\n" + "\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _read(path: Path) -> tuple[dict[str, Any], str]:
-    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    stored = path.read_bytes() if path.exists() else b""
+    text = stored.decode(json.detect_encoding(stored), errors="replace").replace("\r\n", "\n")
     if found := _FRONT_MATTER.match(text):
         with suppress(yaml.YAMLError, ValueError, RecursionError):  # it then stays in the body
             if isinstance(header := yaml.safe_load(found[1]), dict):
@@ -61,10 +61,11 @@ def _read(path: Path) -> tuple[dict[str, Any], str]:
 
 
 def _account(origin: Provenance, report: Report | None) -> Iterator[str]:
-    versions, data = origin.environment.versions, "None was given"
-    if origin.data_sha256 is not None:
+    job = report or origin
+    versions, data = job.environment.versions, "None was given"
+    if job.data_sha256 is not None:
         count = f"{report.holdout.held_out_samples:,} held-out samples, " if report else ""
-        data = f"{count}{origin.data_format}, SHA-256 `{origin.data_sha256}`"
+        data = f"{count}{origin.data_format}, SHA-256 `{job.data_sha256}`"
     target, address = TARGETS[origin.spec.target], f"`{origin.source}`, " * bool(origin.source)
     runtime = ", ".join(
         f"{n} {v}" for n, v in versions.items() if re.match("onnxruntime|openvino", n)
@@ -73,8 +74,8 @@ def _account(origin: Provenance, report: Report | None) -> Iterator[str]:
         "Made from": f"{address}SHA-256 `{origin.model_sha256}`",
         "Verdict": f"**{report.verdict if report else 'unverified'}**",
         "Data": data,
-        "Runtime": f"Target `{target.name}`{', emulated' * origin.spec.is_emulated}: {runtime}",
-        "Machine": origin.environment.gpu or origin.environment.cpu,
+        "Runtime": f"Target `{target.name}`{', emulated' * job.spec.is_emulated}: {runtime}",
+        "Machine": job.environment.gpu or job.environment.cpu,
     }
     if report is not None and not report.passed:
         facts["Verdict"] += ", which did not pass the job's gate"

@@ -1,5 +1,6 @@
 """Write the files that the user gets."""
 
+import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +25,7 @@ from narrowcast.graph.save import save_copy, save_final
 from narrowcast.measure.builder import Builder
 from narrowcast.measure.runner import ModelFiles
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.report import MetricResult, Requires, Verdict
+from narrowcast.report import MetricResult, Report, Requires, Verdict
 from narrowcast.targets.base import Target
 
 _VERDICT_KEY, _REQUIREMENT_KEY = "narrowcast.verdict", "narrowcast.tolerance"
@@ -74,15 +75,33 @@ def deliver(builder: Builder, choices: Sequence[Choice], folder: ModelFolder | N
     return Delivery(paths, tuple(written), root, requires, lowered)
 
 
-def record_verdict(delivery: Delivery, verdict: Verdict, main: MetricResult | None) -> None:
+def record_verdict(delivery: Delivery, verdict: Verdict, metrics: Sequence[MetricResult]) -> None:
     """Joined protocol buffers merge, so the graph that was judged is not rewritten."""
-    entries = {_VERDICT_KEY: str(verdict)}
-    if main is not None:
-        entries[_REQUIREMENT_KEY] = f"{main.name} {main.tolerance:g}"
-    onnx.helper.set_model_props(addition := onnx.ModelProto(), entries)
     for path in delivery.paths.values():
         with path.open("ab") as file:
-            file.write(addition.SerializeToString())
+            file.write(_verdict_entries(verdict, metrics))
+
+
+def is_as_reported(delivery: Delivery, report: Report) -> bool:
+    """Tell whether these are the very files of a report, once they have its verdict."""
+    if report.verdict is None:
+        return False
+    for path in delivery.everything:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        if path in delivery.paths.values():
+            digest.update(_verdict_entries(report.verdict, report.metrics))
+        if digest.hexdigest() not in report.files.values():
+            return False
+    return True
+
+
+def _verdict_entries(verdict: Verdict, metrics: Sequence[MetricResult]) -> bytes:
+    entries = {_VERDICT_KEY: str(verdict)}
+    if metrics:
+        entries[_REQUIREMENT_KEY] = f"{metrics[0].name} {metrics[0].tolerance:g}"
+    onnx.helper.set_model_props(addition := onnx.ModelProto(), entries)
+    return addition.SerializeToString()
 
 
 def deliver_original(

@@ -14,7 +14,8 @@ _MOST_SPANS = 16
 
 class Answering(Task):
     title = "question answering"
-    label_columns = ("answers", "answer")
+    texts = ('a "question"', 'a "context"')
+    label_columns = ("answers", "answer", "answer_text")
 
     @staticmethod
     def accepts(model: ModelInfo) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from narrowcast.errors.wording import quoted
 from narrowcast.graph.signature import MemberInfo, ModelInfo
 
 Array = NDArray[Any]
@@ -30,6 +31,8 @@ class Task:
     """This one stands for every model whose outputs are its answer, as a classifier's are."""
 
     title: ClassVar[str] = ""
+    texts: ClassVar[Sequence[str]] = ()
+    """A sample has exactly these texts, if they are given."""
     text_lists: ClassVar[Sequence[str]] = ()
     """A column with one of these names holds each text as a list, for `text_of`."""
     writes_marks: ClassVar[bool] = False
@@ -48,6 +51,10 @@ class Task:
     @staticmethod
     def accepts(model: ModelInfo) -> bool:
         return True
+
+    @property
+    def caveats(self) -> Sequence[str]:
+        return ()
 
     def text_of(self, parts: list[Any], template: Template) -> str:
         """Return the text that a list stands for, or raise `ValueError`."""
@@ -87,6 +94,8 @@ def class_index(given: Any, classes: Sequence[str]) -> int:
     for names, own in ((classes, name), ([each.casefold() for each in classes], name.casefold())):
         if own in names:
             return names.index(own)
-    if not name.isdecimal() or int(name) >= len(classes):
-        raise ValueError(f'"{name}" is none of the model\'s {len(classes)} classes')
+    if not (name := name.removesuffix(".0")).isdecimal() or int(name) >= len(classes):
+        raise ValueError(
+            f'"{given}" is none of the classes {quoted(classes)} (--classes names them in order)'
+        )
     return int(name)

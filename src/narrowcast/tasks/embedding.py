@@ -6,15 +6,24 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 from narrowcast.errors import ModelError
-from narrowcast.graph.config import MODULES, read_modules, read_object
-from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
+from narrowcast.graph.config import MODULES, read_object
+from narrowcast.graph.signature import MemberInfo, ModelConfig, ModelInfo, ValueInfo
 from narrowcast.tasks.base import Array, Task
 
 EMBEDDING = "sentence_embedding"
 _TOKEN_VECTORS = ("token_embeddings", "last_hidden_state")
-_KNOWN_STEPS = {"Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout"}
+_WEIGHTS, _SETTINGS = "model.safetensors", "config.json"
+_NEEDS = {
+    **dict.fromkeys(["Transformer", "Normalize", "Dropout"], ()),
+    "Pooling": (_SETTINGS,),
+    "Dense": (_SETTINGS, _WEIGHTS),
+    "LayerNorm": (_WEIGHTS,),
+}
+"""Each kind of step that can be followed reads these files of its folder."""
 _POOLINGS: dict[str, Callable[[Array], Array]] = {
     "cls": lambda mask: np.arange(mask.shape[1]) == mask.argmax(1)[:, None],
     "max": lambda mask: mask,
@@ -29,6 +38,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "SiLU": lambda x: x * _ACTIVATIONS["Sigmoid"](x),
     "GELU": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
 }
 Step = Callable[[Array, Array], Array]
@@ -37,23 +47,32 @@ Step = Callable[[Array, Array], Array]
 
 class Embedding(Task):
     title = "embedding"
-    output = EMBEDDING
+
+    def __init__(self, model: ModelInfo) -> None:
+        super().__init__(model)
+        is_computed = any(v.name == EMBEDDING for each in model.members for v in each.outputs)
+        self._obstacle = None if is_computed else _first_obstacle(model.config)
+        self.output = None if self._obstacle else EMBEDDING
 
     @staticmethod
     def accepts(model: ModelInfo) -> bool:
         names = {value.name for member in model.members for value in member.outputs}
-        is_pooled_here = "Pooling" in model.config.modules and _can_follow(model)
         has_tokens = model.is_checkpoint or not names.isdisjoint(_TOKEN_VECTORS)
-        return len(model.members) <= 1 and (EMBEDDING in names or (is_pooled_here and has_tokens))
+        is_pooled = EMBEDDING in names or (model.config.is_pooled and has_tokens)
+        return is_pooled and len(model.members) <= 1
+
+    @property
+    def caveats(self) -> Sequence[str]:
+        return [f"The tokens' vectors are judged, since {self._obstacle}."] * bool(self._obstacle)
 
     def interface(self, member: MemberInfo) -> MemberInfo:
-        if any(value.name == EMBEDDING for value in member.outputs):
+        if self._obstacle or any(value.name == EMBEDDING for value in member.outputs):
             return member
         pooled = ValueInfo(name=EMBEDDING, dtype="float32", shape=["batch", None])
         return member.model_copy(update={"outputs": [pooled, *member.outputs]})
 
     def answer(self, outputs: Mapping[str, Any], mask: Array | None) -> Mapping[str, Any]:
-        if EMBEDDING in outputs:
+        if self._obstacle or EMBEDDING in outputs:
             return outputs
         vectors = next(outputs[name] for name in _TOKEN_VECTORS if name in outputs)
         mask = np.ones(vectors.shape[:2], bool) if mask is None else mask != 0
@@ -66,39 +85,41 @@ class Embedding(Task):
 
     def guards(self, tolerance: float) -> Mapping[str, float]:
         """Close neighbours swap in proportion to the noise, and the cosine falls by its square."""
-        return {"neighbours": float(f"{math.sqrt(tolerance):.2g}")}
+        return {} if self._obstacle else {"neighbours": float(f"{math.sqrt(tolerance):.2g}")}
 
     @cached_property
     def _steps(self) -> Sequence[Step]:
         steps = []
-        for kind, module in zip(self.config.modules, read_modules(self.config.paths), strict=True):
+        for kind, folder in self.config.modules:
             try:
                 if kind in _BUILDERS:
-                    steps.append(_BUILDERS[kind](*self._read(module["path"])))
-            except (KeyError, TypeError) as error:
+                    steps.append(_BUILDERS[kind](*self._read(folder)))
+            except (KeyError, TypeError, AttributeError, SafetensorError) as error:
                 raise ModelError(
-                    f'the step "{module.get("path")}" of {MODULES} is incomplete or unknown '
-                    f"({error}): copy the model's whole folder"
+                    f'the step "{folder}" of {MODULES} is damaged or has an unknown setting '
+                    f"({error}): download or save the model again"
                 ) from None
         return steps
 
     def _read(self, folder: str) -> tuple[dict[str, Any], dict[str, Array]]:
         import ml_dtypes  # noqa: F401  # gives NumPy its bfloat16
-        from safetensors.numpy import load_file
 
-        config, weights = (f"{folder}/{name}" for name in ("config.json", "model.safetensors"))
+        config, weights = (f"{folder}/{name}" for name in (_SETTINGS, _WEIGHTS))
         paths = self.config.paths
         stored = load_file(paths[weights]) if weights in paths else {}
         settings = read_object(paths[config], config) if config in paths else {}
         return settings, {name: each.astype(np.float32) for name, each in stored.items()}
 
 
-def _can_follow(model: ModelInfo) -> bool:
-    """If a step is the model's own code, or a pickle, only the tokens' vectors can be judged."""
-    files = set(model.config.companions)
-    pickled = (name.removesuffix("pytorch_model.bin") for name in files if name.endswith(".bin"))
-    is_safe = all(f"{folder}model.safetensors" in files for folder in pickled)
-    return is_safe and _KNOWN_STEPS.issuperset(model.config.modules)
+def _first_obstacle(config: ModelConfig) -> str | None:
+    """Neither a model's own code nor a pickle is ever loaded."""
+    for kind, folder in config.modules:
+        if kind not in _NEEDS:
+            return f'the step "{kind}" of {MODULES} is not known'
+        for name in (f"{folder}/{each}" for each in _NEEDS[kind]):
+            if name not in config.companions:
+                return f"{name} is missing"
+    return None
 
 
 def _pooling(settings: Mapping[str, Any], weights: Mapping[str, Array]) -> Step:

@@ -8,10 +8,12 @@ import numpy as np
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.tasks.base import Array, Task, Text, class_index, is_of
 
+_FLAGS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+
 
 class MultiLabel(Task):
     title = "classification with several labels"
-    label_columns = ("labels", "tags")
+    label_columns = ("labels", "tags", "label")
 
     @staticmethod
     def accepts(model: ModelInfo) -> bool:
@@ -20,8 +22,9 @@ class MultiLabel(Task):
     def label_of(self, given: str | list[Any], text: Text, classes: Sequence[str]) -> Array:
         """The labels are a list of classes, or a 0 or a 1 for each class."""
         listed = list(filter(str.strip, given.split(","))) if isinstance(given, str) else given
-        if len(listed) == len(classes) and all(each in (0, 1) for each in listed):
-            return np.array(listed, np.int64)
+        flags = [_FLAGS.get(str(each).strip().casefold()) for each in listed]
+        if len(flags) == len(classes) and None not in flags:
+            return np.array(flags, np.int64)
         chosen = [class_index(each, classes) for each in listed]
         return np.isin(np.arange(len(classes)), chosen).astype(np.int64)
 

@@ -66,7 +66,8 @@ class Decoder(Generative):
         real = _real(batch).astype(np.int64)
         positions = np.maximum(real.cumsum(1) - 1, 0)
         feed = {TOKENS: batch.feed[TOKENS], MASK: real, POSITIONS: positions}
-        return feed, self.run(batch, run_graph)
+        # Steps leave gaps in a padded row's cache, which a sliding window would count.
+        return feed, self._score(batch, run_graph, _STEPS if real.all() else 0)
 
     def phases(self, batch: Batch, run_graph: RunGraph) -> list[Phase]:
         """The step in the middle of the reply stands for all, since its cost grows evenly."""

@@ -2,6 +2,7 @@
 
 from narrowcast.data.batch import Batch, Outputs
 from narrowcast.data.implied import MASK
+from narrowcast.data.summary import Caveat
 from narrowcast.tasks import choose_task
 from narrowcast.workloads.base import Phase, RunGraph, Usage, Workload
 
@@ -16,6 +17,7 @@ class Single(Workload):
     def __init__(self, usage: Usage) -> None:
         super().__init__(usage)
         self._task = choose_task(self.interface)
+        self.notes += map(Caveat, self._task.caveats)
         members = list(map(self._task.interface, self.interface.members))
         self.interface = self.interface.model_copy(update={"members": members})
 

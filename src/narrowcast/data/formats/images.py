@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from narrowcast.data.feeds import FeedDataset, FeedIndex
 from narrowcast.data.files import IMAGE_SUFFIXES, File, Files
 from narrowcast.data.formats.base import Fit, Format
 from narrowcast.data.grouping import find_group_column, group_files, without_group
-from narrowcast.data.images.coco import BOXES, Boxes
+from narrowcast.data.images.coco import BOXES, find_coco, read_boxes
 from narrowcast.data.images.labelling import read_images
 from narrowcast.data.images.plan import PIXEL_MASK, ImagePlan, plan_images
 from narrowcast.data.labels import Labels, plan_labels, unread_labels, unusable
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from narrowcast.data.images.preparing import Preparer
 
 _DECODED_AT_ONCE = 16
+_BOX_COLUMN = ColumnInfo(name=BOXES, numeric=False)
 _Part = tuple[np.dtype[Any], Callable[[int], tuple[int, ...]], Callable[[int], NDArray[Any]]]
 """This is an array that each image has: its type, and by row its shape and its values."""
 
@@ -57,18 +59,18 @@ class Images(Format):
     def __init__(self, files: Files) -> None:
         from narrowcast.data.images.decode import survey_images
 
-        self._images, labels, notes = read_images(files)
-        self._boxes = labels if isinstance(labels, Boxes) else None
-        self._table = None if isinstance(labels, Boxes) else labels
+        self._coco = find_coco(files)
+        others = replace(files, all=tuple(file for file in files.all if file not in self._coco))
+        self._images, self._table, notes = read_images(others)
         self._files, (self._bits, remarks) = files, survey_images(self._images)
         columns = [] if self._table is None else self._table.columns
         (classes, attachments), settings = read_class_names(files), read_processor(files)
         self.info = DatasetInfo(
             format=self.name,
             samples=len(self._images),
-            has_labels=bool(self._boxes or _label_column(columns, Preprocessing())),
+            has_labels=bool(self._coco or _label_column(columns, Preprocessing())),
             columns=columns,
-            list_columns=[BOXES] if self._boxes else [],
+            list_columns=[BOXES] if self._coco else [],
             has_header=True,
             attachments=[*attachments, *([PREPROCESSOR] if settings else [])],
             defaults=as_defaults({"classes": classes}, CLASS_LIST),
@@ -106,8 +108,8 @@ class Images(Format):
         return dataset
 
     def _encode(self, labels: Labels, options: Preprocessing) -> NDArray[Any] | None:
-        if labels.column is not None and self._boxes is not None:
-            return self._boxes.as_labels(options.classes or ())
+        if labels.column is _BOX_COLUMN:
+            return read_boxes(self._coco, self._images).as_labels(options.classes or ())
         if labels.column is not None and self._table is not None:
             return labels.encode(self._table.cells(labels.column.name), self._table.number)
         return None
@@ -152,8 +154,9 @@ def _plan(info: DatasetInfo, model: ModelInfo, spec: Spec) -> tuple[ImagePlan, L
     column = _label_column(columns, options)
     labels = plan_labels(column, options.classes, member)
     if BOXES in info.list_columns and (options.label_column or "").casefold() != NO_COLUMN:
-        labels = Labels(ColumnInfo(name=BOXES, numeric=False))
-        if not choose_task(model).has_relative_boxes:
+        if choose_task(model).has_relative_boxes:
+            labels = Labels(_BOX_COLUMN)
+        elif column is None:
             labels = unusable("the unit of this model's boxes is unknown: give them in arrays")
     notes = [*plan.notes, *info.notes, *labels.notes, *unfed_notes(model, [member.name])]
     return plan, labels, notes if column else notes + unread_labels(columns, options)

@@ -28,10 +28,10 @@ from narrowcast.errors import DataError
 from narrowcast.errors.wording import excerpt
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.spec import Spec
-from narrowcast.tasks.tagging import Tagging
+from narrowcast.tasks import TASKS
 
 Shape = tuple[int, ...]
-_ANNOTATIONS = ("labels", "tags", "answers", "answer_start")
+_ANNOTATIONS = ("label", "labels", "tags", "answer", "answers", "answer_start")
 """Beside a text, lists under such keys are no model's inputs."""
 
 
@@ -52,9 +52,10 @@ class JsonFeeds(Format):
         values = start[0] if start else {}
         arrays = {key for key, value in values.items() if _holds_arrays(value)}
         has_text = any(isinstance(value, str) for value in values.values())
-        only_annotate = all(key.endswith(_ANNOTATIONS) for key in arrays)
+        only_annotate = all(key.casefold().endswith(_ANNOTATIONS) for key in arrays)
         is_for_tokenizer = has_text and (files.named(TOKENIZER) or only_annotate)
-        has_words = any(_holds_words(values.get(key)) for key in Tagging.text_lists)
+        texts = {name for task in TASKS for name in task.text_lists}
+        has_words = any(_holds_words(each) for k, each in values.items() if k.casefold() in texts)
         return bool(arrays) and ("input_ids" in values or not (is_for_tokenizer or has_words))
 
     def __init__(self, files: Files) -> None:
@@ -161,8 +162,7 @@ class JsonFeeds(Format):
 
 
 def _holds_words(value: Any) -> bool:
-    words = value if isinstance(value, list) else ()
-    return any(isinstance(word, str) and not looks_numeric(word) for word in words)
+    return isinstance(value, list) and any(isinstance(item, str | dict) for item in value)
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -19,7 +19,7 @@ BOXES = "boxes"
 
 @dataclass(frozen=True)
 class Boxes:
-    sources: list[File]
+    name: str
     by_image: list[list[list[float]]]
     """Each box has its corners in shares of its image's sides, and its category's id."""
     categories: dict[int, str]
@@ -34,52 +34,55 @@ class Boxes:
         return labels
 
     def _class_numbers(self, classes: Sequence[str]) -> dict[int, int]:
-        """Match by name; else by order, if there are as many; else take the ids as they are."""
+        """Match by name, or else by order or by id, if that keeps the names that do match."""
         known = {name.casefold(): number for number, name in enumerate(classes)}
         used = {int(box[-1]) for boxes in self.by_image for box in boxes}
         unknown = [self.categories[n] for n in used if self.categories[n].casefold() not in known]
         if not unknown:
             return {n: known[self.categories[n].casefold()] for n in used}
-        if len(self.categories) == len(classes):
-            return {category: number for number, category in enumerate(sorted(self.categories))}
-        if classes and not used <= {*range(len(classes))}:
-            raise DataError(
-                f"{self.sources[0].name} has the categories {quoted(sorted(unknown))}, which are "
-                "none of the model's: rename them, or name its classes in order with --classes"
+        in_order = {category: number for number, category in enumerate(sorted(self.categories))}
+        for numbers in [in_order] * (len(in_order) == len(classes)) + [{n: n for n in used}]:
+            agrees = all(
+                known.get(self.categories[n].casefold(), numbers[n]) == numbers[n] for n in used
             )
-        return {n: n for n in used}
+            if agrees and (not classes or all(0 <= numbers[n] < len(classes) for n in used)):
+                return numbers
+        raise DataError(
+            f"{self.name} has the categories {quoted(sorted(unknown))}, which are none of the "
+            "model's: rename them, or name its classes in order with --classes"
+        )
 
 
-def read_boxes(files: Files, images: Sequence[File]) -> Boxes | None:
-    """Return None unless a JSON file has COCO's `images` and `annotations`."""
-    finder, found, sources, categories = (
-        Finder(images),
-        dict[int, list[list[float]]](),
-        [],
-        dict[int, str](),
-    )
-    for file in (file for file in files.ending(".json") if not is_companion(file)):
-        if not _is_coco(content := _content(file)):
-            continue
+def find_coco(files: Files) -> list[File]:
+    """Return the JSON files with COCO's `images` and boxes."""
+    return [f for f in files.ending(".json") if not is_companion(f) and _is_coco(_content(f))]
+
+
+def read_boxes(sources: Sequence[File], images: Sequence[File]) -> Boxes:
+    """COCO's own folder has key points too, whose boxes are only those of people."""
+    for start in ("labels.", "instances"):
+        sources = [file for file in sources if file.base_name.startswith(start)] or sources
+    finder, found, categories = Finder(images), dict[int, list[list[float]]](), dict[int, str]()
+    for file in sources:
         try:
-            own = _by_image(content, finder, file)
+            own = _by_image(content := _content(file), finder, file)
             named = {int(each["id"]): str(each["name"]) for each in content.get("categories", ())}
-        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise DataError(
                 f"{file.name} is not as COCO defines it ({error!r:.80}): each image needs its id, "
                 "file_name, width and height, and each box its image_id, bbox and category_id"
             ) from None
+        if found.keys() & own.keys():
+            names = quoted(each.name for each in sources)
+            raise DataError(f"{names} list the same images: keep one, or give it with --labels")
         used = {int(box[-1]) for boxes in own.values() for box in boxes}
         categories |= {n: str(n) for n in used - categories.keys()} | named
         found |= own
-        sources.append(file)
-    if not sources:
-        return None
     if missing := [image.name for index, image in enumerate(images) if index not in found]:
         raise DataError(
             f"{sources[0].name} does not list {quoted(missing)}: list every image, or remove it"
         )
-    return Boxes(sources, [found[index] for index in range(len(images))], categories)
+    return Boxes(sources[0].name, [found[index] for index in range(len(images))], categories)
 
 
 def _content(file: File) -> Any:
@@ -106,7 +109,7 @@ def _has_boxes(annotations: list[Any]) -> bool:
 def _by_image(content: Any, finder: Finder, file: File) -> dict[int, list[list[float]]]:
     listed = {each["id"]: each for each in content["images"]}
     boxes: dict[Any, list[list[float]]] = {key: [] for key in listed}
-    for each in (each for each in content["annotations"] if not each.get("iscrowd")):
+    for each in (each for each in content["annotations"] if not int(each.get("iscrowd") or 0)):
         image, (x, y, width, height) = listed[each["image_id"]], map(float, each["bbox"])
         sides = [float(image["width"]), float(image["height"])] * 2
         corners = [n / side for n, side in zip((x, y, x + width, y + height), sides, strict=True)]

@@ -6,7 +6,6 @@ from functools import partial
 from narrowcast.data.files import IMAGE_SUFFIXES, File, Files, is_hidden_image
 from narrowcast.data.finder import Finder
 from narrowcast.data.folders import sort_by_folder
-from narrowcast.data.images.coco import Boxes, read_boxes
 from narrowcast.data.listings import Find, find_file_column, read_listing
 from narrowcast.data.settings import unread_notes
 from narrowcast.data.summary import Caveat
@@ -31,15 +30,12 @@ def _without_masks(images: Sequence[File]) -> list[File]:
     return others if are_masks else list(images)
 
 
-def read_images(files: Files) -> tuple[list[File], Table | Boxes | None, list[str]]:
-    """Return the images that are samples, their labels or boxes, and notes."""
+def read_images(files: Files) -> tuple[list[File], Table | None, list[str]]:
+    """Return the images that are samples, a table with a row for each, and notes."""
     found = files.ending(*IMAGE_SUFFIXES)
-    images = _without_masks(found)
+    images, table = _without_masks(found), None
     masks = [each.name for each in sorted({*found} - {*images}, key=lambda each: each.name)]
-    table: Table | Boxes | None
-    if (table := read_boxes(files, images)) is not None:
-        listings, notes = table.sources, []
-    elif listings := _find_listings(files, images):
+    if listings := _find_listings(files, images):
         table = _join(listings, images)
         notes = list(table.notes)
     else:

@@ -30,8 +30,8 @@ class Preparer:
             return
         self._processor = processor = self._load()
         if not processor.is_known:
-            found = f'Transformers has no processor "{processor.name}", so its steps are a guess'
-            self.notes.append(Guess(f"{found}: give the arrays that it makes instead."))
+            found = f'The settings name no known processor ("{processor.name}")'
+            self.notes.append(Guess(f"{found}: give the arrays that they stand for."))
         if plan.is_sized_by_options or not any(isinstance(side, int) for side in plan.sides):
             return
         blanks = (np.zeros((*size, plan.channels), np.uint8) for size in _UNEVEN_SIZES)

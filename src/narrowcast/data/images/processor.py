@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,12 @@ class ImageProcessor:
         self.name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
         stem = re.sub("(ImageProcessor|FeatureExtractor).*", "", str(self.name))
         with transformers_at_work(DataError, _FAILURE) as transformers:
-            kind = getattr(transformers, f"{stem}ImageProcessorPil", None)
-            self.is_known = kind is not None or not self.name
+            usual = import_module("transformers.models.auto.image_processing_auto")
+            of_model = usual.IMAGE_PROCESSOR_MAPPING_NAMES.get(settings.get("model_type"), {})
+            name = f"{stem}ImageProcessorPil" if self.name else of_model.get("pil", "")
+            kind = getattr(transformers, name, None) if name else None
+            lacks_mean = settings.get("do_normalize") and "image_mean" not in settings
+            self.is_known = kind is not None or not (self.name or lacks_mean)
             if kind is None:
                 kind = getattr(transformers, f"{_nearest_kind(settings)}ImageProcessorPil")
                 settings = _only_what_is_said(settings)
@@ -38,7 +43,7 @@ class ImageProcessor:
         sides = {(n, k): v for n, own in enumerate(sizes) for k, v in dict(own or {}).items() if v}
         is_open = (0, "shortest_edge") in sides and (0, "longest_edge") not in sides
         ratio = max(height / width, width / height) if is_open and self._inner.do_resize else 1
-        return float(max(sides.values(), default=0) ** 2 * ratio)
+        return float(max((n for n in sides.values() if isinstance(n, int)), default=0) ** 2 * ratio)
 
     def __call__(self, pixels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return [channels, height, width], and where that is not padding."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,14 +17,14 @@ from narrowcast.files.limits import DEFAULT_LIMITS
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 2**27
 
 
-def read_parquet_table(shards: Sequence[File], wanted_lists: Collection[str] = ()) -> Table:
+def read_parquet_table(shards: Sequence[File], *, keeps_lists: bool = False) -> Table:
     import pyarrow as pa
 
     name, schema = shards[0].name, next(parquet_parts(shards), pa.table({})).schema
     if any("binary" in str(kind).partition("<")[0] for kind in schema.types):
         raise DataError(f"{name} has images or clips inside it: save them as files in a folder")
     kept = [field.name for field in schema if not pa.types.is_nested(field.type)]
-    lists = [each for each in schema.names if each not in kept and each in wanted_lists]
+    lists = [each for each in schema.names if each not in kept and keeps_lists]
     notes = note_lists(name, [each for each in schema.names if each not in kept + lists])
     classes = _class_names(shards[0])
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -35,21 +35,21 @@ def read_records(shards: Sequence[File]) -> Iterator[tuple[str, dict[str, Any]]]
         yield place, _flatten(value if isinstance(value, dict) else {key: value})
 
 
-def read_record_table(shards: Sequence[File], wanted_lists: Collection[str] = ()) -> Table:
-    """The columns are the keys with single values, in the order in which they first appear."""
+def read_record_table(shards: Sequence[File], *, keeps_lists: bool = False) -> Table:
+    """The columns are the keys, in the order in which they first appear."""
     if shards[0].suffix == ".parquet":
-        return read_parquet_table(shards, wanted_lists)
-    name, keys = shards[0].name, dict[str, bool]()
+        return read_parquet_table(shards, keeps_lists=keeps_lists)
+    name, has_lists = shards[0].name, dict[str, bool]()
     for _, record in read_records(shards):
-        keys |= {k: keys.get(k) or not isinstance(v, list) for k, v in record.items()}
-        if len(keys) > _MOST_KEYS:
+        has_lists |= {k: has_lists.get(k) or isinstance(v, list) for k, v in record.items()}
+        if len(has_lists) > _MOST_KEYS:
             raise DataError(f"{name} has over {_MOST_KEYS:,} keys: {ONE_A_LINE}")
-    lists = [key for key in keys if not keys[key] and key in wanted_lists]
-    if not (header := [key for key in keys if keys[key]] + lists):
+    lists = [key for key in has_lists if has_lists[key]]
+    if not (header := [key for key in has_lists if keeps_lists or key not in lists]):
         raise DataError(f"{name} holds no samples: {ONE_A_LINE}")
     rows = ((at, [_cell(each.get(key)) for key in header]) for at, each in read_records(shards))
-    notes = note_encoding(shards[0]) + note_lists(name, [key for key in keys if key not in header])
-    return text_table(name, header, rows, notes, lists)
+    notes = note_encoding(shards[0]) + note_lists(name, [] if keeps_lists else lists)
+    return text_table(name, header, rows, notes, lists if keeps_lists else ())
 
 
 def _values(file: File) -> Iterator[tuple[str, Any]]:
@@ -78,7 +78,9 @@ def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     """A nested value goes by its own key, or by its whole path where that key is taken."""
     flat = {key.strip(): value for key, value in record.items() if not isinstance(value, dict)}
     for key, inner in record.items():
-        if key == "answers" and isinstance(inner, dict) and "text" in inner:  # as in SQuAD
+        if (
+            key in ("answer", "answers") and isinstance(inner, dict) and "text" in inner
+        ):  # as in SQuAD
             flat[key] = inner["text"]
         elif isinstance(inner, dict):
             for name, value in _flatten(inner).items():

@@ -36,6 +36,7 @@ _REFERENCES = (
 _SERIALS = ("id", "idx", "index", "rowid", "indexlevel0", "unnamed:0", "...1")
 _FILES = ("file", "filename", "image", "path")
 _KNOWN = {*_LABELS, *_TEXTS, *_SERIALS, *_FILES, *(name for pair in _PAIRS for name in pair)}
+_KNOWN |= {"tokens", "words", "tags", "nertags", "messages", "answers"}
 _KNOWN |= {"source", "reference", "transcription", "transcript"}
 
 

@@ -13,9 +13,7 @@ from narrowcast.data.tables.records import RECORD_SUFFIXES, read_record_table
 from narrowcast.data.tables.table import Table, text_table
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import MOST_LISTED, aside, quoted
-from narrowcast.tasks import TASKS
 
-LIST_COLUMNS = {name for task in TASKS for name in (*task.text_lists, *task.label_columns)}
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)
 
 
@@ -36,7 +34,7 @@ def read_table(files: Files) -> Table:
     """Read one table, or many .txt files that are each one text."""
     found = table_files(files)
     if holds_records(found):
-        return read_record_table(found, LIST_COLUMNS)
+        return read_record_table(found, keeps_lists=True)
     if len(found) == 1:
         return read_delimited(found[0])
     if any(file.suffix != ".txt" for file in found):

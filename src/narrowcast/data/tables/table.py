@@ -36,7 +36,7 @@ class Table:
         has_header: bool = True,
         lists: Sequence[str] = (),
     ) -> None:
-        """The columns named in `lists` hold JSON arrays, and are not among `columns`."""
+        """The columns in `lists` hold some JSON arrays, and are not among `columns`."""
         self.name, self.has_header, self._stored = name, has_header, _store(iter(parts), name)
         self.count, names = len(self._stored), self._stored.column_names[1:]
         if twice := [each for each, uses in Counter(map(str.casefold, names)).items() if uses > 1]:

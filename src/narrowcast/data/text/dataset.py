@@ -1,6 +1,5 @@
 """Texts as samples: tokenized once, and padded batch by batch."""
 
-import json
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from narrowcast.data.batch import Batch
 from narrowcast.data.batching import chunks, member_name, unfed_notes
 from narrowcast.data.grouping import read_grouping
 from narrowcast.data.settings import TOKENIZER
+from narrowcast.data.tables.lists import read_list
 from narrowcast.data.tables.table import PLACE, Table
 from narrowcast.data.text.limits import vocabulary_size
 from narrowcast.data.text.plan import TextPlan
@@ -29,9 +29,13 @@ _Row = tuple[str, Texts, list[Any], str | list[Any]]
 """This is a row's place, its texts, the parts of the last, and its cell for the task's labels."""
 
 
-def _as_typed(text: str) -> str:
+def _typed(value: Any) -> Any:
     """Without what storage and copying add: split accents, no-break spaces and NULs."""
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\0")
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    if not isinstance(value, str):
+        return list(map(_typed, value)) if isinstance(value, list) else value
+    return unicodedata.normalize("NFC", value).replace("\xa0", " ").strip("\0")
 
 
 class TextDataset:
@@ -50,8 +54,13 @@ class TextDataset:
         self._annotations: list[NDArray[Any]] = []
         label = None if plan.annotation or not plan.labels.column else plan.labels.column.name
         cells: dict[str, list[str]] = {name: [] for name in (label, group_column) if name}
+        first = plan.columns[0].name
+        is_listed = first in table.lists or (
+            first.casefold() in plan.task.text_lists and table.cells(first)[0].startswith("[")
+        )
+        self._listed = {first if is_listed else None, plan.annotation and plan.annotation.name}
         rows, again = tee(self._read(table, tokenizer, cells))
-        adds_marks = not (plan.task.writes_marks and plan.columns[0].name in table.lists)
+        adds_marks = not (plan.task.writes_marks and is_listed)
         encoded = tokenizer.encode((row[1] for row in rows), plan.max_length, adds_marks=adds_marks)
         self._tokens = ArrayFile(self._checked(table, again, encoded), scratch / "tokens")
         self._kept = [row for row in range(len(self._tokens)) if self._tokens.shape(row)[1]]
@@ -121,15 +130,14 @@ class TextDataset:
         plan = self._plan
         names = [column.name for column in (*plan.columns, plan.annotation) if column]
         for place, cells in table.rows([*names, *others]):
-            own = zip(names, map(_as_typed, cells), strict=False)
-            values: list[Any] = [json.loads(c or "[]") if n in table.lists else c for n, c in own]
-            if not all(texts := values[: len(plan.columns)]):
-                continue
-            if isinstance(parts := texts[-1], list):
-                with _in_row(table, place):
+            with _in_row(table, place):
+                own = zip(names, cells, strict=False)
+                values = [_typed(read_list(c) if n in self._listed else c) for n, c in own]
+                if not all(texts := values[: len(plan.columns)]):
+                    continue
+                parts = texts[-1] if isinstance(texts[-1], list) else texts[-1].split()
+                if isinstance(texts[-1], list):
                     texts = [plan.task.text_of(parts, tokenizer.write_chat)]
-            else:
-                parts = parts.split()
             self._names.append(f"{place}: {excerpt(' | '.join(texts))}")
             for kept, cell in zip(others.values(), cells[len(names) :], strict=True):
                 kept.append(cell)

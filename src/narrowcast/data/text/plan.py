@@ -19,7 +19,7 @@ from narrowcast.data.text.inputs import TokenInputs, find_token_inputs
 from narrowcast.data.text.limits import check_tokenizer, most_tokens
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import quoted
-from narrowcast.graph.signature import ModelInfo
+from narrowcast.graph.signature import MemberInfo, ModelInfo
 from narrowcast.spec.preprocessing import Preprocessing
 from narrowcast.tasks import choose_task
 from narrowcast.tasks.base import Task
@@ -102,7 +102,7 @@ def plan_text(
         caveats=caveats,
         task=task,
         annotation=annotation,
-        classes=options.classes or (),
+        classes=options.classes or _numbered_classes(members[0].member),
     )
 
 
@@ -120,18 +120,31 @@ def _choose_columns(
         if annotation or task.metric(has_labels=True):
             options = options.model_copy(update={"label_column": NO_COLUMN})
         annotation = annotation and ColumnInfo(name=annotation.name, numeric=False)
-    if listed := first_named(lists, options.columns or task.text_lists):
-        if listed.name not in task.text_lists:
+    texts = [*lists, *(each for each in info.columns if not each.numeric)]
+    if listed := first_named(texts, options.columns or task.text_lists):
+        if listed in lists and not task.text_lists:
             raise DataError(f'column "{listed.name}" holds lists: name one of texts with --columns')
-        return [listed], None, annotation
+        if listed in lists or not options.columns:
+            return [listed], None, annotation
     others = [each for each in info.columns if annotation is None or each.name != annotation.name]
     if not others and lists:
         raise DataError(
             f"the table has only lists, in {quoted(info.list_columns)}, which this model does not "
-            "read: give its whole folder, or add a column of text"
+            "read: give its whole folder, or name that of the texts with --columns"
         )
     roles = reference_roles if writes_text else text_roles
-    return *roles(others, options, has_header=info.has_header), annotation
+    columns, label = roles(others, options, has_header=info.has_header)
+    if task.texts and len(columns) != len(task.texts):
+        raise DataError(
+            f"for {task.title}, each row needs {' and '.join(task.texts)}, but the data gives "
+            f"{quoted(each.name for each in columns)}: give such a table, or name --columns"
+        )
+    return columns, label, annotation
+
+
+def _numbered_classes(member: MemberInfo) -> list[str]:
+    count = (member.outputs[0].shape or [None])[-1]
+    return [f"LABEL_{number}" for number in range(count if isinstance(count, int) else 0)]
 
 
 def _token_members(model: ModelInfo) -> list[TokenInputs]:

@@ -106,19 +106,16 @@ class FolderTokenizer(Tokenizer):
         def settings(name: str) -> dict[str, Any]:
             return read_config(config.paths[name], name) if name in config.paths else {}
 
+        own = settings("sentence_bert_config.json")
+        shared = settings("config_sentence_transformers.json")
         with transformers_at_work(ModelError, f"{self} cannot be loaded") as transformers:
             self._auto = transformers.AutoTokenizer.from_pretrained(
                 config.paths[_SETTINGS].parent, local_files_only=True, trust_remote_code=False
             )
-        own, shared = map(
-            settings, ("sentence_bert_config.json", "config_sentence_transformers.json")
-        )
-        limit = own.get("max_seq_length") or self._auto.model_max_length
-        self.max_length, self.pad_id = (
-            limit if limit < _NO_LIMIT else None,
-            self._auto.pad_token_id or 0,
-        )
-        self._prompt = (shared.get("prompts") or {}).get(shared.get("default_prompt_name"), "")
+            limit = float(own.get("max_seq_length") or self._auto.model_max_length)
+            self._prompt = (shared.get("prompts") or {}).get(shared.get("default_prompt_name"), "")
+        self.max_length = int(limit) if limit < _NO_LIMIT else None
+        self.pad_id = self._auto.pad_token_id or 0
         self._is_lowered = bool(own.get("do_lower_case"))
 
     def __str__(self) -> str:
