@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from narrowcast.data.buckets import Bucket
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.scoring import SampleScores, Scores, original_scores
 from narrowcast.metrics.base import TINY
@@ -54,12 +53,13 @@ def expected_loss(
 
 
 def by_bucket(
-    buckets: Sequence[Bucket], scores: Scores, fp32: Scores
+    harness: Harness, scores: Scores, fp32: Scores
 ) -> Iterator[tuple[int, int, str, SampleScores, SampleScores]]:
     """Yield the requirement's index, the bucket's index, the output and both models' scores."""
     for (index, output), column in scores.items():
-        for number, bucket in enumerate(buckets):
-            if (chosen := np.isin(column.samples, bucket.samples)).any():
+        spans_buckets = harness.requirements[index].metric.spans_buckets
+        for number, bucket in enumerate(harness.split.buckets):
+            if (chosen := np.isin(column.samples, bucket.samples) | spans_buckets).any():
                 original = original_scores(fp32, scores, index, output)
                 yield index, number, output, column.rows(chosen), original.rows(chosen)
 
@@ -71,7 +71,7 @@ def assess(
     shape = len(harness.requirements), len(harness.split.buckets)
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
     worst: list[list[int]] = [[] for _ in range(harness.constraints)]
-    for index, bucket, _, tuned, reference in by_bucket(harness.split.buckets, scores, fp32):
+    for index, bucket, _, tuned, reference in by_bucket(harness, scores, fp32):
         subsets = [subset for subset in harness.split.subsets if subset.bucket == bucket]
         scale = sum(len(each.held_out) for each in subsets) / sum(len(s.steering) for s in subsets)
         loss, risk = _risk(spec, harness.requirements[index], tuned, reference, calibrated, scale)

@@ -79,6 +79,8 @@ class Metric(ABC):
     """fp32 scores 0, so the tolerance is a plain upper bound."""
     has_unit: ClassVar[bool] = False
     """An absolute tolerance is in a unit of this metric's own, which suits no other."""
+    spans_buckets: ClassVar[bool] = False
+    """It compares samples with each other, so each bucket is judged on all of them."""
     counts_labels: ClassVar[bool] = False
     """The score moves in jumps, so the search steers by `stand_in`."""
     is_proportion: ClassVar[bool] = False

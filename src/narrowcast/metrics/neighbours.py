@@ -16,6 +16,7 @@ class Neighbours(Cosine):
 
     name = "neighbours"
     reads_every_output = False
+    spans_buckets = True
     drift_power = 0.5
 
     def misfit(self, model: MemberInfo, output: ValueInfo) -> str | None:

@@ -198,7 +198,7 @@ class HeldOutTest:
         wholes = (
             (i, None, n, scores[i, n], original_scores(fp32, scores, i, n)) for i, n in scores
         )
-        in_buckets = by_bucket(buckets, scores, fp32) if len(buckets) > 1 else ()
+        in_buckets = by_bucket(self._harness, scores, fp32) if len(buckets) > 1 else ()
         for index, bucket, output, tuned, original in chain(wholes, in_buckets):
             requirement = self._harness.requirements[index]
             measured = estimate(requirement, tuned.terms, original.terms, tuned.group_ids)
@@ -251,7 +251,7 @@ def cannot_confirm(
     if doubt is not None:
         return f"no plan can be confirmed at the confidence level, since {doubt}"
     level = level_for(0, confidence)
-    for index, bucket, _, scores, _ in by_bucket(harness.split.buckets, fp32, fp32):
+    for index, bucket, _, scores, _ in by_bucket(harness, fp32, fp32):
         requirement = harness.requirements[index]
         held = sum(
             len(subset.held_out) for subset in harness.split.subsets if subset.bucket == bucket
