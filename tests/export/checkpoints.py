@@ -10,7 +10,7 @@ from tests.tasks.folders import TAGS, WORDS, tokenizer_files
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = {**SMALL, "vocab_size": len(WORDS), "intermediate_size": 128, "initializer_range": 0.1}
-SEQ2SEQ = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1}
+SEQ2SEQ = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 2}
 SEQ2SEQ |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
 SEQ2SEQ |= {f"{side}_ffn_dim": 128 for side in ("encoder", "decoder")}
 MARKS = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}

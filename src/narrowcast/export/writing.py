@@ -47,7 +47,9 @@ def tidy(model: ir.Model, axes: Mapping[str, Mapping[int, str]]) -> ir.Model:
 
 def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     """Return one graph that runs either form, as `use_cache_branch` says, on shared weights."""
-    inputs = {v.name: ir.Value(name=v.name, shape=v.shape, type=v.type) for v in later.graph.inputs}
+    first.graph.outputs[:] = sorted(first.graph.outputs, key=_layer)
+    given = sorted(later.graph.inputs, key=_layer)
+    inputs = {v.name: ir.Value(name=v.name, shape=v.shape, type=v.type) for v in given}
     outputs = [ir.Value(name=v.name, shape=v.shape, type=v.type) for v in first.graph.outputs]
     made = {value.name: value for value in later.graph.outputs}
     later.graph.outputs[:] = [made.get(v.name) or _nothing(v, later.graph) for v in outputs]
@@ -77,9 +79,16 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
 
 def save_graph(model: ir.Model, path: Path) -> None:
     weights = (value.const_value for value in model.graph.initializers.values())
-    is_large = sum(each.nbytes for each in weights if each is not None) > 0.95 * SINGLE_FILE_LIMIT
+    sizes = (max(each.nbytes, 4 * each.size) for each in weights if each is not None)
+    is_large = sum(sizes) > 0.95 * SINGLE_FILE_LIMIT
     path.parent.mkdir(exist_ok=True)
     ir.save(model, path, external_data=f"{path.name}_data" if is_large else None)
+
+
+def _layer(value: ir.Value) -> int:
+    """Optimum takes a cache by position: layer by layer, its own keys and then the encoder's."""
+    found = re.search(r"\.(\d+)\.", name_of(value))
+    return -1 if found is None else int(found[1])
 
 
 def _renamed(dim: int | ir.SymbolicDim, names: Mapping[str, str]) -> int | str:

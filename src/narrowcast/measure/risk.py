@@ -1,7 +1,7 @@
 """Estimate how large a plan's loss could be on unseen data, judging by the steering samples."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 

@@ -129,7 +129,8 @@ class FolderTokenizer(Tokenizer):
             raise ValueError(f"the model's chat template cannot write it ({cause})") from None
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._auto.decode(ids, skip_special_tokens=True)).strip()
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._auto.decode(ids, **options)).strip()
 
     def _encode(self, chunk: list[Texts], max_length: int, adds_marks: bool) -> list[Encoded]:
         first, *second = map(list, zip(*chunk, strict=True))
