@@ -163,6 +163,17 @@ class GeneratedText(_Record):
     tuned: str
 
 
+class FullContext(_Record):
+    """Held-out texts, joined to the length of a prompt with its reply. No verdict rests on it."""
+
+    length: int = Field(description="Tokens in each joined text; fewer if the texts ran out")
+    texts: int
+    fp32_perplexity: float | None
+    tuned_perplexity: float | None
+    kl: float | None = Field(description="Mean divergence from fp32's next token, in nats")
+    top1_agreement: float = Field(description="Share of tokens where both choose the same next one")
+
+
 class Generation(_Record):
     """A reply of a model that generates text. The report's latency is that of the whole reply."""
 
@@ -170,6 +181,7 @@ class Generation(_Record):
     new_tokens: int
     fp32: TokenSpeed | None = Field(None, description="None when nothing was timed")
     tuned: TokenSpeed | None = None
+    full_context: FullContext | None = Field(None, description="None after an encoder")
     texts: list[GeneratedText] = Field([], description="Only with `quote_samples`")
 
 

@@ -1,7 +1,7 @@
 """A backend opens a model on a target's device, runs it, and says how each node ran."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -31,9 +31,17 @@ class Session(ABC):
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Return all outputs, or the named ones. Several threads may call this at once."""
 
+    def run_in_parts(self, feed: Feed) -> Iterator[dict[str, Any]]:
+        """Yield all outputs, in parts if some are ready before others."""
+        yield self.run(feed)
+
     def bind(self, feed: Feed) -> Callable[[], object]:
         """Prepare one run for timing."""
         return lambda: self.run(feed)
+
+    def bind_parts(self, feed: Feed) -> list[tuple[float, Callable[[], object]]]:
+        """Prepare the runs whose times, each with its weight, add up to that of one run."""
+        return [(1, self.bind(feed))]
 
     def kernels(self) -> list[KernelRun]:
         """End the profile of a session that was opened with one, and return its runs."""
@@ -79,6 +87,10 @@ class Backend(ABC):
     def open_timed(self, path: Path, *, profile: Path | None = None) -> Session:
         """Open as deployed, with the deployment's threads."""
         return self.open(path, profile=profile)
+
+    def open_baseline(self, path: Path) -> Session:
+        """Open the user's original for timing."""
+        return self.open_timed(path)
 
     def activate(self) -> Self:
         """Load what this process needs before its first session, or raise `DeviceError`."""

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+import onnx
 import onnxruntime as ort
 
 from narrowcast.backends.base import Backend, Session
+from narrowcast.backends.blockwise import BlockwiseSession, blocks_of
 from narrowcast.backends.engines import Engines
 from narrowcast.backends.faults import memory_faults
 from narrowcast.backends.ort_sessions import GPU_TURN, EngineSession, OrtSession
@@ -63,20 +66,33 @@ class OnnxRuntime(Backend):
     ) -> Session:
         """Open with exact fp32 arithmetic. With `profile`, every node runs as it is written.
 
-        With `halves`, tensors in half precision are truly rounded.
+        With `halves`, tensors in half precision are truly rounded. A large model runs block by
+        block.
         """
-        options, providers = self._task_options(profile), self.target.reference_providers
-        source: Path | bytes = path
+        providers, numbers = self.target.reference_providers, count()
+
+        def open_model(source: Path | onnx.ModelProto, *, is_block: bool = False) -> OrtSession:
+            options = self._task_options(profile and Path(f"{profile}{next(numbers)}"))
+            options.enable_cpu_mem_arena = not is_block  # each block would keep its own peak
+            if profile is not None:
+                options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+                options.add_session_config_entry("session.disable_prepacking", "1")
+            inner = self._open(_located(source, path, options), options, providers)
+            return OrtSession(inner, self._output_place(providers), self.engines)
+
+        def time_block(block: onnx.ModelProto) -> OrtSession:
+            options = self._options(self.threads, None)
+            return OrtSession(self._open(_located(block, path, options), options, {}), None)
+
+        if not providers and (blocks := blocks_of(path, round_halves if halves else id)):
+            return BlockwiseSession(blocks, partial(open_model, is_block=True), time_block)
         if halves and round_halves(model := load_graph(path)):
-            source, folder = to_proto(model).SerializeToString(), str(path.parent)
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", folder
-            )
-        if profile is not None:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        inner = self._open(source, options, providers)
-        return OrtSession(inner, self._output_place(providers), self.engines)
+            return open_model(to_proto(model))
+        return open_model(path)
+
+    def open_baseline(self, path: Path) -> Session:
+        is_cut = self.is_reference and bool(blocks_of(path))
+        return self.open_exact(path) if is_cut else self.open_timed(path)
 
     def _task_options(self, profile: Path | None) -> ort.SessionOptions:
         options = self._options(CORES_PER_TASK, profile)
@@ -135,6 +151,17 @@ class OnnxRuntime(Backend):
                 f"{inner.get_providers()[0]}: {self.target.remedy}"
             )
         return inner
+
+
+def _located(
+    source: Path | onnx.ModelProto, path: Path, options: ort.SessionOptions
+) -> Path | bytes:
+    """Let a model that was made from the file at `path` find that file's weights."""
+    if isinstance(source, Path):
+        return source
+    folder = str(path.parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return source.SerializeToString()
 
 
 def reference_for(backend: Backend) -> OnnxRuntime:

@@ -1,5 +1,6 @@
 """Shows on standard error how far a command is."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,11 +11,12 @@ from narrowcast.cli.tables import printable
 
 Show = Callable[[str, float, str], None]
 """Takes the stage, the fraction done and a message."""
+_QUIET_SECONDS = 60
 
 
 @contextmanager
 def show_progress() -> Iterator[Show]:
-    """A bar in a terminal. Elsewhere, such as in a CI log, a line for each stage."""
+    """A bar in a terminal. Elsewhere, such as in a CI log, a line each stage and minute."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _line_per_stage(console)
@@ -34,11 +36,13 @@ def show_progress() -> Iterator[Show]:
 
 
 def _line_per_stage(console: Console) -> Show:
-    seen = set()
+    seen, shown_at = set(), 0.0
 
     def show(stage: str, fraction: float, message: str) -> None:
-        if stage not in seen:
+        nonlocal shown_at
+        if stage not in seen or time.monotonic() - shown_at > _QUIET_SECONDS:
             seen.add(stage)
+            shown_at = time.monotonic()
             line = f"{fraction:4.0%} {stage:<9} {printable(message)}"
             print(line.rstrip(), file=console.file, flush=True)
 

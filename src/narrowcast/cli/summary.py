@@ -25,6 +25,7 @@ def _rows(report: Report) -> Iterator[list[str]]:
     for bucket in report.buckets:
         for result in bucket.metrics[:1]:
             yield _metric_row(f"  {bucket.name} ({result.samples} held out)", result)
+    yield from _context_rows(report.generation)
     latency, size = report.latency, report.size
     if report.emulated or report.environment.software_adapter:
         yield ["latency", "-", "-", EMULATED if report.emulated else SOFTWARE]
@@ -45,6 +46,16 @@ def _rows(report: Report) -> Iterator[list[str]]:
         bytes_text(size.tuned_bytes),
         f"{size.ratio:.2f}× the size",
     ]
+
+
+def _context_rows(generation: Generation | None) -> Iterator[list[str]]:
+    if generation is not None and (own := generation.full_context) is not None:
+        yield [
+            f"perplexity at {own.length:,} tokens",
+            _number(own.fp32_perplexity, 5),
+            _number(own.tuned_perplexity, 5),
+            f"KL {_number(own.kl, 2)}, the same next token in {own.top1_agreement:.1%}",
+        ]
 
 
 def _token_rows(generation: Generation | None) -> Iterator[list[str]]:

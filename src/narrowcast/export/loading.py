@@ -8,7 +8,9 @@ import transformers
 
 from narrowcast.errors import ModelError
 from narrowcast.errors.wording import quoted
+from narrowcast.graph import weights
 from narrowcast.graph.config import CONFIG, read_config, read_object
+from narrowcast.graph.stored_tensors import stored_values
 
 OWN_FILES = {"local_files_only": True, "trust_remote_code": False}
 _TIMM_RESNETS = {
@@ -28,7 +30,7 @@ def load_model(folder: Path) -> Any:
     model, found = kind.from_pretrained(
         folder,
         config=config,
-        dtype=torch.float32,
+        dtype=_dtype_to_load(folder),
         attn_implementation="eager",  # a config may name a kernel to be fetched instead
         use_safetensors=True,
         output_loading_info=True,
@@ -43,13 +45,47 @@ def load_model(folder: Path) -> Any:
         )
     if found["missing_keys"] or _is_for_sentences(folder):
         model.pooler = None
-    return model.eval()
+    return _computing_in_fp32(model).eval()
 
 
 def load_tokenizer(folder: Path) -> Any:
     if not read_config(_files(folder)).has_tokenizer:
         return None
     return transformers.AutoTokenizer.from_pretrained(folder, **OWN_FILES)
+
+
+def _dtype_to_load(folder: Path) -> Any:
+    """A large checkpoint in 16 bits is mapped as it is stored, since a wider copy may not fit."""
+    values = stored_values(folder.rglob("*.safetensors"))
+    floats = [name for name in values if "F" in name]
+    is_large = 4 * values.total() >= weights.LARGE_BYTES
+    narrow = {"BF16": torch.bfloat16, "F16": torch.float16}
+    return narrow.get(floats[0], torch.float32) if is_large and len(floats) == 1 else torch.float32
+
+
+class _Widen(torch.nn.Module):  # type: ignore[misc]
+    def forward(self, weight: Any) -> Any:
+        return weight.float()
+
+
+def _computing_in_fp32(model: Any) -> Any:
+    """Widen each large weight for as long as it is used, and all others for good."""
+    if model.dtype == torch.float32:
+        return model
+    for module in list(model.modules()):
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, tensor in own:
+            if tensor.dtype not in (torch.bfloat16, torch.float16):
+                continue
+            if tensor.numel() < weights.MAPPED_VALUES:
+                tensor.data = tensor.data.float()
+            else:
+                torch.nn.utils.parametrize.register_parametrization(
+                    module, name, _Widen(), unsafe=True
+                )
+    # Models make masks and cast inputs by this property, which would name the stored type.
+    transformers.PreTrainedModel.dtype = torch.float32
+    return model
 
 
 def _files(folder: Path) -> dict[str, Path]:

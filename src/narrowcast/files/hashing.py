@@ -5,10 +5,16 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from narrowcast.files.deadline import check_deadline
+
 
 def hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while part := file.read(2**20):
+            check_deadline()
+            digest.update(part)
+    return digest.hexdigest()
 
 
 def hash_files(files: Mapping[str, Path]) -> str:

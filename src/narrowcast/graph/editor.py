@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.files.deadline import check_deadline
 from narrowcast.graph.normalise import drop_unused
 from narrowcast.graph.walk import all_values, name_of, opset_of
 from narrowcast.graph.weights import Array
@@ -145,6 +146,7 @@ class Editor:
         self.succeed(parts[0], new)
 
     def finish(self) -> ir.Model:
+        check_deadline()
         drop_unused(self.model)
         return self.model
 

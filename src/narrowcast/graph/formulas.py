@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.walk import name_of
-from narrowcast.graph.weights import Array, WeightFile, read
+from narrowcast.graph.weights import Array, Borrowed, WeightFile, read
 
 STEPS = (
     *("Cast", "QuantizeLinear", "DequantizeLinear", "Identity", "Transpose", "Reshape"),
@@ -60,8 +60,12 @@ class Formula:
 
     def keep(self, weights: WeightFile) -> ir.TensorProtocol:
         """Add the result to the weights. It remembers the formula if that takes fewer bytes."""
-        tensor = weights.add(self.evaluate())
-        if sum(each.nbytes for each in self.stored) < tensor.nbytes:
+        result, size = ir.tensor(self.evaluate()), sum(each.nbytes for each in self.stored)
+        is_borrowed = size <= result.nbytes and any(isinstance(t, Borrowed) for t in self.stored)
+        tensor = (
+            Borrowed(result, weights.folder, self.evaluate) if is_borrowed else weights.add(result)
+        )
+        if is_borrowed or size < tensor.nbytes:
             tensor.meta[_KEY] = self
         return tensor
 

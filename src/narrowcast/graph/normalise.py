@@ -17,7 +17,7 @@ from onnxscript.optimizer import fold_constants
 from narrowcast.graph.ties import tie_weights
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import all_values, inputs_of, name_of, readers
-from narrowcast.graph.weights import INLINE_BYTES, WeightFile, constant_of, read
+from narrowcast.graph.weights import INLINE_BYTES, Borrowed, WeightFile, constant_of, read
 
 _MIN_IR_VERSION = 4  # before it, every initializer had to be an input
 _SETTING = 64  # bytes
@@ -92,9 +92,8 @@ def settle(model: ir.Model, weights: WeightFile) -> None:
     _name_nodes(model)
     for value in model.graph.initializers.values():
         tensor = value.const_value
-        stored = isinstance(tensor, ir.ExternalTensor) and tensor.base_dir == weights.folder
-        if tensor is not None and not stored:
-            value.const_value = weights.add(tensor)
+        if tensor is not None and (adopted := weights.adopt(tensor)) is not tensor:
+            value.const_value = adopted
             value.type = ir.TensorType(tensor.dtype)
             if not (value.is_graph_input() or value.is_graph_output()):
                 value.shape = ir.Shape(tensor.shape.numpy())
@@ -189,7 +188,9 @@ def _fold_weights(model: ir.Model) -> bool:
         # Folding would store a tied weight twice, or widen one that was stored narrow.
         tied = any(_is_tied(value) for value, _ in large)
         narrow = node.op_type.startswith("Cast") and any(t.dtype.bitwidth < 32 for _, t in large)
-        return not tied and not narrow
+        # Folding would also hold all of a large model's weights at once.
+        is_borrowed = node.op_type == "Transpose" and any(isinstance(t, Borrowed) for _, t in large)
+        return not tied and not narrow and not is_borrowed
 
     def feeds_on_weights(node: ir.Node) -> bool:
         tensors = [constant_of(value) for value in inputs_of(node)]

@@ -1,11 +1,13 @@
 """Check that every tensor of a model is whole, in the file or beside it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+import safetensors
 
 from narrowcast.errors import ModelError
 from narrowcast.files.archive import inside
@@ -32,6 +34,22 @@ def external_extents(model: onnx.ModelProto, name: str, limits: Limits) -> dict[
         else:
             _check_inline(tensor, size, name)
     return extents
+
+
+def external_values(path: Path) -> int:
+    """Count the values that an accepted model's main graph keeps in other files."""
+    stored = onnx.load_model_from_string(path.read_bytes()).graph.initializer
+    return sum(math.prod(t.dims) for t in stored if t.data_location == t.EXTERNAL)
+
+
+def stored_values(checkpoint: Iterable[Path]) -> Counter[str]:
+    """Count the values in safetensors files by the name of their type."""
+    counts = Counter[str]()
+    for path in checkpoint:
+        with safetensors.safe_open(path, "numpy") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return counts
 
 
 def read_external(tensor: onnx.TensorProto, folder: Path) -> bytes:

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from narrowcast.backends.base import Opener
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, Runner
 from narrowcast.metrics.base import Array
@@ -24,7 +25,9 @@ _MOST_IN_A_ROW = 8
 def benchmark(
     harness: Harness, original: ModelFiles, tuned: ModelFiles, gate: float | None = None
 ) -> Timing:
-    phases = [_bind_phases(harness, files) for files in (original, tuned)]
+    backend = harness.backend
+    sides = (original, backend.open_baseline), (tuned, backend.open_timed)
+    phases = [_bind_phases(harness, files, opener) for files, opener in sides]
     seconds = min(max(_SHARE_OF_JOB * harness.clock.elapsed, _LEAST_SECONDS), _MOST_SECONDS)
     contenders = [runs for pair in zip(*phases, strict=True) for runs in pair]
     ms, started, worked = np.empty((0, len(phases[0]), 2)), time.monotonic(), time.thread_time()
@@ -55,15 +58,17 @@ def _summarise(ms: Array) -> Timing:
     return Timing(fp32_ms, speedup, *bounds, by_phase.T.tolist())
 
 
-def _bind_phases(harness: Harness, files: ModelFiles) -> list[list[tuple[float, Run]]]:
+def _bind_phases(
+    harness: Harness, files: ModelFiles, opener: Opener
+) -> list[list[tuple[float, Run]]]:
     """Return the weighted runs of each phase, over all subsets."""
-    runner = Runner(files, harness.workload, harness.backend.open_timed, stays_random=True)
+    runner = Runner(files, harness.workload, opener, stays_random=True)
     by_subset = []
     for subset in harness.split.subsets:
         own = []
         for graph, feed, repeats in runner.phases(harness.split.typical_batch(subset)):
-            run = runner.session(graph).bind(runner.draft_feed(graph, feed))
+            parts = runner.session(graph).bind_parts(runner.draft_feed(graph, feed))
             count = min(math.ceil(repeats), _MOST_IN_A_ROW)
-            own.append([(subset.share * repeats / count, run)] * count)
+            own.append([(subset.share * repeats * n / count, run) for n, run in parts] * count)
         by_subset.append(own)
     return [[run for own in phase if own for run in own] for phase in zip_longest(*by_subset)]

@@ -1,6 +1,6 @@
 """Build a plan's model, once, and measure its size and speed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,17 +24,25 @@ class Builder:
     _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict, init=False)
     _timings: dict[frozenset[Choice], Timing] = field(default_factory=dict, init=False)
 
-    def build(self, choices: Sequence[Choice]) -> ModelFiles:
+    def build(
+        self, choices: Sequence[Choice], on_progress: Callable[[float], None] = lambda done: None
+    ) -> ModelFiles:
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
-            for _ in parallel_map(lambda c: c.recipe.prepare(c.op, context), choices):
+            prepared = parallel_map(lambda c: c.recipe.prepare(c.op, context), choices)
+            for number, _ in enumerate(prepared, 1):
                 self.harness.clock.check()
+                on_progress(number / len(choices))
             models = lower_models(choices, context)
             self._built[plan] = write_drafts(models, context.network, as_delivered=True)
         return self._built[plan]
 
     def size(self, choices: Sequence[Choice]) -> int:
-        return self.build(choices).size
+        if choices:
+            return self.build(choices).size
+        models, network = lower_models((), self.context), self.context.network
+        # These drafts never run, so a large model's weights need no copy.
+        return write_drafts(models, network, as_delivered=True, for_reference=True).size
 
     def timing(self, choices: Sequence[Choice]) -> Timing | None:
         if self.harness.backend.is_timed and (plan := frozenset(choices)) not in self._timings:

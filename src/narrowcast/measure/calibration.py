@@ -20,7 +20,6 @@ from narrowcast.graph.expose import expose
 from narrowcast.graph.network import Network
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.shapes import Trace, operations_per_sample
 from narrowcast.recipes.base import Recipe
 from narrowcast.recipes.calibration import Calibration, CalibrationWriter
@@ -110,8 +109,9 @@ class _Collector:
         self._paths = {key: self._folder / str(n) for n, key in enumerate(self._products)}
         self._ranges: dict[str, list[tuple[Array, Array]]] = {}
         self._outlets: dict[str, str] = {}
+        self._declared = {v.name for each in network.models.values() for v in each.graph.outputs}
         models = {name: self._expose(model) for name, model in network.models.items()}
-        self._runner = harness.reference(write_drafts(models, network)).load()
+        self._runner = harness.drafted(models, network).load()
 
     def write(self, path: Path, traces: Sequence[Trace]) -> bool:
         """Write the statistics to `path`. Return False if the timeout cut the pass short."""
@@ -163,8 +163,7 @@ class _Collector:
             wanted = min(max(16 * self._products[key].weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
             return math.ceil(wanted * len(batch.samples) / self._count)
 
-        def run_graph(graph: str, feed: Feed) -> Outputs:
-            outputs = self._runner.run_draft(graph, feed)
+        def observe(outputs: Outputs) -> Outputs:
             exposed = {self._outlets[n]: outputs[n] for n in self._outlets.keys() & outputs.keys()}
             usable = {n: t for n, t in exposed.items() if t.dtype == np.float32 and t.size}
             _merge(seen, self._distributions(usable, seed))
@@ -172,7 +171,11 @@ class _Collector:
                 if source in usable:
                     rows = _sample_rows(usable[source], self._products[key].window, quota(key), rng)
                     runs.setdefault(key, []).append(rows)
-            return self._runner.as_declared(graph, outputs)
+            return {name: value for name, value in outputs.items() if name in self._declared}
+
+        def run_graph(graph: str, feed: Feed) -> Outputs:
+            parts = map(observe, self._runner.run_draft_in_parts(graph, feed))
+            return self._runner.as_declared(graph, {n: v for p in parts for n, v in p.items()})
 
         self._runner.probe(batch, run_graph)
         return len(batch.samples), seen, {k: _join(own, quota(k), rng) for k, own in runs.items()}

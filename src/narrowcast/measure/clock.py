@@ -22,6 +22,8 @@ _STARTS: dict[Stage, float] = {
     "verify": 0.61,
     "confirm": 0.92,
 }
+_LONG_SECONDS, _TELLING = 60, 0.08
+"""After this long and this share of a job, progress says how long the rest takes at that pace."""
 
 
 class OutOfTimeError(Exception):
@@ -51,6 +53,9 @@ class Clock:
         start = self._starts[self._stage]
         end = min((later for later in self._starts.values() if later > start), default=self._end)
         self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
+        if self.elapsed > _LONG_SECONDS and _TELLING < self._fraction < 1:
+            left = self.elapsed * (1 - self._fraction) / self._fraction
+            message += f", about {math.ceil(left / 60)} min left"
         self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
 
     @contextmanager

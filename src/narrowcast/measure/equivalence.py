@@ -11,8 +11,9 @@ from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.backends.onnx_runtime import reference_for
 from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.implied import MASK
+from narrowcast.graph.network import Models, Network
 from narrowcast.graph.signature import MemberInfo, is_batch_symbol
-from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.runner import ModelFiles, Runner, write_drafts
 from narrowcast.metrics.base import Array
 from narrowcast.workloads.base import Workload
 
@@ -40,12 +41,19 @@ class Equivalence:
         self._workload, self._original, self._batch = workload, original, batch
         has_exact_mode = bool(backend.target.reference_providers)
         self._open_original = exact = reference_for(backend).open_exact
+        self._is_on_cpu = not backend.gpu and not has_exact_mode
         self._open: Opener = backend.open if backend.gpu and not has_exact_mode else exact
 
     def fault(
-        self, files: ModelFiles, *, with_padding: bool = False, may_round: bool = False
+        self,
+        models: Models,
+        network: Network,
+        *,
+        with_padding: bool = False,
+        may_round: bool = False,
     ) -> str | None:
-        """Return how these files differ from the original, or None if they do not."""
+        """Return how these models differ from the original, or None if they do not."""
+        files = write_drafts(models, network, for_reference=self._is_on_cpu)
         try:
             runs, runner = self._runs, Runner(files, self._workload, self._open)
             for run in (run for run in runs if with_padding or not run.is_padded):

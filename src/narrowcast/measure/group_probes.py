@@ -49,14 +49,14 @@ class GroupProber:
     @cached_property
     def _fp32(self) -> list[Outputs]:
         network = self._context.network
-        runner = self._harness.reference(write_drafts(network.models, network))
+        runner = self._harness.drafted(network.models, network)
         return [runner.probe(each.batch) for each in self._batches]
 
     def _measure(self, choices: Sequence[Choice]) -> Array:
         harness, fp32 = self._harness, self._fp32
         models = lower_models(choices, self._context)
-        drafts = write_drafts(models, self._context.network)
-        runner = getattr(harness, self._arithmetic)(drafts)
+        write = harness.reference_drafts if self._arithmetic == "simulated" else write_drafts
+        runner = getattr(harness, self._arithmetic)(write(models, self._context.network))
 
         def measure(index: int) -> Array:
             batch = self._batches[index].batch

@@ -8,9 +8,10 @@ from pathlib import Path
 from narrowcast.backends.base import Backend
 from narrowcast.backends.onnx_runtime import reference_for
 from narrowcast.data.split import Split
+from narrowcast.graph.network import Models, Network
 from narrowcast.measure.clock import Clock
 from narrowcast.measure.reference import Reference
-from narrowcast.measure.runner import ModelFiles, Runner
+from narrowcast.measure.runner import ModelFiles, Runner, write_drafts
 from narrowcast.measure.store import Store
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
@@ -37,6 +38,14 @@ class Harness:
 
     def reference(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, reference_for(self.backend).open_exact)
+
+    def drafted(self, models: Models, network: Network) -> Runner:
+        """Run edited copies of the job's models on the reference."""
+        return self.reference(self.reference_drafts(models, network))
+
+    def reference_drafts(self, models: Models, network: Network) -> ModelFiles:
+        is_on_cpu = not reference_for(self.backend).target.reference_providers
+        return write_drafts(models, network, for_reference=is_on_cpu)
 
     def simulated(self, files: ModelFiles) -> Runner:
         """Run a quantized model on the reference, which is the same on every machine."""

@@ -8,7 +8,6 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.requires import features_of, why_too_new
 from narrowcast.graph.walk import name_of, opset_of
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
 from narrowcast.recipes.kernels import listed_floats
 from narrowcast.targets.base import Target
@@ -49,7 +48,10 @@ def _lost_node(target: Target, model: ir.Model, raised: ir.Model) -> str | None:
 def _changed_outputs(
     harness: Harness, network: Network, graph: str, raised: ir.Model
 ) -> str | None:
-    drafts = [write_drafts(m, network) for m in (network.models, network.models | {graph: raised})]
+    drafts = [
+        harness.reference_drafts(m, network)
+        for m in (network.models, network.models | {graph: raised})
+    ]
     phases, batches = (
         harness.reference(drafts[0]).phases,
         map(harness.split.typical_batch, harness.split.subsets),

@@ -23,7 +23,6 @@ from narrowcast.graph.signature import ValueInfo
 from narrowcast.graph.walk import name_of
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
 from narrowcast.measure.sites import NoiseSite, Site
 from narrowcast.metrics.base import TINY
@@ -52,9 +51,9 @@ class ProbeModel:
         self, harness: Harness, network: Network, sites: Mapping[str, Site], exits: Collection[str]
     ) -> None:
         tapped = {graph: _tap(model, sites, exits) for graph, model in network.models.items()}
-        drafts = write_drafts({graph: model for graph, (model, _) in tapped.items()}, network)
+        models = {graph: model for graph, (model, _) in tapped.items()}
         self._harness, self._network, self._sites = harness, network, sites
-        self._runner = harness.reference(drafts).load()
+        self._runner = harness.drafted(models, network).load()
         self._taps = {graph: taps for graph, (_, taps) in tapped.items()}
         self._fp32: Outputs = {}
         self._floats: list[tuple[ValueInfo, Array]] = []

@@ -12,10 +12,14 @@ import onnx_ir as ir
 
 from narrowcast.backends.base import Opener, Session
 from narrowcast.data.batch import Batch, Feed, Outputs
+from narrowcast.graph.cutting import cut_into_blocks
+from narrowcast.graph.editor import Editor
+from narrowcast.graph.formulas import restore_formulas
 from narrowcast.graph.network import Network
 from narrowcast.graph.noise import save_repeatable
 from narrowcast.graph.save import save_draft
 from narrowcast.graph.signature import NOISE
+from narrowcast.graph.weights import WeightFile
 from narrowcast.recipes.context import Memo
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory, return_pages
 from narrowcast.workloads.base import Phase, RunGraph, Workload
@@ -88,6 +92,9 @@ class Runner:
         """Run one graph. `outputs`, the further inputs and the result have the draft's names."""
         return self.session(graph).run(self.draft_feed(graph, feed) | dict(further or {}), outputs)
 
+    def run_draft_in_parts(self, graph: str, feed: Feed) -> Iterator[dict[str, Any]]:
+        return self.session(graph).run_in_parts(self.draft_feed(graph, feed))
+
     def draft_feed(self, graph: str, feed: Feed) -> dict[str, Any]:
         own = {self._prefix(graph) + name: value for name, value in feed.items() if name != NOISE}
         if graph in self._repeatable:
@@ -136,14 +143,31 @@ class Runner:
 
 
 def write_drafts(
-    models: Mapping[str, ir.Model], network: Network, *, as_delivered: bool = False
+    models: Mapping[str, ir.Model],
+    network: Network,
+    *,
+    as_delivered: bool = False,
+    for_reference: bool = False,
 ) -> ModelFiles:
-    """Write the graphs alone, pointing into the file of weights. `as_delivered` changes them."""
-    paths, size, folder = {}, 0, network.weights.folder
+    """Write the graphs alone, pointing into the file of weights. `as_delivered` changes them.
+
+    Only the reference can read a large model's weights where the user has them.
+    """
+    paths, size, weights = {}, 0, network.weights
     for name, model in models.items():
-        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=folder, delete=False) as file:
+        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=weights.folder, delete=False) as file:
             paths[name] = Path(file.name)
         if as_delivered:
             network.drop_inferred(model)
-        size += save_draft(model, paths[name])
+        draft = _with_stored_weights(model, weights, for_reference) if weights.borrows else model
+        size += save_draft(draft, paths[name])
     return ModelFiles(paths, size, prefixed=len(network.models) > 1)
+
+
+def _with_stored_weights(model: ir.Model, weights: WeightFile, may_borrow: bool) -> ir.Model:
+    restore_formulas(editor := Editor(model.clone()))
+    draft = editor.finish()
+    if not (may_borrow and cut_into_blocks(draft)):
+        for value in draft.graph.initializers.values():
+            value.const_value = value.const_value and weights.own(value.const_value)
+    return draft

@@ -20,7 +20,7 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.walk import input_at, inputs_of, int_attribute, is_op, name_of
 from narrowcast.measure.harness import Harness
-from narrowcast.measure.runner import Runner, write_drafts
+from narrowcast.measure.runner import Runner
 from narrowcast.recipes.op_classes import class_of
 from narrowcast.recipes.ops import Op
 from narrowcast.workloads.base import Phase
@@ -96,7 +96,8 @@ def operations_per_sample(traces: Sequence[Trace], ops: Sequence[Op]) -> float:
 
 
 def _trace(harness: Harness, network: Network, subset: Subset) -> list[dict[str, Any]]:
-    drafts, typical = write_drafts(network.models, network), harness.split.typical_batch(subset)
+    drafts = harness.reference_drafts(network.models, network)
+    typical = harness.split.typical_batch(subset)
     opener = partial(reference_for(harness.backend).open_exact, profile=harness.work_dir / "trace")
 
     def trace(batches: Sequence[Batch]) -> Iterator[Trace]:

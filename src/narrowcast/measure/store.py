@@ -15,7 +15,7 @@ from narrowcast.measure.cache import Cache
 
 Task = tuple[Any, ...]
 """A task is a named tuple that, with the store's scope, holds all that a result depends on."""
-_FORMAT = 6
+_FORMAT = 7
 """Raise this version when a measurement's meaning changes, so that older entries are ignored."""
 _SAVE_SECONDS = 1.0
 """Results that follow each other faster than this are saved together."""

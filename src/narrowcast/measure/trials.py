@@ -86,8 +86,10 @@ class TrialRunner(Builder):
             harness.clock.advance(1 - 0.6 ** (number - 1 + done), f"trial {number}")
 
         advance(0)
-        files = self.build(choices)
-        scores = self.scorer.score(harness.steering(files).load(), advance)
+        files = self.build(choices, lambda done: advance(done / 2))
+        runner = harness.steering(files).load()
+        scores = self.scorer.score(runner, lambda done: advance((1 + done) / 2))
+        del runner
         found = assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
         gap = measure_gap(harness, self.scorer, files, scores, self.operations)
         constraints = Constraints.of(harness.requirements, len(harness.split.buckets))

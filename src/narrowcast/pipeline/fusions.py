@@ -66,8 +66,7 @@ def choose_fusions(
         fault = fault or why_not_fused(spec.rules, network, fused)
         if fault is None and fused.counts:
             # An attention that came fused may leave anything in a padded row's cache.
-            drafts, reads_mask = write_drafts(fused.models, network), ATTENTION in fused.counts
-            fault = equivalence.fault(drafts, with_padding=reads_mask)
+            fault = equivalence.fault(fused.models, network, with_padding=ATTENTION in fused.counts)
         return fault or fused
 
     if not isinstance(whole := attempt(offered), str):

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.backends import choose_backend
+from narrowcast.backends.blockwise import blocks_of
 from narrowcast.data.buckets import make_buckets
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import fingerprint, read_source
 from narrowcast.data.split import Holdout, split_samples
 from narrowcast.export.exporter import Exporter
+from narrowcast.graph import weights
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.save import save_mapped
@@ -27,6 +29,7 @@ from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.retrieval import Ranking
 from narrowcast.pipeline.exporting import check_export
 from narrowcast.pipeline.job import Job
+from narrowcast.pipeline.room import require_room
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
@@ -50,6 +53,10 @@ _FEWEST_NAMED, _FEWEST_SMOOTH, _FEWEST_LABELLED = 8, 16, 120
 _RULE_OF_THREE = 3.2
 """If none of n labels changes, the bound on the share that could is about this over n."""
 _LABEL_EXAMPLES = 64
+_IN_BLOCKS = (
+    "The original is large, so it ran block by block. Its time is that of one block of each kind, "
+    "times their number."
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ def take_in(job: Job) -> Intake:
     clock.enter("normalise", "reading the model and the data")
     backend = choose_backend(spec, job.device_index)
     given = loaded = load_models(job.model, job.work_dir)
+    require_room(given, job.work_dir, is_check=job.tuned is not None)
     source = None if job.data is None else read_source(job.data, job.work_dir)
     exporter = Exporter(given, job.work_dir, spec.timeout) if given.checkpoint else None
     if exporter is not None:
@@ -104,6 +112,9 @@ def take_in(job: Job) -> Intake:
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
     store = Store(Journals(job.cache, job.work_dir)).within(*facts)
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
+    is_large = weights.is_large(loaded.models.values())
+    if is_large and backend.is_reference and any(map(blocks_of, loaded.paths.values())):
+        notes.append(_IN_BLOCKS)
     harness = Harness(backend, workload, split, requirements, clock, store, job.work_dir)
     if exporter is not None:
         clock.advance(0.5, "comparing the export with PyTorch")

@@ -20,7 +20,6 @@ from narrowcast.graph.passes.residual import residual_adds
 from narrowcast.graph.types import tensor_type
 from narrowcast.graph.weights import WeightFile
 from narrowcast.measure.equivalence import Equivalence
-from narrowcast.measure.runner import write_drafts
 from narrowcast.runtime.timing import interleave
 from narrowcast.spec import Plan
 
@@ -60,7 +59,7 @@ def harmful_passes(passes: Sequence[str], network: Network, check: Equivalence) 
             continue
         models = {member: model.clone() for member, model in network.models.items()}
         if apply_passes(models, network.weights, [name]) and (
-            fault := check.fault(write_drafts(models, network), may_round=True)
+            fault := check.fault(models, network, may_round=True)
         ):
             faults[name] = fault
     return faults

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from narrowcast.data.batch import Batch
 from narrowcast.errors import SpecError
+from narrowcast.files.deadline import loading_deadline
 from narrowcast.graph.folder import ModelFolder
 from narrowcast.graph.network import Network
 from narrowcast.graph.passes.fusion import FOLDED, WIDENED, Fused, fuse
@@ -73,6 +74,17 @@ class Prepared:
 @contextmanager
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
+    with ExitStack() as resources:
+        with loading_deadline(job.spec.timeout):
+            prepared = _load_and_rewrite(job, plan, resources)
+        resources.callback(prepared.harness.store.journals.save)
+        # NumPy's threads are limited, so that parallel tasks share the cores.
+        resources.enter_context(threadpool_limits(CORES_PER_TASK, user_api="blas"))
+        resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
+        yield prepared
+
+
+def _load_and_rewrite(job: Job, plan: Plan | None, resources: ExitStack) -> Prepared:
     spec, intake = job.spec, take_in(job)
     harness, loaded = intake.harness, intake.loaded
     backend, workload, split = harness.backend, harness.workload, harness.split
@@ -119,15 +131,10 @@ def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     if plan is not None:
         check_names(plan, context)
     workload.run_original = harness.reference(original).run_graph
-    # NumPy's threads are limited, so that parallel tasks share the cores.
-    with ExitStack() as resources, threadpool_limits(CORES_PER_TASK, user_api="blas"):
-        resources.callback(harness.store.journals.save)
-        resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
-        given = ModelFiles(loaded.paths, loaded.size_bytes)
-        reference = harness.kept_reference(original)
-        yield Prepared(
-            harness, context, original, reference, given, rules, origin, resources, loaded.folder
-        )
+    given, reference = ModelFiles(loaded.paths, loaded.size_bytes), harness.kept_reference(original)
+    return Prepared(
+        harness, context, original, reference, given, rules, origin, resources, loaded.folder
+    )
 
 
 def _choose_rewrites(
@@ -142,6 +149,7 @@ def _choose_rewrites(
         fusions = tuple(name for name in fusions if name in (earlier.rewrites or ()))
     elif not workload.fuses and not backend.target.fixed_shapes:
         is_timed = "seconds" in wanted_resources(spec) and backend.target.timing == "profiler"
+        is_timed = is_timed and not network.weights.borrows  # it would be timed whole
         times = GraphTimes(backend, workload, typical, harness.work_dir)
         measure = functools.partial(time_fusions, network, fusions, passes, times)
         task = FusionTiming(passes, backend.threads)

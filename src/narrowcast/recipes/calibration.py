@@ -5,7 +5,7 @@ import json
 import threading
 import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -18,6 +18,8 @@ from narrowcast.recipes.maths.inputs import Feedback, InputStats
 from narrowcast.recipes.maths.ranges import Distribution
 
 _INDEX = "index.json"
+_TRIANGULAR = "transfer"
+"""This array is most of the file, so its zeros are left out."""
 
 
 class CalibrationWriter:
@@ -33,7 +35,11 @@ class CalibrationWriter:
             )
             for record in records:
                 for field in fields(record):
-                    self._add(f"{len(self._inputs)}/{field.name}", getattr(record, field.name))
+                    array = getattr(record, field.name)
+                    if field.name == _TRIANGULAR:
+                        self._add(f"{len(self._inputs)}/shape", np.array(array.shape))
+                        array = array[_triangle(array.shape)]
+                    self._add(f"{len(self._inputs)}/{field.name}", array)
             self._inputs.append(key)
 
     def finish(self, distributions: Mapping[str, Distribution]) -> None:
@@ -50,6 +56,11 @@ class CalibrationWriter:
     def _add(self, name: str, array: Array) -> None:
         with self._zip.open(name, "w", force_zip64=True) as file:
             np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def _triangle(shape: Sequence[int]) -> Array:
+    _, channels, width = shape
+    return np.broadcast_to(np.arange(width) <= np.arange(channels)[:, None] % width, shape)
 
 
 def _abandon(archive: zipfile.ZipFile) -> None:
@@ -90,8 +101,11 @@ class Calibration:
         return bool(self._inputs) and key not in self._inputs
 
     def feedback(self, key: str) -> Feedback | None:
-        arrays = self._record(key, Feedback)
-        return None if arrays is None else Feedback(**arrays)
+        if (arrays := self._record(key, Feedback)) is None:
+            return None
+        transfer = np.zeros(self._read(f"{self._inputs[key]}/shape"), np.float16)
+        transfer[_triangle(transfer.shape)] = arrays[_TRIANGULAR]
+        return Feedback(**arrays | {_TRIANGULAR: transfer})
 
     def _input_stats(self, key: str) -> InputStats | None:
         arrays = self._record(key, InputStats)

@@ -1,5 +1,7 @@
 """Run a language model as it writes: a prompt, and then token by token through its own cache."""
 
+import threading
+from collections.abc import Iterable, Iterator
 from statistics import median_high
 
 import numpy as np
@@ -8,6 +10,7 @@ from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.errors import DataError
+from narrowcast.graph import weights
 from narrowcast.graph.signature import LOGITS, TOKENS
 from narrowcast.workloads.base import Phase, RunGraph, Usage
 from narrowcast.workloads.decoding import POSITIONS, Array, DecoderGraphs, Decoding
@@ -17,6 +20,7 @@ _STEPS, _PROBE_STEPS = 8, 1
 """So many of a text's last tokens are run singly. Each costs as much as a dozen in a prompt."""
 _EXAMPLE_PROMPT, _EXAMPLE_TOKENS = 16, 24
 _NEW_TOKENS = 64
+_SAME = 1e-4
 
 
 class Decoder(Generative):
@@ -40,6 +44,9 @@ class Decoder(Generative):
         self.interface = self.offer(graphs.first, given, outputs=[self.logits], is_causal=True)
         self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens or _NEW_TOKENS
         self._takes_positions = any(value.name == POSITIONS for value in graphs.first.inputs)
+        self._is_large = 4 * graphs.first.parameters >= weights.LARGE_BYTES
+        self._steps_agree: bool | None = None
+        self._comparing = threading.Lock()
         self.check_fits(self._context or 1, self._new_tokens)
 
     @property
@@ -58,6 +65,18 @@ class Decoder(Generative):
 
     def run(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         return self._score(batch, run_graph, _STEPS)
+
+    def lead(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        """Each step reads all weights, so a large original takes none if they change nothing."""
+        if not self._is_large or not _real(batch).all():
+            return self.run(batch, run_graph)
+        whole = self._score(batch, run_graph, 0)
+        with self._comparing:
+            if self._steps_agree is None:
+                stepped, at_once = self.probe(batch, run_graph)[LOGITS][:, -1], whole[LOGITS][:, -1]
+                distance = np.linalg.norm(stepped - at_once) / np.linalg.norm(at_once)
+                self._steps_agree = bool(distance < _SAME)
+        return whole if self._steps_agree else self.run(batch, run_graph)
 
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         return self._score(batch, run_graph, _PROBE_STEPS)
@@ -82,6 +101,18 @@ class Decoder(Generative):
         (written,) = state.write(self.config.end_tokens, min(_EXAMPLE_TOKENS, self._new_tokens))
         ends = np.isin(prompt, self.config.end_tokens)  # some models also start a text with one
         return self.text_of(prompt[~ends]), self.text_of(written)
+
+    def long_texts(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Join the texts into some of a whole reply's length, or else into a single shorter one."""
+        length, tokens = sum(self.reply), np.empty(0, np.int64)
+        is_first = True
+        for batch in batches:
+            tokens = np.concatenate([tokens, *_texts(batch)])
+            while len(tokens) >= length:
+                yield Batch({TOKENS: tokens[None, :length]}, batch.samples[:1])
+                tokens, is_first = tokens[length:], False
+        if is_first and len(tokens) > 1:
+            yield Batch({TOKENS: tokens[None]}, batch.samples[:1])
 
     def _score(self, batch: Batch, run_graph: RunGraph, steps: int) -> Outputs:
         """Return the logits of every token. Each row's last tokens are masked in the prompt."""

@@ -1,0 +1,166 @@
+"""A model that is too large for memory runs block by block. Here, small ones count as large."""
+
+import shutil
+
+import ml_dtypes
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+import narrowcast
+from narrowcast.backends.blockwise import BlockwiseSession
+from narrowcast.backends.onnx_runtime import OnnxRuntime
+from narrowcast.files import deadline
+from narrowcast.graph import weights
+from narrowcast.targets.cpu import CPU
+from tests import generative_models as tiny
+from tests.engine import checks, llamas
+from tests.engine.hard_graphs import CASES
+from tests.engine.nets import build_case
+from tests.engine.random_graphs import random_model
+from tests.engine.test_generative import divergence
+
+
+@pytest.fixture
+def as_large(monkeypatch):
+    def lower_the_bar():
+        monkeypatch.setattr(weights, "LARGE_BYTES", 2**10)
+        monkeypatch.setattr(weights, "MAPPED_VALUES", 2**8)
+
+    return lower_the_bar
+
+
+def store_apart(path, dtype=None):
+    """Move the weights to a file of their own. With `dtype`, as a checkpoint's export has them."""
+    model = onnx.load(path)
+    for stored in model.graph.initializer:
+        name, values = stored.name, onnx.numpy_helper.to_array(stored)
+        if dtype and values.ndim == 2 and values.dtype == np.float32:
+            stored.CopyFrom(onnx.numpy_helper.from_array(values.T.astype(dtype), f"{name}.stored"))
+            cast = onnx.helper.make_node("Cast", [stored.name], [f"{name}.wide"], to=1)
+            model.graph.node.insert(0, onnx.helper.make_node("Transpose", cast.output, [name]))
+            model.graph.node.insert(0, cast)
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}_data")
+    return path
+
+
+def assert_same_in_blocks(path, feeds):
+    whole, blockwise = checks.session(path), OnnxRuntime(CPU).open_exact(path)
+    for feed in feeds:
+        found = blockwise.run(feed)
+        assert list(found) == [value.name for value in whole.get_outputs()]
+        for own, expected in zip(found.values(), whole.run(None, feed), strict=True):
+            for a, b in zip(checks.flatten(own), checks.flatten(expected), strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4)
+    return isinstance(blockwise, BlockwiseSession)
+
+
+def test_any_graph_computes_the_same_in_blocks(as_large, tmp_path):
+    as_large()
+    builds = [(random_model, seed) for seed in range(24)]
+    builds += [(build, 0) for build in CASES if "random" not in build.__name__]
+    were_cut = []
+    for number, (build, seed) in enumerate(builds):
+        (folder := tmp_path / str(number)).mkdir()
+        model, data = build_case(build, folder, samples=2, seed=seed)
+        path = store_apart(model) if not list(folder.glob("*.data")) else model
+        were_cut.append(assert_same_in_blocks(path, checks.feeds(data)))
+    assert sum(were_cut) > 20
+
+
+@pytest.mark.parametrize("dtype", [None, np.float16, ml_dtypes.bfloat16])
+def test_a_decoder_carries_its_cache_through_the_blocks(as_large, dtype, tmp_path):
+    as_large()
+    for folder in (
+        llamas.exported_folder(tmp_path / "exported", llamas.Style()),
+        llamas.genai_folder(tmp_path / "genai", np.float32),
+    ):
+        path = store_apart(folder / "model.onnx", dtype)
+        session = checks.session(path)
+        feeds = [llamas.feed(session, 1, *sizes, padded=False) for sizes in ((7, 0), (1, 7))]
+        assert assert_same_in_blocks(path, feeds)
+
+
+def test_one_block_of_each_kind_is_timed_for_all_of_its_kind(as_large, tmp_path):
+    as_large()
+    counts = []
+    for layers in (3, 6):
+        folder = tiny.decoder_folder(tmp_path / str(layers), layers=layers)
+        path = store_apart(folder / "model.onnx")
+        feed = llamas.feed(checks.session(path), 1, 5, 0, padded=False)
+        parts = OnnxRuntime(CPU).open_baseline(path).bind_parts(feed)
+        assert all(run() for _, run in parts)
+        counts.append([count for count, _ in parts])
+    shallow, deep = counts
+    assert len(shallow) == len(deep)
+    assert {after - before for before, after in zip(shallow, deep, strict=True)} <= {0, 3, 6, 9}
+    assert sum(deep) > 1.6 * sum(shallow)
+
+
+@pytest.mark.parametrize("dtype", [None, ml_dtypes.bfloat16])
+def test_a_job_in_blocks_finds_the_plan_of_a_whole_one(as_large, dtype, tmp_path):
+    folder = tiny.decoder_folder(tmp_path / "model")
+    store_apart(folder / "model.onnx", dtype)
+    texts = tiny.write_texts(tmp_path / "texts.txt")
+    job = {"metric": "kl", "objective": "size", "batch_size": 1, "max_trials": 1, "tolerance": 0.02}
+    whole = narrowcast.tune(folder, texts, **job).report
+    as_large()
+    result = narrowcast.tune(folder, texts, **job)
+    result.save(tuned := tmp_path / "tuned")
+    report = result.report
+    assert report.accepted and report.latency.speedup > 0
+    assert report.size.ratio == pytest.approx(whole.size.ratio, rel=0.03)
+    assert report.metrics[0].loss == pytest.approx(whole.metrics[0].loss, rel=0.3)
+    assert any("block by block" in note for note in report.notes)
+    assert not any("block by block" in note for note in whole.notes)
+
+    moved = shutil.move(folder, tmp_path / "moved")  # the result must not lean on the original
+    assert 1e-4 < divergence(moved, tuned) < 0.04
+
+
+def test_a_pinned_weight_is_copied_into_the_result(as_large, tmp_path):
+    as_large()
+    folder = tiny.decoder_folder(tmp_path / "model")
+    store_apart(folder / "model.onnx")
+    texts = tiny.write_texts(tmp_path / "texts.txt")
+    job = {"metric": "kl", "objective": "size", "precisions": "fp16", "max_trials": 1}
+    result = narrowcast.tune(
+        folder, texts, rules=[{"op_type": "Gather", "precisions": ["fp32"]}], **job
+    )
+    result.save(tuned := tmp_path / "tuned")
+    assert result.report.accepted and 0.5 < result.report.size.ratio < 0.9
+    assert divergence(shutil.move(folder, tmp_path / "moved"), tuned) < 1e-3
+
+
+def test_a_merged_decoder_is_run_whole(as_large, tmp_path):
+    as_large()
+    folder = tiny.decoder_folder(tmp_path / "model", "merged")
+    path = store_apart(folder / "decoder_model_merged.onnx")
+    assert not isinstance(OnnxRuntime(CPU).open_exact(path), BlockwiseSession)
+    texts = tiny.write_texts(tmp_path / "texts.txt")
+    assert narrowcast.tune(
+        folder, texts, metric="kl", objective="size", max_trials=2
+    ).report.accepted
+
+
+def test_too_little_memory_or_disk_is_refused_with_the_amount(as_large, monkeypatch, tmp_path):
+    as_large()
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model")) / "model.onnx")
+    texts, stages = tiny.write_texts(tmp_path / "texts.txt"), set()
+    job = {"on_progress": lambda progress: stages.add(progress.stage)}
+    disk, memory = shutil.disk_usage(tmp_path), psutil.virtual_memory()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(free=1000))
+    with pytest.raises(narrowcast.ResourceError, match=r"about [\d.]+ kB of scratch.* 1.0 kB is"):
+        narrowcast.tune(folder, texts, **job)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=-(10**11)))
+    with pytest.raises(narrowcast.ResourceError, match=r"at least 1.0 GB of memory"):
+        narrowcast.tune(folder, texts, **job)
+    assert stages == {"normalise"}
+
+
+def test_the_timeout_interrupts_a_long_load(monkeypatch, tmp_path):
+    monkeypatch.setattr(deadline, "LEAST_SECONDS", 0)
+    folder, texts = tiny.decoder_folder(tmp_path / "model"), tiny.write_texts(tmp_path / "a.txt")
+    with pytest.raises(narrowcast.ResourceError, match="passed while the model was being read"):
+        narrowcast.tune(folder, texts, timeout=1e-6)
