@@ -21,12 +21,13 @@ import transformers
 from optimum.exporters.onnx import main_export
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEXTS, TOKENS, SOURCES = 160, 96, 256
 Options = argparse.Namespace
 
 
-def export(repo: str, task: str, folder: Path) -> None:
-    main_export(repo, folder / "model", task=f"{task}-with-past", do_validation=False)
+def export(repo: str, task: str, folder: Path, **options: bool) -> None:
+    main_export(repo, folder / "model", task=f"{task}-with-past", do_validation=False, **options)
     for name in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
         (folder / "model" / name).unlink(missing_ok=True)
 
@@ -66,6 +67,12 @@ def smollm2_genai(folder: Path, options: Options) -> None:
     split_paragraphs(SMOLLM2, folder, options)
 
 
+def smollm2_large(folder: Path, options: Options) -> None:
+    build_with_genai(SMOLLM2_LARGE, "int4", folder / "peer", options)
+    export(SMOLLM2_LARGE, "text-generation", folder, no_post_process=True)  # that needs over 22 GB
+    split_paragraphs(SMOLLM2_LARGE, folder, options, tuning=64)
+
+
 def whisper_tiny(folder: Path, options: Options) -> None:
     export(repo := "openai/whisper-tiny", "automatic-speech-recognition", folder)
     (folder / "tune").symlink_to((options.data / "speech/tune").absolute())
@@ -94,6 +101,7 @@ def t5_small(folder: Path, options: Options) -> None:
 WORKLOADS: dict[str, Callable[[Path, Options], None]] = {
     "smollm2_chat": smollm2_chat,
     "smollm2_genai": smollm2_genai,
+    "smollm2_large": smollm2_large,
     "distilgpt2_chat": partial(decoder, "distilbert/distilgpt2"),
     "gpt2_large": partial(decoder, "openai-community/gpt2-large", tuning=48),
     "whisper_tiny": whisper_tiny,

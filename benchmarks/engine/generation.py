@@ -9,32 +9,38 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
-from scipy.special import log_softmax
 
 from benchmarks.engine.compare import run
-from benchmarks.engine.writers import Writer
+from benchmarks.engine.replies import (
+    CONTEXT,
+    NEW_TOKENS,
+    TITLES,
+    cells,
+    in_turns,
+    judge_decoder,
+    seconds_of,
+)
+from benchmarks.engine.writers import OnnxWriter, Writer
 from narrowcast.data.files import File
 from narrowcast.data.text.tokenizer import Tokenizer
 
-CONTEXT, NEW_TOKENS, TIMED_STEPS, SCORED_STEPS, ROUNDS = 256, 128, 16, 8, 15
-CHAT = f"--metric perplexity --tolerance 0.02 --context {CONTEXT} --new-tokens {NEW_TOKENS}"
+CHAT = f"--tolerance 0.02 --batch-size 1 --context {CONTEXT} --new-tokens {NEW_TOKENS}"
 JOBS = {  # the first word names the workload
     "smollm2_chat": CHAT,
     "smollm2_genai": CHAT,
+    "smollm2_large": CHAT,
     "distilgpt2_chat": CHAT,
     "whisper_tiny": "--metric wer --tolerance 0.01",
     "whisper_tiny size": "--metric wer --tolerance 0.01 --objective size",
     "t5_small": "--metric wer --tolerance 0.05",
     "t5_small size": "--metric wer --tolerance 0.05 --objective size",
 }
-Writers = Sequence[Writer]
 
 
 def peer_of(folder: Path) -> Path:
@@ -49,45 +55,6 @@ def peer_of(folder: Path) -> Path:
                 graph, peer / graph.name, **options, extra_options={"EnableSubgraph": 1}
             )
     return peer
-
-
-def in_turns(writers: Writers, measure: Callable[[Writer, int], object]) -> np.ndarray:
-    """[writers, rounds, ...], without a first round that warms up."""
-    found = [[] for _ in writers]
-    for turn in range(ROUNDS + 1):
-        for index in np.roll(range(len(writers)), turn):
-            found[index].append(measure(writers[index], turn))
-    return np.array(found)[:, 1:]
-
-
-def seconds_of(work: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
-def perplexity(writer: Writer, texts: np.ndarray) -> float:
-    losses = []
-    for text in texts.tolist():
-        writer.start()
-        pieces = [text[:-SCORED_STEPS], *([token] for token in text[-SCORED_STEPS:-1])]
-        scores = log_softmax(np.vstack([writer.read(piece) for piece in pieces]), axis=1)
-        losses.append(-scores[range(len(scores)), text[1:]].mean())
-    return float(np.exp(np.mean(losses)))
-
-
-def judge_decoder(folder: Path, builds: Sequence[Path]) -> tuple[list[float], np.ndarray]:
-    """Each build's loss, and its seconds to the first token and for the rest."""
-    texts = np.load(folder / "test.npz")["input_ids"]
-    prompt = texts.ravel()[:CONTEXT].tolist()
-
-    def reply(writer: Writer, _: int) -> tuple[float, float]:
-        writer.start()
-        first, steps = seconds_of(writer.read, prompt), seconds_of(writer.write, [0], TIMED_STEPS)
-        return first, steps * NEW_TOKENS / TIMED_STEPS
-
-    scores = [perplexity(Writer(build, 0), texts) for build in builds]
-    return [s / scores[0] - 1 for s in scores], in_turns([Writer(b, 1) for b in builds], reply)
 
 
 def judge_seq2seq(folder: Path, builds: Sequence[Path]) -> tuple[list[float], np.ndarray]:
@@ -112,31 +79,19 @@ def judge_seq2seq(folder: Path, builds: Sequence[Path]) -> tuple[list[float], np
         first = encoding + seconds_of(writer.read, task["prompt"])
         return first, seconds_of(writer.write, [0], max(len(written[0][turn]) - 1, 1))
 
-    written = [[write(w, s) for s in sources] for w in (Writer(build, 0) for build in builds)]
+    written = [[write(w, s) for s in sources] for w in (OnnxWriter(build, 0) for build in builds)]
     texts = [[words(tokenizer.decode(tokens)) for tokens in own] for own in written]
     references = list(map(words, task["references"])) if "references" in task else texts[0]
     errors = [sum(map(Levenshtein.distance, references, own)) for own in texts]
     losses = [(count - errors[0]) / sum(map(len, references)) for count in errors]
-    return losses, in_turns([Writer(build, 1) for build in builds], reply)
+    return losses, in_turns([OnnxWriter(build, 1) for build in builds], reply)
 
 
 def judge(folder: Path, tuned: Path) -> list[list[str]]:
     """The cells of the peer's row, and of the tuned model's."""
     builds = [folder / "model", peer_of(folder), tuned]
     measure = judge_seq2seq if (folder / "test.json").exists() else judge_decoder
-    losses, seconds = measure(folder, builds)
-    seconds = np.concatenate([seconds, seconds.sum(-1, keepdims=True)], axis=-1)
-    speedups = np.median(seconds[0] / seconds, axis=1)
-    against_peer = np.median(seconds[1] / seconds, axis=1)[:, -1]
-    sizes = [sum(file.stat().st_size for file in build.glob("*.onnx*")) for build in builds]
-    return [
-        [
-            f"{losses[n]:.4f}",
-            *(f"{speedup:.2f}×" for speedup in speedups[n]),
-            *(f"{against_peer[n]:.2f}", f"{sizes[n] / sizes[0]:.3f}"),
-        ]
-        for n in (1, 2)
-    ]
+    return cells(builds, *measure(folder, builds))
 
 
 def load_at_home(folder: Path, tuned: Path, options: argparse.Namespace) -> str:
@@ -158,21 +113,20 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    titles = "Loss", "First token", "Each token", "Reply", "Against peer", "Size", "Reported"
-    print(f"| Workload | Build | {' | '.join(titles)} | Time | Memory |\n{'|---' * 11}|")
+    print(f"| Workload | Build | {' | '.join(TITLES)} | Reported | Time | Memory |\n{'|---' * 11}|")
     for job in options.only:
         folder, tuned = options.folders / job.split()[0], options.out / job.replace(" ", "-")
         report = tuned.with_suffix(".json")
         with tempfile.TemporaryDirectory() as empty_home:
             command = [sys.executable, "-m", "narrowcast", "tune", folder / "model", "-o", tuned]
             command += ["--data", next(folder.glob("tune*")), "--threads", 1, "--report", report]
-            row = run(job, [*command, "--home", empty_home, *JOBS[job].split()], report, 3600)
+            tuning = run(job, [*command, "--home", empty_home, *JOBS[job].split()], report, 3600)
         with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts from its parent's
             peer, own = pool.submit(judge, folder, tuned).result()
         speedup = json.loads(report.read_text())["latency"]["speedup"] or 1
-        own += [f"{speedup:.2f}×", f"{row.seconds:.0f} s", f"{row.peak_bytes / 1e9:.2f} GB"]
-        for build, cells in (("**Narrowcast**", own), ("peer", [*peer, "", "", ""])):
-            print(f"| `{job}` | {' | '.join([build, *cells])} |", flush=True)
+        own += [f"{speedup:.2f}×", f"{tuning.seconds:.0f} s", f"{tuning.peak_bytes / 1e9:.2f} GB"]
+        for build, row in (("**Narrowcast**", own), ("peer", [*peer, "", "", ""])):
+            print(f"| `{job}` | {' | '.join([build, *row])} |", flush=True)
         print(f"{job} writes: {load_at_home(folder, tuned, options)}", file=sys.stderr)
 
 

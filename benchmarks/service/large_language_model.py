@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.engine.generation import CONTEXT, NEW_TOKENS, perplexity
-from benchmarks.engine.writers import Writer
+from benchmarks.engine.replies import CONTEXT, NEW_TOKENS, perplexity
+from benchmarks.engine.writers import OnnxWriter
 from benchmarks.service.harness import conclude, open_bench
 from benchmarks.service.large_model import peak_bytes
 from narrowcast.client import Client
@@ -39,7 +39,9 @@ def main() -> None:
         client.download(job.id, tuned := bench.folder / "tuned")
         seconds, report = time.monotonic() - started, client.report(job.id)
         texts = np.load(folder / "test.npz")["input_ids"][:TEST_TEXTS]
-        before, after = (perplexity(Writer(each, 0), texts) for each in (folder / "model", tuned))
+        before, after = (
+            perplexity(OnnxWriter(each, 0), texts) for each in (folder / "model", tuned)
+        )
     figures = {
         "model_bytes": model.size_bytes,
         "seconds": round(seconds),

@@ -83,6 +83,7 @@ def test_the_digests_are_those_of_the_files_as_saved(command, tmp_path):
     assert report()["files"] == digests(Path("out")) and len(report()["files"]) == 2
 
 
+@pytest.mark.slow
 def test_a_layout_is_the_same_from_the_command_and_the_server(command, repo, server_url):
     job_id = json.loads(command(f"tune repo {JOB} --json --server {server_url}"))["job_id"]
     for layout, graph in (("triton", "model/1/model.onnx"), ("mlflow", "model.onnx")):

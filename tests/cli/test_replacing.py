@@ -69,6 +69,7 @@ MINE = {"notes/mine.txt": "keep"}
 @pytest.mark.parametrize(
     ("stop", "place"), [("SIGKILL", "beside"), ("SIGINT", "beside"), ("SIGINT", "inside")]
 )
+@pytest.mark.slow
 def test_the_command_is_stopped_at_each_step_of_writing_a_folder(command, tmp_path, stop, place):
     write(".", {"unchanged.json": {"target": "cpu", "recipes": {}}})
     save_with_external_data(Path("earlier/model.onnx"))

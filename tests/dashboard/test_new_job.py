@@ -7,6 +7,7 @@ import zipfile
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -163,6 +164,7 @@ def test_an_upload_shows_progress_and_can_be_given_up(page, tmp_path):
     expect(page.get_by_text("Choose a model to begin")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_model_folder_goes_up_and_comes_back(page, client, tmp_path):
     folder = write(model_folder(tmp_path / "tiny"), {".git/lfs/object": bytes(10**6)})
     page.goto("/#/new")

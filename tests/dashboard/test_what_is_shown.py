@@ -10,6 +10,8 @@ from tests.engine import checks, models
 from tests.engine.nets import build_case
 from tests.service.samples import write_data, write_model
 
+pytestmark = pytest.mark.slow
+
 
 def finish(client, model, data, **options):
     ids = client.upload_model(model).id, client.upload_dataset(data).id

@@ -95,6 +95,7 @@ def workload_of(folder, **options):
 
 
 @pytest.mark.parametrize(("build", "layout"), CASES)
+@pytest.mark.slow
 def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp_path):
     folder = build(tmp_path / "model", layout)
     report, tuned = tune(folder, tolerance=0.01, batch_size=3)
@@ -113,6 +114,27 @@ def test_a_tuned_folder_holds_its_tolerance_through_its_cache(build, layout, tmp
         )
         assert checked.passed and checked.size == report.size
         assert checked.metrics[0].loss == pytest.approx(report.metrics[0].loss, rel=0.7)
+
+
+def test_the_report_compares_texts_as_long_as_a_reply(tmp_path):
+    folder = tiny.decoder_folder(tmp_path / "model")
+    _, tuned = tune(folder, tolerance=0.3, precisions="int4", max_trials=1, batch_size=1)
+
+    def compared(context):
+        job = {"metric": "kl", "context": context, "new_tokens": 10}
+        return narrowcast.check(folder, tuned, {"input_ids": IDS}, **job).generation.full_context
+
+    p, q = (
+        np.vstack([writer.log_probabilities(ids[:1], ids[1:]) for ids in IDS])
+        for writer in (Writer(folder), Writer(tuned))
+    )
+    own, following = compared(10), (range(len(p)), IDS[:, 1:].ravel())
+    assert (own.length, own.texts) == (20, 6)
+    assert own.kl == pytest.approx((np.exp(p) * (p - q)).sum(1).mean(), rel=0.05)
+    assert own.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).mean(), abs=0.02)
+    assert own.fp32_perplexity == pytest.approx(np.exp(-p[following].mean()), rel=1e-3)
+    assert own.tuned_perplexity == pytest.approx(np.exp(-q[following].mean()), rel=0.01)
+    assert [(each.length, each.texts) for each in map(compared, (40, 140))] == [(50, 2), (120, 1)]
 
 
 @pytest.mark.gpu

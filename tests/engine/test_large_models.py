@@ -99,6 +99,7 @@ def test_one_block_of_each_kind_is_timed_for_all_of_its_kind(as_large, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [None, ml_dtypes.bfloat16])
+@pytest.mark.slow
 def test_a_job_in_blocks_finds_the_plan_of_a_whole_one(as_large, dtype, tmp_path):
     folder = tiny.decoder_folder(tmp_path / "model")
     store_apart(folder / "model.onnx", dtype)
@@ -133,6 +134,7 @@ def test_a_pinned_weight_is_copied_into_the_result(as_large, tmp_path):
     assert divergence(shutil.move(folder, tmp_path / "moved"), tuned) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_merged_decoder_is_run_whole(as_large, tmp_path):
     as_large()
     folder = tiny.decoder_folder(tmp_path / "model", "merged")

@@ -56,6 +56,7 @@ def test_plain_pairs_run_as_integer_kernels(case, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_repair_and_format_holds(recipe, tmp_path):
     model, data = build_case(models.outlier_channels, tmp_path, samples=64)
     plan = {"target": "openvino", "recipes": {"MatMul0": recipe}}
@@ -73,6 +74,7 @@ def test_each_repair_and_format_holds(recipe, tmp_path):
     "case",
     [hard_graphs.if_outer_capture, hard_graphs.opset7_convnet, models.tied_language_model],
 )
+@pytest.mark.slow
 def test_an_unusual_graph_shrinks(case, tmp_path):
     model, data = build_case(case, tmp_path)
     _, tuned = checks.tune(model, data, target="openvino", objective="size", tolerance=0.1)

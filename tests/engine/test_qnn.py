@@ -82,6 +82,7 @@ def texts(tmp_path):
     return model, tmp_path / "data"
 
 
+@pytest.mark.slow
 def test_an_encoder_is_one_piece_and_holds_its_tolerance(texts):
     model, data = texts
     options = {"target": "qnn", "tolerance": 0.03, "shape": "input_ids=2x16"}
@@ -178,6 +179,7 @@ def widths(report):
     return [op.precision for op in report.ops if op.op_type == "Conv"]
 
 
+@pytest.mark.slow
 def test_a_depthwise_network_gets_16_bits_just_where_it_needs_them(tmp_path):
     model, data = build_case(depthwise, tmp_path, samples=96)
     report, tuned = checks.retune(model, data, target="qnn", tolerance=0.08)
@@ -234,6 +236,7 @@ def test_an_op_that_the_npu_lacks_is_named_with_the_reason(tmp_path):
     assert on_npu(tuned)[1:] == (2, {"Sinh"})
 
 
+@pytest.mark.slow
 def test_only_the_samples_that_the_backend_has_time_for_count(tmp_path, monkeypatch):
     model, data = build_case(models.three_layers, tmp_path, samples=96)
     _, tuned = checks.tune(model, data, target="qnn", precisions="int8", tolerance=0.05)

@@ -37,6 +37,7 @@ def converted(model, data, plan):
     return convert(job, plan).root / model.name
 
 
+@pytest.mark.slow
 def test_every_recipe_that_is_offered_for_the_oldest_release_runs_in_it(oldest, tmp_path):
     cases = list(releases.recipe_cases(tmp_path, runtime_version=OLDEST))
     missing = {recipe.name for recipe in recipes_for(TARGETS["cpu"])} - {c.name for c in cases}

@@ -115,6 +115,21 @@ def test_a_language_model_writes_in_optimum(tmp_path, texts):
     assert in_optimum("ORTModelForCausalLM", tmp_path / "out", IDS) == expected
 
 
+def test_a_large_checkpoint_is_exported_as_it_is_stored(tmp_path, texts, monkeypatch):
+    folder = checkpoints.llama(tmp_path / "model")
+    transformers.LlamaForCausalLM.from_pretrained(folder).bfloat16().save_pretrained(folder)
+    # The exporter's process must take this small model for a large one.
+    bars = "from narrowcast.graph import weights as w; w.LARGE_BYTES = w.MAPPED_VALUES = 2**10"
+    monkeypatch.setenv("PYTHONPATH", str(write(tmp_path / "site", {"sitecustomize.py": bars})))
+    plan = {"format_version": 1, "target": "cpu", "recipes": {}, "rewrites": []}
+    result = narrowcast.tune(folder, texts, new_tokens=4, exact_plan=plan)
+    result.save(tmp_path / "out")
+    assert any("the export is within" in note for note in result.report.notes)
+    stored = onnx.load(tmp_path / "out/onnx/model.onnx").graph.initializer
+    types = {each.data_type for each in stored if np.prod(each.dims) >= 2**10}
+    assert types == {onnx.TensorProto.BFLOAT16}
+
+
 def test_a_speech_model_stores_its_decoder_once(tmp_path):
     folder = checkpoints.whisper(tmp_path / "model")
     result = narrowcast.tune(

@@ -12,6 +12,8 @@ from tests.service.receiver import Receiver
 from tests.service.samples import QUICK_JOB, write_data, write_model
 from tests.service.test_notices import change
 
+pytestmark = pytest.mark.slow
+
 
 def test_three_nights(open_site, postgres, tmp_path):
     with Receiver() as receiver:

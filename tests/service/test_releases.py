@@ -18,6 +18,8 @@ from tests.service.samples import QUICK_JOB, build_model, cosine_between, write_
 from tests.service.test_schema import assert_matches_the_code
 from tests.service.test_uploads import read_in_this_process
 
+pytestmark = pytest.mark.slow
+
 every_release = pytest.mark.parametrize(
     "release", sorted(releases.FOLDER.iterdir()), ids=lambda path: path.name
 )

@@ -21,6 +21,7 @@ from tests.service.site import problem
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="inspects a process through /proc")
 
 
+@pytest.mark.slow
 def test_a_killed_server_keeps_its_results_and_resumes_its_job(tmp_path):
     # So long a grace that only the restart itself can free the job.
     options = {"port": free_port(), "variables": {"NARROWCAST_WORKER_GRACE_SECONDS": "9999"}}

@@ -12,6 +12,8 @@ from tests.service.processes import has_ended, run_command, wait_for
 from tests.service.samples import cosine_between
 from tests.service.site import problem
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"worker_grace_seconds": 2}
 
 

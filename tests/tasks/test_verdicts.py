@@ -53,6 +53,19 @@ def test_an_embedding_is_judged_pooled_and_projected(tmp_path):
     assert waived.metrics[0].output == "last_hidden_state"
 
 
+def test_a_bucket_finds_its_neighbours_among_all_samples(tmp_path):
+    folder = folders.encoder(tmp_path / "m")
+    data = write(tmp_path, {"a.txt": "\n".join(sentences(200))}) / "a.txt"
+    job = {"precisions": "int4", "tolerance": 0.1, "buckets": {"short": 8, "long": 16}}
+    report = narrowcast.tune(folder, data, **job, **QUICK).report
+    whole, *buckets = (
+        {m.name: m.loss for m in own.metrics[:2]} for own in (report, *report.buckets)
+    )
+    assert len(buckets) == 2 and whole["neighbours"] > 0
+    for own in buckets:
+        assert own["neighbours"] == whole["neighbours"] and own["cosine"] != whole["cosine"]
+
+
 def test_a_pickled_step_is_not_loaded(tmp_path):
     folder = folders.encoder(tmp_path / "m", "Dense", files={"2_Dense/pytorch_model.bin": b"\x80"})
     data = write(tmp_path, {"a.txt": "\n".join(sentences(20))}) / "a.txt"

@@ -23,6 +23,11 @@ UNSCALED = {"do_rescale": False, "do_normalize": False}
 class ImageProcessor:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         settings = _with_plain_numbers(dict(settings))
+        for name in ("image_mean", "image_std"):
+            if (
+                isinstance(settings.get(name), list | tuple) and len(settings[name]) == 1
+            ):  # one value serves all channels
+                (settings[name],) = settings[name]
         self.name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
         stem = re.sub("(ImageProcessor|FeatureExtractor).*", "", str(self.name))
         with transformers_at_work(DataError, _FAILURE) as transformers:
@@ -63,11 +68,7 @@ def as_settings(given: Preprocessing, own: Mapping[str, Any]) -> dict[str, Any]:
     if given.mean or given.std:
         kept = own if own.get("do_normalize", True) else {}
         for name, values, neutral in (("image_mean", given.mean, 0), ("image_std", given.std, 1)):
-            each = values[0] if values and len(values) == 1 else values
-            settings |= {
-                "do_normalize": True,
-                name: kept.get(name, neutral) if each is None else each,
-            }
+            settings |= {"do_normalize": True, name: values or kept.get(name, neutral)}
     if given.bgr is not None:
         settings["do_flip_channel_order"] = False
     if given.crop is not None:
