@@ -31,8 +31,9 @@ def tagger(folder):
     return write(folder, {"vocab.txt": "\n".join(WORDS)})
 
 
-def llama(folder):
-    return save(folder, transformers.LlamaForCausalLM, num_key_value_heads=1, **TEXT, **MARKS)
+def llama(folder, **sizes):
+    config = TEXT | MARKS | sizes
+    return save(folder, transformers.LlamaForCausalLM, num_key_value_heads=1, **config)
 
 
 def whisper(folder):

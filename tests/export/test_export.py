@@ -116,18 +116,18 @@ def test_a_language_model_writes_in_optimum(tmp_path, texts):
 
 
 def test_a_large_checkpoint_is_exported_as_it_is_stored(tmp_path, texts, monkeypatch):
-    folder = checkpoints.llama(tmp_path / "model")
+    folder = checkpoints.llama(tmp_path / "model", intermediate_size=1024)
     transformers.LlamaForCausalLM.from_pretrained(folder).bfloat16().save_pretrained(folder)
     # The exporter's process must take this small model for a large one.
-    bars = "from narrowcast.graph import weights as w; w.LARGE_BYTES = w.MAPPED_VALUES = 2**10"
+    bars = "from narrowcast.graph import weights; weights.LARGE_BYTES = 2**10"
     monkeypatch.setenv("PYTHONPATH", str(write(tmp_path / "site", {"sitecustomize.py": bars})))
     plan = {"format_version": 1, "target": "cpu", "recipes": {}, "rewrites": []}
     result = narrowcast.tune(folder, texts, new_tokens=4, exact_plan=plan)
     result.save(tmp_path / "out")
     assert any("the export is within" in note for note in result.report.notes)
     stored = onnx.load(tmp_path / "out/onnx/model.onnx").graph.initializer
-    types = {each.data_type for each in stored if np.prod(each.dims) >= 2**10}
-    assert types == {onnx.TensorProto.BFLOAT16}
+    types = [each.data_type for each in stored if sorted(each.dims) == [64, 1024]]
+    assert types == [onnx.TensorProto.BFLOAT16] * 3
 
 
 def test_a_speech_model_stores_its_decoder_once(tmp_path):

@@ -34,6 +34,8 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, model: Any, compute: Callable[[Tensors], Tensors]) -> None:
         super().__init__()
+        # The exporter casts the inputs to the first parameter's type, which may be a stored one.
+        self.in_fp32 = torch.nn.Parameter(torch.zeros(()))
         self.model, self._compute = model, compute
 
     def forward(self, **feed: Any) -> Tensors:
