@@ -1,6 +1,7 @@
 """Run a large model block by block, with only one block's weights in memory."""
 
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,21 +16,28 @@ from narrowcast.backends.base import KernelRun, Session
 from narrowcast.backends.ort_sessions import OrtSession
 from narrowcast.data.batch import Feed
 from narrowcast.graph import weights
-from narrowcast.graph.cutting import WeightBlock, cut_into_blocks, widened_weight
+from narrowcast.graph.cutting import WeightBlock, cut_into_blocks, look_up_first, widened_weight
 from narrowcast.graph.load import load_graph
 from narrowcast.graph.stored_tensors import external_values
 from narrowcast.graph.walk import name_of
-from narrowcast.graph.weights import is_mapped, mapped, read
+from narrowcast.graph.weights import Array, is_mapped, mapped, read
 from narrowcast.runtime.timing import Run
 
 OpenModel = Callable[[onnx.ModelProto], OrtSession]
+_OUTSIZED = 2
+"""So many blocks may be far larger than a layer's: the embedding table and the output layer."""
+
+
+def is_large_file(path: Path) -> bool:
+    return 4 * external_values(path) >= weights.LARGE_BYTES
 
 
 def blocks_of(path: Path, edit: Callable[[ir.Model], object] = id) -> list[WeightBlock]:
     """Return the blocks of a file's model after `edit`, or none if it is to be run whole."""
-    if 4 * external_values(path) < weights.LARGE_BYTES:
+    if not is_large_file(path):
         return []
     edit(model := load_graph(path))
+    look_up_first(model)
     return cut_into_blocks(model)
 
 
@@ -49,6 +57,9 @@ class BlockwiseSession(Session):
             self._types |= {value.name: _parse_type(value.type) for value in outputs}
         self._last_reader = {name: part for part in self._parts for name in part.given}
         self._timed: dict[str, Session] = {}
+        # New memory is slow to touch, so each thread keeps room for any layer's widened weights.
+        self._local = threading.local()
+        self._room = max(sorted(part.widened for part in self._parts)[:-_OUTSIZED], default=0)
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = outputs or self._outputs
@@ -79,9 +90,11 @@ class BlockwiseSession(Session):
     def _walk(self, feed: Feed) -> Iterator[tuple["_Part", Feed, dict[str, Any]]]:
         """Run the blocks in turn. Yield each with its activations and its results."""
         live = dict(feed)
+        if not hasattr(self._local, "room"):
+            self._local.room = np.empty(self._room, np.float32)
         for part in self._parts:
             given = {name: live[name] for name in part.given if name in live}
-            made = part.run(given)
+            made = part.run(given, self._local.room)
             live = {
                 n: v for n, v in (live | made).items() if self._last_reader.get(n, part) != part
             }
@@ -94,32 +107,38 @@ class _Part:
     ) -> None:
         self.block, self.given = block, [name_of(v) for v in block.inputs if v.name in types]
         self._stored = {
-            name_of(value): (tensor, tensor.dtype)
+            name_of(value): tensor
             for value in block.inputs
             if (tensor := value.const_value) is not None
             and (is_mapped(tensor) or value.is_graph_input())
         }
-        # NumPy widens into huge pages, in a fraction of the time of the runtime's Cast.
-        self._stored |= {
-            name_of(node.outputs[0]): (tensor, ir.DataType.FLOAT)
+        # NumPy widens in a fraction of the time of the runtime's Cast.
+        self._narrow = {
+            name_of(node.outputs[0]): tensor
             for node in block.nodes
             if (tensor := widened_weight(node)) is not None
         }
+        self.widened = sum(tensor.size for tensor in self._narrow.values())
         fed = {
-            name: onnx.helper.make_tensor_type_proto(dtype, tensor.shape.numpy())
-            for name, (tensor, dtype) in self._stored.items()
+            name: onnx.helper.make_tensor_type_proto(
+                ir.DataType.FLOAT if name in self._narrow else tensor.dtype, tensor.shape.numpy()
+            )
+            for name, tensor in (self._stored | self._narrow).items()
         }
         self.session = open_fed(block.proto(fed | {name: types[name] for name in self.given}))
 
-    def run(self, given: Feed) -> dict[str, Any]:
-        loaded = {name: _load(*own) for name, own in self._stored.items() if name not in given}
+    def run(self, given: Feed, room: Array) -> dict[str, Any]:
+        loaded = {name: _load(own) for name, own in self._stored.items() if name not in given}
+        room = room if self.widened <= room.size else np.empty(self.widened, np.float32)
+        for name, tensor in self._narrow.items():
+            loaded[name] = room[: tensor.size].reshape(tensor.shape.numpy())
+            np.copyto(loaded[name], mapped(tensor))
+            room = room[tensor.size :]
         return self.session.run({**given, **loaded})
 
 
-def _load(tensor: ir.TensorProtocol, dtype: ir.DataType) -> Any:
-    values = (mapped(tensor) if is_mapped(tensor) else read(tensor)).astype(
-        dtype.numpy(), copy=False
-    )
+def _load(tensor: ir.TensorProtocol) -> Any:
+    values, dtype = mapped(tensor) if is_mapped(tensor) else read(tensor), tensor.dtype
     if dtype != ir.DataType.BFLOAT16:
         return values
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(values.view(np.uint16), int(dtype))

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime as ort
 
 from narrowcast.backends.base import Backend, Session
-from narrowcast.backends.blockwise import BlockwiseSession, blocks_of
+from narrowcast.backends.blockwise import BlockwiseSession, blocks_of, is_large_file
 from narrowcast.backends.engines import Engines
 from narrowcast.backends.faults import memory_faults
 from narrowcast.backends.ort_sessions import GPU_TURN, EngineSession, OrtSession
@@ -53,7 +53,8 @@ class OnnxRuntime(Backend):
         return self
 
     def open(self, path: Path, *, profile: Path | None = None) -> Session:
-        return self._deploy(path, lambda: self._task_options(profile))
+        keeps_peak = self.gpu is not None or not is_large_file(path)
+        return self._deploy(path, lambda: self._task_options(profile, keeps_peak=keeps_peak))
 
     def open_timed(self, path: Path, *, profile: Path | None = None) -> Session:
         """With `profile`, work that ops could share stays in its own nodes."""
@@ -72,8 +73,8 @@ class OnnxRuntime(Backend):
         providers, numbers = self.target.reference_providers, count()
 
         def open_model(source: Path | onnx.ModelProto, *, is_block: bool = False) -> OrtSession:
-            options = self._task_options(profile and Path(f"{profile}{next(numbers)}"))
-            options.enable_cpu_mem_arena = not is_block  # each block would keep its own peak
+            prefix = profile and Path(f"{profile}{next(numbers)}")
+            options = self._task_options(prefix, keeps_peak=not is_block)
             if profile is not None:
                 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
                 options.add_session_config_entry("session.disable_prepacking", "1")
@@ -94,8 +95,10 @@ class OnnxRuntime(Backend):
         is_cut = self.is_reference and bool(blocks_of(path))
         return self.open_exact(path) if is_cut else self.open_timed(path)
 
-    def _task_options(self, profile: Path | None) -> ort.SessionOptions:
+    def _task_options(self, profile: Path | None, *, keeps_peak: bool) -> ort.SessionOptions:
+        """A session that keeps the memory of its largest run is a little faster."""
         options = self._options(CORES_PER_TASK, profile)
+        options.enable_cpu_mem_arena = keeps_peak
         options.enable_mem_pattern = False  # it takes a second copy of a run's memory
         return options
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx
 import onnx_ir as ir
 
 from narrowcast.graph import weights
+from narrowcast.graph.editor import Editor
 from narrowcast.graph.normalise import inline_functions
 from narrowcast.graph.walk import bodies_of, inputs_of, is_op, is_random, name_of
 from narrowcast.graph.weights import constant_of, fp32_bytes, is_large, is_mapped
@@ -88,6 +90,16 @@ def cut_into_blocks(model: ir.Model) -> list[WeightBlock]:
     blocks = _connect(model, groups, constant)
     total = fp32_bytes(value.const_value for value in graph.initializers.values())
     return blocks if 2 * max(block.size for block in blocks) < total else []
+
+
+def look_up_first(model: ir.Model) -> None:
+    """Widen the rows that are taken from a narrow table, and not the whole table."""
+    editor = Editor(model)
+    for node in list(model.graph):
+        table = node.inputs[0] if is_op(node, "Gather") else None
+        if table and (cast := table.producer()) and widened_weight(cast) is not None:
+            node.replace_input_with(0, cast.inputs[0])
+            editor.insert_after(node.outputs[0], partial(editor.cast, dtype=ir.DataType.FLOAT))
 
 
 def widened_weight(node: ir.Node) -> ir.ExternalTensor | None:

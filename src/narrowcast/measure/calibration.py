@@ -177,7 +177,7 @@ class _Collector:
             parts = map(observe, self._runner.run_draft_in_parts(graph, feed))
             return self._runner.as_declared(graph, {n: v for p in parts for n, v in p.items()})
 
-        self._runner.probe(batch, run_graph)
+        self._runner.visit_ops(batch, run_graph)
         return len(batch.samples), seen, {k: _join(own, quota(k), rng) for k, own in runs.items()}
 
     def _distributions(self, tensors: Outputs, seed: list[int]) -> dict[str, Distribution]:

@@ -18,12 +18,13 @@ _STARTS: dict[Stage, float] = {
     "list": 0.3,
     "price": 0.31,
     "probe": 0.38,
-    "solve": 0.6,
-    "verify": 0.61,
-    "confirm": 0.92,
+    "solve": 0.55,
+    "verify": 0.56,
+    "confirm": 0.88,
 }
-_LONG_SECONDS, _TELLING = 60, 0.08
-"""After this long and this share of a job, progress says how long the rest takes at that pace."""
+_LONG_SECONDS, _TELLING = 60, 0.03
+"""After this long and this share of a job, progress says how long the rest takes at that pace.
+Loading and exporting do not count, since their share varies too much."""
 
 
 class OutOfTimeError(Exception):
@@ -37,6 +38,7 @@ class Clock:
         self._stage: Stage = "normalise"
         self._fraction, self._starts, self._end = 0.0, _STARTS, 1.0
         self._seconds: dict[Stage, float] = {}
+        self._loaded = 0.0, 0.0
 
     @property
     def elapsed(self) -> float:
@@ -44,6 +46,8 @@ class Clock:
 
     def enter(self, stage: Stage, message: str) -> None:
         self.stage_seconds()
+        if self._stage == "split":
+            self._loaded = self.elapsed, self._starts.get(stage, 0)
         self._stage = stage
         logger.info("%s: %s", stage, message)
         self.advance(0, message)
@@ -53,8 +57,9 @@ class Clock:
         start = self._starts[self._stage]
         end = min((later for later in self._starts.values() if later > start), default=self._end)
         self._fraction = max(self._fraction, start + min(done, 1) * (end - start))
-        if self.elapsed > _LONG_SECONDS and _TELLING < self._fraction < 1:
-            left = self.elapsed * (1 - self._fraction) / self._fraction
+        seconds, share = self.elapsed - self._loaded[0], self._fraction - self._loaded[1]
+        if self._loaded[0] and seconds > _LONG_SECONDS and share > _TELLING and self._fraction < 1:
+            left = seconds * (1 - self._fraction) / share
             message += f", about {math.ceil(left / 60)} min left"
         self._listener(Progress(stage=self._stage, fraction=self._fraction, message=message))
 

@@ -67,7 +67,7 @@ class ProbeModel:
             runs.append((graph, self._runner.run_draft(graph, feed, None, self._silence(graph))))
             return self._runner.as_declared(graph, runs[-1][1])
 
-        fp32 = self._fp32 = self._runner.probe(batch, run_graph)
+        fp32 = self._fp32 = self._runner.visit_ops(batch, run_graph)
         declared = self._harness.workload.interface.member(batch.member).outputs
         floats = (v for v in declared if v.is_float and isinstance(fp32.get(v.name), np.ndarray))
         self._floats = [(value, fp32[value.name]) for value in floats]
@@ -138,7 +138,7 @@ class ProbeModel:
                 on_exits(taps, outputs, silent)
             return self._runner.as_declared(graph, outputs)
 
-        return self._runner.probe(batch, run_graph)
+        return self._runner.visit_ops(batch, run_graph)
 
     def _silence(self, graph: str) -> dict[str, Array]:
         taps = self._taps[graph]

@@ -79,6 +79,9 @@ class Runner:
         noisy = self._workload.with_noise(batch, run_graph or self.run_graph)
         return self._workload.probe(batch, noisy)
 
+    def visit_ops(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        return self._workload.visit_ops(batch, self._workload.with_noise(batch, run_graph))
+
     def phases(self, batch: Batch) -> list[Phase]:
         return self._workload.phases(batch, self.run_graph)
 

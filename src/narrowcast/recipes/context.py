@@ -35,6 +35,9 @@ class Memo:
                 self._values[key] = make()
         return cast("T", self._values[key])
 
+    def forget(self, key: Hashable) -> None:
+        self._values.pop(key, None)
+
 
 @dataclass(frozen=True)
 class Context:
@@ -93,7 +96,7 @@ class Context:
             stats = self.stats(product) if product and product.window is None else None
             return sample_columns(weight.matrix(), None if stats is None else stats.peaks)
 
-        return self.memo.get(("columns", weight.key), sample)
+        return self.memo.get("columns", Memo).get(weight.key, sample)
 
     def reader_columns(self, product: Product) -> list[Array]:
         weights = {reader.weight.key: reader.weight for reader in self.readers(product)}
@@ -121,6 +124,12 @@ class Context:
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
         """Compute tensors once per key, and keep them in the weight file for all candidates."""
         return self.memo.get((key, self.draft), lambda: tuple(map(self._keep, make())))
+
+    def free_samples(self) -> None:
+        """Make room for a large model. The samples are read again if they are needed."""
+        if self.network.weights.borrows:
+            self.calibration.input_stats.cache_clear()
+            self.memo.forget("columns")
 
     def _keep(self, array: Array) -> ir.TensorProtocol:
         add = functools.partial(self.network.weights.add, array)

@@ -58,6 +58,7 @@ def lower_models(choices: Sequence[Choice], context: Context) -> Mapping[str, ir
             _separate_biases(editor)
         restore_formulas(editor)
         models[member] = editor.finish()
+    context.free_samples()
     return models
 
 

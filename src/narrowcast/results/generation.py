@@ -41,18 +41,21 @@ def describe_generation(
         TokenSpeed(first_token_ms=sum(first), tokens_per_second=1000 * new_tokens / steps)
         for *first, steps in (timing.phases_ms if timing else ())
     ] or (None, None)
+    harness.clock.advance(0.7, "comparing what both models write")
     full_context = None
     if isinstance(workload, Decoder) and not split.dataset.generated:
         count = max(_JOINED_TOKENS // sum(workload.reply), 1)
         joined = islice(workload.long_texts(split.batches(held_out, 1)), count)
         full_context = _compare(joined, fp32, tuned)
+    # Each token of a large original takes seconds.
+    examples = 1 if isinstance(workload, Decoder) and workload.is_large else _TEXTS
     return Generation(
         context=context,
         new_tokens=new_tokens,
         fp32=fp32_speed,
         tuned=tuned_speed,
         full_context=full_context,
-        texts=list(parallel_map(write, islice(split.batches(held_out, 1), _TEXTS))),
+        texts=list(parallel_map(write, islice(split.batches(held_out, 1), examples))),
     )
 
 

@@ -191,7 +191,7 @@ class HeldOutTest:
         return lambda batches: not is_slow or batches < subsets or clock.elapsed < end
 
     def _advance(self, done: float) -> None:
-        self._harness.clock.advance(done, "checking the held-out samples")
+        self._harness.clock.advance(0.7 * done, "checking the held-out samples")
 
     def _parts(self, scores: Scores) -> Iterator[_Part]:
         buckets, fp32 = self._harness.split.buckets, self.scorer.fp32

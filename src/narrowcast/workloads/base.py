@@ -154,8 +154,12 @@ class Workload(ABC):
         return self.run(batch, run_graph)
 
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
-        """Run as calibration and probes do: cheaply, and with the same runs for every model."""
+        """Run cheaply, and with the same runs for every model."""
         return self.run(batch, run_graph)
+
+    def visit_ops(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        """Probe with no more runs than it takes to show every op its inputs."""
+        return self.probe(batch, run_graph)
 
     def in_one_pass(self, batch: Batch, run_graph: RunGraph) -> tuple[Feed, Outputs]:
         """Return a feed for the checkpoint's own forward pass, and what the graphs make of it.

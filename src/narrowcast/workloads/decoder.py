@@ -12,6 +12,7 @@ from narrowcast.data.implied import MASK
 from narrowcast.errors import DataError
 from narrowcast.graph import weights
 from narrowcast.graph.signature import LOGITS, TOKENS
+from narrowcast.targets import TARGETS
 from narrowcast.workloads.base import Phase, RunGraph, Usage
 from narrowcast.workloads.decoding import POSITIONS, Array, DecoderGraphs, Decoding
 from narrowcast.workloads.generative import Generative
@@ -44,7 +45,12 @@ class Decoder(Generative):
         self.interface = self.offer(graphs.first, given, outputs=[self.logits], is_causal=True)
         self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens or _NEW_TOKENS
         self._takes_positions = any(value.name == POSITIONS for value in graphs.first.inputs)
-        self._is_large = 4 * graphs.first.parameters >= weights.LARGE_BYTES
+        self.is_large = 4 * graphs.first.parameters >= weights.LARGE_BYTES
+        # A step reads all weights for one token. Only a GPU's plans round the cache.
+        is_plain = graphs.first is graphs.later and not graphs.is_merged
+        self._prompt_suffices = (
+            self.is_large and is_plain and not TARGETS[usage.spec.target].needs_gpu
+        )
         self._steps_agree: bool | None = None
         self._comparing = threading.Lock()
         self.check_fits(self._context or 1, self._new_tokens)
@@ -68,7 +74,7 @@ class Decoder(Generative):
 
     def lead(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         """Each step reads all weights, so a large original takes none if they change nothing."""
-        if not self._is_large or not _real(batch).all():
+        if not self.is_large or not _real(batch).all():
             return self.run(batch, run_graph)
         whole = self._score(batch, run_graph, 0)
         with self._comparing:
@@ -80,6 +86,9 @@ class Decoder(Generative):
 
     def probe(self, batch: Batch, run_graph: RunGraph) -> Outputs:
         return self._score(batch, run_graph, _PROBE_STEPS)
+
+    def visit_ops(self, batch: Batch, run_graph: RunGraph) -> Outputs:
+        return self._score(batch, run_graph, 0 if self._prompt_suffices else _PROBE_STEPS)
 
     def in_one_pass(self, batch: Batch, run_graph: RunGraph) -> tuple[Feed, Outputs]:
         real = _real(batch).astype(np.int64)

@@ -25,8 +25,8 @@ from narrowcast.workloads.base import Phase, RunGraph
 Array = NDArray[Any]
 _PAST = re.compile(r"^past(_key_values)?(?=[._]|$)")
 _LENGTH = re.compile(r"past|seq|len", re.IGNORECASE)
-POSITIONS = "position_ids"
-_FOLLOW_FROM_TOKENS = MASK, f"decoder_{MASK}", POSITIONS, "cache_position", "use_cache_branch"
+POSITIONS, _BRANCH = "position_ids", "use_cache_branch"
+_FOLLOW_FROM_TOKENS = MASK, f"decoder_{MASK}", POSITIONS, "cache_position", _BRANCH
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ class DecoderGraphs:
         if is_free and can_be_empty and LOGITS in made and all(presents.values()):
             return cls(first, later, presents, config.head_size)
         return None
+
+    @property
+    def is_merged(self) -> bool:
+        return any(value.name == _BRANCH for value in self.first.inputs)
 
     @property
     def further_inputs(self) -> list[ValueInfo]:
