@@ -399,6 +399,15 @@ class TestCoco:
         batch = whole_batch(read(self.folder(tmp_path), self.DETECTOR, classes=classes))
         assert batch.labels.tolist() == [[[0.1, 0.2, 0.5, 0.6, number]], [[-1] * 5]]
 
+    @pytest.mark.parametrize(
+        ("old", "new", "message"), [("4]", "4,]", "not valid JSON"), ("8,", "NaN,", "not finite")]
+    )
+    def test_a_damaged_file_is_refused(self, tmp_path, read, old, new, message):
+        file = (folder := self.folder(tmp_path)) / "annotations/instances.json"
+        file.write_text(file.read_text().replace(old, new))
+        with pytest.raises(DataError, match=f"instances.json.*{message}"):
+            read(folder, self.DETECTOR)
+
     def test_a_model_with_another_unit_compares_with_fp32(self, tmp_path, read):
         dataset = read(self.folder(tmp_path), MODEL)
         assert not dataset.has_labels and "unit of this model's boxes" in dataset.notes[-1]

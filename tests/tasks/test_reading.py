@@ -130,8 +130,8 @@ def test_a_masked_model_has_no_perplexity(tmp_path):
 class TestChat:
     TEMPLATE = "{% for m in messages %}<s> {{ 'w2' if m.role == 'user' else 'w3' }} {{ m.content }} {% endfor %}"  # noqa: E501
     ROWS = (
-        {"messages": [{"role": "user", "content": "w7"}, {"role": "assistant", "content": "w8"}]},
-        {"messages": [{"from": "gpt", "value": "w9"}, {"from": "human", "value": "w7"}]},
+        {"messages": [{"role": "User ", "content": "w7"}, {"role": "assistant", "content": "w8"}]},
+        {"messages": [{"from": "GPT", "value": "w9"}, {"from": "human", "value": "w7"}]},
     )
 
     def test_a_conversation_goes_through_the_template(self, tmp_path):

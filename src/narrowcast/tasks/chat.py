@@ -24,7 +24,13 @@ class Chat(Task):
 
 def _message(turn: Any) -> dict[str, Any]:
     if isinstance(turn, dict) and "role" in turn:
-        return turn
+        return turn | {"role": _plain(turn["role"])}
     if isinstance(turn, dict) and turn.keys() >= {"from", "value"}:
-        return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+        role = _plain(turn["from"])
+        return {"role": _SHAREGPT_ROLES.get(role, role), "content": turn["value"]}
     raise ValueError('a turn is not like {"role": "user", "content": "..."}')
+
+
+def _plain(role: object) -> str:
+    """A template would write "User" as it is, which the model has never seen."""
+    return str(role).strip().lower()

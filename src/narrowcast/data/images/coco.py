@@ -55,7 +55,7 @@ class Boxes:
 
 def find_coco(files: Files) -> list[File]:
     """Return the JSON files with COCO's `images` and boxes."""
-    return [f for f in files.ending(".json") if not is_companion(f) and _is_coco(_content(f))]
+    return [f for f in files.ending(".json") if not is_companion(f) and _is_coco(f)]
 
 
 def read_boxes(sources: Sequence[File], images: Sequence[File]) -> Boxes:
@@ -65,7 +65,7 @@ def read_boxes(sources: Sequence[File], images: Sequence[File]) -> Boxes:
     finder, found, categories = Finder(images), dict[int, list[list[float]]](), dict[int, str]()
     for file in sources:
         try:
-            own = _by_image(content := _content(file), finder, file)
+            own = _by_image(content := read_json(file), finder, file)
             named = {int(each["id"]): str(each["name"]) for each in content.get("categories", ())}
         except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise DataError(
@@ -85,14 +85,12 @@ def read_boxes(sources: Sequence[File], images: Sequence[File]) -> Boxes:
     return Boxes(sources[0].name, [found[index] for index in range(len(images))], categories)
 
 
-def _content(file: File) -> Any:
+def _is_coco(file: File) -> bool:
     try:
-        return read_json(file)
-    except DataError:  # it may be JSON Lines, and else the reader of labels says what is wrong
-        return None
-
-
-def _is_coco(content: Any) -> bool:
+        content = read_json(file)
+    except DataError:  # a damaged one must be refused, and not passed over
+        text = file.path.read_bytes()
+        return all(key in text for key in (b'"images"', b'"annotations"', b'"bbox"'))
     lists = (
         (content.get(key) for key in ("images", "annotations"))
         if isinstance(content, dict)
@@ -113,6 +111,8 @@ def _by_image(content: Any, finder: Finder, file: File) -> dict[int, list[list[f
         image, (x, y, width, height) = listed[each["image_id"]], map(float, each["bbox"])
         sides = [float(image["width"]), float(image["height"])] * 2
         corners = [n / side for n, side in zip((x, y, x + width, y + height), sides, strict=True)]
+        if not np.isfinite(corners).all():
+            raise ValueError(f"a box of {image['file_name']} is not finite")
         boxes[image["id"]].append([*corners, int(each["category_id"])])
     places = {
         key: finder.find(str(image["file_name"]), where=file) for key, image in listed.items()
