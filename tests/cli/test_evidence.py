@@ -15,6 +15,8 @@ from tests.engine import checks
 from tests.engine.nets import F32, WIDTH, Net
 from tests.metrics.helpers import normal
 
+pytestmark = pytest.mark.slow
+
 SMALLER = "tune model.onnx --objective size"
 
 

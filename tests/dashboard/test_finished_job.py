@@ -20,6 +20,8 @@ from tests.dashboard.browsing import (
     wait_for_chart,
 )
 
+pytestmark = pytest.mark.slow
+
 PIN = (Rule(name="second", precisions=("fp32",)),)
 
 

@@ -13,6 +13,8 @@ from tests.engine import checks
 from tests.engine.nets import F32, WIDTH, Net, build_case
 from tests.metrics.helpers import normal
 
+pytestmark = pytest.mark.slow
+
 INT8 = {"objective": "coverage", "precisions": "int8"}
 
 

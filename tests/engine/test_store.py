@@ -10,6 +10,8 @@ from narrowcast.measure.trials import TrialRunner
 from tests.engine import checks, models
 from tests.engine.nets import build_case
 
+pytestmark = pytest.mark.slow
+
 KILLED_AT_THE_FIFTH_PROBE = """
 import itertools, os, sys
 import narrowcast
