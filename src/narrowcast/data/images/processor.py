@@ -24,9 +24,8 @@ class ImageProcessor:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         settings = _with_plain_numbers(dict(settings))
         for name in ("image_mean", "image_std"):
-            if (
-                isinstance(settings.get(name), list | tuple) and len(settings[name]) == 1
-            ):  # one value serves all channels
+            # One value serves all channels.
+            if isinstance(settings.get(name), list | tuple) and len(settings[name]) == 1:
                 (settings[name],) = settings[name]
         self.name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
         stem = re.sub("(ImageProcessor|FeatureExtractor).*", "", str(self.name))

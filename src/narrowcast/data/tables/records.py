@@ -78,10 +78,8 @@ def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     """A nested value goes by its own key, or by its whole path where that key is taken."""
     flat = {key.strip(): value for key, value in record.items() if not isinstance(value, dict)}
     for key, inner in record.items():
-        if (
-            key in ("answer", "answers") and isinstance(inner, dict) and "text" in inner
-        ):  # as in SQuAD
-            flat[key] = inner["text"]
+        if key in ("answer", "answers") and isinstance(inner, dict) and "text" in inner:
+            flat[key] = inner["text"]  # as in SQuAD
         elif isinstance(inner, dict):
             for name, value in _flatten(inner).items():
                 flat[f"{key}.{name}" if name in flat else name] = value
