@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from narrowcast.client.resources import Problem
 from narrowcast.errors import InputError, LimitError, NarrowcastError
 from narrowcast.service.errors import HttpError
-from narrowcast.spec import join_faults
+from narrowcast.spec.faults import join_faults
 
 MEDIA_TYPE = "application/problem+json"
 _SCHEMA = {"content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}

@@ -19,7 +19,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from narrowcast.errors import InputError
 from narrowcast.files.limits import DEFAULT_LIMITS, Limits
-from narrowcast.spec import describe_faults
+from narrowcast.spec.faults import describe_faults
 
 _GIB = 2**30
 _HOUR = 3600

@@ -22,7 +22,8 @@ from narrowcast.service.storage.queries import find, set_tags
 from narrowcast.service.storage.tables import DatasetRow, JobRow, ModelRow
 from narrowcast.service.uploads.queries import NAMING, file_under, keep, mark_used
 from narrowcast.service.workers.registry import load_fleet
-from narrowcast.spec import Spec, parse_spec
+from narrowcast.spec import Spec
+from narrowcast.spec.requests import parse_spec
 
 
 def check(backend: Backend, request: JobRequest) -> Admission:

@@ -25,7 +25,7 @@ from narrowcast.service.uploads.hub import fetched_address
 from narrowcast.service.uploads.inspector import Question, ask_inspector
 from narrowcast.service.uploads.multipart import Form, disk_name, receive_form
 from narrowcast.service.uploads.queries import NAMING, keep, mark_used
-from narrowcast.spec import describe_faults
+from narrowcast.spec.faults import describe_faults
 
 Stored = TypeVar("Stored", bound=UploadRow)
 NewName = Annotated[Name | None, Query(description="Uploads under one name are its versions")]

@@ -22,7 +22,7 @@ from narrowcast.inputs.sources import (
 )
 from narrowcast.measure.cache import Cache, FolderCache, NoCache
 from narrowcast.report import Progress, Report
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 
 if TYPE_CHECKING:
     from narrowcast.pipeline.job import Job, Outcome

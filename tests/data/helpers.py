@@ -14,7 +14,7 @@ from narrowcast.data.summary import DatasetInfo
 from narrowcast.graph.config import read_config
 from narrowcast.graph.signature import MemberInfo, ModelInfo, ValueInfo
 from narrowcast.inputs.admission import check_job
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "very", "a", ",", "café"]
 PAD, UNK, CLS, SEP, GOOD, BAD, FILM, VERY, A, COMMA, CAFE = range(len(WORDS))

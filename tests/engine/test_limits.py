@@ -10,7 +10,7 @@ from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.search.limits import Forecast
 from narrowcast.search.solver import Cost
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 from tests.engine import checks, models
 from tests.engine.nets import I64, build_case
 

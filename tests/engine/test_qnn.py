@@ -13,7 +13,7 @@ import pytest
 import narrowcast
 from narrowcast.backends.diagnosis import diagnose
 from narrowcast.backends.qnn import Qnn
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 from narrowcast.targets import TARGETS
 from narrowcast.targets.plugins import register_plugin
 from tests import generative_models as tiny

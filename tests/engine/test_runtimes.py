@@ -13,7 +13,8 @@ from narrowcast.graph.requires import required_runtime
 from narrowcast.pipeline.convert import convert
 from narrowcast.pipeline.job import Job
 from narrowcast.recipes.registry import recipes_for
-from narrowcast.spec import Plan, parse_spec
+from narrowcast.spec import Plan
+from narrowcast.spec.requests import parse_spec
 from narrowcast.targets import TARGETS
 from narrowcast.targets.releases import OLDEST
 from tests.engine import checks, hard_graphs, llamas, models, releases, test_fusion

@@ -8,7 +8,7 @@ from narrowcast.metrics.base import MismatchError, Pair
 from narrowcast.metrics.choice import LabelForm
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.resolve import resolve_requirements
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 from tests.data.helpers import signature, tokens, value
 from tests.metrics.helpers import normal, requirement_for
 

@@ -10,7 +10,7 @@ from narrowcast import DataError
 from narrowcast.data.open import read_source
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import load_models
-from narrowcast.spec import parse_spec
+from narrowcast.spec.requests import parse_spec
 from narrowcast.workloads import choose_workload
 from narrowcast.workloads.base import Usage
 from tests import generative_models

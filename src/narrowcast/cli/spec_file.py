@@ -11,9 +11,11 @@ from pydantic import ValidationError
 from narrowcast.errors import SpecError
 from narrowcast.errors.wording import did_you_mean
 from narrowcast.report import Report
-from narrowcast.spec import Plan, Spec, describe_faults, parse_spec
+from narrowcast.spec import Plan, Spec
+from narrowcast.spec.faults import describe_faults
 from narrowcast.spec.migration import migrate_report, migrate_spec
 from narrowcast.spec.preprocessing import Preprocessing
+from narrowcast.spec.requests import parse_spec
 
 
 def build_spec(

@@ -36,7 +36,8 @@ from narrowcast.inputs.destinations import check_destination, check_suits_layout
 from narrowcast.inputs.packing import packed_dataset, packed_model
 from narrowcast.inputs.saving import place_files, place_result, staging_folder
 from narrowcast.report import Report, Trial
-from narrowcast.spec import Spec, describe_faults
+from narrowcast.spec import Spec
+from narrowcast.spec.faults import describe_faults
 
 StrPath = str | os.PathLike[str]
 OnBytes = Callable[[int, int], None]

@@ -10,8 +10,9 @@ from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import LimitError
 from narrowcast.graph.signature import ModelInfo
 from narrowcast.report import Stage, Verdict
-from narrowcast.spec import Spec, TargetName, check_size
+from narrowcast.spec import Spec, TargetName
 from narrowcast.spec.options import option
+from narrowcast.spec.requests import check_size
 
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ErrorCode = Literal[

@@ -11,7 +11,7 @@ from narrowcast.data.tables.lines import read_json, read_lines
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import aside
 from narrowcast.graph.signature import ModelConfig
-from narrowcast.spec import describe_faults
+from narrowcast.spec.faults import describe_faults
 from narrowcast.spec.preprocessing import Preprocessing, class_names, processor_settings
 
 TOKENIZER = "tokenizer.json"

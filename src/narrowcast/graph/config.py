@@ -12,7 +12,7 @@ from narrowcast.errors import ModelError
 from narrowcast.files.sniff import read_head
 from narrowcast.graph.signature import ModelConfig
 from narrowcast.graph.vocabulary import Vocabulary
-from narrowcast.spec import describe_faults
+from narrowcast.spec.faults import describe_faults
 from narrowcast.spec.preprocessing import class_names, processor_settings
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"

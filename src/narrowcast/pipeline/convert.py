@@ -18,7 +18,8 @@ from narrowcast.results.deliver import deliver, is_as_reported, record_verdict
 from narrowcast.results.publish import publish
 from narrowcast.runtime.watchdog import watch_runs
 from narrowcast.search.plans import fit_plan, recipes_named
-from narrowcast.spec import PLAN_OPTIONS, Plan, parse_spec
+from narrowcast.spec import PLAN_OPTIONS, Plan
+from narrowcast.spec.requests import parse_spec
 
 _CHECKED_SAMPLES = 32
 

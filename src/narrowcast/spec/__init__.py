@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,13 +13,11 @@ from pydantic import (
     ConfigDict,
     Field,
     TypeAdapter,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from narrowcast.errors import LimitError, SpecError
-from narrowcast.errors.wording import MOST_LISTED
+from narrowcast.errors import SpecError
 from narrowcast.goals import GOALS
 from narrowcast.spec.migration import migrate_spec
 from narrowcast.spec.options import Choice, option, search_only
@@ -35,10 +32,6 @@ if TYPE_CHECKING:
 else:  # validation and the API's schema list whatever is registered
     TargetName = Literal[*TARGETS]
     Objective = Literal[*GOALS]
-_MOST_RULES, _MOST_LISTED_RULES = 20_000, 2_000
-"""A server takes fewer rules than a local job, since it lists each job with its options."""
-_CHARACTERS_A_RULE, _VALUES_A_RULE = 250, 25
-_LONGEST_FAULT = 400
 TOLERANCE = 0.01
 PLAN_OPTIONS = (
     *("target", "shape", "runtime_version"),
@@ -499,66 +492,3 @@ def _parse_size(text: str) -> int | float:
         if is_plain and (size := TypeAdapter(ByteSize).validate_python(spelled)) >= _FEWEST_BYTES:
             return int(size)
     raise ValueError("give a size such as 30MB, or a share of the original such as 0.25")
-
-
-def check_size(options: object, most_rules: int = _MOST_LISTED_RULES) -> None:
-    """Refuse a new request that is too large to validate, or to list with its job.
-
-    `Spec` itself does not ask, since stored jobs and reports must keep opening.
-    """
-    most_characters, most_values = most_rules * _CHARACTERS_A_RULE, most_rules * _VALUES_A_RULE
-    remedy = "select many ops at once with a pattern or an op_type, or give them a plan"
-    rules = options.get("rules") if isinstance(options, Mapping) else None
-    if isinstance(rules, list | tuple) and len(rules) > most_rules:
-        raise LimitError(
-            f"there are {len(rules):,} rules, over the limit of {most_rules:,}: {remedy}"
-        )
-    _nested_values(options, most_values)
-    texts = (
-        " ".join(map(str, value)) if isinstance(value, Mapping) else str(value)
-        for value in _nested_values(rules, most_values)
-        if not isinstance(value, list | tuple)
-    )
-    if any(total > most_characters for total in accumulate(map(len, texts))):
-        raise LimitError(
-            f"the rules are longer than the limit of {most_characters:,} characters: {remedy}"
-        )
-
-
-def _nested_values(options: object, most: int) -> list[object]:
-    values = [options]
-    for value in values:  # YAML's aliases can make a short file endless, so this counts as it goes
-        if isinstance(value, Mapping | list | tuple):
-            values += value.values() if isinstance(value, Mapping) else value
-        if len(values) > most:
-            raise LimitError(f"the options hold more values than the limit of {most:,}: give fewer")
-    return values
-
-
-def parse_spec(options: Mapping[str, Any]) -> Spec:
-    """Validate options from a user, raising `SpecError` with the faults named."""
-    check_size(options, _MOST_RULES)
-    try:
-        return Spec.model_validate(options)
-    except ValidationError as error:
-        raise SpecError(describe_faults(error)) from None
-
-
-def describe_faults(error: ValidationError) -> str:
-    """Pydantic's findings on one line, without its links."""
-    faults = []
-    for fault in error.errors():
-        where = ".".join(map(str, fault["loc"]))
-        what = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "extra_forbidden":
-            what = "there is no such option"
-        elif isinstance(fault["input"], str | int | float):
-            what += f", but it is {fault['input']!r}"
-        faults.append(f"{where}: {what}" if where else what)
-    return join_faults(faults)
-
-
-def join_faults(faults: Sequence[str]) -> str:
-    """Put the first few faults on one line, each cut short, since it may quote its input."""
-    more = [f"and {len(faults) - MOST_LISTED:,} more"] if len(faults) > MOST_LISTED else []
-    return "; ".join([*(fault[:_LONGEST_FAULT] for fault in faults[:MOST_LISTED]), *more])

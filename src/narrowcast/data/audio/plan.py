@@ -12,7 +12,7 @@ from narrowcast.data.summary import AudioInfo, Guess
 from narrowcast.errors import DataError
 from narrowcast.errors.wording import quoted, shape_text
 from narrowcast.graph.signature import ModelInfo, ValueInfo
-from narrowcast.spec import describe_faults
+from narrowcast.spec.faults import describe_faults
 
 _MASK_NAMES = ("attention_mask", "padding_mask", "mask")
 _RECORDERS_RATE = 44_100
