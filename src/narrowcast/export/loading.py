@@ -8,6 +8,7 @@ import transformers
 
 from narrowcast.errors import ModelError
 from narrowcast.errors.wording import quoted
+from narrowcast.export.pages import keep_unmapped
 from narrowcast.graph import weights
 from narrowcast.graph.config import CONFIG, read_config, read_object
 from narrowcast.graph.stored_tensors import stored_values
@@ -58,7 +59,7 @@ def _dtype_to_load(folder: Path) -> Any:
     """A large checkpoint in 16 bits is mapped as it is stored, since a wider copy may not fit."""
     values = stored_values(folder.rglob("*.safetensors"))
     floats = [name for name in values if "F" in name]
-    is_large = 4 * values.total() >= weights.LARGE_BYTES
+    is_large = weights.are_many(values.total())
     narrow = {"BF16": torch.bfloat16, "F16": torch.float16}
     return narrow.get(floats[0], torch.float32) if is_large and len(floats) == 1 else torch.float32
 
@@ -72,6 +73,7 @@ def _computing_in_fp32(model: Any) -> Any:
     """Widen each large weight for as long as it is used, and all others for good."""
     if model.dtype == torch.float32:
         return model
+    stored = []
     for module in list(model.modules()):
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for name, tensor in own:
@@ -80,9 +82,11 @@ def _computing_in_fp32(model: Any) -> Any:
             if tensor.numel() < weights.MAPPED_VALUES:
                 tensor.data = tensor.data.float()
             else:
+                stored.append(tensor.data)
                 torch.nn.utils.parametrize.register_parametrization(
                     module, name, _Widen(), unsafe=True
                 )
+    keep_unmapped(stored)
     # Models make masks and cast inputs by this property, which would name the stored type.
     transformers.PreTrainedModel.dtype = torch.float32
     return model
