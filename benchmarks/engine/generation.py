@@ -30,7 +30,8 @@ from benchmarks.engine.writers import OnnxWriter, Writer
 from narrowcast.data.files import File
 from narrowcast.data.text.tokenizer import Tokenizer
 
-CHAT = f"--tolerance 0.02 --batch-size 1 --context {CONTEXT} --new-tokens {NEW_TOKENS}"
+CHAT = "--metric perplexity --tolerance 0.02 --batch-size 1"
+CHAT += f" --context {CONTEXT} --new-tokens {NEW_TOKENS}"
 JOBS = {  # the first word names the workload
     "smollm2_chat": CHAT,
     "smollm2_genai": CHAT,
