@@ -1,6 +1,8 @@
 """A model that is too large for memory runs block by block. Here, small ones count as large."""
 
+import os
 import shutil
+from collections import Counter
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +15,9 @@ from narrowcast.backends.blockwise import BlockwiseSession
 from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.files import deadline
 from narrowcast.graph import weights
+from narrowcast.measure import calibration
+from narrowcast.measure.cache import FolderCache
+from narrowcast.measure.runner import Runner
 from narrowcast.targets.cpu import CPU
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
@@ -144,6 +149,62 @@ def test_a_merged_decoder_is_run_whole(as_large, tmp_path):
     assert narrowcast.tune(
         folder, texts, metric="kl", objective="size", max_trials=2
     ).report.accepted
+
+
+class KilledError(BaseException):
+    pass
+
+
+@pytest.mark.slow
+def test_a_killed_job_goes_on_from_its_last_block_on_other_hardware(
+    as_large, monkeypatch, tmp_path
+):
+    as_large()
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model", layers=4)) / "model.onnx")
+    texts, calls = tiny.write_texts(tmp_path / "texts.txt"), Counter()
+    job = {"metric": "kl", "objective": "size", "batch_size": 1, "max_trials": 1, "tolerance": 0.02}
+
+    def count(owner, name):
+        work = getattr(owner, name)
+
+        def counted(*arguments):
+            calls[name] += 1
+            return work(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    def kill_after(start):
+        def watch(progress):
+            calls["updates"] += progress.message.startswith(start)
+            if calls["updates"] == 4:
+                calls["updates"] = 0
+                raise KilledError
+
+        with pytest.raises(KilledError):
+            narrowcast.tune(folder, texts, home=tmp_path / "home", on_progress=watch, **job)
+
+    count(calibration, "summarise")
+    count(Runner, "lead")
+    whole, needed = narrowcast.tune(folder, texts, **job).report, calls.copy()
+    calls.clear()
+    kill_after("running the original")
+    assert 0 < calls["lead"] < needed["lead"] / 2
+    kill_after("factorising")
+    assert 0 < calls["summarise"] < needed["summarise"]
+    monkeypatch.setattr("narrowcast.runtime.machine.core_count", lambda: 77)
+    resumed = narrowcast.tune(folder, texts, home=tmp_path / "home", **job).report
+    assert (calls["lead"], calls["summarise"]) == (needed["lead"], needed["summarise"])
+    assert resumed.environment.cores == 77
+    assert resumed.files["model.onnx_data"] == whole.files["model.onnx_data"]
+
+
+def test_an_entry_that_does_not_fit_the_cache_costs_it_no_others(tmp_path):
+    cache = FolderCache(tmp_path / "cache", capacity=100)
+    for key, size in {"probes": 10, "statistics": 60, "outputs": 50, "export": 101}.items():
+        (tmp_path / key).write_bytes(bytes(size))
+        os.utime(tmp_path / key, (size, len(list(tmp_path.iterdir()))))
+        cache.store(key, tmp_path / key)
+    assert {path.name for path in (tmp_path / "cache").iterdir()} == {"probes", "outputs"}
 
 
 def test_too_little_memory_or_disk_is_refused_with_the_amount(as_large, monkeypatch, tmp_path):

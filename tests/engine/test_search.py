@@ -11,7 +11,6 @@ import narrowcast
 from narrowcast.graph import save
 from narrowcast.measure import clock, noise_probes
 from narrowcast.measure.trials import TrialRunner
-from narrowcast.recipes.calibration import CalibrationWriter
 from narrowcast.recipes.int8_products import Int8Product
 from narrowcast.search.evaluator import Timing
 from narrowcast.validate.holdout import Evidence, HeldOutTest
@@ -104,7 +103,7 @@ def test_held_out_samples_do_not_steer(case):
 def test_a_second_job_reuses_statistics_and_probes(case, tmp_path, monkeypatch):
     options = {"objective": "size", "home": tmp_path / "home"}
     first, _ = checks.tune(*case, **options)
-    monkeypatch.delattr(CalibrationWriter, "finish")
+    monkeypatch.delattr("narrowcast.measure.calibration.summarise")
     monkeypatch.delattr(noise_probes.ProbeModel, "drifts")
     second, _ = checks.tune(*case, tolerance=0.1, **options)
     assert (first.reused_cache, second.reused_cache) == (False, True)

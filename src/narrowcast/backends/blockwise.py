@@ -15,12 +15,11 @@ import onnxruntime as ort
 from narrowcast.backends.base import KernelRun, Session
 from narrowcast.backends.ort_sessions import OrtSession
 from narrowcast.data.batch import Feed
-from narrowcast.graph import weights
 from narrowcast.graph.cutting import WeightBlock, cut_into_blocks, look_up_first, widened_weight
 from narrowcast.graph.load import load_graph
 from narrowcast.graph.stored_tensors import external_values
 from narrowcast.graph.walk import name_of
-from narrowcast.graph.weights import Array, is_mapped, mapped, read
+from narrowcast.graph.weights import Array, are_many, is_mapped, mapped, read
 from narrowcast.runtime.timing import Run
 
 OpenModel = Callable[[onnx.ModelProto], OrtSession]
@@ -29,7 +28,7 @@ _OUTSIZED = 2
 
 
 def is_large_file(path: Path) -> bool:
-    return 4 * external_values(path) >= weights.LARGE_BYTES
+    return are_many(external_values(path))
 
 
 def blocks_of(path: Path, edit: Callable[[ir.Model], object] = id) -> list[WeightBlock]:

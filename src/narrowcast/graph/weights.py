@@ -106,9 +106,14 @@ def fp32_bytes(tensors: Iterable[ir.TensorProtocol | None]) -> int:
     return sum(4 * tensor.size for tensor in tensors if is_mapped(tensor))
 
 
+def are_many(values: int) -> bool:
+    """Return whether a model with so many weights is large, however they are stored."""
+    return 4 * values >= LARGE_BYTES
+
+
 def is_large(models: Iterable[ir.Model]) -> bool:
     values = (value for model in models for value in model.graph.initializers.values())
-    return fp32_bytes(value.const_value for value in values) >= LARGE_BYTES
+    return are_many(sum(v.const_value.size for v in values if is_mapped(v.const_value)))
 
 
 def mapped(tensor: ir.ExternalTensor) -> Array:

@@ -45,6 +45,8 @@ class FolderCache:
         return True
 
     def store(self, key: str, source: Path) -> None:
+        if source.stat().st_size > self._capacity:
+            return
         with tempfile.TemporaryDirectory(dir=self._folder) as staging:
             _link_or_copy(source, Path(staging, key))
             Path(staging, key).replace(self._folder / key)
@@ -57,9 +59,10 @@ class FolderCache:
             return
         total = 0
         for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            total += stat.st_size
-            if total > self._capacity:
+            if total + stat.st_size > self._capacity:
                 path.unlink(missing_ok=True)
+            else:
+                total += stat.st_size
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

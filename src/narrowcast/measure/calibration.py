@@ -3,7 +3,6 @@
 import math
 import shutil
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
@@ -21,8 +20,9 @@ from narrowcast.graph.network import Network
 from narrowcast.graph.weights import Array
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.shapes import Trace, operations_per_sample
+from narrowcast.measure.store import Store
 from narrowcast.recipes.base import Recipe
-from narrowcast.recipes.calibration import Calibration, CalibrationWriter
+from narrowcast.recipes.calibration import Calibration, input_arrays, range_arrays
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.maths.inputs import summarise
 from narrowcast.recipes.maths.ranges import Distribution
@@ -48,6 +48,12 @@ class CalibrationTask(NamedTuple):
     """Input rows are sampled for these products, each named by its `Product.rows_key`."""
     ranged: list[str]
     histograms: bool
+
+
+class InputTask(NamedTuple):
+    """Each input's statistics are kept as they are ready, so a killed job goes on from there."""
+
+    rows_key: str
 
 
 def calibration_samples(
@@ -77,16 +83,12 @@ def calibrate(
         return Calibration()
     keys = list(dict.fromkeys(product.rows_key for product in products))
     task = CalibrationTask(keys, sorted(ranged), any(r.uses_histograms for r in recipes))
-    key, journals = harness.store.key(task), harness.store.journals
-    path = harness.work_dir / key
-    if journals.cache.fetch(key, path) and zipfile.is_zipfile(path):
-        journals.reused = True
-        return Calibration(path, key)
-    path.unlink(missing_ok=True)
-    if not _Collector(harness, context.network, task, products, samples).write(path, traces):
-        return Calibration(path, None)
-    journals.cache.store(key, path)
-    return Calibration(path, key)
+    store = harness.store.anywhere.within(task)
+    inputs = {key: path for key in keys if (path := store.find_arrays(InputTask(key)))}
+    if len(inputs) == len(keys) and (ranges := store.find_arrays(task)):
+        return Calibration(inputs, ranges, store.key(task))
+    collector = _Collector(harness, context.network, task, products, samples)
+    return collector.collect(store, traces, inputs)
 
 
 class _Collector:
@@ -113,27 +115,34 @@ class _Collector:
         models = {name: self._expose(model) for name, model in network.models.items()}
         self._runner = harness.drafted(models, network).load()
 
-    def write(self, path: Path, traces: Sequence[Trace]) -> bool:
-        """Write the statistics to `path`. Return False if the timeout cut the pass short."""
-        clock, writer, done = self._harness.clock, CalibrationWriter(path), 0
+    def collect(
+        self, store: Store, traces: Sequence[Trace], known: Mapping[str, Path]
+    ) -> Calibration:
+        """Add to the inputs that are `known`. A pass that the timeout cuts short is not cached."""
+        clock, done = self._harness.clock, 0
         distributions: dict[str, Distribution] = {}
         sightings = parallel_map(self._look, self._batches(traces))
         for number, (count, seen, rows) in enumerate(sightings, 1):
             _merge(distributions, seen)
-            for key, sampled in rows.items():
-                self._keep(key, *sampled)
+            for key in rows.keys() - known.keys():
+                self._keep(key, *rows[key])
             done += count
             clock.advance(0.4 + 0.3 * done / self._count, "running the calibration samples")
             if number >= len(self._samples) and clock.is_past(0.25):
                 break
         del self._runner
-        summaries = parallel_map(lambda key: self._summarise(key, writer), list(self._ranges))
-        for number, _ in enumerate(summaries):
+        store, inputs = store if done == self._count else store.uncached, dict(known)
+
+        def keep(key: str) -> tuple[str, Path]:
+            return key, store.keep_arrays(InputTask(key), self._summarise(key))
+
+        for key, path in parallel_map(keep, [key for key in self._products if key not in known]):
+            inputs[key], count = path, len(self._products)
             clock.check()
-            clock.advance(0.7 + 0.3 * number / len(self._ranges), "factorising covariances")
-        writer.finish(distributions)
+            clock.advance(0.7 + 0.3 * len(inputs) / count, "factorising covariances")
         shutil.rmtree(self._folder)
-        return done == self._count
+        ranges = store.keep_arrays(self._task, range_arrays(distributions))
+        return Calibration(inputs, ranges, store.scope and store.key(self._task))
 
     def _batches(self, traces: Sequence[Trace]) -> Iterator[Batch]:
         """Alternate between the subsets' batches, so that a shortened pass still sees each."""
@@ -199,7 +208,10 @@ class _Collector:
             lows, highs = zip(ranges.pop(), ranges.pop(), strict=True)
             ranges.append((np.minimum(*lows), np.maximum(*highs)))
 
-    def _summarise(self, key: str, writer: CalibrationWriter) -> None:
+    def _summarise(self, key: str) -> dict[str, Array]:
+        """Return nothing for an input that no row reached, or whose values cannot be used."""
+        if key not in self._ranges:
+            return {}
         groups, inputs, _ = self._products[key].weight.shape
         # The latest samples go first, where they are held out from the covariance.
         rows = np.array(
@@ -207,8 +219,8 @@ class _Collector:
         )
         self._paths[key].unlink()
         lows, highs = map(np.array, zip(*self._ranges[key], strict=True))
-        if max(highs.max(), -lows.min()) < 1e15:  # else its squares overflow, or it has a NaN
-            writer.add_input(key, *summarise(rows, lows, highs))
+        is_usable = max(highs.max(), -lows.min()) < 1e15  # else its squares overflow, or are NaN
+        return input_arrays(*summarise(rows, lows, highs)) if is_usable else {}
 
 
 def _merge(into: dict[str, Distribution], seen: Mapping[str, Distribution]) -> None:

@@ -53,7 +53,10 @@ class Harness:
         return Runner(files, self.workload, opener)
 
     def kept_reference(self, files: ModelFiles) -> Reference:
-        return Reference(partial(self.reference, files), self.split.dataset, self.work_dir)
+        """A small model's outputs are quicker to compute again than to cache."""
+        is_cached = self.workload.is_large and not self.workload.follows_original
+        store = self.store.anywhere if is_cached else self.store.uncached
+        return Reference(partial(self.reference, files), self.split.dataset, store)
 
     def deployed(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, self.backend.open, variants=self.backend.variants)
@@ -66,7 +69,7 @@ class Harness:
         # Neither a user's function nor a calibration that was cut short has a lasting name.
         is_custom = any(isinstance(each.metric, CustomMetric) for each in self.requirements)
         if is_custom or context.calibration.key is None:
-            return replace(self.store, scope=None)
+            return self.store.uncached
         metrics = [each.key for each in self.requirements]
         options = context.full_range_int8, context.keep_fp32_weights
         return self.store.within(metrics, context.calibration.key, options)

@@ -109,7 +109,7 @@ def probe_sites(
     harness: Harness, context: Context, schedule: Schedule, batches: Sequence[ProbeBatch]
 ) -> dict[str, Gain]:
     """Probe each site on the batches, and on further ones while no row has reached it."""
-    store, clock, sites = harness.store_for(context), harness.clock, schedule.sites
+    store, clock, sites = harness.store_for(context).anywhere, harness.clock, schedule.sites
     exits = [tensor for chain in schedule.chains for block in chain for tensor in block.exits]
     model = cache(partial(ProbeModel, harness, context.network, sites, exits))
     totals = {name: np.zeros(harness.constraints) for name in sites}

@@ -14,6 +14,8 @@ _PASSES = 1.5
 """All probes together may cost this many runs over the data."""
 _FREE_OPERATIONS = 1e11
 """Probes may always use this many operations: it is quick, and a tiny model needs the samples."""
+_MOST_OPERATIONS = 1.5e13
+"""This is four minutes of one core. Each of a large model's samples has many tokens to tell by."""
 _MOST_SAMPLES = 32
 
 
@@ -30,7 +32,8 @@ class ProbeBatch:
 
 def samples_per_probe(split: Split, operations: float, probes: int) -> float:
     """Return how many samples, at `operations` each, keep all probes to about 1.5 passes."""
-    return max(_PASSES * split.size, _FREE_OPERATIONS / operations) / max(probes, 1)
+    total = min(max(_PASSES * split.size * operations, _FREE_OPERATIONS), _MOST_OPERATIONS)
+    return total / operations / max(probes, 1)
 
 
 def choose_probe_batches(split: Split, operations: float, probes: int) -> list[ProbeBatch]:

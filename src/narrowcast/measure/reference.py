@@ -1,27 +1,35 @@
 """Run the original model once for each batch, and keep its outputs on disk while they fit."""
 
-import hashlib
 import pickle
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
 from narrowcast.data.batch import Batch, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.runner import Runner
+from narrowcast.measure.store import Store
 
 MOST_KEPT_BYTES = 8 * 2**30
+_OUTPUT = "output "
+"""This keeps a model's names apart from those of `savez`'s own arguments."""
+
+
+class OutputsTask(NamedTuple):
+    samples: tuple[int, ...]
 
 
 class Reference:
-    def __init__(
-        self, open_original: Callable[[], Runner], dataset: Dataset, work_dir: Path
-    ) -> None:
-        self._open, self._dataset = open_original, dataset
+    def __init__(self, open_original: Callable[[], Runner], dataset: Dataset, store: Store) -> None:
+        self._open, self._dataset, self._store = open_original, dataset, store
         self._original, self._kept_bytes = open_original(), 0
-        self._folder = Path(tempfile.mkdtemp(prefix="outputs-", dir=work_dir))
+        self._kept: dict[OutputsTask, Callable[[], Outputs]] = {}
 
     def load(self) -> None:
         try:
@@ -35,18 +43,29 @@ class Reference:
         self._original = self._open()
 
     def outputs(self, batch: Batch) -> Outputs:
-        # Private scratch, written and read by this process alone.
-        path = self._folder / hashlib.sha256(repr(batch.samples).encode()).hexdigest()
-        if path.exists():
-            with path.open("rb") as file:
-                kept: Outputs = pickle.load(file)
-            return kept
+        if (task := OutputsTask(batch.samples)) in self._kept:
+            return self._kept[task]()
+        if path := self._store.find_arrays(task):
+            self._kept[task] = partial(_read_arrays, path)
+            return self._kept[task]()
         outputs = self._run(batch)
         if self._kept_bytes <= MOST_KEPT_BYTES:
-            with path.open("wb") as file:
-                pickle.dump(outputs, file, protocol=5)
-                self._kept_bytes += file.tell()
+            self._keep(task, outputs)
         return outputs
+
+    def _keep(self, task: OutputsTask, outputs: Outputs) -> None:
+        """Only plain arrays go to a cache. A pickle is read by this process alone."""
+        is_plain = all(
+            isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in outputs.values()
+        )
+        if is_plain and self._store.scope is not None:
+            arrays = {f"{_OUTPUT}{name}": value for name, value in outputs.items()}
+            self._kept[task] = partial(_read_arrays, path := self._store.keep_arrays(task, arrays))
+        else:
+            with tempfile.NamedTemporaryFile(dir=self._store.journals.folder, delete=False) as file:
+                pickle.dump(outputs, file, protocol=5)
+            self._kept[task] = partial(_read_pickle, path := Path(file.name))
+        self._kept_bytes += path.stat().st_size
 
     def _run(self, batch: Batch) -> Outputs:
         try:
@@ -58,3 +77,14 @@ class Reference:
                 "Check that the data is prepared for this model: its tokenizer, its longest "
                 "input, its image size"
             ) from None
+
+
+def _read_arrays(path: Path) -> Outputs:
+    with np.load(path) as arrays:
+        return {name.removeprefix(_OUTPUT): arrays[name] for name in arrays}
+
+
+def _read_pickle(path: Path) -> Outputs:
+    with path.open("rb") as file:
+        outputs: Outputs = pickle.load(file)
+    return outputs

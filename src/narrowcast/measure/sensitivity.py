@@ -96,7 +96,7 @@ def _typical_choices(op: OpChoices) -> list[Choice]:
 def _local_errors(
     harness: Harness, context: Context, ops: Sequence[OpChoices]
 ) -> dict[Choice, float | None]:
-    store = harness.store_for(context)
+    store = harness.store_for(context).anywhere
 
     def estimate(choice: Choice) -> float | None:
         measure = partial(choice.recipe.local_error, choice.op, context)

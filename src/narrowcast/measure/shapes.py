@@ -85,7 +85,7 @@ def trace_shapes(harness: Harness, network: Network) -> list[Trace]:
     return [
         Trace(**fields)
         for number, subset in enumerate(harness.split.subsets)
-        for fields in harness.store.result(
+        for fields in harness.store.anywhere.result(
             TraceTask(number), partial(_trace, harness, network, subset)
         )
     ]

@@ -5,17 +5,20 @@ import json
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from narrowcast.measure.cache import Cache
 
 Task = tuple[Any, ...]
 """A task is a named tuple that, with the store's scope, holds all that a result depends on."""
-_FORMAT = 7
+_FORMAT = 8
 """Raise this version when a measurement's meaning changes, so that older entries are ignored."""
 _SAVE_SECONDS = 1.0
 """Results that follow each other faster than this are saved together."""
@@ -30,7 +33,7 @@ class Journals:
     """Keep results in the cache as JSON files (journals), each shared by thousands of tasks."""
 
     def __init__(self, cache: Cache, folder: Path) -> None:
-        self.cache, self._folder = cache, folder
+        self.cache, self.folder = cache, folder
         self.reused = False
         self._contents: dict[str, dict[str, Any]] = {}
         self._unsaved: set[str] = set()
@@ -41,7 +44,7 @@ class Journals:
             if journal not in self._contents:
                 self._contents[journal] = {}
                 # A damaged journal is as good as none: its tasks are measured again.
-                with tempfile.TemporaryDirectory(dir=self._folder) as scratch, suppress(ValueError):
+                with tempfile.TemporaryDirectory(dir=self.folder) as scratch, suppress(ValueError):
                     if self.cache.fetch(journal, path := Path(scratch, journal)):
                         self._contents[journal] = json.loads(path.read_text())
             return self._contents[journal]
@@ -54,7 +57,7 @@ class Journals:
                 self.save()
 
     def save(self) -> None:
-        with self._lock, tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+        with self._lock, tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             while self._unsaved:
                 path = Path(scratch, self._unsaved.pop())
                 path.write_text(json.dumps(self._contents[path.name]))
@@ -67,6 +70,17 @@ class Store:
     journals: Journals
     scope: str | None = ""
     """This digest covers what all tasks here depend on. With None, nothing is cached."""
+    machine: str = ""
+    """This names the hardware, on which times and a quantized model's results depend."""
+
+    @property
+    def anywhere(self) -> "Store":
+        """Return the store for what fp32 computes, which holds on every machine."""
+        return replace(self, machine="")
+
+    @property
+    def uncached(self) -> "Store":
+        return replace(self, scope=None)
 
     def within(self, *facts: object) -> "Store":
         """Return a store for tasks that also depend on these facts."""
@@ -75,7 +89,7 @@ class Store:
         )
 
     def key(self, task: Task) -> str:
-        return cache_key(type(task).__name__, self.scope, task)
+        return cache_key(type(task).__name__, self.scope, self.machine, task)
 
     def __contains__(self, task: Task) -> bool:
         return self.scope is not None and self.key(task) in self.journals.read(self._journal(task))
@@ -93,5 +107,23 @@ class Store:
             self.journals.write(journal, key, result)
         return result
 
+    def find_arrays(self, task: Task) -> Path | None:
+        """Return the `.npz` file of a task whose result is too large for a journal, if cached."""
+        path = self.journals.folder / self.key(task)
+        is_fetched = self.scope is not None and self.journals.cache.fetch(path.name, path)
+        if not is_fetched or not zipfile.is_zipfile(path):
+            return None
+        self.journals.reused = True
+        return path
+
+    def keep_arrays(self, task: Task, arrays: Mapping[str, Any]) -> Path:
+        path = self.journals.folder / self.key(task)
+        path.unlink(missing_ok=True)  # it may share its bytes with an entry of the cache
+        with path.open("wb") as file:
+            np.savez(file, **arrays)
+        if self.scope is not None:
+            self.journals.cache.store(path.name, path)
+        return path
+
     def _journal(self, task: Task) -> str:
-        return cache_key(f"{type(task).__name__}s", self.scope)
+        return cache_key(f"{type(task).__name__}s", self.scope, self.machine)

@@ -25,7 +25,7 @@ class ExportCheck(NamedTuple):
 
 def check_export(exporter: Exporter, harness: Harness, graphs: ModelFiles) -> str:
     """Raise `ModelError` if the graphs differ from PyTorch. Return a note for the report."""
-    shapes, distance = harness.store.result(
+    shapes, distance = harness.store.anywhere.result(
         ExportCheck(), lambda: _compare(exporter, harness, graphs)
     )
     versions = "Transformers {transformers} and PyTorch {torch}".format(**exporter.versions)

@@ -13,7 +13,6 @@ from narrowcast.data.distinct import distinct_samples
 from narrowcast.data.open import fingerprint, read_source
 from narrowcast.data.split import Holdout, split_samples
 from narrowcast.export.exporter import Exporter
-from narrowcast.graph import weights
 from narrowcast.graph.inspect import describe_models
 from narrowcast.graph.load import ModelSet, load_models
 from narrowcast.graph.save import save_mapped
@@ -109,13 +108,14 @@ def take_in(job: Job) -> Intake:
     hashes = loaded.sha256, None if job.data is None else fingerprint(job.data)
     environment = describe_environment(backend.gpu, backend.versions)
     options = {"target", "runtime_version", "shape", *SAMPLING_OPTIONS}
-    facts = hashes, spec.model_dump(include=options), split.subsets, environment.model_dump()
-    store = Store(Journals(job.cache, job.work_dir)).within(*facts)
+    facts = hashes, spec.model_dump(include=options), split.subsets, environment.versions
+    store = Store(Journals(job.cache, job.work_dir), machine=environment.model_dump_json())
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
-    is_large = weights.is_large(loaded.models.values())
-    if is_large and backend.is_reference and any(map(blocks_of, loaded.paths.values())):
+    if workload.is_large and backend.is_reference and any(map(blocks_of, loaded.paths.values())):
         notes.append(_IN_BLOCKS)
-    harness = Harness(backend, workload, split, requirements, clock, store, job.work_dir)
+    harness = Harness(
+        backend, workload, split, requirements, clock, store.within(*facts), job.work_dir
+    )
     if exporter is not None:
         clock.advance(0.5, "comparing the export with PyTorch")
         notes.append(check_export(exporter, harness, ModelFiles(loaded.paths, loaded.size_bytes)))

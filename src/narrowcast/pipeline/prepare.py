@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,7 +54,6 @@ class Prepared:
     """These are the user's own files."""
     rules: dict[str, Restriction]
     provenance: Provenance
-    resources: ExitStack
     folder: ModelFolder | None
     traces: Sequence[Trace] = ()
     """Calibration adds these, and the context's statistics."""
@@ -74,17 +73,17 @@ class Prepared:
 @contextmanager
 def prepare(job: Job, plan: Plan | None = None) -> Iterator[Prepared]:
     """With a plan, the model gets only the fusions that it lists, since it names their nodes."""
-    with ExitStack() as resources:
-        with loading_deadline(job.spec.timeout):
-            prepared = _load_and_rewrite(job, plan, resources)
-        resources.callback(prepared.harness.store.journals.save)
-        # NumPy's threads are limited, so that parallel tasks share the cores.
-        resources.enter_context(threadpool_limits(CORES_PER_TASK, user_api="blas"))
-        resources.enter_context(np.errstate(all="ignore"))  # overflow is a finding here
-        yield prepared
+    with loading_deadline(job.spec.timeout):
+        prepared = _load_and_rewrite(job, plan)
+    try:
+        # Parallel tasks share the cores, and overflow is a finding here.
+        with threadpool_limits(CORES_PER_TASK, user_api="blas"), np.errstate(all="ignore"):
+            yield prepared
+    finally:
+        prepared.harness.store.journals.save()
 
 
-def _load_and_rewrite(job: Job, plan: Plan | None, resources: ExitStack) -> Prepared:
+def _load_and_rewrite(job: Job, plan: Plan | None) -> Prepared:
     spec, intake = job.spec, take_in(job)
     harness, loaded = intake.harness, intake.loaded
     backend, workload, split = harness.backend, harness.workload, harness.split
@@ -132,9 +131,7 @@ def _load_and_rewrite(job: Job, plan: Plan | None, resources: ExitStack) -> Prep
         check_names(plan, context)
     workload.run_original = harness.reference(original).run_graph
     given, reference = ModelFiles(loaded.paths, loaded.size_bytes), harness.kept_reference(original)
-    return Prepared(
-        harness, context, original, reference, given, rules, origin, resources, loaded.folder
-    )
+    return Prepared(harness, context, original, reference, given, rules, origin, loaded.folder)
 
 
 def _choose_rewrites(

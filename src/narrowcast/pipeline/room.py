@@ -11,14 +11,15 @@ from narrowcast.graph.stored_tensors import stored_values
 from narrowcast.runtime.memory import free_memory
 
 _LEAST_MEMORY = 10**9
-_MEMORY_SHARE, _SCRATCH_SHARE = 0.25, 1.0
+_MEMORY_SHARE, _SCRATCH_SHARE = 0.25, 1.5
 """These are shares of the weights' size in fp32. Memory holds the model in 8 bits. The disk holds
-the calibration, the candidates and the result."""
+fp32's outputs, the calibration, the weights of about three plans and the result."""
 
 
 def require_room(model: ModelSet, work_dir: Path, *, is_check: bool) -> None:
-    if (size := _fp32_bytes(model)) < weights.LARGE_BYTES:
+    if not weights.are_many(count := _weight_count(model)):
         return
+    size = 4 * count
     memory, has = _LEAST_MEMORY + _MEMORY_SHARE * size, free_memory()
     if has < memory:
         raise ResourceError(
@@ -37,7 +38,7 @@ def require_room(model: ModelSet, work_dir: Path, *, is_check: bool) -> None:
         )
 
 
-def _fp32_bytes(model: ModelSet) -> int:
+def _weight_count(model: ModelSet) -> int:
     files = (file for name, file in model.checkpoint.items() if name.suffix == ".safetensors")
     values = (value for each in model.models.values() for value in each.graph.initializers.values())
-    return 4 * stored_values(files).total() + weights.fp32_bytes(v.const_value for v in values)
+    return stored_values(files).total() + weights.fp32_bytes(v.const_value for v in values) // 4

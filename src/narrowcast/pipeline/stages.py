@@ -70,8 +70,7 @@ def calibrate(prepared: Prepared, recipes: Sequence[Recipe]) -> Prepared:
     harness, context = prepared.harness, prepared.context
     traces = trace_shapes(harness, context.network)
     statistics = calibration.calibrate(harness, context, recipes, traces)
-    context = replace(context, calibration=prepared.resources.enter_context(statistics))
-    return replace(prepared, context=context, traces=traces)
+    return replace(prepared, context=replace(context, calibration=statistics), traces=traces)
 
 
 def list_recipes(calibrated: Prepared, scorer: Scorer) -> Listing:

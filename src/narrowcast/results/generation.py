@@ -48,7 +48,7 @@ def describe_generation(
         joined = islice(workload.long_texts(split.batches(held_out, 1)), count)
         full_context = _compare(joined, fp32, tuned)
     # Each token of a large original takes seconds.
-    examples = 1 if isinstance(workload, Decoder) and workload.is_large else _TEXTS
+    examples = 1 if workload.is_large else _TEXTS
     return Generation(
         context=context,
         new_tokens=new_tokens,

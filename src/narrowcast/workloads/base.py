@@ -21,6 +21,7 @@ from narrowcast.data.open import open_dataset
 from narrowcast.data.split import Split
 from narrowcast.data.summary import DatasetInfo
 from narrowcast.errors import ModelError, SpecError
+from narrowcast.graph import weights
 from narrowcast.graph.signature import NOISE, ModelInfo
 from narrowcast.metrics.resolve import needs_labels
 from narrowcast.spec import Spec
@@ -70,6 +71,8 @@ class Workload(ABC):
     """A sample is one run of one graph, so its shapes can be fixed."""
     fuses = False
     """The target's fusions are applied to this kind of model."""
+    follows_original = False
+    """Other models follow what the original has written, so each job must run the original."""
     probe_runs = 1
     """`probe` runs a graph about this many times for one sample."""
     run_original: RunGraph
@@ -83,6 +86,7 @@ class Workload(ABC):
         self.links: dict[str, str] = {}
         """This maps each input that an output is fed to, to that output."""
         self.notes: list[str] = []
+        self.is_large = weights.are_many(sum(each.parameters for each in usage.model.members))
         self.random_graphs = {member.name for member in usage.model.members if member.is_random}
         self._usage, target = usage, TARGETS[usage.spec.target]
         if (provider := usage.model.config.provider) and provider.lower() != target.name:

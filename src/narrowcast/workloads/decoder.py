@@ -10,7 +10,6 @@ from narrowcast.data.batch import Batch, Feed, Outputs
 from narrowcast.data.dataset import Dataset
 from narrowcast.data.implied import MASK
 from narrowcast.errors import DataError
-from narrowcast.graph import weights
 from narrowcast.graph.signature import LOGITS, TOKENS
 from narrowcast.targets import TARGETS
 from narrowcast.workloads.base import Phase, RunGraph, Usage
@@ -45,7 +44,6 @@ class Decoder(Generative):
         self.interface = self.offer(graphs.first, given, outputs=[self.logits], is_causal=True)
         self._context, self._new_tokens = usage.spec.context, usage.spec.new_tokens or _NEW_TOKENS
         self._takes_positions = any(value.name == POSITIONS for value in graphs.first.inputs)
-        self.is_large = 4 * graphs.first.parameters >= weights.LARGE_BYTES
         # A step reads all weights for one token. Only a GPU's plans round the cache.
         is_plain = graphs.first is graphs.later and not graphs.is_merged
         self._prompt_suffices = (

@@ -26,6 +26,8 @@ _RUNAWAY = 2, 16
 class Seq2Seq(Generative):
     """Its logits follow the original's tokens, so that they compare. Its text is its own."""
 
+    follows_original = True
+
     @staticmethod
     def accepts(usage: Usage) -> bool:
         members = usage.model.members
