@@ -56,6 +56,7 @@ class Harness:
         """A small model's outputs are quicker to compute again than to cache."""
         is_cached = self.workload.is_large and not self.workload.follows_original
         store = self.store.anywhere if is_cached else self.store.uncached
+        store = store.within([each.key for each in self.requirements])  # they choose the outputs
         return Reference(partial(self.reference, files), self.split.dataset, store)
 
     def deployed(self, files: ModelFiles) -> Runner:

@@ -3,7 +3,6 @@
 import pickle
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from narrowcast.measure.runner import Runner
 from narrowcast.measure.store import Store
 
 MOST_KEPT_BYTES = 8 * 2**30
+_PICKLE = ".pickle"
 _OUTPUT = "output "
 """This keeps a model's names apart from those of `savez`'s own arguments."""
 
@@ -29,7 +29,7 @@ class Reference:
     def __init__(self, open_original: Callable[[], Runner], dataset: Dataset, store: Store) -> None:
         self._open, self._dataset, self._store = open_original, dataset, store
         self._original, self._kept_bytes = open_original(), 0
-        self._kept: dict[OutputsTask, Callable[[], Outputs]] = {}
+        self._paths: dict[OutputsTask, Path] = {}
 
     def load(self) -> None:
         try:
@@ -43,29 +43,24 @@ class Reference:
         self._original = self._open()
 
     def outputs(self, batch: Batch) -> Outputs:
-        if (task := OutputsTask(batch.samples)) in self._kept:
-            return self._kept[task]()
-        if path := self._store.find_arrays(task):
-            self._kept[task] = partial(_read_arrays, path)
-            return self._kept[task]()
+        task = OutputsTask(batch.samples)
+        if path := self._paths.get(task) or self._store.find_arrays(task):
+            self._paths[task] = path
+            return _read(path)
         outputs = self._run(batch)
         if self._kept_bytes <= MOST_KEPT_BYTES:
-            self._keep(task, outputs)
+            self._paths[task] = path = self._keep(task, outputs)
+            self._kept_bytes += path.stat().st_size
         return outputs
 
-    def _keep(self, task: OutputsTask, outputs: Outputs) -> None:
+    def _keep(self, task: OutputsTask, outputs: Outputs) -> Path:
         """Only plain arrays go to a cache. A pickle is read by this process alone."""
-        is_plain = all(
-            isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in outputs.values()
-        )
-        if is_plain and self._store.scope is not None:
-            arrays = {f"{_OUTPUT}{name}": value for name, value in outputs.items()}
-            self._kept[task] = partial(_read_arrays, path := self._store.keep_arrays(task, arrays))
-        else:
-            with tempfile.NamedTemporaryFile(dir=self._store.journals.folder, delete=False) as file:
-                pickle.dump(outputs, file, protocol=5)
-            self._kept[task] = partial(_read_pickle, path := Path(file.name))
-        self._kept_bytes += path.stat().st_size
+        if self._store.scope is not None and all(map(_is_plain, outputs.values())):
+            return self._store.keep_arrays(task, {_OUTPUT + n: v for n, v in outputs.items()})
+        folder = self._store.journals.folder
+        with tempfile.NamedTemporaryFile(suffix=_PICKLE, dir=folder, delete=False) as file:
+            pickle.dump(outputs, file, protocol=5)
+        return Path(file.name)
 
     def _run(self, batch: Batch) -> Outputs:
         try:
@@ -79,12 +74,14 @@ class Reference:
             ) from None
 
 
-def _read_arrays(path: Path) -> Outputs:
+def _is_plain(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+
+
+def _read(path: Path) -> Outputs:
+    if path.suffix == _PICKLE:
+        with path.open("rb") as file:
+            outputs: Outputs = pickle.load(file)
+        return outputs
     with np.load(path) as arrays:
         return {name.removeprefix(_OUTPUT): arrays[name] for name in arrays}
-
-
-def _read_pickle(path: Path) -> Outputs:
-    with path.open("rb") as file:
-        outputs: Outputs = pickle.load(file)
-    return outputs

@@ -110,12 +110,11 @@ def take_in(job: Job) -> Intake:
     options = {"target", "runtime_version", "shape", *SAMPLING_OPTIONS}
     facts = hashes, spec.model_dump(include=options), split.subsets, environment.versions
     store = Store(Journals(job.cache, job.work_dir), machine=environment.model_dump_json())
+    store = store.within(*facts, type(workload).__name__)
     notes = [*loaded.notes, *workload.notes, *dataset.notes, *notes]
     if workload.is_large and backend.is_reference and any(map(blocks_of, loaded.paths.values())):
         notes.append(_IN_BLOCKS)
-    harness = Harness(
-        backend, workload, split, requirements, clock, store.within(*facts), job.work_dir
-    )
+    harness = Harness(backend, workload, split, requirements, clock, store, job.work_dir)
     if exporter is not None:
         clock.advance(0.5, "comparing the export with PyTorch")
         notes.append(check_export(exporter, harness, ModelFiles(loaded.paths, loaded.size_bytes)))
