@@ -18,6 +18,7 @@ from narrowcast.graph import weights
 from narrowcast.measure import calibration
 from narrowcast.measure.cache import FolderCache
 from narrowcast.measure.runner import Runner
+from narrowcast.measure.trials import TrialRunner
 from narrowcast.targets.cpu import CPU
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
@@ -149,6 +150,30 @@ def test_a_merged_decoder_is_run_whole(as_large, tmp_path):
     assert narrowcast.tune(
         folder, texts, metric="kl", objective="size", max_trials=2
     ).report.accepted
+
+
+@pytest.mark.slow
+def test_scratch_space_holds_two_plans_and_no_copy_of_the_original(as_large, monkeypatch, tmp_path):
+    as_large()
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model", layers=4)) / "model.onnx")
+    texts, trial, rounded = tiny.write_texts(tmp_path / "texts.txt"), TrialRunner.trial, []
+
+    def try_and_probe(self, number, choices):
+        measured, drafts = trial(self, number, choices), self.context.network.weights.folder
+        shared = (drafts / "weights.bin").stat().st_size
+        assert np.isfinite(
+            self.drifts(choices[:2], self.harness.split.subsets[0].steering[:1])
+        ).all()
+        assert (drafts / "weights.bin").stat().st_size < shared + self.original.size / 10
+        rounded.append({path.name for path in drafts.glob("*.bin")})
+        assert len(rounded[-1]) <= 2 * len(choices) + 1
+        return measured
+
+    monkeypatch.setattr(TrialRunner, "trial", try_and_probe)
+    result = narrowcast.tune(folder, texts, metric="kl", objective="size", tolerance=0.02)
+    assert len(rounded) > 2 and set().union(*rounded) > rounded[-1]
+    result.save(tuned := tmp_path / "tuned")
+    assert result.report.accepted and divergence(folder, tuned) < 0.04
 
 
 class KilledError(BaseException):

@@ -11,7 +11,7 @@ from narrowcast.graph import weights
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.normalise import inline_functions
 from narrowcast.graph.walk import bodies_of, inputs_of, is_op, is_random, name_of
-from narrowcast.graph.weights import constant_of, fp32_bytes, is_large, is_mapped
+from narrowcast.graph.weights import are_many, constant_of, fp32_bytes, is_mapped
 
 _BLOCKS = 128
 """A block holds at least this part of `LARGE_BYTES`, so that small weights share a session."""
@@ -62,7 +62,9 @@ def cut_into_blocks(model: ir.Model) -> list[WeightBlock]:
     One node that reads most of the weights, such as a merged decoder's If, cannot be cut.
     """
     graph = model.graph
-    if not is_large([model]) or any(map(is_random, graph.all_nodes())):
+    stored = [value.const_value for value in graph.initializers.values()]
+    values = sum(tensor.size for tensor in stored if isinstance(tensor, ir.ExternalTensor))
+    if not are_many(values) or any(map(is_random, graph.all_nodes())):
         return []
     if model.functions:
         inline_functions(model)
@@ -88,8 +90,7 @@ def cut_into_blocks(model: ir.Model) -> list[WeightBlock]:
         held += size
     groups[-1] |= behind(graph.outputs)
     blocks = _connect(model, groups, constant)
-    total = fp32_bytes(value.const_value for value in graph.initializers.values())
-    return blocks if 2 * max(block.size for block in blocks) < total else []
+    return blocks if 2 * max(block.size for block in blocks) < fp32_bytes(stored) else []
 
 
 def look_up_first(model: ir.Model) -> None:

@@ -4,8 +4,10 @@ ONNX Runtime maps the file, and a weight that many candidates share is written o
 own weights stay where the user has them, until a candidate needs them.
 """
 
+import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -52,6 +54,14 @@ class WeightFile:
         self._lock, self._copying = threading.Lock(), threading.Lock()
         self._copies: dict[Borrowed, ir.TensorProtocol] = {}
 
+    def part(self, key: str) -> "WeightFile":
+        """Return the file for one stored form of a weight. A large model's can be dropped."""
+        return WeightFile(self.folder, _file_name(key)) if self.borrows else self
+
+    def drop(self, key: str) -> None:
+        with suppress(OSError):  # Windows keeps a file that a session has mapped
+            (self.folder / _file_name(key)).unlink()
+
     def adopt(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Return a tensor of the user's file as one that candidates can share."""
         if isinstance(tensor, ir.ExternalTensor) and tensor.base_dir == self.folder:
@@ -94,6 +104,10 @@ class WeightFile:
             name=tensor.name or "",
             base_dir=self.folder,
         )
+
+
+def _file_name(key: str) -> str:
+    return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 
 def is_mapped(tensor: ir.TensorProtocol | None) -> TypeGuard[ir.ExternalTensor]:

@@ -1,6 +1,6 @@
 """Build a plan's model, once, and measure its size and speed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -22,6 +22,8 @@ class Builder:
     spec: Spec
     original: ModelFiles
     _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict, init=False)
+    _best: set[Choice] = field(default_factory=set, init=False)
+    """This plan's weights are kept while others are built."""
     _timings: dict[frozenset[Choice], Timing] = field(default_factory=dict, init=False)
 
     def build(
@@ -29,6 +31,7 @@ class Builder:
     ) -> ModelFiles:
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
+            self.keep_only(choices, self._best)
             prepared = parallel_map(lambda c: c.recipe.prepare(c.op, context), choices)
             for number, _ in enumerate(prepared, 1):
                 self.harness.clock.check()
@@ -36,6 +39,14 @@ class Builder:
             models = lower_models(choices, context)
             self._built[plan] = write_drafts(models, context.network, as_delivered=True)
         return self._built[plan]
+
+    def keep_only(self, *plans: Collection[Choice]) -> None:
+        """Drop a large model's other plans, so that scratch space does not grow with the trials."""
+        if self.context.network.weights.borrows:
+            for key in _weight_keys(self._built) - _weight_keys(plans):
+                self.context.drop(key)
+            for plan in self._built.keys() - map(frozenset, plans):
+                del self._built[plan]
 
     def size(self, choices: Sequence[Choice]) -> int:
         if choices:
@@ -50,3 +61,7 @@ class Builder:
                 files, gate = self.build(choices), self.spec.min_speedup
                 self._timings[plan] = benchmark(self.harness, self.original, files, gate)
         return self._timings.get(frozenset(choices))
+
+
+def _weight_keys(plans: Iterable[Collection[Choice]]) -> set[str]:
+    return {each.key for plan in plans for c in plan for each in c.offer.weights.values()}

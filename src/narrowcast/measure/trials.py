@@ -69,7 +69,11 @@ class TrialRunner(Builder):
             ProbeBatch(batch, np.full(len(split.buckets), len(batch.samples) / len(samples)))
             for batch in split.batches(samples)
         ]
-        prober = GroupProber(self.harness, context, batches, "steering")
+        # A part of a plan leaves most weights in fp32, so a large model then runs block by block.
+        in_blocks = context.network.weights.borrows and self.harness.backend.steering.is_reference
+        prober = GroupProber(
+            self.harness, context, batches, "simulated" if in_blocks else "steering"
+        )
         drifts = self._probers.setdefault(tuple(samples), prober).drifts(choices)
         if (excess := self._faults.get(tuple(samples))) is None:
             return drifts
@@ -99,4 +103,7 @@ class TrialRunner(Builder):
             self._faults[batch.samples] = np.where(faulty, gap.excess, np.inf)
             judge = harness.backend.target.judge
             raise BrokenOutputError(f"{judge} computes it otherwise than its ops say", batch)
+        if not constraints.exceeded(risks).any():
+            self._best.clear()
+            self._best.update(choices)
         return files.size, found._replace(risks=risks)

@@ -73,6 +73,7 @@ class Finals:
     ) -> Judgement:
         """Write a plan's model, and judge that very file."""
         harness, choices = builder.harness, finalist.solution.choices
+        builder.keep_only(choices)
         delivery = deliver(builder, choices, self._prepared.folder)
         # A lowered interface takes other feeds.
         runner = harness.deployed(builder.build(choices) if delivery.lowered_io else delivery.files)

@@ -123,7 +123,17 @@ class Context:
 
     def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
         """Compute tensors once per key, and keep them in the weight file for all candidates."""
-        return self.memo.get((key, self.draft), lambda: tuple(map(self._keep, make())))
+
+        def keep() -> Tensors:
+            add = self._keep_draft if self.draft else self.network.weights.part(key).add
+            return tuple(map(add, make()))
+
+        return self.memo.get((key, self.draft), keep)
+
+    def drop(self, key: str) -> None:
+        """Free the disk that a large model's stored tensors take, until they are computed again."""
+        self.memo.forget((key, False))
+        self.network.weights.drop(key)
 
     def free_samples(self) -> None:
         """Make room for a large model. The samples are read again if they are needed."""
@@ -131,9 +141,9 @@ class Context:
             self.calibration.input_stats.cache_clear()
             self.memo.forget("columns")
 
-    def _keep(self, array: Array) -> ir.TensorProtocol:
+    def _keep_draft(self, array: Array) -> ir.TensorProtocol:
         add = functools.partial(self.network.weights.add, array)
-        is_blank = self.draft and array.itemsize == 1
+        is_blank = array.itemsize == 1
         return self.memo.get(("blank", array.shape, array.dtype), add) if is_blank else add()
 
     def _products_by(self, name: str, key: Callable[[Product], str]) -> dict[str, list[Product]]:
