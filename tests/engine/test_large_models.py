@@ -241,8 +241,12 @@ def test_too_little_memory_or_disk_is_refused_with_the_amount(as_large, monkeypa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(free=1000))
     with pytest.raises(narrowcast.ResourceError, match=r"about [\d.]+ kB of scratch.* 1.0 kB is"):
         narrowcast.tune(folder, texts, **job)
+    stored = (folder / "model.onnx_data").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(free=2 * stored))
+    with pytest.raises(narrowcast.ResourceError, match=r"about [\d.]+ MB of scratch"):
+        narrowcast.tune(folder, texts, **job)  # the model would fit, but not what its texts make
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=-(10**11)))
-    with pytest.raises(narrowcast.ResourceError, match=r"at least 1.0 GB of memory"):
+    with pytest.raises(narrowcast.ResourceError, match=r"at least 2.0 GB of memory"):
         narrowcast.tune(folder, texts, **job)
     assert stages == {"normalise"}
 

@@ -33,7 +33,7 @@ _CALIBRATING_SHARE = 0.75
 """At most this share of the steering samples calibrates. The rest reveal overfitting."""
 _OPERATIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 5e11, 96, 2048
 """A small model gets as many samples as this much arithmetic pays for, within the two bounds."""
-_FEWEST_ROWS, _MOST_ROWS = 2048, 8192
+_FEWEST_ROWS, MOST_ROWS = 2048, 8192
 """A covariance wants 16 rows for each channel. Fewer overfit, and more fill the disk."""
 _MOST_RANGES = 64
 """Each batch adds a range for every channel, which would fill the memory without this bound."""
@@ -169,7 +169,7 @@ class _Collector:
         runs: dict[str, list[_Rows]] = {}
 
         def quota(key: str) -> int:
-            wanted = min(max(16 * self._products[key].weight.shape[1], _FEWEST_ROWS), _MOST_ROWS)
+            wanted = min(max(16 * self._products[key].weight.shape[1], _FEWEST_ROWS), MOST_ROWS)
             return math.ceil(wanted * len(batch.samples) / self._count)
 
         def observe(outputs: Outputs) -> Outputs:

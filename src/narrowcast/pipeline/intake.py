@@ -28,7 +28,7 @@ from narrowcast.metrics.resolve import resolve_requirements
 from narrowcast.metrics.retrieval import Ranking
 from narrowcast.pipeline.exporting import check_export
 from narrowcast.pipeline.job import Job
-from narrowcast.pipeline.room import require_room
+from narrowcast.pipeline.room import require_room, require_room_for_texts
 from narrowcast.results.reporting import Provenance
 from narrowcast.runtime.machine import describe_environment
 from narrowcast.runtime.memory import LARGE_MODEL_BYTES, release_memory
@@ -83,6 +83,7 @@ def take_in(job: Job) -> Intake:
     workload = choose_workload(Usage(model, spec, summary))
     dataset = workload.open(source)
     workload.check(dataset)
+    require_room_for_texts(loaded, workload, dataset, job.work_dir, is_check=job.tuned is not None)
     labels = _label_form(dataset)
     requirements, notes = resolve_requirements(
         spec,
