@@ -153,6 +153,28 @@ def test_a_merged_decoder_is_run_whole(as_large, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precisions", ["fp16", "int8"])
+def test_dropped_weights_leave_no_file(as_large, precisions, monkeypatch, tmp_path):
+    as_large()
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model")) / "model.onnx")
+    texts, timing, left = tiny.write_texts(tmp_path / "texts.txt"), TrialRunner.timing, []
+
+    def drop_all_first(self, choices):
+        drafts = self.context.network.weights.folder
+        before = {*drafts.glob("*.bin")}
+        self.keep_only()
+        stored = {each.key for choice in choices for each in choice.offer.weights.values()}
+        left.append(len(stored) - len(before - {*drafts.glob("*.bin")}))
+        return timing(self, choices)
+
+    monkeypatch.setattr(TrialRunner, "timing", drop_all_first)
+    job = {"metric": "kl", "objective": "size", "precisions": precisions, "max_trials": 1}
+    narrowcast.tune(folder, texts, **job).save(tuned := tmp_path / "tuned")
+    assert left == [0]
+    assert 0 < divergence(folder, tuned) < 0.02  # they were rounded again
+
+
+@pytest.mark.slow
 def test_scratch_space_holds_two_plans_and_no_copy_of_the_original(as_large, monkeypatch, tmp_path):
     as_large()
     store_apart((folder := tiny.decoder_folder(tmp_path / "model", layers=4)) / "model.onnx")

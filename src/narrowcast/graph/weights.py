@@ -58,6 +58,12 @@ class WeightFile:
         """Return the file for one stored form of a weight. A large model's can be dropped."""
         return WeightFile(self.folder, _file_name(key)) if self.borrows else self
 
+    def holding(self, tensor: ir.TensorProtocol) -> "WeightFile":
+        """Return the file for what is made of this tensor, and is to be dropped with it."""
+        if type(tensor) is ir.ExternalTensor and tensor.location != self._path.name:
+            return WeightFile(self.folder, str(tensor.location))
+        return self
+
     def drop(self, key: str) -> None:
         with suppress(OSError):  # Windows keeps a file that a session has mapped
             (self.folder / _file_name(key)).unlink()

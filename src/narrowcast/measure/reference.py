@@ -44,13 +44,14 @@ class Reference:
 
     def outputs(self, batch: Batch) -> Outputs:
         task = OutputsTask(batch.samples)
-        if path := self._paths.get(task) or self._store.find_arrays(task):
-            self._paths[task] = path
-            return _read(path)
-        outputs = self._run(batch)
-        if self._kept_bytes <= MOST_KEPT_BYTES:
-            self._paths[task] = path = self._keep(task, outputs)
-            self._kept_bytes += path.stat().st_size
+        if task in self._paths:
+            return _read(self._paths[task])
+        if self._kept_bytes > MOST_KEPT_BYTES:
+            return self._run(batch)
+        cached = self._store.find_arrays(task)
+        outputs = _read(cached) if cached else self._run(batch)
+        self._paths[task] = path = cached or self._keep(task, outputs)
+        self._kept_bytes += path.stat().st_size
         return outputs
 
     def _keep(self, task: OutputsTask, outputs: Outputs) -> Path:

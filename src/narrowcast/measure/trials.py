@@ -60,6 +60,9 @@ class TrialRunner(Builder):
             breakage = Breakage(f"it does not load: {explain_fault(error)}", samples)
         else:
             losses, risks, drifts = np.array(arrays)
+            if not self._constraints.exceeded(risks).any():
+                self._best.clear()
+                self._best.update(choices)
             return Measurement(size, Assessment(losses, risks, drifts, worst_samples))
         return Measurement(self.build(choices).size, breakage=breakage)
 
@@ -83,6 +86,10 @@ class TrialRunner(Builder):
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)
 
+    @property
+    def _constraints(self) -> Constraints:
+        return Constraints.of(self.harness.requirements, len(self.harness.split.buckets))
+
     def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Assessment]:
         harness = self.harness
 
@@ -96,14 +103,10 @@ class TrialRunner(Builder):
         del runner
         found = assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
         gap = measure_gap(harness, self.scorer, files, scores, self.operations)
-        constraints = Constraints.of(harness.requirements, len(harness.split.buckets))
-        risks = found.risks * gap.factors**constraints.powers
-        if (faulty := gap.is_a_fault & constraints.exceeded(risks)).any():
+        risks = found.risks * gap.factors**self._constraints.powers
+        if (faulty := gap.is_a_fault & self._constraints.exceeded(risks)).any():
             (batch, *_) = harness.split.batches(gap.worst_samples)
             self._faults[batch.samples] = np.where(faulty, gap.excess, np.inf)
             judge = harness.backend.target.judge
             raise BrokenOutputError(f"{judge} computes it otherwise than its ops say", batch)
-        if not constraints.exceeded(risks).any():
-            self._best.clear()
-            self._best.update(choices)
         return files.size, found._replace(risks=risks)

@@ -9,14 +9,14 @@ from narrowcast.graph.contrib import mask_of
 from narrowcast.graph.editor import Editor
 from narrowcast.graph.types import schema_of, tensor_type, type_variables
 from narrowcast.graph.walk import name_of
-from narrowcast.recipes.base import Encoding, Form, Offer, Recipe
+from narrowcast.recipes.base import Form, Offer, Recipe
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.half_safety import HEADROOM, exact_nodes, range_fault
 from narrowcast.recipes.kernels import has_kernel
 from narrowcast.recipes.op_classes import PRONE_TO_OVERFLOW, class_of
 from narrowcast.recipes.ops import FLOAT, Op, stored_behind
 from narrowcast.recipes.products import swap_weight
-from narrowcast.recipes.storage import half_constant
+from narrowcast.recipes.storage import half_constant, half_encoding
 
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _WIDE_HEADROOM = 64.0
@@ -58,7 +58,7 @@ class Half(Recipe):
         if fault := range_fault(tensors, constants.items(), self._dtype, context, headroom):
             return fault
         form: Form = self._form
-        weights = {n: Encoding(f"{n}|{form}", t.nbytes // 2) for n, t in constants.items()}
+        weights = {n: half_encoding(n, t, self._dtype) for n, t in constants.items()}
         reads = {name_of(value): form for value in given if stored_behind(value) is None}
         writes = {name_of(value): form for value in outputs}
         return Offer({} if context.keep_fp32_weights else weights, reads, writes, opset=opset)

@@ -112,7 +112,7 @@ class HalfStorage(Recipe):
         constants = dict(self._constants(op, context).values())
         if not constants or context.keep_fp32_weights:
             return None
-        encodings = {n: Encoding(f"{n}|fp16", t.nbytes // 2) for n, t in constants.items()}
+        encodings = {n: half_encoding(n, t, _HALF) for n, t in constants.items()}
         faults = (constant_fault(name, t, _HALF, context) for name, t in constants.items())
         return next(filter(None, faults), None) or Offer(encodings)
 
@@ -152,6 +152,10 @@ class HalfStorage(Recipe):
         }
 
 
+def half_encoding(name: str, tensor: ir.TensorProtocol, dtype: ir.DataType) -> Encoding:
+    return Encoding(f"{name}|{dtype.name}|{tensor.shape}", tensor.nbytes // 2)
+
+
 def half_constant(
     editor: Editor, stored: ir.Value, dtype: ir.DataType, context: Context
 ) -> ir.Value:
@@ -160,7 +164,7 @@ def half_constant(
     assert tensor is not None
 
     def convert() -> ir.Value:
-        key = f"{name_of(stored)}|{dtype.name}|{tensor.shape}"
+        key = half_encoding(name_of(stored), tensor, dtype).key
         (narrow,) = context.store(key, lambda: [read(tensor).astype(dtype.numpy())])
         return editor.constant(narrow, dtype.name.lower())
 

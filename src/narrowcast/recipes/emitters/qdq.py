@@ -79,13 +79,16 @@ def _widen(editor: Editor, context: Context, weight: BlockWeight) -> ir.Value:
 
     def with_sign() -> ir.TensorProtocol:
         (_, inputs, outputs), data = weight.weight.shape, read(unsigned) ^ np.uint8(flipped)
+        file = context.network.weights.holding(unsigned)
         if weight.bits == 8:
-            return context.network.weights.add(data.view(np.int8).reshape(outputs, inputs))
+            return file.add(data.view(np.int8).reshape(outputs, inputs))
         packed = ir.PackedTensor(data.ravel(), dtype, shape=ir.Shape([outputs, inputs]))
-        return context.network.weights.add(packed)
+        return file.add(packed)
 
     def make() -> ir.Value:
-        signed = editor.constant(context.memo.get(("signed", id(unsigned), dtype), with_sign))
+        # Holding `unsigned` keeps its id from passing to another tensor once it is dropped.
+        _, kept = context.memo.get(("signed", id(unsigned), dtype), lambda: (unsigned, with_sign()))
+        signed = editor.constant(kept)
         layout = {"axis": 1, "block_size": weight.block}
         return editor.add_node("DequantizeLinear", [signed, weight.scales], layout).outputs[0]
 
