@@ -16,11 +16,14 @@ from narrowcast.measure.risk import assess
 from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice, recipe_names
+from narrowcast.search.attribution import MOST_PROBES
 from narrowcast.search.budget import Constraints
 from narrowcast.search.evaluator import Assessment, Breakage, Measurement
 
 _CULPABLE = 0.25
 """The part of a plan that causes this share of the judge's further drift is to blame."""
+_PROBES_OF_LARGE = 4
+"""These take a large model as long as a trial, and tell which recipes were misjudged."""
 
 
 class TrialTask(NamedTuple):
@@ -82,6 +85,10 @@ class TrialRunner(Builder):
             return drifts
         judged = GroupProber(self.harness, context, batches, "deployed").drifts(choices)
         return drifts + np.inf if (judged - drifts > _CULPABLE * excess).any() else drifts
+
+    @property
+    def spare_probes(self) -> int:
+        return _PROBES_OF_LARGE if self.harness.workload.is_large else MOST_PROBES
 
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)

@@ -25,7 +25,11 @@ class _Group:
 
 
 def attribute(
-    groups: Iterable[Sequence[Choice]], harm: Harm, budgets: Array, is_late: Callable[[], bool]
+    groups: Iterable[Sequence[Choice]],
+    harm: Harm,
+    budgets: Array,
+    is_late: Callable[[], bool],
+    most_probes: int = MOST_PROBES,
 ) -> dict[Choice, Array]:
     """Return each choice's harm. The members of a group that was not halved share its harm."""
 
@@ -33,7 +37,7 @@ def attribute(
         return float(np.max(group.harm / budgets)) if group.choices[1:] else 0, len(group.choices)
 
     found, probes = [_Group(tuple(group), harm(group)) for group in groups], 0
-    while found and probes < MOST_PROBES and not is_late():
+    while found and probes < most_probes and not is_late():
         found.sort(key=urgency)
         if urgency(found[-1])[0] < _NEGLIGIBLE:
             break

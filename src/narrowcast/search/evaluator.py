@@ -65,5 +65,9 @@ class Evaluator(Protocol):
     def drifts(self, choices: Sequence[Choice], samples: Sequence[int]) -> Array:
         """Return the drifts on a few samples, which are infinite if the model breaks."""
 
+    @property
+    def spare_probes(self) -> int:
+        """Return how many calls of `drifts` it is worth to explain a trial's surprise."""
+
     def is_late(self) -> bool:
         """Return whether the job's timeout is near."""

@@ -302,6 +302,7 @@ class PlanSearch:
             lambda part: np.minimum(excess(part), total),
             total,
             self._evaluator.is_late,
+            self._evaluator.spare_probes,
         )
         unexplained, whole = (found.drifts - solution.cost.errors).clip(min=0), sum(blame.values())
         self.solver.add_errors({c: unexplained * own / whole for c, own in blame.items()})
