@@ -50,9 +50,9 @@ def split_paragraphs(repo: str, folder: Path, options: Options, tuning: int = TE
     np.savez(folder / "test.npz", input_ids=whole[TEXTS : TEXTS + tuning])
 
 
-def decoder(repo: str, folder: Path, options: Options, tuning: int = TEXTS) -> None:
+def decoder(repo: str, folder: Path, options: Options) -> None:
     export(repo, "text-generation", folder)
-    split_paragraphs(repo, folder, options, tuning)
+    split_paragraphs(repo, folder, options)
 
 
 def smollm2_chat(folder: Path, options: Options) -> None:
@@ -103,7 +103,6 @@ WORKLOADS: dict[str, Callable[[Path, Options], None]] = {
     "smollm2_genai": smollm2_genai,
     "smollm2_large": smollm2_large,
     "distilgpt2_chat": partial(decoder, "distilbert/distilgpt2"),
-    "gpt2_large": partial(decoder, "openai-community/gpt2-large", tuning=48),
     "whisper_tiny": whisper_tiny,
     "t5_small": t5_small,
 }
