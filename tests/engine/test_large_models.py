@@ -198,6 +198,33 @@ def test_scratch_space_holds_two_plans_and_no_copy_of_the_original(as_large, mon
     assert result.report.accepted and divergence(folder, tuned) < 0.04
 
 
+@pytest.mark.slow
+def test_a_surprising_trial_of_a_large_model_gets_few_probes(as_large, monkeypatch, tmp_path):
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model", layers=4)) / "model.onnx")
+    texts, trial, probed = tiny.write_texts(tmp_path / "texts.txt"), TrialRunner.trial, []
+
+    def err_far_more(self, number, choices):
+        measured = trial(self, number, choices)
+        found = measured.assessment
+        return measured._replace(
+            assessment=found._replace(risks=found.risks + 1, drifts=found.drifts + 1)
+        )
+
+    def blame_all_alike(self, choices, samples):
+        probed.append(choices)
+        return np.full(len(self.harness.constraints), float(len(choices)))
+
+    monkeypatch.setattr(TrialRunner, "trial", err_far_more)
+    monkeypatch.setattr(TrialRunner, "drifts", blame_all_alike)
+    job = {"metric": "kl", "objective": "size", "max_trials": 1}
+    narrowcast.tune(folder, texts, **job)
+    for_small = len(probed)
+    probed.clear()
+    as_large()
+    narrowcast.tune(folder, texts, **job)
+    assert 2 < len(probed) <= 7 < for_small  # the whole plan twice, and halves in pairs
+
+
 class KilledError(BaseException):
     pass
 

@@ -9,13 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 from narrowcast.backends.base import KernelRun, Session
 from narrowcast.backends.engines import Engines, covers
 from narrowcast.backends.faults import RUNTIME_FAULTS, memory_faults
-from narrowcast.data.batch import Feed
+from narrowcast.data.batch import Feed, are_numbers
 from narrowcast.graph.quantized import is_quantized_kernel
 from narrowcast.runtime.watchdog import watched
 from narrowcast.targets.base import ShapeProfile
@@ -43,9 +42,8 @@ class OrtSession(Session):
 
     def bind(self, feed: Feed) -> Callable[[], object]:
         """For a GPU, the inputs are copied to the device ahead."""
-        plain = all(isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in feed.values())
         tensors = all(value.type.startswith("tensor") for value in self.inner.get_outputs())
-        if (place := self._output_place) is None or not plain or not tensors:
+        if (place := self._output_place) is None or not are_numbers(feed) or not tensors:
             return lambda: self.run(feed)
         self._prepare(feed)
         inner = self.inner

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Feed = Mapping[str, Any]
 Outputs = Mapping[str, Any]
+
+
+def are_numbers(values: Feed | Outputs) -> bool:
+    """Return whether all are arrays of NumPy's own numbers, and none is text or a sequence."""
+    return all(isinstance(v, np.ndarray) and v.dtype.kind in "fiub" for v in values.values())
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from narrowcast.graph.normalise import normalise, settle, share_names
 from narrowcast.graph.types import infer_types
 from narrowcast.graph.walk import all_values, name_of, opset_of
-from narrowcast.graph.weights import WeightFile, is_large
+from narrowcast.graph.weights import WeightFile, are_many, mapped_sizes
 
 logger = logging.getLogger("narrowcast")
 Models = Mapping[str, ir.Model]
@@ -22,7 +22,7 @@ class Network:
 
     def __init__(self, models: Models, folder: Path, *, overridden: Collection[str] = ()) -> None:
         """Normalise `models` in place, and keep their weights in `folder`."""
-        self.weights = WeightFile(folder, borrows=is_large(models.values()))
+        self.weights = WeightFile(folder, borrows=are_many(sum(mapped_sizes(models.values()))))
         self.models = dict(models)
         typed = [v for model in self.models.values() for v in all_values(model) if v.type]
         typed = [value for value in typed if not value.is_initializer()]

@@ -58,12 +58,6 @@ class WeightFile:
         """Return the file for one stored form of a weight. A large model's can be dropped."""
         return WeightFile(self.folder, _file_name(key)) if self.borrows else self
 
-    def holding(self, tensor: ir.TensorProtocol) -> "WeightFile":
-        """Return the file for what is made of this tensor, and is to be dropped with it."""
-        if type(tensor) is ir.ExternalTensor and tensor.location != self._path.name:
-            return WeightFile(self.folder, str(tensor.location))
-        return self
-
     def drop(self, key: str) -> None:
         with suppress(OSError):  # Windows keeps a file that a session has mapped
             (self.folder / _file_name(key)).unlink()
@@ -131,9 +125,9 @@ def are_many(values: int) -> bool:
     return 4 * values >= LARGE_BYTES
 
 
-def is_large(models: Iterable[ir.Model]) -> bool:
+def mapped_sizes(models: Iterable[ir.Model]) -> list[int]:
     values = (value for model in models for value in model.graph.initializers.values())
-    return are_many(sum(v.const_value.size for v in values if is_mapped(v.const_value)))
+    return [value.const_value.size for value in values if is_mapped(value.const_value)]
 
 
 def mapped(tensor: ir.ExternalTensor) -> Array:

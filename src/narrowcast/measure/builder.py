@@ -10,7 +10,6 @@ from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, write_drafts
 from narrowcast.recipes.context import Context
 from narrowcast.recipes.lowering import Choice, lower_models
-from narrowcast.runtime.threads import parallel_map
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
 
@@ -23,7 +22,6 @@ class Builder:
     original: ModelFiles
     _built: dict[frozenset[Choice], ModelFiles] = field(default_factory=dict, init=False)
     _best: set[Choice] = field(default_factory=set, init=False)
-    """This plan's weights are kept while others are built."""
     _timings: dict[frozenset[Choice], Timing] = field(default_factory=dict, init=False)
 
     def build(
@@ -32,13 +30,13 @@ class Builder:
         context = self.context
         if (plan := frozenset(choices)) not in self._built:
             self.keep_only(choices, self._best)
-            prepared = parallel_map(lambda c: c.recipe.prepare(c.op, context), choices)
-            for number, _ in enumerate(prepared, 1):
-                self.harness.clock.check()
-                on_progress(number / len(choices))
-            models = lower_models(choices, context)
+            models = self.harness.lower(choices, context, on_progress)
             self._built[plan] = write_drafts(models, context.network, as_delivered=True)
         return self._built[plan]
+
+    def favour(self, choices: Sequence[Choice]) -> None:
+        self._best.clear()
+        self._best.update(choices)
 
     def keep_only(self, *plans: Collection[Choice]) -> None:
         """Drop a large model's other plans, so that scratch space does not grow with the trials."""

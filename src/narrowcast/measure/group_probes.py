@@ -14,7 +14,7 @@ from narrowcast.measure.runner import write_drafts
 from narrowcast.measure.scoring import drifts_of
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.context import Context
-from narrowcast.recipes.lowering import Choice, lower_models, recipe_names
+from narrowcast.recipes.lowering import Choice, recipe_names
 from narrowcast.runtime.threads import parallel_map
 
 Arithmetic = Literal["simulated", "steering", "deployed"]
@@ -54,7 +54,7 @@ class GroupProber:
 
     def _measure(self, choices: Sequence[Choice]) -> Array:
         harness, fp32 = self._harness, self._fp32
-        models = lower_models(choices, self._context)
+        models = harness.lower(choices, self._context)
         write = harness.reference_drafts if self._arithmetic == "simulated" else write_drafts
         runner = getattr(harness, self._arithmetic)(write(models, self._context.network))
 
@@ -67,4 +67,4 @@ class GroupProber:
             runner.load()
             return np.asarray(sum(parallel_map(measure, range(len(fp32)))))
         except RUNTIME_FAULTS:
-            return np.full(harness.constraints, np.inf)
+            return np.full(len(harness.constraints), np.inf)

@@ -1,6 +1,6 @@
 """Bundle the conditions under which a job's models are measured."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,9 @@ from narrowcast.measure.store import Store
 from narrowcast.metrics.custom import CustomMetric
 from narrowcast.metrics.requirements import Requirement
 from narrowcast.recipes.context import Context
+from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.runtime.threads import parallel_map
+from narrowcast.search.budget import Constraints
 from narrowcast.workloads.base import Workload
 
 
@@ -32,9 +35,21 @@ class Harness:
     work_dir: Path
 
     @property
-    def constraints(self) -> int:
-        """Return the number of constraints: one for each requirement in each bucket."""
-        return len(self.requirements) * len(self.split.buckets)
+    def constraints(self) -> Constraints:
+        return Constraints.of(self.requirements, len(self.split.buckets))
+
+    def lower(
+        self,
+        choices: Sequence[Choice],
+        context: Context,
+        on_progress: Callable[[float], None] = lambda done: None,
+    ) -> Models:
+        """Round the choices' weights on all cores, and apply them to copies of the models."""
+        prepared = parallel_map(lambda c: c.recipe.prepare(c.op, context), choices)
+        for number, _ in enumerate(prepared, 1):
+            self.clock.check()
+            on_progress(number / len(choices))
+        return lower_models(choices, context)
 
     def reference(self, files: ModelFiles) -> Runner:
         return Runner(files, self.workload, reference_for(self.backend).open_exact)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowcast.backends.faults import RUNTIME_FAULTS, explain_fault
-from narrowcast.data.batch import Batch, Outputs
+from narrowcast.data.batch import Batch, Outputs, are_numbers
 from narrowcast.data.dataset import Dataset
 from narrowcast.errors import DataError, ModelError
 from narrowcast.measure.runner import Runner
@@ -56,7 +56,7 @@ class Reference:
 
     def _keep(self, task: OutputsTask, outputs: Outputs) -> Path:
         """Only plain arrays go to a cache. A pickle is read by this process alone."""
-        if self._store.scope is not None and all(map(_is_plain, outputs.values())):
+        if self._store.scope is not None and are_numbers(outputs):
             return self._store.keep_arrays(task, {_OUTPUT + n: v for n, v in outputs.items()})
         folder = self._store.journals.folder
         with tempfile.NamedTemporaryFile(suffix=_PICKLE, dir=folder, delete=False) as file:
@@ -73,10 +73,6 @@ class Reference:
                 "Check that the data is prepared for this model: its tokenizer, its longest "
                 "input, its image size"
             ) from None
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
 
 
 def _read(path: Path) -> Outputs:

@@ -70,7 +70,7 @@ def assess(
     """Compute each constraint's loss, risk and drift, taking the worst over the outputs."""
     shape = len(harness.requirements), len(harness.split.buckets)
     losses, risks, drifts = np.full(shape, -np.inf), np.zeros(shape), np.zeros(shape)
-    worst: list[list[int]] = [[] for _ in range(harness.constraints)]
+    worst: list[list[int]] = [[] for _ in range(len(harness.constraints))]
     for index, bucket, _, tuned, reference in by_bucket(harness, scores, fp32):
         subsets = [subset for subset in harness.split.subsets if subset.bucket == bucket]
         scale = sum(len(each.held_out) for each in subsets) / sum(len(s.steering) for s in subsets)

@@ -17,7 +17,6 @@ from narrowcast.measure.scoring import BrokenOutputError, Scorer
 from narrowcast.metrics.base import Array
 from narrowcast.recipes.lowering import Choice, recipe_names
 from narrowcast.search.attribution import MOST_PROBES
-from narrowcast.search.budget import Constraints
 from narrowcast.search.evaluator import Assessment, Breakage, Measurement
 
 _CULPABLE = 0.25
@@ -63,9 +62,6 @@ class TrialRunner(Builder):
             breakage = Breakage(f"it does not load: {explain_fault(error)}", samples)
         else:
             losses, risks, drifts = np.array(arrays)
-            if not self._constraints.exceeded(risks).any():
-                self._best.clear()
-                self._best.update(choices)
             return Measurement(size, Assessment(losses, risks, drifts, worst_samples))
         return Measurement(self.build(choices).size, breakage=breakage)
 
@@ -88,14 +84,10 @@ class TrialRunner(Builder):
 
     @property
     def spare_probes(self) -> int:
-        return _PROBES_OF_LARGE if self.harness.workload.is_large else MOST_PROBES
+        return _PROBES_OF_LARGE if self.context.network.weights.borrows else MOST_PROBES
 
     def is_late(self) -> bool:
         return self.harness.clock.is_past(0.7)
-
-    @property
-    def _constraints(self) -> Constraints:
-        return Constraints.of(self.harness.requirements, len(self.harness.split.buckets))
 
     def _measure(self, number: int, choices: Sequence[Choice]) -> tuple[int, Assessment]:
         harness = self.harness
@@ -110,8 +102,8 @@ class TrialRunner(Builder):
         del runner
         found = assess(harness, self.spec, scores, self.scorer.fp32, self.calibrated)
         gap = measure_gap(harness, self.scorer, files, scores, self.operations)
-        risks = found.risks * gap.factors**self._constraints.powers
-        if (faulty := gap.is_a_fault & self._constraints.exceeded(risks)).any():
+        risks = found.risks * gap.factors**harness.constraints.powers
+        if (faulty := gap.is_a_fault & harness.constraints.exceeded(risks)).any():
             (batch, *_) = harness.split.batches(gap.worst_samples)
             self._faults[batch.samples] = np.where(faulty, gap.excess, np.inf)
             judge = harness.backend.target.judge

@@ -27,7 +27,8 @@ _CHANNELS = 0.7
 def require_room(model: ModelSet, work_dir: Path, *, is_check: bool) -> None:
     """Judge by the model alone, before it is exported."""
     files = (file for name, file in model.checkpoint.items() if name.suffix == ".safetensors")
-    if not weights.are_many(count := stored_values(files).total() + sum(_sizes(model))):
+    count = stored_values(files).total() + sum(weights.mapped_sizes(model.models.values()))
+    if not weights.are_many(count):
         return
     memory, has = _LEAST_MEMORY + _MEMORY_SHARE * 4 * count, free_memory()
     if has < memory:
@@ -46,7 +47,8 @@ def require_room_for_texts(
     """Add what grows with a language model's data: fp32's logits, and the sampled rows."""
     if not workload.is_large or not isinstance(workload, Decoder):
         return
-    tokens, sizes = sum(map(dataset.length, range(len(dataset)))), _sizes(model)
+    tokens = sum(map(dataset.length, range(len(dataset))))
+    sizes = weights.mapped_sizes(model.models.values())
     words = (workload.logits.shape or [None])[-1]
     outputs = min(4 * tokens * words, MOST_KEPT_BYTES) if isinstance(words, int) else 0
     rows = min(tokens / 2, MOST_ROWS) * _CHANNELS * sum(map(math.sqrt, sizes))
@@ -62,8 +64,3 @@ def _require_scratch(size: float, work_dir: Path) -> None:
             "worker, --home) to a larger disk",
             "storage",
         )
-
-
-def _sizes(model: ModelSet) -> list[int]:
-    values = (value for each in model.models.values() for value in each.graph.initializers.values())
-    return [value.const_value.size for value in values if weights.is_mapped(value.const_value)]

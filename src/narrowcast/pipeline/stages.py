@@ -21,7 +21,6 @@ from narrowcast.metrics.base import TINY, Array
 from narrowcast.pipeline.exact_ops import guard_exact_ops
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.recipes.base import Recipe
-from narrowcast.search.budget import Constraints
 from narrowcast.search.loop import DEFAULT_TRIALS, Aim, PlanSearch
 from narrowcast.search.options import Listing, check_pins, list_choices, wanted_resources
 from narrowcast.search.plans import fit_plan
@@ -119,7 +118,7 @@ def take_aim(
         raise NoSearchError
     return Aim(
         goal,
-        Constraints.of(harness.requirements, len(harness.split.buckets)),
+        harness.constraints,
         prepared.limits,
         spec.max_trials or DEFAULT_TRIALS,
         fp32_may_do=fp32_may_do,

@@ -108,7 +108,8 @@ class Blocks(Recipe):
         assert weight is not None
         shift, *stored = self._encode(op, weight, context)
         editor.move_before(editor.nodes[op.name])
-        steps, *planes = editor.shared_constants(self._key(op, weight, context), stored)
+        key = self._key(op, weight, context)
+        steps, *planes = editor.shared_constants(key, stored)
         data, shape = planes[0], (*stored[0].shape.numpy(), self._block)
         if self._is_packed:
             count = self._bits.bit_count()
@@ -119,7 +120,7 @@ class Blocks(Recipe):
             )
         if not self._half:
             steps = editor.derive(steps, "widened", partial(editor.cast, steps, FLOAT))
-        blocks = BlockWeight(weight, data, steps, self._kernel_bits, self._block)
+        blocks = BlockWeight(weight, key, data, steps, self._kernel_bits, self._block)
         if op.linear is None:
             self._lower_table(op, editor, context, blocks)
         else:

@@ -121,14 +121,16 @@ class Context:
         feedback = self.calibration.feedback(product.rows_key)
         return round_matrix(matrix, grid, stats=stats, feedback=feedback, **further)
 
-    def store(self, key: str, make: Callable[[], Sequence[Array]]) -> Tensors:
-        """Compute tensors once per key, and keep them in the weight file for all candidates."""
+    def store(
+        self, key: str, make: Callable[[], Sequence[Array | ir.TensorProtocol]], form: str = ""
+    ) -> Tensors:
+        """Compute tensors once per key and form, and keep them on disk for all candidates."""
 
         def keep() -> Tensors:
             add = self._keep_draft if self.draft else self.network.weights.part(key).add
             return tuple(map(add, make()))
 
-        return self.memo.get((key, self.draft), keep)
+        return self.memo.get((key, self.draft), Memo).get(form, keep)
 
     def drop(self, key: str) -> None:
         """Free the disk that a large model's stored tensors take, until they are computed again."""
@@ -141,10 +143,10 @@ class Context:
             self.calibration.input_stats.cache_clear()
             self.memo.forget("columns")
 
-    def _keep_draft(self, array: Array) -> ir.TensorProtocol:
+    def _keep_draft(self, array: Array | ir.TensorProtocol) -> ir.TensorProtocol:
         add = functools.partial(self.network.weights.add, array)
-        is_blank = array.itemsize == 1
-        return self.memo.get(("blank", array.shape, array.dtype), add) if is_blank else add()
+        is_blank = array.nbytes <= array.size
+        return self.memo.get(("blank", *array.shape, array.dtype), add) if is_blank else add()
 
     def _products_by(self, name: str, key: Callable[[Product], str]) -> dict[str, list[Product]]:
         def group() -> dict[str, list[Product]]:

@@ -32,6 +32,9 @@ class Constraints:
         tolerances, powers, binds = np.repeat(rows, buckets, axis=0).T
         return cls(tolerances, powers, buckets, binds > 0)
 
+    def __len__(self) -> int:
+        return len(self.tolerances)
+
     def exceeded(self, risks: Array) -> Array:
         return np.asarray((risks > self.tolerances) & self.binds)
 

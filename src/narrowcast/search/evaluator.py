@@ -57,6 +57,9 @@ class Timing(NamedTuple):
 class Evaluator(Protocol):
     def trial(self, number: int, choices: Sequence[Choice]) -> Measurement: ...
 
+    def favour(self, choices: Sequence[Choice]) -> None:
+        """Keep what was built for this plan, the best so far, while others are built."""
+
     def size(self, choices: Sequence[Choice]) -> int: ...
 
     def timing(self, choices: Sequence[Choice]) -> Timing | None:

@@ -260,9 +260,11 @@ class PlanSearch:
             self.solver, solution, measured.size, measured.assessment, trial, risks
         )
         self.candidates.append(candidate)
-        if measured.breakage is not None:
+        if trial.passed:
+            self._evaluator.favour(self.passed()[0].solution.choices)
+        elif measured.breakage is not None:
             self._ban_culprits(candidate, measured.breakage)
-        elif not trial.passed and not self._evaluator.is_late():
+        elif not self._evaluator.is_late():
             self._revise_errors()
         return candidate
 

@@ -25,6 +25,8 @@ class Quantized:
 @dataclass(frozen=True)
 class BlockWeight:
     weight: Weight
+    key: str
+    """Its tensors are stored under this."""
     data: ir.Value
     """These are unsigned integers as [outputs, blocks, bytes], with the low nibble first."""
     scales: ir.Value

@@ -77,18 +77,15 @@ def _widen(editor: Editor, context: Context, weight: BlockWeight) -> ir.Value:
     (dtype, flipped), unsigned = _SIGNED[weight.bits], weight.data.const_value
     assert unsigned is not None
 
-    def with_sign() -> ir.TensorProtocol:
+    def with_sign() -> list[Array | ir.TensorProtocol]:
         (_, inputs, outputs), data = weight.weight.shape, read(unsigned) ^ np.uint8(flipped)
-        file = context.network.weights.holding(unsigned)
         if weight.bits == 8:
-            return file.add(data.view(np.int8).reshape(outputs, inputs))
-        packed = ir.PackedTensor(data.ravel(), dtype, shape=ir.Shape([outputs, inputs]))
-        return file.add(packed)
+            return [data.view(np.int8).reshape(outputs, inputs)]
+        return [ir.PackedTensor(data.ravel(), dtype, shape=ir.Shape([outputs, inputs]))]
 
     def make() -> ir.Value:
-        # Holding `unsigned` keeps its id from passing to another tensor once it is dropped.
-        _, kept = context.memo.get(("signed", id(unsigned), dtype), lambda: (unsigned, with_sign()))
-        signed = editor.constant(kept)
+        (stored,) = context.store(weight.key, with_sign, "signed")
+        signed = editor.constant(stored)
         layout = {"axis": 1, "block_size": weight.block}
         return editor.add_node("DequantizeLinear", [signed, weight.scales], layout).outputs[0]
 
