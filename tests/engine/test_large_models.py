@@ -16,10 +16,12 @@ from narrowcast.backends.onnx_runtime import OnnxRuntime
 from narrowcast.files import deadline
 from narrowcast.graph import weights
 from narrowcast.measure import calibration
+from narrowcast.measure.builder import Builder
 from narrowcast.measure.cache import FolderCache
 from narrowcast.measure.runner import Runner
 from narrowcast.measure.trials import TrialRunner
 from narrowcast.targets.cpu import CPU
+from narrowcast.validate.holdout import Evidence, HeldOutTest
 from tests import generative_models as tiny
 from tests.engine import checks, llamas
 from tests.engine.hard_graphs import CASES
@@ -196,6 +198,38 @@ def test_scratch_space_holds_two_plans_and_no_copy_of_the_original(as_large, mon
     assert len(rounded) > 2 and set().union(*rounded) > rounded[-1]
     result.save(tuned := tmp_path / "tuned")
     assert result.report.accepted and divergence(folder, tuned) < 0.04
+
+
+@pytest.mark.slow
+def test_neither_probes_nor_rejected_plans_stay_on_disk(as_large, monkeypatch, tmp_path):
+    as_large()
+    store_apart((folder := tiny.decoder_folder(tmp_path / "model")) / "model.onnx")
+    texts, build, found = tiny.write_texts(tmp_path / "texts.txt"), Builder.build, []
+
+    def probe_and_build(self, choices, *given):
+        drafts = self.context.network.weights.folder
+        files = build(self, choices, *given)
+        before = {*drafts.glob("*.bin")}
+        found.append(len([*self.harness.work_dir.glob("result-*")]))
+        if len(found) == 1:
+            self.keep_only()
+            self.drifts(choices, self.harness.split.subsets[0].steering[:1])
+            assert {*drafts.glob("*.bin")} == before
+            self.keep_only()
+            assert len([*drafts.glob("*.bin")]) < len(before) / 2
+            return build(self, choices, *given)
+        return files
+
+    def reject_the_first(self, runner, judge=HeldOutTest.judge, **options):
+        evidence = judge(self, runner, **options)
+        return evidence if self.attempts > 1 else Evidence("rejected")
+
+    monkeypatch.setattr(Builder, "build", probe_and_build)
+    monkeypatch.setattr(HeldOutTest, "judge", reject_the_first)
+    result = narrowcast.tune(folder, texts, metric="kl", objective="size", tolerance=0.02)
+    assert result.report.accepted and max(found) == 1
+    result.save(tuned := tmp_path / "tuned")
+    assert 0 < divergence(folder, tuned) < 0.04
 
 
 @pytest.mark.slow

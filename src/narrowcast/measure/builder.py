@@ -1,15 +1,16 @@
 """Build a plan's model, once, and measure its size and speed."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from narrowcast.backends.faults import RUNTIME_FAULTS
 from narrowcast.measure.benchmark import benchmark
 from narrowcast.measure.harness import Harness
 from narrowcast.measure.runner import ModelFiles, write_drafts
 from narrowcast.recipes.context import Context
-from narrowcast.recipes.lowering import Choice, lower_models
+from narrowcast.recipes.lowering import Choice, lower_models, weight_keys
 from narrowcast.search.evaluator import Timing
 from narrowcast.spec import Spec
 
@@ -41,8 +42,7 @@ class Builder:
     def keep_only(self, *plans: Collection[Choice]) -> None:
         """Drop a large model's other plans, so that scratch space does not grow with the trials."""
         if self.context.network.weights.borrows:
-            for key in _weight_keys(self._built) - _weight_keys(plans):
-                self.context.drop(key)
+            self.context.keep_only(weight_keys(chain(*plans)))
             for plan in self._built.keys() - map(frozenset, plans):
                 del self._built[plan]
 
@@ -59,7 +59,3 @@ class Builder:
                 files, gate = self.build(choices), self.spec.min_speedup
                 self._timings[plan] = benchmark(self.harness, self.original, files, gate)
         return self._timings.get(frozenset(choices))
-
-
-def _weight_keys(plans: Iterable[Collection[Choice]]) -> set[str]:
-    return {each.key for plan in plans for c in plan for each in c.offer.weights.values()}

@@ -1,5 +1,6 @@
 """Finish tuning: time a plan, judge it on the held-out samples, and deliver it with its report."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from narrowcast.measure.kernels import find_departures
 from narrowcast.pipeline.job import Outcome
 from narrowcast.pipeline.prepare import Prepared
 from narrowcast.report import Size, Trial
-from narrowcast.results.deliver import deliver, deliver_original, record_verdict
+from narrowcast.results.deliver import Delivery, deliver, deliver_original, record_verdict
 from narrowcast.results.findings import Findings, Judgement
 from narrowcast.results.publish import publish
 from narrowcast.results.reporting import build_report
@@ -42,10 +43,13 @@ class Finals:
         while candidate is not None and self._time(candidate, builder):
             builder.harness.clock.enter("confirm", "checking the held-out samples")
             judged = self.judge(candidate, builder, baseline, must_pass=best.accepted)
-            best = judged if judged.accepted or not best.accepted else best
+            if judged.accepted or not best.accepted:
+                _discard(best.delivery)
+                best = judged
             is_settled = not (judged.evidence.is_weak and judged.evidence.safer_may_pass)
             if self.test.is_spent or (best.accepted and is_settled):
                 break
+            builder.favour(())  # its weights have been delivered, or rejected
             candidate = search.safer_than(candidate)
             if best.accepted and candidate and not candidate.solution.choices:
                 break
@@ -81,6 +85,7 @@ class Finals:
         is_wanted = self._spec.exact_plan is not None and evidence.fault is None
         is_accepted = is_wanted or self.test.accepts(evidence.verdict)
         if not is_accepted or (must_pass and evidence.is_weak):
+            _discard(delivery)
             return Judgement(evidence)
         judged = Judgement(evidence, True, finalist.timing, winner=finalist, delivery=delivery)
         judged = judged.with_runs(harness, builder.original, runner)
@@ -114,3 +119,8 @@ class Finals:
             candidate.trial = candidate.trial.model_copy(update={"latency_ms": timing.tuned_ms})
             self._on_trial(candidate.trial)
         return self.is_a_gain(candidate)
+
+
+def _discard(delivery: Delivery | None) -> None:
+    if delivery is not None:  # Windows keeps a file that a session has mapped
+        shutil.rmtree(delivery.root, ignore_errors=True)

@@ -57,6 +57,8 @@ class Context:
     draft: bool = False
     """If this is True, weights are left blank, since the model is only to be timed."""
     memo: Memo = field(default_factory=Memo)
+    lowered: set[str] = field(default_factory=set)
+    """These are the keys of the weights that plans and probes have stored."""
 
     @property
     def int8_grid(self) -> Grid:
@@ -132,10 +134,12 @@ class Context:
 
         return self.memo.get((key, self.draft), Memo).get(form, keep)
 
-    def drop(self, key: str) -> None:
-        """Free the disk that a large model's stored tensors take, until they are computed again."""
-        self.memo.forget((key, False))
-        self.network.weights.drop(key)
+    def keep_only(self, keys: set[str]) -> None:
+        """Free the disk that a large model's other weights take, until they are computed again."""
+        for key in self.lowered - keys:
+            self.lowered.remove(key)
+            self.memo.forget((key, False))
+            self.network.weights.drop(key)
 
     def free_samples(self) -> None:
         """Make room for a large model. The samples are read again if they are needed."""

@@ -1,6 +1,6 @@
 """Apply a recipe per op to a copy of the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,8 +31,13 @@ def recipe_names(choices: Sequence[Choice]) -> dict[str, str]:
     return {choice.op.name: choice.recipe.name for choice in choices}
 
 
+def weight_keys(choices: Iterable[Choice]) -> set[str]:
+    return {each.key for choice in choices for each in choice.offer.weights.values()}
+
+
 def lower_models(choices: Sequence[Choice], context: Context) -> Mapping[str, ir.Model]:
     """Apply the choices to copies of the models."""
+    context.lowered.update(weight_keys(choices))
     position = {op: index for index, op in enumerate(context.ops)}
     models = {}
     for member in context.network.models:
