@@ -66,7 +66,8 @@ def test_its_report_opens_whole(release):
 )
 def test_its_spec_file_tunes(spec, inputs, tmp_path):
     model, data = inputs
-    options = "--data", data, "--spec", spec, "--home", tmp_path, "--json"
+    tuned = tmp_path / "tuned.onnx"
+    options = "--data", data, "--spec", spec, "-o", tuned, "--home", tmp_path, "--json"
     done = CliRunner().invoke(app, ["tune", *map(str, (model, *options))])
     assert done.exit_code == 0
     assert_kept(yaml.safe_load(spec.read_text()), json.loads(done.stdout)["report"]["spec"])
