@@ -112,9 +112,9 @@ def probe_sites(
     store, clock, sites = harness.store_for(context).anywhere, harness.clock, schedule.sites
     exits = [tensor for chain in schedule.chains for block in chain for tensor in block.exits]
     model = cache(partial(ProbeModel, harness, context.network, sites, exits))
-    totals = {name: np.zeros(len(harness.constraints)) for name in sites}
-    reached = {name: np.zeros(len(harness.constraints)) for name in sites}
     covered, ones = np.zeros(len(harness.constraints)), np.ones(len(harness.requirements))
+    totals = {name: np.zeros_like(covered) for name in sites}
+    reached = {name: np.zeros_like(covered) for name in sites}
 
     def task(batch: Batch, probe: _Probe) -> NoiseProbe:
         return NoiseProbe({n: sites[n].size for n in probe.sites}, probe.blocks, batch.samples)

@@ -60,7 +60,7 @@ def measure_sensitivities(
 
     own: dict[Choice, Array] = {}
     by_recipe: dict[Recipe, list[Choice]] = {}
-    binds = np.repeat([each.binds for each in harness.requirements], len(harness.split.buckets))
+    binds = harness.constraints.binds
     for choice in choices:
         if (size := local[choice]) is None:
             by_recipe.setdefault(choice.recipe, []).append(choice)
